@@ -1,0 +1,4 @@
+pub mod model;
+pub mod random;
+pub mod text;
+pub mod train;

@@ -1,0 +1,205 @@
+//! A model's `config.json`, reduced to what the decoder needs.
+
+use std::f32::consts::TAU;
+
+use anyhow::{Context, Result, bail, ensure};
+use candle_transformers::models::llama::{Llama3RopeConfig, LlamaEosToks};
+use serde::Deserialize;
+use serde_json::Value;
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub vocabulary: usize,
+    pub hidden: usize,
+    pub intermediate: usize,
+    pub layers: usize,
+    pub heads: Heads,
+    pub norm_epsilon: f32,
+    pub tied_embeddings: bool,
+    pub max_positions: usize,
+    qkv_bias: bool,
+    output_bias: bool,
+    mlp_bias: bool,
+}
+
+/// The shape of attention, the same in every layer.
+#[derive(Clone, Debug)]
+pub struct Heads {
+    pub queries: usize,
+    pub keys: usize,
+    pub width: usize,
+    /// Radians per position, for each pair of a head's first and second half.
+    pub frequencies: Vec<f32>,
+}
+
+impl Heads {
+    /// How many query heads share one key head.
+    pub fn group(&self) -> usize {
+        self.queries / self.keys
+    }
+
+    pub fn scale(&self) -> f32 {
+        (self.width as f32).sqrt().recip()
+    }
+}
+
+/// One of a layer's seven linear maps.
+#[derive(Clone, Debug)]
+pub struct Projection {
+    /// Its path in a checkpoint, such as `model.layers.0.self_attn.q_proj`.
+    pub name: String,
+    pub outputs: usize,
+    pub inputs: usize,
+    pub biased: bool,
+}
+
+#[derive(Deserialize)]
+struct Written {
+    vocab_size: usize,
+    hidden_size: usize,
+    intermediate_size: usize,
+    num_hidden_layers: usize,
+    num_attention_heads: usize,
+    num_key_value_heads: Option<usize>,
+    head_dim: Option<usize>,
+    rms_norm_eps: Option<f32>,
+    hidden_act: Option<String>,
+    max_position_embeddings: usize,
+    rope_theta: Option<f32>,
+    rope_scaling: Option<Value>,
+    rope_parameters: Option<Value>,
+    tie_word_embeddings: Option<bool>,
+    attention_bias: Option<bool>,
+    mlp_bias: Option<bool>,
+    use_sliding_window: Option<bool>,
+}
+
+impl Config {
+    pub fn parse(json: &Value) -> Result<Self> {
+        let family = json["model_type"].as_str().context("it has no `model_type`")?;
+        ensure!(
+            matches!(family, "llama" | "qwen2"),
+            "the architecture `{family}` is not supported; use a `llama` or `qwen2` model"
+        );
+        ensure!(
+            json["quantization_config"].is_null(),
+            "quantised models are not supported; use the model's bf16 or f32 weights"
+        );
+        let written = Written::deserialize(json)?;
+        let activation = written.hidden_act.as_deref().unwrap_or("silu");
+        ensure!(activation == "silu", "the activation `{activation}` is not supported");
+        ensure!(written.use_sliding_window != Some(true), "`use_sliding_window` is not supported");
+
+        let queries = written.num_attention_heads;
+        let keys = written.num_key_value_heads.unwrap_or(queries);
+        ensure!(
+            queries > 0 && queries.is_multiple_of(keys),
+            "{queries} attention heads cannot share {keys} key heads"
+        );
+        let width = written.head_dim.unwrap_or(written.hidden_size / queries);
+        ensure!(width > 0 && width.is_multiple_of(2), "a head of width {width} cannot be rotated");
+        let attention_bias = written.attention_bias == Some(true);
+        Ok(Self {
+            vocabulary: written.vocab_size,
+            hidden: written.hidden_size,
+            intermediate: written.intermediate_size,
+            layers: written.num_hidden_layers,
+            heads: Heads { queries, keys, width, frequencies: frequencies(&written, width)? },
+            norm_epsilon: written.rms_norm_eps.unwrap_or(1e-6),
+            tied_embeddings: written.tie_word_embeddings == Some(true),
+            max_positions: written.max_position_embeddings,
+            qkv_bias: family == "qwen2" || attention_bias,
+            output_bias: family == "llama" && attention_bias,
+            mlp_bias: written.mlp_bias == Some(true),
+        })
+    }
+
+    /// A layer's query, key, value, output, gate, up and down projections.
+    pub fn projections(&self, layer: usize) -> [Projection; 7] {
+        let queries = self.heads.queries * self.heads.width;
+        let keys = self.heads.keys * self.heads.width;
+        [
+            ("self_attn.q_proj", queries, self.hidden, self.qkv_bias),
+            ("self_attn.k_proj", keys, self.hidden, self.qkv_bias),
+            ("self_attn.v_proj", keys, self.hidden, self.qkv_bias),
+            ("self_attn.o_proj", self.hidden, queries, self.output_bias),
+            ("mlp.gate_proj", self.intermediate, self.hidden, self.mlp_bias),
+            ("mlp.up_proj", self.intermediate, self.hidden, self.mlp_bias),
+            ("mlp.down_proj", self.hidden, self.intermediate, self.mlp_bias),
+        ]
+        .map(|(name, outputs, inputs, biased)| Projection {
+            name: format!("model.layers.{layer}.{name}"),
+            outputs,
+            inputs,
+            biased,
+        })
+    }
+
+    pub fn all_projections(&self) -> impl Iterator<Item = Projection> {
+        (0..self.layers).flat_map(|layer| self.projections(layer))
+    }
+
+    /// The gains of a layer's two norms: before attention, and before the MLP.
+    pub fn norms(layer: usize) -> [String; 2] {
+        ["input_layernorm", "post_attention_layernorm"]
+            .map(|name| format!("model.layers.{layer}.{name}.weight"))
+    }
+
+    /// The name and shape of every tensor that a checkpoint must hold.
+    pub fn tensors(&self) -> Vec<(String, Vec<usize>)> {
+        let table = vec![self.vocabulary, self.hidden];
+        let mut tensors =
+            vec![(EMBEDDING.to_owned(), table.clone()), (FINAL_NORM.to_owned(), vec![self.hidden])];
+        if !self.tied_embeddings {
+            tensors.push((HEAD.to_owned(), table));
+        }
+        let gains = (0..self.layers).flat_map(Self::norms);
+        tensors.extend(gains.map(|name| (name, vec![self.hidden])));
+        for Projection { name, outputs, inputs, biased } in self.all_projections() {
+            tensors.push((format!("{name}.weight"), vec![outputs, inputs]));
+            if biased {
+                tensors.push((format!("{name}.bias"), vec![outputs]));
+            }
+        }
+        tensors
+    }
+}
+
+pub const EMBEDDING: &str = "model.embed_tokens.weight";
+pub const FINAL_NORM: &str = "model.norm.weight";
+pub const HEAD: &str = "lm_head.weight";
+
+/// The ids under `eos_token_id`, which holds one or a list.
+pub fn end_tokens(json: &Value) -> Result<Vec<u32>> {
+    let written = Option::<LlamaEosToks>::deserialize(&json["eos_token_id"]);
+    Ok(match written.context("`eos_token_id` is neither an id nor a list of ids")? {
+        None => vec![],
+        Some(LlamaEosToks::Single(id)) => vec![id],
+        Some(LlamaEosToks::Multiple(ids)) => ids,
+    })
+}
+
+fn frequencies(written: &Written, width: usize) -> Result<Vec<f32>> {
+    // transformers 5 moved both `rope_theta` and `rope_scaling` into `rope_parameters`.
+    let rope = written.rope_parameters.as_ref().or(written.rope_scaling.as_ref());
+    let rope = rope.unwrap_or(&Value::Null);
+    let theta = rope["rope_theta"].as_f64().map(|theta| theta as f32);
+    let theta = theta.or(written.rope_theta).unwrap_or(10_000.0);
+    let plain = (0..width / 2).map(|pair| theta.powf((2 * pair) as f32 / width as f32).recip());
+    match rope["rope_type"].as_str().or(rope["type"].as_str()).unwrap_or("default") {
+        "default" => Ok(plain.collect()),
+        "llama3" => {
+            let scaling = Llama3RopeConfig::deserialize(rope)?;
+            Ok(plain.map(|frequency| stretch(frequency, &scaling)).collect())
+        }
+        other => bail!("rotary scaling of type `{other}` is not supported"),
+    }
+}
+
+/// Llama 3 slows the pairs that turn few times over its original context, and blends in between.
+fn stretch(frequency: f32, scaling: &Llama3RopeConfig) -> f32 {
+    let turns = scaling.original_max_position_embeddings as f32 * frequency / TAU;
+    let band = scaling.high_freq_factor - scaling.low_freq_factor;
+    let kept = ((turns - scaling.low_freq_factor) / band).clamp(0.0, 1.0);
+    frequency * (kept + (1.0 - kept) / scaling.factor)
+}

@@ -1,0 +1,55 @@
+//! Which instructions this CPU has, found at run time so that one binary is fast everywhere.
+
+use super::tile::{Kernel, PLAIN_BF16, PLAIN_F32};
+use crate::model::backend::Precision;
+
+/// Kernels that this CPU can run. There is no other way to get one.
+#[derive(Clone, Copy)]
+pub struct Isa {
+    f32: &'static Kernel,
+    bf16: &'static Kernel,
+}
+
+impl Isa {
+    pub const PLAIN: Self = Self { f32: &PLAIN_F32, bf16: &PLAIN_BF16 };
+
+    /// The sets beyond `PLAIN`, slowest first.
+    pub fn extensions() -> Vec<Self> {
+        #[cfg(target_arch = "x86_64")]
+        {
+            use super::x86::{AVX2_BF16, AVX2_F32, AVX512_BF16, AVX512_F32};
+            let avx512 = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bf16");
+            let avx2 = has_avx2().then_some(Self { f32: &AVX2_F32, bf16: &AVX2_BF16 });
+            avx2.into_iter().chain(avx512.then_some(Self { f32: &AVX512_F32, bf16: &AVX512_BF16 })).collect()
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        vec![]
+    }
+
+    pub fn kernel(self, precision: Precision) -> &'static Kernel {
+        match precision {
+            Precision::F32 => self.f32,
+            Precision::Bf16 => self.bf16,
+        }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+fn has_avx2() -> bool {
+    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")
+}
+
+/// Runs `work` compiled for AVX2 if the CPU has it. Mark the closure `#[inline(always)]`.
+#[inline(always)]
+pub fn vectorised<T>(work: impl FnOnce() -> T) -> T {
+    #[cfg(target_arch = "x86_64")]
+    if has_avx2() {
+        #[target_feature(enable = "avx2,fma")]
+        fn with_avx2<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        // SAFETY: the CPU has just been asked.
+        return unsafe { with_avx2(work) };
+    }
+    work()
+}

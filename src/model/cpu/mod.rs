@@ -1,0 +1,166 @@
+//! The fused back end for CPUs. All of the crate's `unsafe` is in this folder.
+
+#![allow(unsafe_code)]
+
+mod attention;
+mod attention_backward;
+mod isa;
+mod matrix;
+mod product;
+pub mod rows;
+mod strip;
+mod tile;
+mod weight;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use anyhow::Result;
+use candle_core::{DType, Device, Tensor};
+use half::bf16;
+use rayon::prelude::*;
+
+use self::attention::TiledAttention;
+use self::isa::Isa;
+use self::matrix::Matrix;
+use self::product::{Left, Product, Right};
+use self::weight::Weight;
+use super::backend::{Backend, Limits, Mask, Precision};
+use super::config::Heads;
+
+#[derive(Clone, Copy)]
+pub struct Cpu(Isa);
+
+impl Cpu {
+    pub fn fastest() -> Self {
+        Self(Isa::extensions().pop().unwrap_or(Isa::PLAIN))
+    }
+
+    #[cfg(test)]
+    pub fn every() -> Vec<Self> {
+        Isa::extensions().into_iter().chain([Isa::PLAIN]).map(Self).collect()
+    }
+}
+
+fn floats(tensor: &Tensor) -> Result<Vec<f32>> {
+    Ok(tensor.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?)
+}
+
+impl Backend for Cpu {
+    type Matrix = Matrix;
+    type Weight = Weight;
+    type Attention = TiledAttention;
+
+    fn limits(&self) -> Limits {
+        Limits { tokens: 1024, logit_rows: 192, sequences: 64, cache_bytes: 2 << 30 }
+    }
+
+    fn weight(&self, tensor: &Tensor, precision: Precision) -> Result<Weight> {
+        let (kernel, (outputs, inputs)) = (self.0.kernel(precision), tensor.dims2()?);
+        if tensor.dtype() == DType::BF16 {
+            let values: Vec<bf16> = tensor.flatten_all()?.to_vec1()?;
+            return Ok(Weight::new(kernel, outputs, inputs, |row, column| values[row * inputs + column].to_f32()));
+        }
+        let values = floats(tensor)?;
+        Ok(Weight::new(kernel, outputs, inputs, |row, column| values[row * inputs + column]))
+    }
+
+    fn matrix(&self, tensor: &Tensor) -> Result<Matrix> {
+        let (values, (rows, columns)) = (floats(tensor)?, tensor.dims2()?);
+        let copy = |index: usize, row: &mut [f32]| row.copy_from_slice(&values[index * columns..][..columns]);
+        Ok(Matrix::scratch(rows, columns).each_row(copy))
+    }
+
+    fn tensor(&self, matrix: &Matrix) -> Result<Tensor> {
+        Ok(Tensor::from_vec(matrix.to_vec(), (matrix.rows(), matrix.columns()), &Device::Cpu)?)
+    }
+
+    fn read(&self, matrix: &Matrix, visit: &mut dyn FnMut(&[f32], usize)) -> Result<()> {
+        visit(matrix.data(), matrix.stride());
+        Ok(())
+    }
+
+    fn zeros(&self, rows: usize, columns: usize) -> Result<Matrix> {
+        Ok(Matrix::zeros(rows, columns))
+    }
+
+    fn embed(&self, table: &Weight, tokens: &[u32]) -> Result<Matrix> {
+        Ok(table.rows(tokens))
+    }
+
+    fn select_rows(&self, x: &Matrix, rows: &[usize]) -> Result<Matrix> {
+        Ok(Matrix::scratch(rows.len(), x.columns()).each_row(|index, row| row.copy_from_slice(x.row(rows[index]))))
+    }
+
+    fn add_rows(&self, x: &Matrix, places: &[usize], mut onto: Matrix) -> Result<Matrix> {
+        for (index, &place) in places.iter().enumerate() {
+            rows::add(onto.row_mut(place), x.row(index));
+        }
+        Ok(onto)
+    }
+
+    fn add_bias(&self, x: Matrix, bias: &Matrix) -> Result<Matrix> {
+        Ok(x.each_row(|_, row| rows::add(row, bias.row(0))))
+    }
+
+    fn dropout(&self, x: &Matrix, mask: Mask, onto: Option<Matrix>) -> Result<Matrix> {
+        Ok(onto.unwrap_or_else(|| Matrix::zeros(x.rows(), x.columns())).each_row(|index, row| {
+            for ((sum, x), place) in row.iter_mut().zip(x.row(index)).zip(index * x.columns()..) {
+                *sum += x * mask.factor(place);
+            }
+        }))
+    }
+
+    fn linear(&self, x: &Matrix, weight: &Weight, onto: Option<Matrix>) -> Result<Matrix> {
+        Ok(weight.forward(x, onto))
+    }
+
+    fn linear_backward(&self, dy: &Matrix, weight: &Weight, onto: Option<Matrix>) -> Result<Matrix> {
+        Ok(weight.backward(dy, onto))
+    }
+
+    fn weight_gradient(&self, dy: &Matrix, x: &Matrix) -> Result<Tensor> {
+        let mut gradient = Matrix::scratch(dy.columns(), x.columns());
+        let kernel = self.0.kernel(Precision::F32);
+        Product::into_matrix(kernel, Left::of(dy).transposed(), Right::of(x), &mut gradient).run_parallel();
+        self.tensor(&gradient)
+    }
+
+    fn rms_norm(&self, x: &Matrix, gain: &Matrix, epsilon: f32) -> Result<Matrix> {
+        let out = Matrix::scratch(x.rows(), x.columns());
+        Ok(out.each_row(|index, row| rows::rms_norm(row, x.row(index), gain.row(0), epsilon)))
+    }
+
+    fn rms_norm_backward(&self, x: &Matrix, gain: &Matrix, epsilon: f32, dy: &Matrix, onto: Matrix) -> Result<Matrix> {
+        Ok(onto.each_row(|index, row| rows::rms_norm_backward(row, x.row(index), gain.row(0), epsilon, dy.row(index))))
+    }
+
+    fn swiglu(&self, gate: &Matrix, up: &Matrix) -> Result<Matrix> {
+        let out = Matrix::scratch(gate.rows(), gate.columns());
+        Ok(out.each_row(|index, row| rows::swiglu(row, gate.row(index), up.row(index))))
+    }
+
+    fn swiglu_backward(&self, mut gate: Matrix, mut up: Matrix, dy: &Matrix) -> Result<[Matrix; 2]> {
+        let pairs = gate.par_rows().zip(up.par_rows()).enumerate();
+        pairs.for_each(|(index, (gate, up))| rows::swiglu_backward(gate, up, dy.row(index)));
+        Ok([gate, up])
+    }
+
+    fn log_probs(&self, mut logits: Matrix, tokens: &[u32]) -> Result<(Vec<f32>, Matrix)> {
+        let chosen = logits.par_rows().zip(tokens).map(|(row, &token)| {
+            let logit = row[token as usize];
+            logit - rows::softmax(row, 1.0)
+        });
+        Ok((chosen.collect(), logits))
+    }
+
+    fn log_probs_backward(&self, probabilities: Matrix, tokens: &[u32], dy: &[f32]) -> Result<Matrix> {
+        Ok(probabilities.each_row(|index, row| {
+            row[tokens[index] as usize] -= 1.0;
+            rows::scale(row, -dy[index]);
+        }))
+    }
+
+    fn attention(&self, heads: &Heads, layers: usize) -> TiledAttention {
+        TiledAttention::new(self.0.kernel(Precision::F32), heads.clone(), layers)
+    }
+}

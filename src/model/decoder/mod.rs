@@ -1,0 +1,197 @@
+//! The one decoder, for Llama and Qwen2, that training, scoring and generation all run.
+
+mod layer;
+mod linear;
+
+use std::collections::btree_map::Entry;
+
+use anyhow::Result;
+use candle_core::Tensor;
+use rayon::prelude::*;
+
+use self::layer::Layer;
+use self::linear::Norm;
+use super::adapter::Adapter;
+use super::backend::{Attention, Backend, Limits, Precision};
+use super::batch::Batch;
+use super::checkpoint::Tensors;
+use super::config::{Config, EMBEDDING, FINAL_NORM, HEAD};
+use super::network::{Dropout, Learning, Network, Session, TensorSource};
+use super::pack::{Pack, Target};
+
+pub struct Decoder<B: Backend> {
+    backend: B,
+    config: Config,
+    embedding: B::Weight,
+    layers: Vec<Layer<B>>,
+    norm: Norm<B>,
+    /// Absent where the embedding doubles as the output layer.
+    head: Option<B::Weight>,
+}
+
+struct Loader<'a, B> {
+    backend: &'a B,
+    config: &'a Config,
+    precision: Precision,
+    source: TensorSource<'a>,
+}
+
+impl<B: Backend> Loader<'_, B> {
+    fn weight(&self, name: &str) -> Result<B::Weight> {
+        self.backend.weight(&(self.source)(name)?, self.precision)
+    }
+
+    fn row(&self, name: &str) -> Result<B::Matrix> {
+        self.backend.matrix(&(self.source)(name)?.unsqueeze(0)?)
+    }
+}
+
+/// What every layer needs to know of the pass that it is part of.
+struct Pass<'a, B> {
+    backend: &'a B,
+    batch: &'a Batch,
+    all_weights: bool,
+    dropout: Option<Dropout>,
+}
+
+fn accumulate(gradients: &mut Tensors, name: String, gradient: Tensor) -> Result<()> {
+    match gradients.entry(name) {
+        Entry::Occupied(mut sum) => *sum.get_mut() = (sum.get() + gradient)?,
+        Entry::Vacant(place) => drop(place.insert(gradient)),
+    }
+    Ok(())
+}
+
+impl<B: Backend> Decoder<B> {
+    pub fn load(backend: B, config: &Config, precision: Precision, source: TensorSource) -> Result<Self> {
+        let loader = Loader { backend: &backend, config, precision, source };
+        let layers = (0..config.layers).into_par_iter().map(|index| Layer::load(&loader, index));
+        Ok(Self {
+            embedding: loader.weight(EMBEDDING)?,
+            head: (!config.tied_embeddings).then(|| loader.weight(HEAD)).transpose()?,
+            layers: layers.collect::<Result<_>>()?,
+            norm: Norm::load(&loader, FINAL_NORM.to_owned())?,
+            config: config.clone(),
+            backend,
+        })
+    }
+
+    fn head(&self) -> (&'static str, &B::Weight) {
+        self.head.as_ref().map_or((EMBEDDING, &self.embedding), |head| (HEAD, head))
+    }
+
+    fn attention(&self) -> B::Attention {
+        self.backend.attention(&self.config.heads, self.config.layers)
+    }
+
+    fn inference<'a>(&'a self, batch: &'a Batch) -> Pass<'a, B> {
+        Pass { backend: &self.backend, batch, all_weights: false, dropout: None }
+    }
+
+    /// Embeds the batch and runs the first `layers` layers, keeping nothing for a backward pass.
+    fn run(&self, pass: &Pass<B>, attention: &mut B::Attention, layers: usize) -> Result<B::Matrix> {
+        attention.prepare(pass.batch)?;
+        let embedded = self.backend.embed(&self.embedding, &pass.batch.tokens)?;
+        self.layers[..layers].iter().try_fold(embedded, |x, layer| Ok(layer.forward(pass, attention, x)?.0))
+    }
+
+    /// The targets' log-probabilities, a chunk of logits at a time. `after` gets each chunk while
+    /// its probabilities still exist.
+    fn score(&self, pass: &Pass<B>, hidden: &B::Matrix, targets: &[Target], mut after: impl FnMut(Chunk<B>) -> Result<()>) -> Result<Vec<f32>> {
+        let mut all = Vec::with_capacity(targets.len());
+        for targets in targets.chunks(self.backend.limits().logit_rows) {
+            let (rows, tokens): (Vec<_>, Vec<_>) = targets.iter().map(|t| (t.row, t.token)).unzip();
+            let normed = self.norm.forward(pass, &self.backend.select_rows(hidden, &rows)?)?;
+            let logits = self.backend.linear(&normed, self.head().1, None)?;
+            let (log_probs, probabilities) = self.backend.log_probs(logits, &tokens)?;
+            all.extend(log_probs);
+            after(Chunk { rows, tokens, normed, probabilities })?;
+        }
+        Ok(all)
+    }
+}
+
+struct Chunk<B: Backend> {
+    rows: Vec<usize>,
+    tokens: Vec<u32>,
+    normed: B::Matrix,
+    probabilities: B::Matrix,
+}
+
+impl<B: Backend> Network for Decoder<B> {
+    fn limits(&self) -> Limits {
+        self.backend.limits()
+    }
+
+    fn adapt(&mut self, adapter: &Adapter) -> Result<()> {
+        self.layers.par_iter_mut().try_for_each(|layer| layer.adapt(&self.backend, adapter))
+    }
+
+    fn log_probs(&self, pack: &Pack) -> Result<Vec<f32>> {
+        let pass = self.inference(&pack.batch);
+        let hidden = self.run(&pass, &mut self.attention(), self.layers.len())?;
+        self.score(&pass, &hidden, &pack.targets, |_| Ok(()))
+    }
+
+    fn learn(&self, pack: &Pack, learning: &Learning, gradients: &mut Tensors) -> Result<Vec<f32>> {
+        let Learning { all_weights, dropout, weight } = *learning;
+        let (backend, batch) = (&self.backend, &pack.batch);
+        let pass = Pass { backend, batch, all_weights, dropout };
+        let frozen = self.layers.iter().take_while(|layer| !layer.learns(&pass)).count();
+
+        let mut attention = self.attention();
+        let mut hidden = self.run(&pass, &mut attention, frozen)?;
+        let mut tapes = vec![];
+        for layer in &self.layers[frozen..] {
+            let (output, tape) = layer.forward(&pass, &mut attention, hidden)?;
+            hidden = output;
+            tapes.push((layer, tape));
+        }
+
+        let zeros = || backend.zeros(batch.tokens.len(), self.config.hidden);
+        let (head_name, head) = self.head();
+        let mut parts = vec![];
+        let log_probs = self.score(&pass, &hidden, &pack.targets, |chunk| {
+            let weights = vec![weight; chunk.tokens.len()];
+            let d_logits = backend.log_probs_backward(chunk.probabilities, &chunk.tokens, &weights)?;
+            if all_weights {
+                accumulate(gradients, head_name.to_owned(), backend.weight_gradient(&d_logits, &chunk.normed)?)?;
+            }
+            parts.push((chunk.rows, backend.linear_backward(&d_logits, head, None)?));
+            Ok(())
+        })?;
+        let d_normed = parts.iter().try_fold(zeros()?, |sum, (rows, part)| backend.add_rows(part, rows, sum))?;
+
+        let mut dy = self.norm.backward(&pass, &hidden, &d_normed, zeros()?, gradients)?;
+        while let Some((layer, tape)) = tapes.pop() {
+            let below = all_weights || !tapes.is_empty();
+            match layer.backward(&pass, &attention, tape, dy, below, gradients)? {
+                Some(dx) => dy = dx,
+                None => return Ok(log_probs),
+            }
+        }
+        let rows: Vec<usize> = batch.tokens.iter().map(|&token| token as usize).collect();
+        let table = backend.add_rows(&dy, &rows, backend.zeros(self.config.vocabulary, self.config.hidden)?)?;
+        accumulate(gradients, EMBEDDING.to_owned(), backend.tensor(&table)?)?;
+        Ok(log_probs)
+    }
+
+    fn session(&self) -> Box<dyn Session + '_> {
+        Box::new(Decoding { decoder: self, attention: self.attention() })
+    }
+}
+
+struct Decoding<'a, B: Backend> {
+    decoder: &'a Decoder<B>,
+    attention: B::Attention,
+}
+
+impl<B: Backend> Session for Decoding<'_, B> {
+    fn step(&mut self, batch: &Batch, rows: &[usize], visit: &mut dyn FnMut(&[f32], usize)) -> Result<()> {
+        let Decoder { backend, layers, norm, .. } = self.decoder;
+        let pass = self.decoder.inference(batch);
+        let hidden = self.decoder.run(&pass, &mut self.attention, layers.len())?;
+        let normed = norm.forward(&pass, &backend.select_rows(&hidden, rows)?)?;
+        backend.read(&backend.linear(&normed, self.decoder.head().1, None)?, visit)
+    }
+}

@@ -1,0 +1,201 @@
+//! Continuously batched generation over a key and value cache.
+//!
+//! Samples of one prompt are a single branch, and a single row of the batch, for as long as they
+//! draw the same tokens. A finished branch makes room for the next prompt at once.
+
+mod queue;
+mod sampling;
+mod stop;
+
+use anyhow::{Result, ensure};
+use rand::Rng;
+use rand_chacha::ChaCha8Rng;
+use rayon::prelude::*;
+
+use self::queue::Queue;
+use self::sampling::Candidates;
+pub use self::sampling::Sampling;
+use self::stop::StopTexts;
+use super::Model;
+use super::batch::{Batch, Slots};
+use super::cpu::rows::log_sum_exp;
+use crate::random::Seed;
+
+pub struct Request<'a> {
+    /// Not empty.
+    pub prompt: &'a [u32],
+    /// The tokens that end its completion.
+    pub ends: &'a [u32],
+    pub sampling: Sampling,
+    /// Which of this prompt's samples it is.
+    pub sample: usize,
+}
+
+pub struct Settings<'a> {
+    pub seed: Seed,
+    pub max_new_tokens: usize,
+    pub stop: &'a [String],
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Completion {
+    /// With the end token, if one was drawn.
+    pub tokens: Vec<u32>,
+    /// Without the end token, and with the stop text.
+    pub text: String,
+    /// Of all its tokens, at temperature 1 and with no top-k or top-p.
+    pub log_prob: f64,
+    /// Whether it ran into the limit on tokens.
+    pub cut_off: bool,
+}
+
+/// Samples that have drawn the same tokens so far.
+struct Branch {
+    slot: usize,
+    /// The token that the decoder reads next.
+    unread: u32,
+    samples: Vec<Sample>,
+    candidates: Candidates,
+}
+
+struct Sample {
+    request: usize,
+    rng: ChaCha8Rng,
+    completion: Completion,
+}
+
+impl Sample {
+    fn new(index: usize, request: &Request, settings: &Settings) -> Self {
+        let Sampling { temperature, top_k, top_p } = request.sampling;
+        let prompt: Vec<u8> = request.prompt.iter().flat_map(|token| token.to_le_bytes()).collect();
+        let seed = settings.seed.of(prompt).of(temperature.to_le_bytes()).at(top_k).of(top_p.to_le_bytes());
+        let tokens = Vec::with_capacity(settings.max_new_tokens.min(4096));
+        Self { request: index, rng: seed.at(request.sample).rng(), completion: Completion { tokens, ..Default::default() } }
+    }
+
+    fn last(&self) -> u32 {
+        self.completion.tokens[self.completion.tokens.len() - 1]
+    }
+}
+
+impl Branch {
+    /// Draws each sample's next token. False if the logits are not numbers.
+    fn draw(&mut self, logits: &[f32], requests: &[Request]) -> bool {
+        let normaliser = log_sum_exp(logits, 1.0);
+        let mut selected = None;
+        normaliser.is_finite() && self.samples.iter_mut().all(|sample| {
+            let sampling = requests[sample.request].sampling;
+            if selected.replace(sampling) != Some(sampling) {
+                self.candidates.select(logits, sampling);
+            }
+            let Some(token) = self.candidates.draw(sample.rng.random()) else { return false };
+            sample.completion.tokens.push(token);
+            sample.completion.log_prob += f64::from(logits[token as usize] - normaliser);
+            true
+        })
+    }
+
+    /// Moves on to the token that was drawn, or to a branch for each if the samples have parted.
+    fn advance(mut self, slots: &mut Slots, next: &mut Vec<Self>) {
+        if let Some(unread) = self.samples.first().map(Sample::last)
+            && self.samples.iter().all(|sample| sample.last() == unread)
+        {
+            return next.push(Self { unread, ..self });
+        }
+        while let Some(unread) = self.samples.first().map(Sample::last) {
+            let samples = self.samples.extract_if(.., |sample| sample.last() == unread).collect();
+            next.push(Self { slot: slots.open(Some(self.slot)), unread, samples, candidates: Candidates::default() });
+        }
+        slots.release(self.slot);
+    }
+}
+
+impl Model {
+    /// One completion for each request. `report` hears of each step's finished samples and new tokens.
+    pub fn generate(&self, requests: &[Request], settings: &Settings, report: &mut dyn FnMut(usize, usize)) -> Result<Vec<Completion>> {
+        let limits = self.network.limits();
+        let room = |request: &Request| settings.max_new_tokens.min(self.config.max_positions - request.prompt.len());
+        let heads = &self.config.heads;
+        let most_tokens = limits.cache_bytes / (2 * size_of::<f32>() * self.config.layers * heads.keys * heads.width).max(1);
+        // Every sample may come to need a whole context of its own.
+        let claim = |request: usize| requests[request].prompt.len() + room(&requests[request]);
+        // Ids past the tokenizer's pad the embedding table, and have no text.
+        let vocabulary = self.config.vocabulary.min(self.tokenizer.size());
+
+        let mut queue = Queue::new(requests, limits.sequences);
+        let mut stops = StopTexts::new(&self.tokenizer, settings.stop);
+        let mut session = self.network.session();
+        let (mut batch, mut slots, mut rows) = (Batch::default(), Slots::default(), vec![]);
+        let (mut branches, mut next): (Vec<Branch>, Vec<Branch>) = (vec![], vec![]);
+        let mut completions = vec![Completion::default(); requests.len()];
+        let mut claimed = 0;
+        loop {
+            batch.clear();
+            while let Some(group) = queue.peek() {
+                let needed = claimed + group.len() * claim(group[0]);
+                let full = branches.len() >= limits.sequences || batch.tokens.len() >= limits.tokens || needed > most_tokens;
+                if full && !branches.is_empty() {
+                    break;
+                }
+                claimed = needed;
+                let prompt = requests[group[0]].prompt;
+                let samples = group.iter().map(|&index| Sample::new(index, &requests[index], settings)).collect();
+                let slot = queue.start(&mut batch, &mut slots);
+                branches.push(Branch { slot, unread: prompt[prompt.len() - 1], samples, candidates: Candidates::default() });
+            }
+            if branches.is_empty() {
+                return Ok(completions);
+            }
+
+            rows.clear();
+            rows.extend(branches.iter().map(|branch| batch.push(&mut slots, branch.slot, &[branch.unread]).start));
+            let mut drawn = false;
+            session.step(&batch, &rows, &mut |logits, stride| {
+                let pairs = branches.par_iter_mut().zip(logits.par_chunks(stride));
+                drawn = pairs.all(|(branch, logits)| branch.draw(&logits[..vocabulary], requests));
+            })?;
+            ensure!(drawn, "the model's logits are not numbers: its weights are damaged, or its training diverged");
+
+            let (mut finished, mut tokens) = (0, 0);
+            for mut branch in branches.drain(..) {
+                tokens += branch.samples.len();
+                for index in (0..branch.samples.len()).rev() {
+                    let Sample { request, completion, .. } = &mut branch.samples[index];
+                    if self.finish(completion, &requests[*request], room(&requests[*request]), &mut stops)? {
+                        let sample = branch.samples.remove(index);
+                        claimed -= claim(sample.request);
+                        completions[sample.request] = sample.completion;
+                        finished += 1;
+                    }
+                }
+                branch.advance(&mut slots, &mut next);
+            }
+            std::mem::swap(&mut branches, &mut next);
+            report(finished, tokens);
+        }
+    }
+
+    /// Whether the completion is over. If so, fills in its text.
+    fn finish(&self, completion: &mut Completion, request: &Request, room: usize, stops: &mut StopTexts) -> Result<bool> {
+        let tokens = &completion.tokens;
+        let ended = tokens.last().is_some_and(|last| request.ends.contains(last));
+        let stopped = ended || stops.reached(tokens)?;
+        if !stopped && tokens.len() < room {
+            return Ok(false);
+        }
+        completion.text = self.tokenizer.decode(&tokens[..tokens.len() - usize::from(ended)])?;
+        if let Some(end) = stops.end_of_first(&completion.text) {
+            completion.text.truncate(end);
+        }
+        completion.cut_off = !stopped;
+        Ok(true)
+    }
+
+    /// Fails unless generation can go on from `prompt`.
+    pub fn check_prompt(&self, prompt: &[u32]) -> Result<()> {
+        ensure!(!prompt.is_empty(), "the prompt is empty, so there is nothing to continue");
+        let most = self.config.max_positions;
+        ensure!(prompt.len() < most, "the prompt has {} tokens, and the model reads at most {most}; shorten it", prompt.len());
+        Ok(())
+    }
+}

@@ -1,0 +1,146 @@
+//! Text and conversations to tokens, in the same way for training as for generation.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde_json::{Value, json};
+
+use super::chat::ChatTemplate;
+use super::config::end_tokens;
+use super::files::{CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, ModelFiles, TOKENIZER, TOKENIZER_CONFIG};
+use super::pack::Sequence;
+
+/// What a model is asked.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Prompt {
+    /// Reaches the model as it is.
+    Plain(String),
+    /// Messages, which go through the chat template.
+    Chat(Vec<Value>),
+}
+
+/// What a model is trained on.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Example {
+    /// Only the completion counts, and the end token after it.
+    Pair { prompt: String, completion: String },
+    /// The assistant's turns count, from message `first_counted` on.
+    Chat { messages: Vec<Value>, first_counted: usize },
+}
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    size: usize,
+    /// The tokens that end a completion. Training appends the first.
+    ends: Vec<u32>,
+    /// `ends`, and the token with which the template closes the assistant's turn.
+    chat_ends: Vec<u32>,
+    /// An error is kept until it matters: plain prompts need no template.
+    template: Result<ChatTemplate>,
+}
+
+impl Tokenizer {
+    pub fn load(files: &ModelFiles) -> Result<Self> {
+        let path = files.require(TOKENIZER)?;
+        let mut inner = tokenizers::Tokenizer::from_file(path)
+            .map_err(|error| anyhow!("{} is not a tokenizer: {error}", path.display()))?;
+        inner.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
+
+        let settings = files.json(TOKENIZER_CONFIG)?;
+        let special = |name: &str| settings[name].as_str().or(settings[name]["content"].as_str());
+        let mut ends: Vec<u32> = special("eos_token").and_then(|eos| inner.token_to_id(eos)).into_iter().collect();
+        ends.extend(end_tokens(&files.json(GENERATION_CONFIG)?)?);
+        ends.extend(end_tokens(&files.json(CONFIG)?)?);
+        let template = template_source(files, &settings).and_then(|source| ChatTemplate::new(source, special("bos_token"), special("eos_token")));
+
+        let size = inner.get_vocab(true).into_values().max().map_or(0, |last| last as usize + 1);
+        ends.retain(|&end| (end as usize) < size);
+        ensure!(!ends.is_empty(), "the model names no end token: set `eos_token_id` in its {CONFIG}");
+        let mut tokenizer = Self { inner, size, chat_ends: ends.clone(), ends, template };
+        tokenizer.chat_ends.extend(tokenizer.end_of_turn());
+        Ok(tokenizer)
+    }
+
+    /// One more than the largest id.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    pub fn ends(&self, prompt: &Prompt) -> &[u32] {
+        match prompt {
+            Prompt::Plain(_) => &self.ends,
+            Prompt::Chat(_) => &self.chat_ends,
+        }
+    }
+
+    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
+        self.inner.decode(tokens, false).map_err(anyhow::Error::from_boxed)
+    }
+
+    pub fn prompt(&self, prompt: &Prompt) -> Result<Vec<u32>> {
+        match prompt {
+            Prompt::Plain(text) => self.encode(text, true),
+            Prompt::Chat(messages) => self.encode(&self.render(messages, true)?, false),
+        }
+    }
+
+    /// What counts is encoded apart from what precedes it, since that is how generation meets it.
+    pub fn example(&self, example: &Example) -> Result<Sequence> {
+        let mut sequence = Sequence::default();
+        match example {
+            Example::Pair { prompt, completion } => {
+                sequence.push(&self.encode(prompt, true)?, false);
+                sequence.push(&self.encode(completion, false)?, true);
+                sequence.push(&self.ends[..1], true);
+            }
+            Example::Chat { messages, first_counted } => {
+                let mut said = String::new();
+                for turn in (*first_counted..messages.len()).filter(|&turn| messages[turn]["role"] == "assistant") {
+                    let (before, after) = (self.render(&messages[..turn], true)?, self.render(&messages[..=turn], false)?);
+                    sequence.push(&self.encode(continuation(&said, &before)?, false)?, false);
+                    let reply = self.encode(continuation(&before, &after)?, false)?;
+                    // Generation stops at the end token, so what the template adds after it is not learned.
+                    let end = reply.iter().rposition(|token| self.chat_ends.contains(token));
+                    let (counted, rest) = reply.split_at(end.map_or(reply.len(), |end| end + 1));
+                    sequence.push(counted, true);
+                    sequence.push(rest, false);
+                    said = after;
+                }
+            }
+        }
+        Ok(sequence)
+    }
+
+    fn encode(&self, text: &str, at_start: bool) -> Result<Vec<u32>> {
+        Ok(self.inner.encode_fast(text, at_start).map_err(anyhow::Error::from_boxed)?.get_ids().to_vec())
+    }
+
+    fn render(&self, messages: &[Value], open_reply: bool) -> Result<String> {
+        self.template.as_ref().map_err(|error| anyhow!("{error:#}"))?.render(messages, open_reply)
+    }
+
+    fn end_of_turn(&self) -> Option<u32> {
+        let messages = [json!({"role": "user", "content": "?"}), json!({"role": "assistant", "content": "REPLY"})];
+        let text = self.render(&messages, false).ok()?;
+        let closing = self.encode(text.rsplit_once("REPLY")?.1, false).ok()?;
+        let added = self.inner.get_added_tokens_decoder();
+        closing.into_iter().find(|token| added.get(token).is_some_and(|token| token.special))
+    }
+}
+
+fn continuation<'a>(earlier: &str, later: &'a str) -> Result<&'a str> {
+    later.strip_prefix(earlier).context(
+        "the model's chat template rewrites earlier turns, so the assistant's tokens cannot be told apart; \
+         give `prompt` and `completion` as text instead",
+    )
+}
+
+fn template_source(files: &ModelFiles, settings: &Value) -> Result<String> {
+    if let Some(path) = files.get(CHAT_TEMPLATE) {
+        return Ok(std::io::read_to_string(crate::text::open(path)?)?);
+    }
+    let written = &settings["chat_template"];
+    let named = written.as_array().and_then(|all| all.iter().find(|one| one["name"] == "default"));
+    let source = named.map_or(written, |named| &named["template"]).as_str();
+    source.map(str::to_owned).context(
+        "the model has no chat template, so it cannot read messages; use an instruct model, or give `prompt` as text",
+    )
+}

@@ -1,0 +1,71 @@
+//! AdamW with gradient clipping, as PyTorch computes them. Weights and moments are f32.
+//!
+//! candle's own AdamW skips a missing gradient without an error and hides its state.
+
+use anyhow::{Context, Result, ensure};
+use candle_core::Tensor;
+use rayon::prelude::*;
+
+use crate::model::checkpoint::Tensors;
+
+const EPSILON: f32 = 1e-8;
+
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub betas: [f64; 2],
+    pub weight_decay: f64,
+    /// 0 turns clipping off.
+    pub max_grad_norm: f64,
+}
+
+pub struct AdamW {
+    settings: Settings,
+    steps: i32,
+    /// The running mean and mean square of each gradient, in the order of the weights' names.
+    moments: Vec<Vec<[f32; 2]>>,
+}
+
+impl AdamW {
+    pub fn new(settings: Settings, weights: &Tensors) -> Self {
+        let moments = weights.values().map(|weight| vec![[0.0; 2]; weight.elem_count()]).collect();
+        Self { settings, steps: 0, moments }
+    }
+
+    /// Updates `weights`, and returns the norm of the gradient before clipping.
+    pub fn step(&mut self, weights: &mut Tensors, mut gradients: Tensors, lr: f64) -> Result<f64> {
+        let take = |name: &String| values(&gradients.remove(name).with_context(|| format!("`{name}` got no gradient"))?);
+        let gradients = weights.keys().map(take).collect::<Result<Vec<_>>>()?;
+        let square = |gradient: &Vec<f32>| gradient.iter().map(|&g| f64::from(g).powi(2)).sum();
+        // Collected first, so that the order of the sum does not depend on the threads.
+        let squares: Vec<f64> = gradients.par_iter().map(square).collect();
+        let norm = squares.iter().sum::<f64>().sqrt();
+        ensure!(norm.is_finite(), "the gradient is not a number");
+
+        let Settings { betas, weight_decay, max_grad_norm } = self.settings;
+        self.steps += 1;
+        let clip = if max_grad_norm > 0.0 { (max_grad_norm / (norm + 1e-6)).min(1.0) as f32 } else { 1.0 };
+        let [mean_bias, square_bias] = betas.map(|beta| 1.0 - beta.powi(self.steps));
+        let (rate, root_bias) = ((lr / mean_bias) as f32, square_bias.sqrt() as f32);
+        let [mean_rate, square_rate] = betas.map(|beta| (1.0 - beta) as f32);
+
+        let weights: Vec<&mut Tensor> = weights.values_mut().collect();
+        (weights, gradients, &mut self.moments).into_par_iter().try_for_each(|(weight, gradient, moments)| {
+            // Gains and biases do not decay, as in transformers' trainer.
+            let kept = if weight.rank() > 1 { (1.0 - lr * weight_decay) as f32 } else { 1.0 };
+            let mut updated = values(weight)?;
+            for ((value, gradient), [mean, square]) in updated.iter_mut().zip(gradient).zip(moments) {
+                let gradient = gradient * clip;
+                *mean += mean_rate * (gradient - *mean);
+                *square += square_rate * (gradient * gradient - *square);
+                *value = *value * kept - rate * *mean / (square.sqrt() / root_bias + EPSILON);
+            }
+            *weight = Tensor::from_vec(updated, weight.shape(), weight.device())?;
+            anyhow::Ok(())
+        })?;
+        Ok(norm)
+    }
+}
+
+fn values(tensor: &Tensor) -> Result<Vec<f32>> {
+    Ok(tensor.flatten_all()?.to_vec1()?)
+}

@@ -1,0 +1,87 @@
+//! Supervised fine-tuning. A step's loss is the mean over all target tokens of its rows, so how
+//! those rows are divided into passes changes nothing.
+
+use anyhow::{Context, Result, ensure};
+use rand::seq::SliceRandom;
+use serde::Serialize;
+
+use super::learner::{Learner, count_targets};
+use super::schedule::Schedule;
+use crate::model::network::Dropout;
+use crate::model::pack::Sequence;
+use crate::random::Seed;
+
+pub struct Settings {
+    pub lr: f64,
+    pub schedule: Schedule,
+    /// The share of the steps over which the rate rises.
+    pub warmup: f64,
+    pub epochs: usize,
+    pub rows_per_step: usize,
+    pub shuffle: bool,
+    pub dropout: f64,
+    pub seed: Seed,
+}
+
+/// One line of the training log. Steps and epochs count from 1.
+#[derive(Serialize)]
+pub struct Step {
+    pub step: usize,
+    pub epoch: usize,
+    pub loss: f64,
+    pub lr: f64,
+    pub grad_norm: f64,
+    pub tokens: usize,
+    pub target_tokens: usize,
+    /// After the last step of each epoch.
+    pub validation_loss: Option<f64>,
+}
+
+impl Settings {
+    pub fn steps(&self, rows: usize) -> usize {
+        self.epochs.saturating_mul(rows.div_ceil(self.rows_per_step))
+    }
+}
+
+pub fn train(learner: &mut Learner, rows: &[Sequence], validation: &[Sequence], settings: &Settings, report: &mut dyn FnMut(&Step)) -> Result<Vec<Step>> {
+    let steps = settings.steps(rows.len());
+    let warmup_steps = (settings.warmup * steps as f64).ceil() as usize;
+    let validation: Vec<&Sequence> = validation.iter().collect();
+    let mut log: Vec<Step> = vec![];
+    for epoch in 1..=settings.epochs {
+        let mut order: Vec<&Sequence> = rows.iter().collect();
+        if settings.shuffle {
+            order.shuffle(&mut settings.seed.of("order").at(epoch).rng());
+        }
+        for window in order.chunks(settings.rows_per_step) {
+            let step = log.len() + 1;
+            let lr = settings.lr * settings.schedule.factor(log.len(), steps, warmup_steps);
+            let seed = settings.seed.of("dropout").at(step);
+            let dropout = (settings.dropout > 0.0).then_some(Dropout { rate: settings.dropout as f32, seed });
+
+            let (loss, gradients) = learner.gradients(window, dropout)?;
+            ensure!(loss.is_finite(), "the loss is {loss} at step {step} of {steps}; lower `lr`");
+            let grad_norm = learner.update(gradients, lr).with_context(|| format!("training failed at step {step} of {steps}"))?;
+
+            let line = Step {
+                step,
+                epoch,
+                loss,
+                lr,
+                grad_norm,
+                tokens: window.iter().map(|row| row.tokens.len()).sum(),
+                target_tokens: count_targets(window),
+                validation_loss: None,
+            };
+            report(&line);
+            log.push(line);
+        }
+        if let Some(last) = log.last_mut().filter(|_| !validation.is_empty()) {
+            last.validation_loss = Some(learner.loss(&validation)?);
+        }
+    }
+    // No later step would notice if the last update ruined the weights.
+    let loss = learner.loss(&[&rows[0]])?;
+    ensure!(loss.is_finite(), "the loss is {loss} after step {steps} of {steps}; lower `lr`");
+    Ok(log)
+}
