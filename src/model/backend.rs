@@ -60,9 +60,9 @@ pub trait Backend: Send + Sync + Sized + 'static {
     /// The gradients of `gate` and `up`.
     fn swiglu_backward(&self, gate: Self::Matrix, up: Self::Matrix, dy: &Self::Matrix) -> Result<[Self::Matrix; 2]>;
 
-    /// Each row's log-probability of its token, and all the probabilities.
-    fn log_probs(&self, logits: Self::Matrix, tokens: &[u32]) -> Result<(Vec<f32>, Self::Matrix)>;
-    /// The logits' gradient, given the gradient of each row's log-probability.
+    /// Each row's log-probability of its token, and all the probabilities, from `sharpness * logits`.
+    fn log_probs(&self, logits: Self::Matrix, tokens: &[u32], sharpness: f32) -> Result<(Vec<f32>, Self::Matrix)>;
+    /// The gradient of those scaled logits, given the gradient of each row's log-probability.
     fn log_probs_backward(&self, probabilities: Self::Matrix, tokens: &[u32], dy: &[f32]) -> Result<Self::Matrix>;
 
     /// An empty key and value cache.

@@ -14,6 +14,7 @@ pub mod network;
 pub mod pack;
 mod portable;
 mod prefix_tree;
+pub mod score;
 #[cfg(test)]
 pub mod tests;
 pub mod tokenizer;

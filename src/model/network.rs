@@ -13,7 +13,7 @@ use super::checkpoint::Tensors;
 use super::config::Config;
 use super::cpu::Cpu;
 use super::decoder::Decoder;
-use super::pack::Pack;
+use super::pack::{Pack, Target};
 use super::portable::Portable;
 use crate::random::Seed;
 
@@ -21,9 +21,11 @@ pub trait Network: Send + Sync {
     fn limits(&self) -> Limits;
     /// Replaces the adapter, and leaves the base weights where they are.
     fn adapt(&mut self, adapter: &Adapter) -> Result<()>;
-    /// The log-probability of each of the pack's targets.
-    fn log_probs(&self, pack: &Pack) -> Result<Vec<f32>>;
-    /// As `log_probs`, and adds the gradient of the loss to `gradients`.
+    /// Tells `visit` of each target, with its log-probability and the state that predicted it.
+    fn score(&self, pack: &Pack, temperature: f32, visit: &mut dyn FnMut(&Target, f32, &[f32])) -> Result<()>;
+    /// The logits that the output layer gives for rows of such states.
+    fn logits(&self, states: &Tensor) -> Result<Tensor>;
+    /// Adds the gradient of a loss to `gradients`, and returns each target's log-probability.
     fn learn(&self, pack: &Pack, learning: &Learning, gradients: &mut Tensors) -> Result<Vec<f32>>;
     /// An empty key and value cache, to decode with.
     fn session(&self) -> Box<dyn Session + '_>;
@@ -35,13 +37,24 @@ pub trait Session {
 }
 
 #[derive(Clone, Copy)]
-pub struct Learning {
+pub struct Learning<'a> {
     /// Whether the base weights learn. The adapter's always do.
     pub all_weights: bool,
     pub dropout: Option<Dropout>,
-    /// The loss is this times the sum of the targets' log-probabilities.
-    pub weight: f32,
+    pub loss: Loss<'a>,
 }
+
+/// A loss, known by its derivatives. Probabilities are those of the logits over `temperature`.
+#[derive(Clone, Copy)]
+pub struct Loss<'a> {
+    pub temperature: f32,
+    /// The derivative by a target's log-probability, given that log-probability.
+    pub slope: &'a dyn Fn(&Target, f32) -> f32,
+    pub whole: Option<WholeLoss<'a>>,
+}
+
+/// A further term that reads some targets' whole distributions, and gives its gradient by their logits.
+pub type WholeLoss<'a> = &'a dyn Fn(&[Target], &Tensor) -> Result<Tensor>;
 
 /// Dropout on the input of each LoRA pair.
 #[derive(Clone, Copy)]

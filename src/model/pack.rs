@@ -36,8 +36,9 @@ impl Sequence {
 pub struct Target {
     pub row: usize,
     pub token: u32,
-    /// Which of the caller's sequences it is from.
+    /// Which of the caller's sequences it is from, and which of that one's targets it is.
     pub sequence: usize,
+    pub index: usize,
 }
 
 /// A batch that holds all of its own context: segment `n` fills slot `n`.
@@ -83,10 +84,11 @@ fn pack(sequences: &[&Sequence], group: &[usize]) -> Pack {
         let path = tree.path(member).into_iter();
         let rows: Vec<usize> = path.flat_map(|node| batch.segments[node].rows.clone()).collect();
         let Sequence { tokens, targets: positions } = sequences[sequence];
-        targets.extend(positions.iter().map(|&position| Target {
+        targets.extend(positions.iter().enumerate().map(|(index, &position)| Target {
             row: rows[position - 1],
             token: tokens[position],
             sequence,
+            index,
         }));
     }
     Pack { batch, targets }

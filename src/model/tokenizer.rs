@@ -71,6 +71,18 @@ impl Tokenizer {
         }
     }
 
+    /// A prompt and its completion with one target, whose state is that of their last token.
+    pub fn to_judge(&self, prompt: &Prompt, completion: &str, max_length: usize) -> Result<Sequence> {
+        let mut tokens = self.prompt(prompt)?;
+        tokens.extend(self.encode(completion, false)?);
+        ensure!(!tokens.is_empty(), "the prompt and the completion are both empty");
+        let mut sequence = Sequence::default();
+        // An answer comes last, so it is the start that is dropped.
+        sequence.push(&tokens[tokens.len().saturating_sub(max_length)..], false);
+        sequence.push(&self.ends[..1], true);
+        Ok(sequence)
+    }
+
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
         self.inner.decode(tokens, false).map_err(anyhow::Error::from_boxed)
     }

@@ -145,10 +145,10 @@ impl Backend for Cpu {
         Ok([gate, up])
     }
 
-    fn log_probs(&self, mut logits: Matrix, tokens: &[u32]) -> Result<(Vec<f32>, Matrix)> {
+    fn log_probs(&self, mut logits: Matrix, tokens: &[u32], sharpness: f32) -> Result<(Vec<f32>, Matrix)> {
         let chosen = logits.par_rows().zip(tokens).map(|(row, &token)| {
             let logit = row[token as usize];
-            logit - rows::softmax(row, 1.0)
+            logit * sharpness - rows::softmax(row, sharpness)
         });
         Ok((chosen.collect(), logits))
     }

@@ -63,6 +63,13 @@ pub fn log_sum_exp(row: &[f32], scale: f32) -> f32 {
     top * scale + sum.ln()
 }
 
+/// The mean of the logits under `softmax(scale * row)`, given the row's `log_sum_exp`.
+pub fn mean_logit(row: &[f32], scale: f32, normaliser: f32) -> f32 {
+    vectorised(#[inline(always)] || {
+        fold(row, 0.0, #[inline(always)] |sum, value| sum + value * exp(value * scale - normaliser), |a, b| a + b)
+    })
+}
+
 /// Turns `scale * row` into probabilities, and returns its `log_sum_exp`.
 pub fn softmax(row: &mut [f32], scale: f32) -> f32 {
     let top = max(row);

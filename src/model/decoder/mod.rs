@@ -7,7 +7,6 @@ use std::collections::btree_map::Entry;
 
 use anyhow::Result;
 use candle_core::Tensor;
-use rayon::prelude::*;
 
 use self::layer::Layer;
 use self::linear::Norm;
@@ -16,7 +15,7 @@ use super::backend::{Attention, Backend, Limits, Precision};
 use super::batch::Batch;
 use super::checkpoint::Tensors;
 use super::config::{Config, EMBEDDING, FINAL_NORM, HEAD};
-use super::network::{Dropout, Learning, Network, Session, TensorSource};
+use super::network::{Dropout, Learning, Loss, Network, Session, TensorSource};
 use super::pack::{Pack, Target};
 
 pub struct Decoder<B: Backend> {
@@ -65,7 +64,8 @@ fn accumulate(gradients: &mut Tensors, name: String, gradient: Tensor) -> Result
 impl<B: Backend> Decoder<B> {
     pub fn load(backend: B, config: &Config, precision: Precision, source: TensorSource) -> Result<Self> {
         let loader = Loader { backend: &backend, config, precision, source };
-        let layers = (0..config.layers).into_par_iter().map(|index| Layer::load(&loader, index));
+        // On this thread alone: CUDA orders its work per thread.
+        let layers = (0..config.layers).map(|index| Layer::load(&loader, index));
         Ok(Self {
             embedding: loader.weight(EMBEDDING)?,
             head: (!config.tied_embeddings).then(|| loader.weight(HEAD)).transpose()?,
@@ -95,26 +95,49 @@ impl<B: Backend> Decoder<B> {
         self.layers[..layers].iter().try_fold(embedded, |x, layer| Ok(layer.forward(pass, attention, x)?.0))
     }
 
-    /// The targets' log-probabilities, a chunk of logits at a time. `after` gets each chunk while
-    /// its probabilities still exist.
-    fn score(&self, pass: &Pass<B>, hidden: &B::Matrix, targets: &[Target], mut after: impl FnMut(Chunk<B>) -> Result<()>) -> Result<Vec<f32>> {
-        let mut all = Vec::with_capacity(targets.len());
-        for targets in targets.chunks(self.backend.limits().logit_rows) {
+    /// Scores a few targets at a time, so that the logits of all of them never exist together.
+    fn chunks<'a>(&'a self, pass: &'a Pass<B>, hidden: &'a B::Matrix, targets: &'a [Target], temperature: f32) -> impl Iterator<Item = Result<Chunk<'a, B>>> {
+        let count = targets.len().div_ceil(self.backend.limits().logit_rows).max(1);
+        targets.chunks(targets.len().div_ceil(count).max(1)).map(move |targets| {
             let (rows, tokens): (Vec<_>, Vec<_>) = targets.iter().map(|t| (t.row, t.token)).unzip();
-            let normed = self.norm.forward(pass, &self.backend.select_rows(hidden, &rows)?)?;
-            let logits = self.backend.linear(&normed, self.head().1, None)?;
-            let (log_probs, probabilities) = self.backend.log_probs(logits, &tokens)?;
-            all.extend(log_probs);
-            after(Chunk { rows, tokens, normed, probabilities })?;
+            let states = self.norm.forward(pass, &self.backend.select_rows(hidden, &rows)?)?;
+            let logits = self.backend.linear(&states, self.head().1, None)?;
+            let (log_probs, probabilities) = self.backend.log_probs(logits, &tokens, temperature.recip())?;
+            Ok(Chunk { targets, rows, tokens, states, log_probs, probabilities })
+        })
+    }
+
+    /// Adds the output layer's gradient, and returns the targets' log-probabilities with the
+    /// gradient of the final norm's output.
+    fn head_backward(&self, pass: &Pass<B>, hidden: &B::Matrix, targets: &[Target], loss: Loss, gradients: &mut Tensors) -> Result<(Vec<f32>, B::Matrix)> {
+        let (backend, (head_name, head)) = (&self.backend, self.head());
+        let mut d_states = backend.zeros(pass.batch.tokens.len(), self.config.hidden)?;
+        let mut log_probs = Vec::with_capacity(targets.len());
+        for chunk in self.chunks(pass, hidden, targets, loss.temperature) {
+            let chunk = chunk?;
+            let scored = chunk.targets.iter().zip(&chunk.log_probs);
+            let slopes: Vec<f32> = scored.map(|(target, &log_prob)| (loss.slope)(target, log_prob) / loss.temperature).collect();
+            let whole = loss.whole.map(|whole| whole(chunk.targets, &backend.tensor(&chunk.probabilities)?)).transpose()?;
+            let mut d_logits = backend.log_probs_backward(chunk.probabilities, &chunk.tokens, &slopes)?;
+            if let Some(whole) = whole {
+                d_logits = backend.matrix(&(backend.tensor(&d_logits)? + whole)?)?;
+            }
+            if pass.all_weights {
+                accumulate(gradients, head_name.to_owned(), backend.weight_gradient(&d_logits, &chunk.states)?)?;
+            }
+            d_states = backend.add_rows(&backend.linear_backward(&d_logits, head, None)?, &chunk.rows, d_states)?;
+            log_probs.extend(chunk.log_probs);
         }
-        Ok(all)
+        Ok((log_probs, d_states))
     }
 }
 
-struct Chunk<B: Backend> {
+struct Chunk<'a, B: Backend> {
+    targets: &'a [Target],
     rows: Vec<usize>,
     tokens: Vec<u32>,
-    normed: B::Matrix,
+    states: B::Matrix,
+    log_probs: Vec<f32>,
     probabilities: B::Matrix,
 }
 
@@ -124,17 +147,29 @@ impl<B: Backend> Network for Decoder<B> {
     }
 
     fn adapt(&mut self, adapter: &Adapter) -> Result<()> {
-        self.layers.par_iter_mut().try_for_each(|layer| layer.adapt(&self.backend, adapter))
+        self.layers.iter_mut().try_for_each(|layer| layer.adapt(&self.backend, adapter))
     }
 
-    fn log_probs(&self, pack: &Pack) -> Result<Vec<f32>> {
+    fn score(&self, pack: &Pack, temperature: f32, visit: &mut dyn FnMut(&Target, f32, &[f32])) -> Result<()> {
         let pass = self.inference(&pack.batch);
         let hidden = self.run(&pass, &mut self.attention(), self.layers.len())?;
-        self.score(&pass, &hidden, &pack.targets, |_| Ok(()))
+        self.chunks(&pass, &hidden, &pack.targets, temperature).try_for_each(|chunk| {
+            let Chunk { targets, states, log_probs, .. } = chunk?;
+            self.backend.read(&states, &mut |states, stride| {
+                for ((target, &log_prob), state) in targets.iter().zip(&log_probs).zip(states.chunks(stride)) {
+                    visit(target, log_prob, &state[..self.config.hidden]);
+                }
+            })
+        })
+    }
+
+    fn logits(&self, states: &Tensor) -> Result<Tensor> {
+        let backend = &self.backend;
+        backend.tensor(&backend.linear(&backend.matrix(states)?, self.head().1, None)?)
     }
 
     fn learn(&self, pack: &Pack, learning: &Learning, gradients: &mut Tensors) -> Result<Vec<f32>> {
-        let Learning { all_weights, dropout, weight } = *learning;
+        let Learning { all_weights, dropout, loss } = *learning;
         let (backend, batch) = (&self.backend, &pack.batch);
         let pass = Pass { backend, batch, all_weights, dropout };
         let frozen = self.layers.iter().take_while(|layer| !layer.learns(&pass)).count();
@@ -148,21 +183,9 @@ impl<B: Backend> Network for Decoder<B> {
             tapes.push((layer, tape));
         }
 
-        let zeros = || backend.zeros(batch.tokens.len(), self.config.hidden);
-        let (head_name, head) = self.head();
-        let mut parts = vec![];
-        let log_probs = self.score(&pass, &hidden, &pack.targets, |chunk| {
-            let weights = vec![weight; chunk.tokens.len()];
-            let d_logits = backend.log_probs_backward(chunk.probabilities, &chunk.tokens, &weights)?;
-            if all_weights {
-                accumulate(gradients, head_name.to_owned(), backend.weight_gradient(&d_logits, &chunk.normed)?)?;
-            }
-            parts.push((chunk.rows, backend.linear_backward(&d_logits, head, None)?));
-            Ok(())
-        })?;
-        let d_normed = parts.iter().try_fold(zeros()?, |sum, (rows, part)| backend.add_rows(part, rows, sum))?;
-
-        let mut dy = self.norm.backward(&pass, &hidden, &d_normed, zeros()?, gradients)?;
+        let (log_probs, d_states) = self.head_backward(&pass, &hidden, &pack.targets, loss, gradients)?;
+        let zeros = backend.zeros(batch.tokens.len(), self.config.hidden)?;
+        let mut dy = self.norm.backward(&pass, &hidden, &d_states, zeros, gradients)?;
         while let Some((layer, tape)) = tapes.pop() {
             let below = all_weights || !tapes.is_empty();
             match layer.backward(&pass, &attention, tape, dy, below, gradients)? {

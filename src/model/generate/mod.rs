@@ -18,7 +18,7 @@ pub use self::sampling::Sampling;
 use self::stop::StopTexts;
 use super::Model;
 use super::batch::{Batch, Slots};
-use super::cpu::rows::log_sum_exp;
+use super::cpu::rows::{log_sum_exp, mean_logit};
 use crate::random::Seed;
 
 pub struct Request<'a> {
@@ -35,6 +35,15 @@ pub struct Settings<'a> {
     pub seed: Seed,
     pub max_new_tokens: usize,
     pub stop: &'a [String],
+    /// Whether to fill in `Completion::draws`. The temperatures must then be above 0.
+    pub record_draws: bool,
+}
+
+/// One token's draw, at the sampling temperature and before top-k and top-p.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Draw {
+    pub log_prob: f32,
+    pub entropy: f32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -47,6 +56,7 @@ pub struct Completion {
     pub log_prob: f64,
     /// Whether it ran into the limit on tokens.
     pub cut_off: bool,
+    pub draws: Vec<Draw>,
 }
 
 /// Samples that have drawn the same tokens so far.
@@ -79,18 +89,25 @@ impl Sample {
 }
 
 impl Branch {
-    /// Draws each sample's next token. False if the logits are not numbers.
-    fn draw(&mut self, logits: &[f32], requests: &[Request]) -> bool {
+    /// Draws each sample's next token from the first `spoken`. False if the logits are not numbers.
+    fn draw(&mut self, logits: &[f32], spoken: usize, requests: &[Request], record: bool) -> bool {
         let normaliser = log_sum_exp(logits, 1.0);
-        let mut selected = None;
+        let (mut selected, mut tempered, mut entropy) = (None, 0.0, 0.0);
         normaliser.is_finite() && self.samples.iter_mut().all(|sample| {
             let sampling = requests[sample.request].sampling;
+            let sharpness = (sampling.temperature as f32).recip();
             if selected.replace(sampling) != Some(sampling) {
-                self.candidates.select(logits, sampling);
+                self.candidates.select(&logits[..spoken], sampling);
+                if record {
+                    tempered = log_sum_exp(logits, sharpness);
+                    entropy = (tempered - sharpness * mean_logit(logits, sharpness, tempered)).max(0.0);
+                }
             }
             let Some(token) = self.candidates.draw(sample.rng.random()) else { return false };
-            sample.completion.tokens.push(token);
-            sample.completion.log_prob += f64::from(logits[token as usize] - normaliser);
+            let (logit, completion) = (logits[token as usize], &mut sample.completion);
+            completion.tokens.push(token);
+            completion.log_prob += f64::from(logit - normaliser);
+            completion.draws.extend(record.then_some(Draw { log_prob: logit * sharpness - tempered, entropy }));
             true
         })
     }
@@ -120,7 +137,7 @@ impl Model {
         // Every sample may come to need a whole context of its own.
         let claim = |request: usize| requests[request].prompt.len() + room(&requests[request]);
         // Ids past the tokenizer's pad the embedding table, and have no text.
-        let vocabulary = self.config.vocabulary.min(self.tokenizer.size());
+        let (vocabulary, spoken) = (self.config.vocabulary, self.tokenizer.size());
 
         let mut queue = Queue::new(requests, limits.sequences);
         let mut stops = StopTexts::new(&self.tokenizer, settings.stop);
@@ -152,7 +169,7 @@ impl Model {
             let mut drawn = false;
             session.step(&batch, &rows, &mut |logits, stride| {
                 let pairs = branches.par_iter_mut().zip(logits.par_chunks(stride));
-                drawn = pairs.all(|(branch, logits)| branch.draw(&logits[..vocabulary], requests));
+                drawn = pairs.all(|(branch, logits)| branch.draw(&logits[..vocabulary], spoken, requests, settings.record_draws));
             })?;
             ensure!(drawn, "the model's logits are not numbers: its weights are damaged, or its training diverged");
 

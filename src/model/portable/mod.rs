@@ -135,8 +135,8 @@ impl Backend for Portable {
         Ok([((dy * up)? * slope)?, (dy * silu)?])
     }
 
-    fn log_probs(&self, logits: Tensor, tokens: &[u32]) -> Result<(Vec<f32>, Tensor)> {
-        let all = ops::log_softmax(&logits, D::Minus1)?;
+    fn log_probs(&self, logits: Tensor, tokens: &[u32], sharpness: f32) -> Result<(Vec<f32>, Tensor)> {
+        let all = ops::log_softmax(&(logits * f64::from(sharpness))?, D::Minus1)?;
         Ok((all.gather(&self.column(tokens)?, 1)?.flatten_all()?.to_vec1()?, all.exp()?))
     }
 

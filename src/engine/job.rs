@@ -1,0 +1,158 @@
+//! What an operator sees while it runs: its inputs, and places for its outputs.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use indexmap::IndexMap;
+
+use super::execute::Inputs;
+use super::sources::Known;
+use super::{Advance, Finder, Kind, Source};
+use crate::random::Seed;
+use crate::store::{Artifact, Facts, Metrics, Record, StoredFile};
+use crate::table::{Row, Table, Writer};
+
+/// The one file of a table.
+pub const ROWS: &str = "rows.jsonl";
+
+pub struct Job<'a> {
+    pub(super) finder: Finder<'a>,
+    pub(super) inputs: &'a Inputs,
+    pub(super) known: &'a Known,
+    pub(super) scratch: &'a Path,
+    pub(super) done: Done,
+    pub sources: &'a [Source],
+    /// As given to `--device`.
+    pub device: &'a str,
+}
+
+#[derive(Default)]
+pub(super) struct Done {
+    /// For each output, the files that it has without their being written anew.
+    kept: BTreeMap<String, BTreeMap<String, StoredFile>>,
+    metrics: Metrics,
+    notes: Vec<String>,
+}
+
+impl Finder<'_> {
+    /// Where each of an artifact's files can be read.
+    pub(super) fn open(&self, artifact: &Artifact, known: &Known) -> Result<BTreeMap<String, PathBuf>> {
+        let locate = |name: &str, file: &StoredFile| match file.external {
+            true => self.locate(&known.get(file.hash).with_context(|| format!("no stage before this one loads {name}"))?),
+            false => Ok(self.store.blob(file.hash)),
+        };
+        artifact.files.iter().map(|(name, file)| Ok((name.clone(), locate(name, file)?))).collect()
+    }
+}
+
+impl<'a> Job<'a> {
+    /// The stage's seed, narrowed to `purpose`.
+    pub fn seed(&self, purpose: &str) -> Result<Seed> {
+        let step = self.finder.step;
+        ensure!(step.operator.uses_seed(), "`{}` uses a seed that is not in its key", step.definition.spec.name);
+        Ok(Seed::new(step.stage.seed).of(purpose))
+    }
+
+    pub fn has(&self, input: &str) -> bool {
+        self.artifacts(input).next().is_some()
+    }
+
+    pub fn table(&self, input: &str) -> Result<Table> {
+        self.tables(input).pop().with_context(|| format!("the input `{input}` is not given"))
+    }
+
+    pub fn tables(&self, input: &str) -> Vec<Table> {
+        let table = |(name, artifact): (&str, &Artifact)| Some(Table { name: name.to_owned(), path: self.finder.store.blob(artifact.files.get(ROWS)?.hash) });
+        self.artifacts(input).filter_map(table).collect()
+    }
+
+    /// Where each file of an input can be read.
+    pub fn files(&self, input: &str) -> Result<BTreeMap<String, PathBuf>> {
+        self.finder.open(self.artifact(input)?, self.known)
+    }
+
+    pub fn locate(&self, source: &Source) -> Result<PathBuf> {
+        self.finder.locate(source)
+    }
+
+    /// Every file that is written in this folder becomes part of `output`.
+    pub fn folder(&self, output: &str) -> Result<PathBuf> {
+        let folder = self.scratch.join(output);
+        fs_err::create_dir_all(&folder)?;
+        Ok(folder)
+    }
+
+    pub fn writer(&self, output: &str) -> Result<Writer> {
+        Writer::create(&self.folder(output)?.join(ROWS))
+    }
+
+    /// Writes a table. For the main output, its number of rows becomes the metric `rows`.
+    pub fn write(&mut self, output: &str, rows: impl IntoIterator<Item = Result<Row>>) -> Result<usize> {
+        let mut writer = self.writer(output)?;
+        rows.into_iter().try_for_each(|row| writer.write(&row?))?;
+        let count = writer.finish()?;
+        if self.finder.step.outputs[0].name == output {
+            self.metric("rows", count as f64);
+        }
+        Ok(count)
+    }
+
+    /// Makes a source part of `output` by its hash, without copying it.
+    pub fn refer(&mut self, output: &str, source: &Source) {
+        let file = StoredFile { hash: source.hash, external: true };
+        self.done.kept.entry(output.to_owned()).or_default().insert(source.name.clone(), file);
+    }
+
+    /// Passes on those of an input's files that `keep` accepts, unless `output` has its own by that name.
+    pub fn inherit(&mut self, output: &str, input: &str, keep: impl Fn(&str) -> bool) -> Result<()> {
+        let files = self.artifact(input)?.files.iter().filter(|(name, _)| keep(name));
+        self.done.kept.entry(output.to_owned()).or_default().extend(files.map(|(name, file)| (name.clone(), *file)));
+        Ok(())
+    }
+
+    /// A value that is not a number, such as the mean of no rows, is left out.
+    pub fn metric(&mut self, name: impl Into<String>, value: f64) {
+        self.done.metrics.extend(value.is_finite().then(|| (name.into(), value)));
+    }
+
+    /// Something that the user should know. It is kept with the result.
+    pub fn note(&mut self, text: impl Into<String>) {
+        self.done.notes.push(text.into());
+    }
+
+    pub fn advance(&self, done: usize, total: usize, unit: &str, detail: &str) {
+        let advance = Advance { done: done as u64, total: Some(total as u64), unit, detail };
+        self.finder.observer.advanced(&self.finder.step.name, advance);
+    }
+
+    fn artifacts(&self, input: &str) -> impl Iterator<Item = (&'a str, &'a Artifact)> + use<'a> {
+        let (inputs, wires) = (self.inputs, self.finder.step.inputs.get(input));
+        wires.into_iter().flatten().map(move |wire| (wire.name.as_str(), inputs.artifact(wire)))
+    }
+
+    fn artifact(&self, input: &str) -> Result<&'a Artifact> {
+        Ok(self.artifacts(input).next().with_context(|| format!("the input `{input}` is not given"))?.1)
+    }
+
+    /// Moves what was written into the store, unless something that was read has changed meanwhile.
+    pub(super) fn finish(mut self, facts: Facts, seconds: f64) -> Result<Record> {
+        let step = self.finder.step;
+        let read = step.wires().flat_map(|wire| self.inputs.artifact(wire).files.values()).filter(|file| file.external);
+        read.filter_map(|file| self.known.get(file.hash)).chain(self.sources.iter().cloned()).try_for_each(|source| source.verify())?;
+
+        let mut outputs = IndexMap::new();
+        for output in &step.outputs {
+            let mut files = self.done.kept.remove(&*output.name).unwrap_or_default();
+            for entry in fs_err::read_dir(self.folder(&output.name)?)?.collect::<Result<Vec<_>, _>>()? {
+                let file = StoredFile { hash: self.finder.store.put_blob(&entry.path())?, external: false };
+                files.insert(entry.file_name().to_string_lossy().into_owned(), file);
+            }
+            let is_whole = if output.kind == Kind::TABLE { files.contains_key(ROWS) } else { !files.is_empty() };
+            ensure!(is_whole, "the operator did not write its output `{}`", output.name);
+            outputs.insert(output.name.to_string(), Artifact { kind: output.kind.0.to_owned(), files });
+        }
+        let Done { metrics, notes, .. } = self.done;
+        Ok(Record { op: step.definition.spec.name.to_owned(), facts, outputs, metrics, notes, seconds })
+    }
+}

@@ -1,0 +1,131 @@
+//! A stage's key, and the reason that it changed. Both come from one list of facts, so they cannot
+//! disagree.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::Value;
+
+use super::workflow::Wire;
+use super::{EXECUTION_ONLY, Source, Step};
+use crate::store::{Fact, Facts, Hash};
+use crate::text::shorten;
+
+// A parameter's name has no space outside quotes, so it cannot be taken for one of these.
+const OPERATOR: &str = "the operator";
+const SEED: &str = "the seed";
+const INPUT: &str = "input ";
+const NAME: &str = "the name of ";
+const SOURCE: &str = "source ";
+
+/// All that a stage's result depends on.
+pub struct Recipe {
+    pub facts: Facts,
+    /// What the user calls each input and source.
+    labels: BTreeMap<String, String>,
+}
+
+impl Recipe {
+    pub fn new(step: &Step, sources: &[Source], content: impl Fn(&Wire) -> Hash) -> Self {
+        let mut recipe = Self { facts: Facts::new(), labels: BTreeMap::new() };
+        let (spec, schema) = (&step.definition.spec, step.definition.schema());
+        recipe.add(OPERATOR, format!("{} version {}", spec.name, spec.version));
+        for (name, value) in step.parameters.as_object().into_iter().flatten() {
+            let described = &schema["properties"][name];
+            if described.get(EXECUTION_ONLY).is_none() {
+                // An optional parameter has no stated default, and is then null.
+                recipe.add_parameter(name, value, Some(&described["default"]));
+            }
+        }
+        if step.operator.uses_seed() {
+            recipe.add(SEED, step.stage.seed);
+        }
+        for (port, wires) in &step.inputs {
+            for (index, wire) in wires.iter().enumerate() {
+                recipe.add_content(format!("{INPUT}{port} {index}"), content(wire), format!("`{}`", wire.name));
+                if wires.len() > 1 && step.operator.uses_names() {
+                    recipe.add(&format!("{NAME}{port} {index}"), &wire.name);
+                }
+            }
+        }
+        for source in sources {
+            recipe.add_content(format!("{SOURCE}{}", source.name), source.hash, source.label());
+        }
+        recipe
+    }
+
+    /// Defaults are left out, so that spelling one out, or a release that adds one, changes no key.
+    pub fn key(&self) -> Hash {
+        let keyed = self.facts.iter().filter(|(_, fact)| !fact.is_default);
+        Hash::of_parts(keyed.flat_map(|(name, fact)| [name, &fact.value]))
+    }
+
+    /// How this differs from the facts of an earlier result.
+    pub fn changes(&self, before: &Facts) -> String {
+        const MOST_NAMED: usize = 4;
+        let names: BTreeSet<&String> = before.keys().chain(self.facts.keys()).collect();
+        let keyed = |fact: Option<&Fact>| fact.filter(|fact| !fact.is_default).map(|fact| fact.value.clone());
+        let changed = names.into_iter().filter(|name| keyed(before.get(*name)) != keyed(self.facts.get(*name)));
+        let mut changes: Vec<String> = changed.map(|name| self.change(name, before.get(name))).collect();
+        if self.facts.get(OPERATOR) != before.get(OPERATOR) {
+            return self.change(OPERATOR, before.get(OPERATOR));
+        }
+        if changes.len() > MOST_NAMED {
+            changes[MOST_NAMED - 1] = format!("and {} more", changes.len() + 1 - MOST_NAMED);
+            changes.truncate(MOST_NAMED);
+        }
+        changes.join(", ")
+    }
+
+    fn change(&self, name: &str, before: Option<&Fact>) -> String {
+        match (self.labels.get(name), before) {
+            (Some(label), Some(_)) => format!("{label} changed"),
+            (Some(label), None) => format!("{label} was added"),
+            _ if name.starts_with(INPUT) => format!("an input to `{}` was removed", name.split(' ').nth(1).unwrap_or(name)),
+            _ if name.starts_with(SOURCE) => "a source file was removed".to_owned(),
+            _ => {
+                let [old, new] = [before, self.facts.get(name)].map(|fact| fact.map_or("unset", |fact| &fact.value));
+                let [old, new] = around_difference(old, new);
+                format!("{}: {old} → {new}", name.strip_prefix("the ").unwrap_or(name))
+            }
+        }
+    }
+
+    fn add(&mut self, name: &str, value: impl ToString) {
+        self.facts.insert(name.to_owned(), Fact { value: value.to_string(), is_default: false });
+    }
+
+    fn add_content(&mut self, name: String, hash: Hash, label: String) {
+        self.add(&name, hash);
+        self.labels.insert(name, label);
+    }
+
+    fn add_parameter(&mut self, name: &str, value: &Value, default: Option<&Value>) {
+        let Some(map) = value.as_object().filter(|map| !map.is_empty()) else {
+            let mut sorted = value.clone();
+            sorted.sort_all_objects();
+            self.facts.insert(name.to_owned(), Fact { value: sorted.to_string(), is_default: Some(value) == default });
+            return;
+        };
+        let defaults = default.and_then(Value::as_object).filter(|defaults| !defaults.is_empty());
+        let has_same_keys = defaults.is_some_and(|defaults| defaults.len() == map.len() && map.keys().all(|key| defaults.contains_key(key)));
+        if defaults.is_some() && !has_same_keys {
+            // Otherwise leaving out an entry would look the same as giving it its default.
+            self.add(name, Value::from_iter(map.keys().collect::<BTreeSet<_>>().into_iter().cloned()));
+        }
+        for (key, value) in map {
+            let is_plain = !key.is_empty() && key.chars().all(|c| c.is_alphanumeric() || c == '_');
+            let name = if is_plain { format!("{name}.{key}") } else { format!("{name}.{}", Value::from(key.as_str())) };
+            self.add_parameter(&name, value, defaults.filter(|_| has_same_keys).and_then(|defaults| defaults.get(key)));
+        }
+    }
+}
+
+/// Two long texts, cut down to where they differ.
+fn around_difference(old: &str, new: &str) -> [String; 2] {
+    const SHOWN: usize = 48;
+    let same = old.chars().zip(new.chars()).take_while(|(old, new)| old == new).count();
+    let is_short = old.chars().count().max(new.chars().count()) <= SHOWN;
+    let skipped = if is_short { 0 } else { same.saturating_sub(SHOWN / 2) };
+    let lead = if skipped > 0 { "…" } else { "" };
+    [old, new].map(|text| format!("{lead}{}", shorten(&text.chars().skip(skipped).collect::<String>(), SHOWN)))
+}

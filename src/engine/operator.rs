@@ -1,0 +1,165 @@
+//! What an operator is. Its struct of parameters gives the validation, the key and the reference.
+
+use std::borrow::Cow;
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use anyhow::Result;
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::{Finder, Job, Source};
+use crate::pipeline::mistake::{Mistake, Place};
+use crate::pipeline::{self, Pipeline, Stage, schema};
+
+/// Marks a parameter that is left out of the key: `#[schemars(extend("x-execution-only" = true))]`.
+pub const EXECUTION_ONLY: &str = "x-execution-only";
+
+pub trait Operator: Send + Sync {
+    fn spec() -> Spec
+    where
+        Self: Sized;
+
+    /// Outputs that depend on the parameters, in place of those of the `Spec`.
+    fn outputs(&self) -> Option<Vec<Output>> {
+        None
+    }
+
+    /// Reports what the parameters' types cannot. It must download nothing.
+    fn check(&self, _checker: &mut Checker) {}
+
+    fn uses_seed(&self) -> bool {
+        false
+    }
+
+    /// Whether the names of the stages in a list of inputs reach the result, and so count in the key.
+    fn uses_names(&self) -> bool {
+        false
+    }
+
+    /// Every file that `run` reads, other than its inputs.
+    fn sources(&self, _finder: &Finder) -> Result<Vec<Source>> {
+        Ok(vec![])
+    }
+
+    fn run(&self, job: &mut Job) -> Result<()>;
+}
+
+pub struct Spec {
+    pub name: &'static str,
+    /// Raise it whenever the same parameters and inputs would give another result, or a default changes.
+    pub version: u32,
+    pub inputs: Vec<Input>,
+    /// The first is the main one.
+    pub outputs: Vec<Output>,
+}
+
+impl Spec {
+    pub fn new(name: &'static str, inputs: impl Into<Vec<Input>>, outputs: impl Into<Vec<Output>>) -> Self {
+        Self { name, version: 1, inputs: inputs.into(), outputs: outputs.into() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Kind(pub &'static str);
+
+impl Kind {
+    pub const TABLE: Self = Self("table");
+
+    pub const fn input(self, name: &'static str) -> Input {
+        Input { name, kind: self, arity: Arity::One }
+    }
+
+    pub const fn optional(self, name: &'static str) -> Input {
+        Input { name, kind: self, arity: Arity::Optional }
+    }
+
+    pub const fn list(self, name: &'static str) -> Input {
+        Input { name, kind: self, arity: Arity::List }
+    }
+
+    pub fn output(self, name: impl Into<Cow<'static, str>>) -> Output {
+        Output { name: name.into(), kind: self, is_summary: false }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Arity {
+    One,
+    Optional,
+    List,
+}
+
+#[derive(Clone, Copy)]
+pub struct Input {
+    pub name: &'static str,
+    pub kind: Kind,
+    pub arity: Arity,
+}
+
+#[derive(Clone)]
+pub struct Output {
+    pub name: Cow<'static, str>,
+    pub kind: Kind,
+    /// A short table that is worth printing at the end of a run.
+    pub is_summary: bool,
+}
+
+/// The operator, and its parameters with every default spelt out.
+type Parsed = (Box<dyn Operator>, Value);
+
+/// An operator as the registry holds it.
+pub struct Definition {
+    pub spec: Spec,
+    schema: (OnceLock<Value>, fn() -> Value),
+    parse: fn(&Value, Value, &Place, &mut Vec<Mistake>) -> Option<Parsed>,
+}
+
+impl Definition {
+    pub fn of<T: Operator + Serialize + DeserializeOwned + JsonSchema + 'static>() -> Self {
+        Self {
+            spec: T::spec(),
+            schema: (OnceLock::new(), schema::schema_of::<T>),
+            parse: |schema, with, place, mistakes| {
+                let operator: T = pipeline::convert(schema, with, place, mistakes)?;
+                let parameters = serde_json::to_value(&operator).map_err(|error| mistakes.push(place.wrong_key(error.to_string())));
+                Some((Box::new(operator), parameters.ok()?))
+            },
+        }
+    }
+
+    pub fn schema(&self) -> &Value {
+        self.schema.0.get_or_init(self.schema.1)
+    }
+
+    pub fn parse(&self, with: Value, place: &Place, mistakes: &mut Vec<Mistake>) -> Option<Parsed> {
+        (self.parse)(self.schema(), with, place, mistakes)
+    }
+}
+
+/// What an operator checks its parameters with.
+pub struct Checker<'a> {
+    pub(super) pipeline: &'a Pipeline,
+    pub(super) stage: &'a Stage,
+    pub(super) mistakes: &'a mut Vec<Mistake>,
+}
+
+impl Checker<'_> {
+    /// How many stages feed `input`.
+    pub fn connected(&self, input: &str) -> usize {
+        self.stage.inputs.get(input).map_or(0, Vec::len)
+    }
+
+    /// The path that `parameter` spells as `text`.
+    pub fn path(&self, parameter: &str, text: &str) -> PathBuf {
+        super::sources::resolve(self.pipeline, self.stage, parameter, text)
+    }
+
+    /// `parameter` is a key under `with`, or several joined by dots.
+    pub fn fail(&mut self, parameter: &str, message: impl Into<String>, hint: impl Into<String>) {
+        let place = parameter.split('.').fold(self.stage.place.join("with"), |place, step| place.join(step));
+        self.mistakes.push(place.mistake(message).hint(hint));
+    }
+}

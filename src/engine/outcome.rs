@@ -1,0 +1,81 @@
+//! What became of a stage, and how the engine says so while it works.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use serde::Serialize;
+
+use super::Step;
+use crate::store::{Hash, Metrics, Record};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Ran,
+    Cached,
+    Failed,
+    Skipped,
+    /// In a plan: it would run.
+    Stale,
+    /// In a plan: it reads a stale stage, which may yet come out the same.
+    Waiting,
+}
+
+/// One element of `stages` in the output of `--json`.
+#[derive(Clone, Serialize)]
+pub struct Outcome {
+    pub name: String,
+    pub op: &'static str,
+    pub key: Option<Hash>,
+    pub status: Status,
+    pub reason: String,
+    /// Spent on it in this run.
+    pub seconds: f64,
+    pub metrics: Metrics,
+    pub outputs: IndexMap<String, PathBuf>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    #[serde(skip)]
+    pub record: Option<Arc<Record>>,
+}
+
+impl Outcome {
+    pub fn new(step: &Step, status: Status, reason: impl Into<String>) -> Self {
+        Self {
+            name: step.name.clone(),
+            op: step.definition.spec.name,
+            key: None,
+            status,
+            reason: reason.into(),
+            seconds: 0.0,
+            metrics: Metrics::new(),
+            outputs: IndexMap::new(),
+            notes: vec![],
+            error: None,
+            record: None,
+        }
+    }
+}
+
+/// How far a piece of long work has come.
+pub struct Advance<'a> {
+    pub done: u64,
+    pub total: Option<u64>,
+    /// What is counted, such as `steps` or `bytes`.
+    pub unit: &'a str,
+    /// Such as the loss and the rate.
+    pub detail: &'a str,
+}
+
+pub trait Observer: Sync {
+    fn started(&self, _step: &Step, _reason: &str) {}
+    fn advanced(&self, _stage: &str, _advance: Advance) {}
+    fn remark(&self, _stage: &str, _text: &str) {}
+    fn finished(&self, _outcome: &Outcome) {}
+}
+
+/// Says nothing.
+impl Observer for () {}

@@ -1,0 +1,4 @@
+//! Clients for what lies outside this machine.
+
+pub mod http;
+pub mod hub;

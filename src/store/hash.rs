@@ -1,0 +1,47 @@
+//! BLAKE3 hashes, which name both contents and stages.
+
+use std::fmt;
+use std::io;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+/// Only ever 64 hexadecimal digits, so a hash from a record cannot lead outside the store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Hash(blake3::Hash);
+
+impl Hash {
+    /// Each part is prefixed with its length, so that no two lists have one encoding.
+    pub fn of_parts<T: AsRef<[u8]>>(parts: impl IntoIterator<Item = T>) -> Self {
+        let mut hasher = blake3::Hasher::new();
+        for part in parts {
+            hasher.update(&(part.as_ref().len() as u64).to_le_bytes()).update(part.as_ref());
+        }
+        Self(hasher.finalize())
+    }
+
+    pub fn of_file(path: &Path) -> io::Result<Self> {
+        Ok(Self(blake3::Hasher::new().update_reader(fs_err::File::open(path)?)?.finalize()))
+    }
+}
+
+impl fmt::Display for Hash {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(out)
+    }
+}
+
+impl TryFrom<String> for Hash {
+    type Error = blake3::HexError;
+
+    fn try_from(hex: String) -> Result<Self, Self::Error> {
+        hex.parse().map(Self)
+    }
+}
+
+impl From<Hash> for String {
+    fn from(hash: Hash) -> Self {
+        hash.to_string()
+    }
+}

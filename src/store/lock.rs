@@ -1,0 +1,72 @@
+//! One process at a time builds a key. The lock is the operating system's, and dies with its holder.
+
+use std::fs::TryLockError;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::{FORMAT, Hash, Store};
+
+/// The right to build a key, with an empty folder to do it in.
+pub struct Claim {
+    scratch: PathBuf,
+    _lock: std::fs::File,
+}
+
+impl Claim {
+    pub fn scratch(&self) -> &Path {
+        &self.scratch
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        // Whatever stays behind is swept by a later run.
+        let _ = std::fs::remove_dir_all(&self.scratch);
+    }
+}
+
+impl Store {
+    /// Calls `waiting` first if someone else holds the key.
+    pub fn claim(&self, key: Hash, waiting: impl FnOnce()) -> Result<Claim> {
+        let lock = self.lock_file(key).with_context(|| {
+            format!("the cache at {} cannot be written; choose another with --cache-dir", self.root.display())
+        })?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                waiting();
+                lock.lock()?;
+            }
+            other => other?,
+        }
+        let scratch = self.scratch_folders().join(key.to_string());
+        if scratch.exists() {
+            fs_err::remove_dir_all(&scratch)?;
+        }
+        fs_err::create_dir_all(&scratch)?;
+        Ok(Claim { scratch, _lock: lock })
+    }
+
+    /// Removes the scratch folders of processes that died.
+    pub fn sweep(&self) {
+        for entry in std::fs::read_dir(self.scratch_folders()).into_iter().flatten().flatten() {
+            let key = Hash::try_from(entry.file_name().to_string_lossy().into_owned());
+            if let Some(lock) = key.ok().and_then(|key| self.lock_file(key).ok())
+                && lock.try_lock().is_ok()
+            {
+                drop(Claim { scratch: entry.path(), _lock: lock });
+            }
+        }
+    }
+
+    fn scratch_folders(&self) -> PathBuf {
+        self.root.join(FORMAT).join("scratch")
+    }
+
+    fn lock_file(&self, key: Hash) -> Result<std::fs::File> {
+        self.create_ignored(FORMAT)?;
+        let path = self.path("locks", key);
+        self.create_parent(&path)?;
+        Ok(fs_err::OpenOptions::new().create(true).append(true).open(path)?.into_file())
+    }
+}
