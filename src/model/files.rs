@@ -16,6 +16,8 @@ pub const WEIGHT_INDEX: &str = "model.safetensors.index.json";
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 
+pub const REWARD_HEAD: &str = "reward_head.safetensors";
+
 pub const TEXT_FILES: [&str; 4] = [TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, GENERATION_CONFIG];
 
 pub fn is_adapter(name: &str) -> bool {
@@ -23,7 +25,7 @@ pub fn is_adapter(name: &str) -> bool {
 }
 
 pub fn is_base_weights(name: &str) -> bool {
-    name.ends_with(".safetensors") && name != ADAPTER_WEIGHTS
+    name.ends_with(".safetensors") && ![ADAPTER_WEIGHTS, REWARD_HEAD].contains(&name)
 }
 
 #[derive(Clone, Debug, Default)]

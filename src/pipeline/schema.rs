@@ -3,7 +3,8 @@
 //!
 //! Two liberties are taken: `2e3` is a whole number, and one item stands for a list of it.
 
-use schemars::JsonSchema;
+use schemars::transform::RecursiveTransform;
+use schemars::{JsonSchema, Schema};
 use schemars::generate::SchemaSettings;
 use serde_json::{Map, Value};
 
@@ -12,7 +13,14 @@ use crate::table::cell;
 use crate::text::{shorten, suggest};
 
 pub fn schema_of<T: JsonSchema>() -> Value {
-    SchemaSettings::default().with(|settings| settings.inline_subschemas = true).into_generator().into_root_schema_for::<T>().into()
+    // Here, and not with serde's `deny_unknown_fields`, which does not work with `flatten`.
+    let closed = RecursiveTransform(|schema: &mut Schema| {
+        if schema.get("properties").is_some() {
+            schema.insert("additionalProperties".to_owned(), false.into());
+        }
+    });
+    let settings = SchemaSettings::default().with(|settings| settings.inline_subschemas = true).with_transform(closed);
+    settings.into_generator().into_root_schema_for::<T>().into()
 }
 
 pub fn check(schema: &Value, value: &mut Value, place: &Place, mistakes: &mut Vec<Mistake>) {

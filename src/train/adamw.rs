@@ -21,35 +21,45 @@ pub struct Settings {
 pub struct AdamW {
     settings: Settings,
     steps: i32,
-    /// The running mean and mean square of each gradient, in the order of the weights' names.
+    /// The running mean and mean square of each gradient, in the order of the weights.
     moments: Vec<Vec<[f32; 2]>>,
 }
 
+/// Weights that share a learning rate.
+pub struct Group<'a> {
+    pub weights: &'a mut Tensors,
+    pub lr: f64,
+}
+
 impl AdamW {
-    pub fn new(settings: Settings, weights: &Tensors) -> Self {
-        let moments = weights.values().map(|weight| vec![[0.0; 2]; weight.elem_count()]).collect();
-        Self { settings, steps: 0, moments }
+    pub fn new(settings: Settings) -> Self {
+        Self { settings, steps: 0, moments: vec![] }
     }
 
-    /// Updates `weights`, and returns the norm of the gradient before clipping.
-    pub fn step(&mut self, weights: &mut Tensors, mut gradients: Tensors, lr: f64) -> Result<f64> {
+    /// Updates `groups`, which are the same at every step. Returns the gradient's norm before clipping.
+    pub fn step<'a>(&mut self, groups: impl IntoIterator<Item = Group<'a>>, mut gradients: Tensors) -> Result<f64> {
+        let named = groups.into_iter().flat_map(|Group { weights, lr }| weights.iter_mut().map(move |(name, weight)| (name, (weight, lr))));
+        let (names, weights): (Vec<_>, Vec<_>) = named.unzip();
+        if self.steps == 0 {
+            self.moments = weights.iter().map(|(weight, _)| vec![[0.0; 2]; weight.elem_count()]).collect();
+        }
         let take = |name: &String| values(&gradients.remove(name).with_context(|| format!("`{name}` got no gradient"))?);
-        let gradients = weights.keys().map(take).collect::<Result<Vec<_>>>()?;
+        let gradients = names.into_iter().map(take).collect::<Result<Vec<_>>>()?;
         let square = |gradient: &Vec<f32>| gradient.iter().map(|&g| f64::from(g).powi(2)).sum();
         // Collected first, so that the order of the sum does not depend on the threads.
         let squares: Vec<f64> = gradients.par_iter().map(square).collect();
         let norm = squares.iter().sum::<f64>().sqrt();
-        ensure!(norm.is_finite(), "the gradient is not a number");
+        ensure!(norm.is_finite(), "the gradient is not a number; lower `lr`");
 
         let Settings { betas, weight_decay, max_grad_norm } = self.settings;
         self.steps += 1;
         let clip = if max_grad_norm > 0.0 { (max_grad_norm / (norm + 1e-6)).min(1.0) as f32 } else { 1.0 };
         let [mean_bias, square_bias] = betas.map(|beta| 1.0 - beta.powi(self.steps));
-        let (rate, root_bias) = ((lr / mean_bias) as f32, square_bias.sqrt() as f32);
+        let root_bias = square_bias.sqrt() as f32;
         let [mean_rate, square_rate] = betas.map(|beta| (1.0 - beta) as f32);
 
-        let weights: Vec<&mut Tensor> = weights.values_mut().collect();
-        (weights, gradients, &mut self.moments).into_par_iter().try_for_each(|(weight, gradient, moments)| {
+        (weights, gradients, &mut self.moments).into_par_iter().try_for_each(|((weight, lr), gradient, moments)| {
+            let rate = (lr / mean_bias) as f32;
             // Gains and biases do not decay, as in transformers' trainer.
             let kept = if weight.rank() > 1 { (1.0 - lr * weight_decay) as f32 } else { 1.0 };
             let mut updated = values(weight)?;

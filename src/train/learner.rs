@@ -2,10 +2,12 @@
 
 use anyhow::Result;
 
-use super::adamw::{self, AdamW};
+use super::adamw::{self, AdamW, Group};
 use crate::model::adapter::Adapter;
 use crate::model::checkpoint::Tensors;
-use crate::model::network::{Device, Dropout, Learning};
+use crate::model::network::{Device, Dropout, Learning, Loss, Network};
+use crate::model::config::Config;
+use crate::model::score::{Keep, Scores, score};
 use crate::model::pack::{Sequence, packs};
 use crate::model::{Model, Precision, StoredModel};
 
@@ -25,61 +27,84 @@ impl Learner {
     /// Trains `adapter` on the frozen base of `stored`.
     pub fn with_adapter(mut stored: StoredModel, adapter: Adapter, device: Device, precision: Precision, settings: adamw::Settings) -> Result<Self> {
         stored.adapter = Some(adapter.clone());
-        let optimiser = AdamW::new(settings, &adapter.tensors);
+        let optimiser = AdamW::new(settings);
         Ok(Self { model: stored.load(device, precision)?, trained: Trained::Adapter(adapter), optimiser, device })
     }
 
     /// Trains every weight of `stored` in f32, after adding in any adapter that it has.
     pub fn with_all_weights(stored: StoredModel, device: Device, settings: adamw::Settings) -> Result<Self> {
         let weights = stored.merged()?;
-        let network = device.load(&stored.config, Precision::F32, &|name| Ok(weights[name].clone()))?;
+        let network = load(device, &stored.config, &weights)?;
         let model = Model { config: stored.config, tokenizer: stored.tokenizer, network };
-        Ok(Self { model, optimiser: AdamW::new(settings, &weights), trained: Trained::AllWeights(weights), device })
+        Ok(Self { model, optimiser: AdamW::new(settings), trained: Trained::AllWeights(weights), device })
     }
 
-    /// The mean loss over all targets of `sequences`, and its gradient.
-    pub fn gradients(&self, sequences: &[&Sequence], dropout: Option<Dropout>) -> Result<(f64, Tensors)> {
+    /// The log-probabilities of each sequence's targets, and the gradient of `loss`.
+    pub fn gradients(&self, sequences: &[&Sequence], dropout: Option<Dropout>, loss: Loss) -> Result<(Vec<Vec<f32>>, Tensors)> {
         let network = &self.model.network;
-        let targets = count_targets(sequences);
         let all_weights = matches!(self.trained, Trained::AllWeights(_));
-        let (mut sum, mut gradients) = (0.0, Tensors::new());
+        let (mut log_probs, mut gradients) = (vec![vec![]; sequences.len()], Tensors::new());
         for (index, pack) in packs(sequences, network.limits().tokens).iter().enumerate() {
             let dropout = dropout.map(|dropout| Dropout { seed: dropout.seed.at(index), ..dropout });
-            let learning = Learning { all_weights, dropout, weight: -1.0 / targets as f32 };
-            sum += total(&network.learn(pack, &learning, &mut gradients)?);
+            let found = network.learn(pack, &Learning { all_weights, dropout, loss }, &mut gradients)?;
+            pack.targets.iter().zip(found).for_each(|(target, log_prob)| log_probs[target.sequence].push(log_prob));
         }
-        Ok((-sum / targets as f64, gradients))
+        Ok((log_probs, gradients))
     }
 
-    /// The mean loss over all targets of `sequences`.
-    pub fn loss(&self, sequences: &[&Sequence]) -> Result<f64> {
-        let network = &self.model.network;
-        let packs = packs(sequences, network.limits().tokens);
-        let sum = packs.iter().map(|pack| Ok(total(&network.log_probs(pack)?))).sum::<Result<f64>>()?;
-        Ok(-sum / count_targets(sequences) as f64)
+    /// Takes one optimiser step, on `others` too, and returns the norm of the gradient.
+    pub fn update(&mut self, gradients: Tensors, lr: f64, others: Option<Group>) -> Result<f64> {
+        let (Trained::Adapter(Adapter { tensors: weights, .. }) | Trained::AllWeights(weights)) = &mut self.trained;
+        let others = others.map(|Group { weights, lr }| Group { weights, lr });
+        let norm = self.optimiser.step([Group { weights, lr }].into_iter().chain(others), gradients)?;
+        match &self.trained {
+            Trained::Adapter(adapter) => self.model.network.adapt(adapter)?,
+            Trained::AllWeights(weights) => self.model.network = load(self.device, &self.model.config, weights)?,
+        }
+        Ok(norm)
     }
 
-    /// Takes one optimiser step, and returns the norm of the gradient.
-    pub fn update(&mut self, gradients: Tensors, lr: f64) -> Result<f64> {
-        match &mut self.trained {
-            Trained::Adapter(adapter) => {
-                let norm = self.optimiser.step(&mut adapter.tensors, gradients, lr)?;
-                self.model.network.adapt(adapter)?;
-                Ok(norm)
-            }
-            Trained::AllWeights(weights) => {
-                let norm = self.optimiser.step(weights, gradients, lr)?;
-                self.model.network = self.device.load(&self.model.config, Precision::F32, &|name| Ok(weights[name].clone()))?;
-                Ok(norm)
-            }
+    /// The model as it is now.
+    pub fn freeze(&self) -> Result<Frozen> {
+        Ok(match &self.trained {
+            Trained::Adapter(adapter) => Frozen::Adapter(adapter.clone()),
+            Trained::AllWeights(weights) => Frozen::Network(load(self.device, &self.model.config, weights)?),
+        })
+    }
+
+    pub fn score_as(&mut self, frozen: &Frozen, sequences: &[&Sequence], temperature: f32, keep: Keep) -> Result<Vec<Scores>> {
+        let (Frozen::Adapter(then), Trained::Adapter(now)) = (frozen, &self.trained) else {
+            return score(self.output_layer_of(frozen), sequences, temperature, keep);
+        };
+        self.model.network.adapt(then)?;
+        let scores = score(&*self.model.network, sequences, temperature, keep);
+        self.model.network.adapt(now)?;
+        scores
+    }
+
+    /// A network with the output layer of `frozen`, which no adapter changes.
+    pub fn output_layer_of<'a>(&'a self, frozen: &'a Frozen) -> &'a dyn Network {
+        match frozen {
+            Frozen::Adapter(_) => &*self.model.network,
+            Frozen::Network(network) => &**network,
         }
     }
+}
+
+/// An earlier state of a learner. An adapter shares the learner's base weights.
+pub enum Frozen {
+    Adapter(Adapter),
+    Network(Box<dyn Network>),
+}
+
+fn load(device: Device, config: &Config, weights: &Tensors) -> Result<Box<dyn Network>> {
+    device.load(config, Precision::F32, &|name| Ok(weights[name].clone()))
 }
 
 pub fn count_targets(sequences: &[&Sequence]) -> usize {
     sequences.iter().map(|sequence| sequence.targets.len()).sum()
 }
 
-fn total(log_probs: &[f32]) -> f64 {
+pub fn total(log_probs: &[f32]) -> f64 {
     log_probs.iter().copied().map(f64::from).sum()
 }

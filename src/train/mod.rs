@@ -1,7 +1,10 @@
 //! Optimisers and training loops.
 
 pub mod adamw;
+pub mod head;
 pub mod learner;
+pub mod reward;
+pub mod rl;
 pub mod schedule;
 pub mod sft;
 #[cfg(test)]

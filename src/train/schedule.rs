@@ -11,17 +11,27 @@ pub enum Schedule {
     Constant,
 }
 
-impl Schedule {
-    /// The share of the peak rate at `step` of `steps`, counted from 0. No step gets a rate of 0.
-    pub fn factor(self, step: usize, steps: usize, warmup_steps: usize) -> f64 {
+#[derive(Clone, Copy)]
+pub struct Rate {
+    pub peak: f64,
+    pub schedule: Schedule,
+    /// The share of the steps over which the rate rises.
+    pub warmup: f64,
+}
+
+impl Rate {
+    /// At `step` of `steps`, counted from 0. No step gets a rate of 0.
+    pub fn at(self, step: usize, steps: usize) -> f64 {
+        let warmup_steps = (self.warmup * steps as f64).ceil() as usize;
         if step < warmup_steps {
-            return (step + 1) as f64 / warmup_steps as f64;
+            return self.peak * (step + 1) as f64 / warmup_steps as f64;
         }
         let done = (step - warmup_steps) as f64 / (steps - warmup_steps) as f64;
-        match self {
-            Self::Linear => 1.0 - done,
-            Self::Cosine => 0.5 * (1.0 + (std::f64::consts::PI * done).cos()),
-            Self::Constant => 1.0,
-        }
+        let share = match self.schedule {
+            Schedule::Linear => 1.0 - done,
+            Schedule::Cosine => 0.5 * (1.0 + (std::f64::consts::PI * done).cos()),
+            Schedule::Constant => 1.0,
+        };
+        self.peak * share
     }
 }

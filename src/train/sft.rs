@@ -5,17 +5,16 @@ use anyhow::{Context, Result, ensure};
 use rand::seq::SliceRandom;
 use serde::Serialize;
 
-use super::learner::{Learner, count_targets};
-use super::schedule::Schedule;
-use crate::model::network::Dropout;
+use super::learner::{Learner, count_targets, total};
+use super::schedule::Rate;
+use crate::model::checkpoint::Tensors;
+use crate::model::network::{Dropout, Loss};
+use crate::model::score::{Keep, score};
 use crate::model::pack::Sequence;
 use crate::random::Seed;
 
 pub struct Settings {
-    pub lr: f64,
-    pub schedule: Schedule,
-    /// The share of the steps over which the rate rises.
-    pub warmup: f64,
+    pub rate: Rate,
     pub epochs: usize,
     pub rows_per_step: usize,
     pub shuffle: bool,
@@ -45,7 +44,6 @@ impl Settings {
 
 pub fn train(learner: &mut Learner, rows: &[Sequence], validation: &[Sequence], settings: &Settings, report: &mut dyn FnMut(&Step)) -> Result<Vec<Step>> {
     let steps = settings.steps(rows.len());
-    let warmup_steps = (settings.warmup * steps as f64).ceil() as usize;
     let validation: Vec<&Sequence> = validation.iter().collect();
     let mut log: Vec<Step> = vec![];
     for epoch in 1..=settings.epochs {
@@ -55,13 +53,13 @@ pub fn train(learner: &mut Learner, rows: &[Sequence], validation: &[Sequence], 
         }
         for window in order.chunks(settings.rows_per_step) {
             let step = log.len() + 1;
-            let lr = settings.lr * settings.schedule.factor(log.len(), steps, warmup_steps);
+            let lr = settings.rate.at(log.len(), steps);
             let seed = settings.seed.of("dropout").at(step);
             let dropout = (settings.dropout > 0.0).then_some(Dropout { rate: settings.dropout as f32, seed });
 
-            let (loss, gradients) = learner.gradients(window, dropout)?;
+            let (loss, gradients) = gradients(learner, window, dropout)?;
             ensure!(loss.is_finite(), "the loss is {loss} at step {step} of {steps}; lower `lr`");
-            let grad_norm = learner.update(gradients, lr).with_context(|| format!("training failed at step {step} of {steps}"))?;
+            let grad_norm = learner.update(gradients, lr, None).with_context(|| format!("training failed at step {step} of {steps}"))?;
 
             let line = Step {
                 step,
@@ -77,11 +75,24 @@ pub fn train(learner: &mut Learner, rows: &[Sequence], validation: &[Sequence], 
             log.push(line);
         }
         if let Some(last) = log.last_mut().filter(|_| !validation.is_empty()) {
-            last.validation_loss = Some(learner.loss(&validation)?);
+            last.validation_loss = Some(loss(learner, &validation)?);
         }
     }
     // No later step would notice if the last update ruined the weights.
-    let loss = learner.loss(&[&rows[0]])?;
+    let loss = loss(learner, &[&rows[0]])?;
     ensure!(loss.is_finite(), "the loss is {loss} after step {steps} of {steps}; lower `lr`");
     Ok(log)
+}
+
+/// The mean loss over all targets of `rows`, and its gradient.
+pub fn gradients(learner: &Learner, rows: &[&Sequence], dropout: Option<Dropout>) -> Result<(f64, Tensors)> {
+    let slope = -1.0 / count_targets(rows) as f64;
+    let loss = Loss { temperature: 1.0, slope: &|_, _| slope as f32, whole: None };
+    let (log_probs, gradients) = learner.gradients(rows, dropout, loss)?;
+    Ok((slope * total(&log_probs.concat()), gradients))
+}
+
+fn loss(learner: &Learner, rows: &[&Sequence]) -> Result<f64> {
+    let scores = score(&*learner.model.network, rows, 1.0, Keep::LogProbs)?;
+    Ok(-scores.iter().map(|scores| total(&scores.log_probs)).sum::<f64>() / count_targets(rows) as f64)
 }

@@ -1,0 +1,35 @@
+//! Countdown: reach a target with + − × ÷, using each of some numbers exactly once.
+
+mod expression;
+pub mod generator;
+mod solver;
+pub mod strategies;
+#[cfg(test)]
+mod tests;
+pub mod traces;
+pub mod verifier;
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+
+use crate::table::{Row, cell};
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Problem {
+    pub nums: Vec<i64>,
+    pub target: i64,
+}
+
+impl Problem {
+    pub fn of(row: &Row) -> Result<Self> {
+        let nums = cell::integers(row, "nums")?;
+        ensure!(!nums.is_empty() && nums.iter().all(|&number| number >= 0), "`nums` is {nums:?}, and must be one or more numbers that are not negative");
+        Ok(Self { nums, target: cell::integer(row, "target")? })
+    }
+
+    fn sorted(&self) -> Vec<i64> {
+        let mut nums = self.nums.clone();
+        nums.sort_unstable();
+        nums
+    }
+}

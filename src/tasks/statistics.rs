@@ -1,0 +1,89 @@
+//! Means with their 95% intervals, and the fit of predictions.
+
+const Z: f64 = 1.959_964;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Estimate {
+    pub mean: f64,
+    /// Not numbers where there are too few values to tell.
+    pub low: f64,
+    pub high: f64,
+}
+
+pub fn mean(values: impl IntoIterator<Item = f64>) -> f64 {
+    let (sum, count) = values.into_iter().fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
+    sum / count
+}
+
+/// With Bessel's correction.
+pub fn variance(values: &[f64]) -> f64 {
+    let centre = mean(values.iter().copied());
+    values.iter().map(|value| (value - centre).powi(2)).sum::<f64>() / (values.len() as f64 - 1.0)
+}
+
+/// Wilson's interval if every value is 0 or 1, and otherwise Student's.
+pub fn estimate(values: &[f64]) -> Estimate {
+    if !values.iter().all(|&value| value == 0.0 || value == 1.0) {
+        return student(values);
+    }
+    let (mean, count) = (mean(values.iter().copied()), values.len() as f64);
+    let centre = (mean * count + Z * Z / 2.0) / (count + Z * Z);
+    let margin = Z * (mean * (1.0 - mean) * count + Z * Z / 4.0).sqrt() / (count + Z * Z);
+    Estimate { mean, low: (centre - margin).clamp(0.0, 1.0), high: (centre + margin).clamp(0.0, 1.0) }
+}
+
+pub fn student(values: &[f64]) -> Estimate {
+    let mean = mean(values.iter().copied());
+    let margin = t_quantile(values.len().saturating_sub(1)) * (variance(values) / values.len() as f64).sqrt();
+    Estimate { mean, low: mean - margin, high: mean + margin }
+}
+
+/// The 97.5% point. From five degrees of freedom on, the series is right to two decimals.
+fn t_quantile(freedom: usize) -> f64 {
+    let step = (freedom as f64).recip();
+    let series = Z + step * (2.372_27 + step * (2.822_50 + step * 2.555_85));
+    [f64::NAN, 12.706, 4.303, 3.182, 2.776].get(freedom).copied().unwrap_or(series)
+}
+
+pub struct Fit {
+    pub pearson: f64,
+    pub rmse: f64,
+    pub r2: f64,
+}
+
+pub fn fit(predicted: &[f64], actual: &[f64]) -> Fit {
+    let pairs = || predicted.iter().zip(actual);
+    let [predicted_mean, actual_mean] = [predicted, actual].map(|values| mean(values.iter().copied()));
+    let spread = |values: &[f64], centre: f64| mean(values.iter().map(|value| (value - centre).powi(2)));
+    let covariance = mean(pairs().map(|(p, a)| (p - predicted_mean) * (a - actual_mean)));
+    let error = mean(pairs().map(|(p, a)| (p - a).powi(2)));
+    Fit {
+        pearson: covariance / (spread(predicted, predicted_mean) * spread(actual, actual_mean)).sqrt(),
+        rmse: error.sqrt(),
+        r2: 1.0 - error / spread(actual, actual_mean),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rounded(values: [f64; 3]) -> [f64; 3] {
+        values.map(|value| (value * 1000.0).round() / 1000.0)
+    }
+
+    #[test]
+    fn intervals_are_those_of_the_textbooks() {
+        let shares = estimate(&[[1.0; 2].as_slice(), &[0.0; 8]].concat());
+        assert_eq!(rounded([shares.mean, shares.low, shares.high]), [0.2, 0.057, 0.51]);
+        let scores = estimate(&(1..=10).map(f64::from).collect::<Vec<_>>());
+        assert_eq!(rounded([scores.mean, scores.low, scores.high]), [5.5, 3.334, 7.666]);
+        assert!(student(&[0.5]).low.is_nan());
+    }
+
+    #[test]
+    fn a_shifted_prediction_correlates_but_fits_badly() {
+        let Fit { pearson, rmse, r2 } = fit(&[2.0, 3.0, 4.0], &[1.0, 2.0, 3.0]);
+        assert_eq!(rounded([pearson, rmse, r2]), [1.0, 1.0, -0.5]);
+    }
+}

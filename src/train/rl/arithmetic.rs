@@ -1,0 +1,70 @@
+//! Rewards, advantages and losses, as plain functions of numbers.
+//!
+//! A *group* is the samples of one prompt. Slices named for tokens have one value for each token of
+//! one completion, with no prompt and no padding, so the last is always its last real token.
+
+use crate::tasks::statistics::{mean, variance};
+
+/// A loss, and its derivative by the first argument of the function that gave it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Term {
+    pub loss: f64,
+    pub slope: f64,
+    pub is_clipped: bool,
+}
+
+/// Each reward of a group, less the mean of the others. Equal rewards give exact zeros.
+pub fn leave_one_out(group: &[f64]) -> Vec<f64> {
+    let others = (group.len() - 1) as f64;
+    group.iter().map(|own| group.iter().map(|other| own - other).sum::<f64>() / others).collect()
+}
+
+/// The KL penalty on every token, and the score on the last.
+pub fn token_rewards(token_kl: &[f64], kl_weight: f64, score: f64) -> Vec<f64> {
+    let mut rewards: Vec<f64> = token_kl.iter().map(|kl| -kl_weight * kl).collect();
+    if let Some(last) = rewards.last_mut() {
+        *last += score;
+    }
+    rewards
+}
+
+/// Generalised advantage estimates. The value after the last token is 0.
+pub fn gae(token_rewards: &[f64], token_values: &[f64], gamma: f64, lambda: f64) -> Vec<f64> {
+    let mut advantages = vec![0.0; token_rewards.len()];
+    let (mut next_value, mut next_advantage) = (0.0, 0.0);
+    for (index, advantage) in advantages.iter_mut().enumerate().rev() {
+        *advantage = token_rewards[index] + gamma * next_value - token_values[index] + gamma * lambda * next_advantage;
+        (next_value, next_advantage) = (token_values[index], *advantage);
+    }
+    advantages
+}
+
+/// To mean 0 and deviation 1, over all tokens of all completions.
+pub fn whiten(completions: &mut [Vec<f64>]) {
+    let all = completions.concat();
+    let (centre, spread) = (mean(all.iter().copied()), (variance(&all).max(0.0) + 1e-8).sqrt());
+    completions.iter_mut().flatten().for_each(|value| *value = (*value - centre) / spread);
+}
+
+/// The clipped surrogate, for one token in PPO and for one whole completion in RLOO.
+pub fn policy_loss(log_ratio: f64, advantage: f64, clip: f64) -> Term {
+    let ratio = log_ratio.exp();
+    let (free, held) = (-advantage * ratio, -advantage * ratio.clamp(1.0 - clip, 1.0 + clip));
+    if held > free { Term { loss: held, slope: 0.0, is_clipped: true } } else { Term { loss: free, slope: free, is_clipped: false } }
+}
+
+pub fn value_loss(value: f64, old_value: f64, target: f64, clip: f64) -> Term {
+    let (free, held) = (value - target, value.clamp(old_value - clip, old_value + clip) - target);
+    let is_clipped = held.abs() > free.abs();
+    Term { loss: 0.5 * free.powi(2).max(held.powi(2)), slope: if is_clipped { 0.0 } else { free }, is_clipped }
+}
+
+pub fn explained_variance(values: &[f64], returns: &[f64]) -> f64 {
+    let errors: Vec<f64> = returns.iter().zip(values).map(|(actual, value)| actual - value).collect();
+    1.0 - variance(&errors) / variance(returns)
+}
+
+/// What `objective: paper` multiplies a sample's likelihood loss by. It falls as the reward rises.
+pub fn paper_weight(reward: f64) -> f64 {
+    (1.0 + reward.max(0.0)).recip()
+}

@@ -1,0 +1,152 @@
+//! The loop that every kind of reinforcement learning shares: sample, score, optimise, log.
+//!
+//! The reference policy is the model as it was given. Dropout is off, and all log-probabilities are
+//! at the sampling temperature, so those recorded while sampling are the old policy's.
+
+pub mod arithmetic;
+pub mod paper;
+pub mod ppo;
+pub mod rloo;
+#[cfg(test)]
+mod tests;
+
+use anyhow::{Context, Result};
+use rand::seq::SliceRandom;
+use serde::Serialize;
+
+use super::learner::{Frozen, Learner};
+use super::schedule::Rate;
+use crate::model::generate::{self, Completion, Request, Sampling};
+use crate::model::pack::Sequence;
+use crate::model::score::{Keep, Scores};
+use crate::random::Seed;
+use crate::tasks::statistics::mean;
+
+pub struct Settings<'a> {
+    pub steps: usize,
+    pub prompts_per_step: usize,
+    pub samples: usize,
+    pub rate: Rate,
+    /// The weight of the KL divergence from the reference.
+    pub kl: f64,
+    pub sampling: Sampling,
+    pub max_new_tokens: usize,
+    pub stop: &'a [String],
+    pub missing_eos_penalty: f64,
+    pub seed: Seed,
+}
+
+pub struct Task<'a> {
+    pub prompt: &'a [u32],
+    pub ends: &'a [u32],
+    /// The prompt with its gold answer, for an algorithm that learns from those.
+    pub gold: Option<Sequence>,
+}
+
+/// Scores completions, each given with the index of its task.
+pub type Grade<'a> = &'a dyn Fn(&[(usize, &str)]) -> Result<Vec<f64>>;
+
+pub struct Episode {
+    pub task: usize,
+    pub completion: Completion,
+    pub sequence: Sequence,
+    /// The grader's, less any penalty for being cut off.
+    pub score: f64,
+    /// Empty where the algorithm has no use for it.
+    pub reference: Scores,
+}
+
+impl Episode {
+    /// log π − log π_ref, for each token.
+    pub fn token_kl(&self) -> Vec<f64> {
+        let pairs = self.completion.draws.iter().zip(&self.reference.log_probs);
+        pairs.map(|(draw, reference)| f64::from(draw.log_prob - reference)).collect()
+    }
+}
+
+/// All that one step's optimisation works from.
+pub struct Rollout<'a> {
+    /// Group after group.
+    pub episodes: &'a [Episode],
+    pub tasks: &'a [Task<'a>],
+    pub reference: &'a Frozen,
+    pub settings: &'a Settings<'a>,
+    pub lr: f64,
+    pub seed: Seed,
+}
+
+pub trait Algorithm {
+    /// What it needs from the reference policy for every episode.
+    fn needs(&self, settings: &Settings) -> Option<Keep>;
+    /// Updates the learner, and returns figures for the log.
+    fn optimise(&mut self, learner: &mut Learner, rollout: &Rollout) -> Result<Figures>;
+}
+
+pub type Figures = indexmap::IndexMap<&'static str, f64>;
+
+/// One line of the log. `kl` and `length` are per completion, and `entropy` is per token.
+#[derive(Serialize)]
+pub struct Step {
+    pub step: usize,
+    pub reward: f64,
+    pub kl: f64,
+    pub entropy: f64,
+    pub length: f64,
+    #[serde(flatten)]
+    pub figures: Figures,
+    pub lr: f64,
+}
+
+pub fn train(learner: &mut Learner, algorithm: &mut dyn Algorithm, tasks: &[Task], grade: Grade, settings: &Settings, report: &mut dyn FnMut(&Step, &[Episode])) -> Result<Vec<Step>> {
+    let reference = learner.freeze()?;
+    let mut order = (0..).flat_map(|epoch| {
+        let mut order = Vec::from_iter(0..tasks.len());
+        order.shuffle(&mut settings.seed.of("order").at(epoch).rng());
+        order
+    });
+    let mut run_step = |step: usize| -> Result<Step> {
+        let seed = settings.seed.of("step").at(step);
+        let chosen: Vec<usize> = order.by_ref().take(settings.prompts_per_step).collect();
+        let mut episodes = sample(learner, tasks, &chosen, grade, settings, seed)?;
+
+        // Where the reference gives no gradient, one group is enough for the log.
+        let needs = algorithm.needs(settings);
+        let compared = if needs.is_some() { episodes.len() } else { settings.samples };
+        let sequences = Vec::from_iter(episodes[..compared].iter().map(|episode| &episode.sequence));
+        let scores = learner.score_as(&reference, &sequences, settings.sampling.temperature as f32, needs.unwrap_or(Keep::LogProbs))?;
+        episodes.iter_mut().zip(scores).for_each(|(episode, scores)| episode.reference = scores);
+
+        let lr = settings.rate.at(step - 1, settings.steps);
+        let figures = algorithm.optimise(learner, &Rollout { episodes: &episodes, tasks, reference: &reference, settings, lr, seed })?;
+        let line = Step {
+            step,
+            reward: mean(episodes.iter().map(|episode| episode.score)),
+            kl: mean(episodes[..compared].iter().map(|episode| episode.token_kl().iter().sum())),
+            entropy: mean(episodes.iter().flat_map(|episode| &episode.completion.draws).map(|draw| draw.entropy.into())),
+            length: mean(episodes.iter().map(|episode| episode.completion.tokens.len() as f64)),
+            figures,
+            lr,
+        };
+        report(&line, &episodes);
+        Ok(line)
+    };
+    (1..=settings.steps).map(|step| run_step(step).with_context(|| format!("training failed at step {step} of {}", settings.steps))).collect()
+}
+
+fn sample(learner: &Learner, tasks: &[Task], chosen: &[usize], grade: Grade, settings: &Settings, seed: Seed) -> Result<Vec<Episode>> {
+    let owners: Vec<usize> = chosen.iter().flat_map(|&task| std::iter::repeat_n(task, settings.samples)).collect();
+    let request = |(sample, &task): (usize, &usize)| Request { prompt: tasks[task].prompt, ends: tasks[task].ends, sampling: settings.sampling, sample };
+    let requests: Vec<Request> = owners.iter().enumerate().map(request).collect();
+    let generation = generate::Settings { seed, max_new_tokens: settings.max_new_tokens, stop: settings.stop, record_draws: true };
+    let completions = learner.model.generate(&requests, &generation, &mut |_, _| ())?;
+
+    let scores = grade(&Vec::from_iter(owners.iter().zip(&completions).map(|(&task, completion)| (task, completion.text.as_str()))))?;
+    let episodes = owners.into_iter().zip(completions).zip(scores).map(|((task, completion), score)| {
+        let mut sequence = Sequence::default();
+        sequence.push(tasks[task].prompt, false);
+        sequence.push(&completion.tokens, true);
+        let score = score - settings.missing_eos_penalty * f64::from(completion.cut_off);
+        Episode { task, completion, sequence, score, reference: Scores::default() }
+    });
+    Ok(episodes.collect())
+}

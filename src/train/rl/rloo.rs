@@ -1,0 +1,41 @@
+//! REINFORCE with a leave-one-out baseline. Each rollout gives one update, so the ratio to the
+//! sampling policy is 1 and is never clipped.
+
+use anyhow::Result;
+
+use super::arithmetic::{leave_one_out, policy_loss};
+use super::{Algorithm, Episode, Figures, Rollout, Settings};
+use crate::model::network::Loss;
+use crate::model::score::Keep;
+use crate::tasks::statistics::mean;
+use crate::train::learner::{Learner, total};
+
+pub struct Rloo;
+
+impl Algorithm for Rloo {
+    fn needs(&self, settings: &Settings) -> Option<Keep> {
+        (settings.kl > 0.0).then_some(Keep::LogProbs)
+    }
+
+    fn optimise(&mut self, learner: &mut Learner, rollout: &Rollout) -> Result<Figures> {
+        let Rollout { episodes, settings, .. } = *rollout;
+        let reward = |episode: &Episode| episode.score - settings.kl * episode.token_kl().iter().sum::<f64>();
+        let rewards: Vec<f64> = episodes.iter().map(reward).collect();
+        let advantages = rewards.chunks(settings.samples).flat_map(leave_one_out);
+        let (useful, advantages): (Vec<&Episode>, Vec<f64>) = episodes.iter().zip(advantages).filter(|(_, advantage)| *advantage != 0.0).unzip();
+        let mut figures = Figures::from([("trained_share", useful.len() as f64 / episodes.len() as f64)]);
+        if useful.is_empty() {
+            return Ok(figures);
+        }
+
+        let slopes = Vec::from_iter(advantages.iter().map(|&advantage| policy_loss(0.0, advantage, 0.0).slope / episodes.len() as f64));
+        let loss = Loss { temperature: settings.sampling.temperature as f32, slope: &|target, _| slopes[target.sequence] as f32, whole: None };
+        let sequences = Vec::from_iter(useful.iter().map(|episode| &episode.sequence));
+        let (log_probs, gradients) = learner.gradients(&sequences, None, loss)?;
+
+        let sampled = useful.iter().map(|episode| episode.completion.draws.iter().map(|draw| f64::from(draw.log_prob)).sum::<f64>());
+        figures.insert("ratio", mean(log_probs.iter().zip(sampled).map(|(now, sampled)| (total(now) - sampled).exp())));
+        figures.insert("grad_norm", learner.update(gradients, rollout.lr, None)?);
+        Ok(figures)
+    }
+}
