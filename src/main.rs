@@ -1,1 +1,3 @@
-fn main(){}
+fn main() -> std::process::ExitCode {
+    tunegraph::run_command_line(std::env::args_os())
+}

@@ -42,3 +42,8 @@ pub fn shorten(text: &str, most: usize) -> String {
         None => text.to_owned(),
     }
 }
+
+/// Such as `1 row` and `2 rows`.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

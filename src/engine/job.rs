@@ -116,6 +116,20 @@ impl<'a> Job<'a> {
         self.done.metrics.extend(value.is_finite().then(|| (name.into(), value)));
     }
 
+    /// The metrics `tokens` and `tokens_per_second`.
+    pub fn tokens(&mut self, tokens: usize, seconds: f64) {
+        self.metric("tokens", tokens as f64);
+        self.metric("tokens_per_second", tokens as f64 / seconds);
+    }
+
+    /// The metric `dropped`, and a note if any rows were.
+    pub fn dropped(&mut self, rows: usize, which: &str) {
+        self.metric("dropped", rows as f64);
+        if rows > 0 {
+            self.note(format!("{} {which} left out", crate::text::counted(rows, "row")));
+        }
+    }
+
     /// Something that the user should know. It is kept with the result.
     pub fn note(&mut self, text: impl Into<String>) {
         self.done.notes.push(text.into());

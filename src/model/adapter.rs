@@ -44,14 +44,14 @@ pub fn tensor_names(projection: &str) -> [String; 2] {
 }
 
 impl Adapter {
-    /// An adapter that changes nothing yet. A target is the end of a projection's name.
+    /// An adapter that changes nothing yet. A target is the end of a projection's name, or `all-linear`.
     pub fn new(config: &Config, rank: usize, alpha: f64, targets: &[String], seed: Seed) -> Result<Self> {
         let mut tensors = Tensors::new();
         for target in targets {
             let ending = format!(".{target}");
             let mut matched = config
                 .all_projections()
-                .filter(|projection| projection.name == *target || projection.name.ends_with(&ending))
+                .filter(|projection| target == "all-linear" || projection.name == *target || projection.name.ends_with(&ending))
                 .peekable();
             if matched.peek().is_none() {
                 let known = config.projections(0).map(|projection| last_part(&projection.name).to_owned());

@@ -9,7 +9,8 @@ use super::files::{CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, ModelFiles, TOKENIZ
 use super::pack::Sequence;
 
 /// What a model is asked.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
+#[serde(untagged)]
 pub enum Prompt {
     /// Reaches the model as it is.
     Plain(String),

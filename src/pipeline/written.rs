@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 #[derive(Default, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default)]
 pub struct File {
     /// The version of the file format.
     #[schemars(range(min = 1, max = 1))]
@@ -18,7 +18,6 @@ pub struct File {
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
 pub struct Stage {
     pub op: String,
     /// An empty input is one that is not given.
@@ -30,7 +29,6 @@ pub struct Stage {
 
 /// What a stage needs of a machine. It never affects a result.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
 pub struct Resources {
     #[schemars(range(min = 1))]
     pub cpus: Option<usize>,

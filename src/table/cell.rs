@@ -49,6 +49,16 @@ pub fn list<'a>(row: &'a Row, column: &str) -> Result<&'a [Value]> {
     }
 }
 
+/// The values of `columns`, joined by `/`.
+pub fn label(row: &Row, columns: &[String]) -> Result<String> {
+    Ok(columns.iter().map(|column| any(row, column).map(display)).collect::<Result<Vec<_>>>()?.join("/"))
+}
+
+/// `row` with the columns of `added`, each of which replaces its namesake.
+pub fn with(row: &Row, added: Value) -> Result<Row> {
+    Ok(row.clone().into_iter().chain(super::to_row(added)?).collect())
+}
+
 /// Text as it is, null as nothing, and anything else as JSON.
 pub fn display(value: &Value) -> Cow<'_, str> {
     match value {

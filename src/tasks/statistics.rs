@@ -10,6 +10,13 @@ pub struct Estimate {
     pub high: f64,
 }
 
+impl Estimate {
+    /// As `NAME`, `NAME_low` and `NAME_high`.
+    pub fn named(self, name: &str) -> [(String, f64); 3] {
+        [("", self.mean), ("_low", self.low), ("_high", self.high)].map(|(suffix, value)| (format!("{name}{suffix}"), value))
+    }
+}
+
 pub fn mean(values: impl IntoIterator<Item = f64>) -> f64 {
     let (sum, count) = values.into_iter().fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
     sum / count

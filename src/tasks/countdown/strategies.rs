@@ -49,7 +49,7 @@ const TOP_K: usize = 20;
 const TOP_P: f64 = 0.95;
 
 /// A setting that is unset is the paper's.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Strategy {
     /// The strategy.
     #[serde(rename = "use")]

@@ -36,9 +36,9 @@ pub struct Settings<'a> {
     pub seed: Seed,
 }
 
-pub struct Task<'a> {
-    pub prompt: &'a [u32],
-    pub ends: &'a [u32],
+pub struct Task {
+    pub prompt: Vec<u32>,
+    pub ends: Vec<u32>,
     /// The prompt with its gold answer, for an algorithm that learns from those.
     pub gold: Option<Sequence>,
 }
@@ -68,7 +68,7 @@ impl Episode {
 pub struct Rollout<'a> {
     /// Group after group.
     pub episodes: &'a [Episode],
-    pub tasks: &'a [Task<'a>],
+    pub tasks: &'a [Task],
     pub reference: &'a Frozen,
     pub settings: &'a Settings<'a>,
     pub lr: f64,
@@ -135,7 +135,7 @@ pub fn train(learner: &mut Learner, algorithm: &mut dyn Algorithm, tasks: &[Task
 
 fn sample(learner: &Learner, tasks: &[Task], chosen: &[usize], grade: Grade, settings: &Settings, seed: Seed) -> Result<Vec<Episode>> {
     let owners: Vec<usize> = chosen.iter().flat_map(|&task| std::iter::repeat_n(task, settings.samples)).collect();
-    let request = |(sample, &task): (usize, &usize)| Request { prompt: tasks[task].prompt, ends: tasks[task].ends, sampling: settings.sampling, sample };
+    let request = |(sample, &task): (usize, &usize)| Request { prompt: &tasks[task].prompt, ends: &tasks[task].ends, sampling: settings.sampling, sample };
     let requests: Vec<Request> = owners.iter().enumerate().map(request).collect();
     let generation = generate::Settings { seed, max_new_tokens: settings.max_new_tokens, stop: settings.stop, record_draws: true };
     let completions = learner.model.generate(&requests, &generation, &mut |_, _| ())?;
@@ -143,7 +143,7 @@ fn sample(learner: &Learner, tasks: &[Task], chosen: &[usize], grade: Grade, set
     let scores = grade(&Vec::from_iter(owners.iter().zip(&completions).map(|(&task, completion)| (task, completion.text.as_str()))))?;
     let episodes = owners.into_iter().zip(completions).zip(scores).map(|((task, completion), score)| {
         let mut sequence = Sequence::default();
-        sequence.push(tasks[task].prompt, false);
+        sequence.push(&tasks[task].prompt, false);
         sequence.push(&completion.tokens, true);
         let score = score - settings.missing_eos_penalty * f64::from(completion.cut_off);
         Episode { task, completion, sequence, score, reference: Scores::default() }

@@ -10,7 +10,7 @@ use super::{Algorithm, Figures, Rollout, Settings};
 use crate::model::network::Loss;
 use crate::model::pack::Target;
 use crate::model::score::Keep;
-use crate::train::learner::{Learner, count_targets};
+use crate::train::learner::Learner;
 
 pub struct Paper {
     pub epochs: usize,
@@ -29,7 +29,7 @@ impl Algorithm for Paper {
         let sequences = Vec::from_iter(episodes.iter().map(|episode| &episode.sequence).chain(gold));
         let references = Vec::from_iter(episodes.iter().map(|episode| &episode.reference).chain(&gold_scores));
         let weight = |sequence: usize| paper_weight(episodes.get(sequence).map_or(1.0, |episode| episode.score));
-        let count = count_targets(&sequences) as f64;
+        let count = sequences.len() as f64;
 
         let mut figures = Figures::new();
         for _ in 0..self.epochs {

@@ -1,0 +1,142 @@
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use glob::{MatchOptions, Pattern};
+use indexmap::IndexSet;
+
+use crate::engine::{Finder, Source};
+use crate::ops::prelude::*;
+use crate::services::http::without_secrets;
+use crate::services::hub::Repo;
+use crate::table::read::{self, Format, Options};
+use crate::text::{quoted, suggest};
+
+const AS_A_SHELL: MatchOptions = MatchOptions { case_sensitive: true, require_literal_separator: true, require_literal_leading_dot: true };
+
+/// Reads a table from JSON Lines, JSON, CSV, TSV or Parquet.
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Load {
+    /// A file, a glob, a URL, or `hf://datasets/OWNER/NAME[@REVISION]/FILES`. Unset, the table is `fallback`.
+    #[schemars(extend("x-execution-only" = true))]
+    source: Option<String>,
+    /// Unset, each file's extension says.
+    #[schemars(extend("x-execution-only" = true))]
+    format: Option<Format>,
+    /// Old column names to new ones.
+    rename: BTreeMap<String, String>,
+    /// For JSON: the key that the rows are under.
+    field: Option<String>,
+    /// For CSV and TSV: the character between cells.
+    separator: Option<char>,
+    /// For CSV and TSV: the row that names the columns, counted from 1.
+    #[schemars(range(min = 1))]
+    header_row: Option<usize>,
+    /// For CSV and TSV: columns that stay text although they look like numbers.
+    text_columns: Vec<String>,
+}
+
+fn is_url(source: &str) -> bool {
+    source.starts_with("https://") || source.starts_with("http://")
+}
+
+/// The files that `source` names, in order. `resolve` makes a path of some text.
+fn matches(source: &str, resolve: impl Fn(&str) -> PathBuf) -> Result<Vec<PathBuf>> {
+    let path = resolve(source);
+    ensure!(!path.is_dir(), "{} is a folder", path.display());
+    if path.exists() {
+        return Ok(vec![path]);
+    }
+    let (folder, rest) = source.strip_prefix("~/").map_or(("", source), |rest| ("~/", rest));
+    let pattern = Path::new(&Pattern::escape(&resolve(folder).to_string_lossy())).join(rest);
+    let mut found = glob::glob_with(&pattern.to_string_lossy(), AS_A_SHELL)?.collect::<Result<Vec<_>, _>>()?;
+    found.retain(|path| path.is_file());
+    ensure!(!found.is_empty(), "there is no file {}", path.display());
+    Ok(found)
+}
+
+/// A repository, its revision, and a pattern for its files.
+fn on_hub(source: &str) -> Option<(Repo, &str, Pattern)> {
+    let (owner, rest) = source.strip_prefix("hf://datasets/")?.split_once('/')?;
+    let (name, files) = rest.split_once('/')?;
+    let (name, revision) = name.split_once('@').unwrap_or((name, "main"));
+    let id = Some(format!("{owner}/{name}")).filter(|id| Repo::is_id(id))?;
+    Some((Repo { is_dataset: true, id }, revision, Pattern::new(files).ok()?))
+}
+
+impl Load {
+    /// A source counts by its place in the order and by how it is read, and not by its name.
+    fn part(&self, index: usize, name: &str) -> Result<String> {
+        Ok(format!("{index} {}", self.format.map_or_else(|| Format::of(name), Ok)?.reader()))
+    }
+
+    fn renamed(&self, row: Row) -> Row {
+        let is_replaced = |name: &String| self.rename.iter().any(|(old, new)| new == name && row.contains_key(old));
+        let names: Vec<_> = row.keys().map(|name| self.rename.get(name).or((!is_replaced(name)).then_some(name)).cloned()).collect();
+        names.into_iter().zip(row.into_values()).filter_map(|(name, value)| Some((name?, value))).collect()
+    }
+}
+
+impl Operator for Load {
+    fn spec() -> Spec {
+        Spec::new("data.load", [TABLE.optional("fallback")], [TABLE.output("data")])
+    }
+
+    fn check(&self, checker: &mut Checker) {
+        if self.rename.values().collect::<BTreeSet<_>>().len() < self.rename.len() {
+            checker.fail("rename", "two columns are given the same new name", "give each its own");
+        }
+        match self.source.as_deref() {
+            None if checker.connected("fallback") == 0 => checker.fail("source", "`source` is missing", "add `source:` with a file, a glob or a URL"),
+            Some(source) if source.starts_with("hf://") && on_hub(source).is_none() => {
+                checker.fail("source", "this does not name files on the hub", "write hf://datasets/OWNER/NAME/FILES, such as …/data/train-*.parquet");
+            }
+            Some(source) if !is_url(source) && on_hub(source).is_none() => {
+                if let Err(error) = matches(source, |text| checker.path("source", text)) {
+                    let hint = "name a file, or a glob such as data/*.jsonl; a path is relative to the pipeline file, or with --set to the working directory";
+                    checker.fail("source", error.to_string(), hint);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn sources(&self, finder: &Finder) -> Result<Vec<Source>> {
+        let Some(source) = self.source.as_deref() else { return Ok(vec![]) };
+        if is_url(source) {
+            return Ok(vec![finder.url(self.part(0, &without_secrets(source))?, source)?]);
+        }
+        let Some((repo, revision, pattern)) = on_hub(source) else {
+            let paths = matches(source, |text| finder.path("source", text))?.into_iter().enumerate();
+            return paths.map(|(index, path)| finder.file(self.part(index, &path.to_string_lossy())?, &path)).collect();
+        };
+        let snapshot = finder.snapshot(&repo, revision)?;
+        let files = Vec::from_iter(snapshot.files.keys().filter(|file| pattern.matches_with(file, AS_A_SHELL)));
+        ensure!(!files.is_empty(), "`{}` has no file {pattern}; it has {}", repo.id, quoted(snapshot.files.keys().take(20)));
+        files.into_iter().enumerate().map(|(index, file)| finder.hub_file(self.part(index, file)?, &snapshot, file)).collect()
+    }
+
+    fn run(&self, job: &mut Job) -> Result<()> {
+        let (mut writer, mut columns) = (job.writer("data")?, IndexSet::new());
+        let mut sink = |row: Row| {
+            if self.rename.is_empty() {
+                return writer.write(&row);
+            }
+            columns.extend(row.keys().cloned());
+            writer.write(&self.renamed(row))
+        };
+        if job.sources.is_empty() {
+            job.table("fallback")?.rows()?.try_for_each(|row| sink(row?))?;
+        }
+        let options = Options { separator: self.separator, header_row: self.header_row, text_columns: &self.text_columns, field: self.field.as_deref() };
+        for source in job.sources {
+            let format = Format::of(&source.name.replace(' ', "."))?;
+            read::read(&job.locate(source)?, format, options, &mut sink).with_context(|| source.label())?;
+        }
+        if let Some(old) = self.rename.keys().find(|old| !columns.is_empty() && !columns.contains(*old)) {
+            bail!("there is no column `{old}` to rename; {}", suggest(old, &columns));
+        }
+        job.metric("rows", writer.finish()? as f64);
+        Ok(())
+    }
+}

@@ -1,0 +1,85 @@
+//! The built-in operators. Each is a struct of parameters, whose doc comments are its reference.
+
+mod countdown {
+    pub mod generate;
+    pub mod traces;
+}
+mod data {
+    pub mod exclude;
+    pub mod filter;
+    pub mod format;
+    pub mod load;
+    pub mod map;
+    pub mod mix;
+    pub mod sample;
+    pub mod split;
+}
+mod eval {
+    pub mod compare;
+    pub mod grade;
+    pub mod strategies;
+}
+mod model {
+    pub mod generate;
+    pub mod load;
+}
+mod train {
+    pub mod ppo;
+    pub mod reward;
+    pub mod rloo;
+    pub mod sft;
+}
+/// What several operators have in common.
+mod shared {
+    pub mod grader;
+    pub mod models;
+    pub mod prompts;
+    pub mod reinforce;
+    pub mod tuning;
+}
+#[cfg(test)]
+mod tests;
+
+use std::sync::LazyLock;
+
+pub use self::shared::models::MODEL;
+use self::shared::reinforce::Reinforce;
+use crate::engine::Definition;
+
+pub static REGISTRY: LazyLock<Vec<Definition>> = LazyLock::new(|| {
+    vec![
+        Definition::of::<data::load::Load>(),
+        Definition::of::<data::map::Map>(),
+        Definition::of::<data::filter::Filter>(),
+        Definition::of::<data::sample::Sample>(),
+        Definition::of::<data::split::Split>(),
+        Definition::of::<data::mix::Mix>(),
+        Definition::of::<data::exclude::Exclude>(),
+        Definition::of::<data::format::Format>(),
+        Definition::of::<countdown::generate::Generate>(),
+        Definition::of::<countdown::traces::Traces>(),
+        Definition::of::<model::load::Load>(),
+        Definition::of::<model::generate::Generate>(),
+        Definition::of::<train::sft::Sft>(),
+        Definition::of::<Reinforce<train::rloo::Rloo>>(),
+        Definition::of::<Reinforce<train::ppo::Ppo>>(),
+        Definition::of::<train::reward::Reward>(),
+        Definition::of::<eval::grade::Grade>(),
+        Definition::of::<eval::strategies::Strategies>(),
+        Definition::of::<eval::compare::Compare>(),
+    ]
+});
+
+/// What every operator's file uses.
+mod prelude {
+    pub use anyhow::{Context, Result, bail, ensure};
+    pub use schemars::JsonSchema;
+    pub use serde::{Deserialize, Serialize};
+    pub use serde_json::{Value, json};
+
+    pub use super::shared::models::{MODEL, REWARD_MODEL};
+    pub use crate::engine::{Checker, Job, Kind, Operator, Spec};
+    pub use crate::table::{Row, cell, to_row};
+
+    pub const TABLE: Kind = Kind::TABLE;
+}

@@ -1,0 +1,68 @@
+use std::time::Instant;
+
+use crate::model::generate::Sampling;
+use crate::ops::prelude::*;
+use crate::ops::shared::models;
+use crate::ops::shared::prompts::{complete, questions};
+
+/// Continues each row's `prompt` or `messages`, and gives one row for each sample.
+///
+/// It adds `sample` (from 0), `completion`, `logprob` (of the whole completion, at temperature 1) and
+/// `finish_reason` (`stop` or `length`).
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Generate {
+    /// Completions for each row.
+    #[schemars(range(min = 1, max = 10_000))]
+    samples: usize,
+    /// The longest completion.
+    #[schemars(range(min = 1))]
+    max_new_tokens: usize,
+    /// 0 always takes the likeliest token.
+    #[schemars(range(min = 0))]
+    temperature: f64,
+    /// Draw from this many of the likeliest tokens. 0 keeps every token.
+    top_k: usize,
+    /// Then from the fewest that have this share of the probability.
+    #[schemars(range(max = 1), extend("exclusiveMinimum" = 0))]
+    top_p: f64,
+    /// Texts that end a completion, and stay in it.
+    #[schemars(inner(length(min = 1)))]
+    stop: Vec<String>,
+}
+
+impl Default for Generate {
+    fn default() -> Self {
+        Self { samples: 1, max_new_tokens: 256, temperature: 1.0, top_k: 0, top_p: 1.0, stop: vec![] }
+    }
+}
+
+impl Operator for Generate {
+    fn spec() -> Spec {
+        Spec::new("model.generate", [MODEL.input("model"), TABLE.input("data")], [TABLE.output("data")])
+    }
+
+    fn uses_seed(&self) -> bool {
+        true
+    }
+
+    fn run(&self, job: &mut Job) -> Result<()> {
+        let model = models::load(job, "model")?;
+        let start = Instant::now();
+        let questions = questions(&model, &job.table("data")?)?;
+        let sampling = Sampling { temperature: self.temperature, top_k: self.top_k, top_p: self.top_p };
+        let wanted = || questions.iter().flat_map(|question| (0..self.samples).map(move |sample| (question, sample)));
+        let requests = Vec::from_iter(wanted().map(|(question, sample)| question.request(sampling, sample)));
+        let completions = complete(job, &model, &requests, self.max_new_tokens, &self.stop)?;
+        let seconds = start.elapsed().as_secs_f64();
+
+        let rows = wanted().zip(&completions).map(|((question, sample), completion)| {
+            let reason = if completion.cut_off { "length" } else { "stop" };
+            cell::with(&question.row, json!({"sample": sample, "completion": completion.text, "logprob": completion.log_prob, "finish_reason": reason}))
+        });
+        job.write("data", rows)?;
+        job.metric("prompt_tokens", questions.iter().map(|question| question.tokens.len() as f64).sum());
+        job.tokens(completions.iter().map(|completion| completion.tokens.len()).sum(), seconds);
+        Ok(())
+    }
+}

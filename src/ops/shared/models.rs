@@ -1,0 +1,36 @@
+//! Models as stages pass them on: the files of a Hugging Face folder, and one of tunegraph's own.
+
+use std::path::Path;
+
+use crate::model::files::ModelFiles;
+use crate::model::network::Device;
+use crate::model::{Model, Precision, StoredModel};
+use crate::ops::prelude::*;
+use crate::train::reward::RewardModel;
+
+pub const MODEL: Kind = Kind("model");
+pub const REWARD_MODEL: Kind = Kind("reward model");
+
+const SETTINGS: &str = "tunegraph.json";
+
+pub fn write_precision(folder: &Path, precision: Precision) -> Result<()> {
+    Ok(fs_err::write(folder.join(SETTINGS), format!("{}\n", json!({"precision": precision})))?)
+}
+
+pub fn precision(files: &ModelFiles) -> Result<Precision> {
+    serde_json::from_value(files.json(SETTINGS)?["precision"].take()).context(SETTINGS)
+}
+
+pub fn device(job: &Job) -> Result<Device> {
+    job.device.parse().map_err(anyhow::Error::msg)
+}
+
+pub fn load(job: &Job, input: &str) -> Result<Model> {
+    let files = ModelFiles(job.files(input)?);
+    StoredModel::open(&files)?.load(device(job)?, precision(&files)?)
+}
+
+/// The input `reward`, if it is given.
+pub fn reward_model(job: &Job) -> Result<Option<RewardModel>> {
+    job.has("reward").then(|| RewardModel::read(load(job, "reward")?, &ModelFiles(job.files("reward")?))).transpose()
+}

@@ -1,0 +1,99 @@
+//! A row's columns as what a model reads: `prompt` and `completion`, or `messages`, or `text`.
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use crate::model::Model;
+use crate::model::generate::{Completion, Request, Sampling, Settings};
+use crate::model::tokenizer::{Example, Prompt};
+use crate::ops::prelude::*;
+use crate::table::Table;
+use crate::text::quoted;
+
+fn messages(row: &Row, column: &str) -> Result<Vec<Value>> {
+    let checked = |message: &Value| -> Result<Value> {
+        let message = message.as_object().context("it must be a map with `role` and `content`")?;
+        cell::text(message, "role")?;
+        Ok(cell::with(message, json!({"content": cell::text(message, "content")?}))?.into())
+    };
+    let numbered = cell::list(row, column)?.iter().zip(1..);
+    numbered.map(|(message, number)| checked(message).with_context(|| format!("message {number} of `{column}`"))).collect()
+}
+
+fn first_of(row: &Row, columns: &[&'static str]) -> Result<&'static str> {
+    columns.iter().copied().find(|column| cell::optional(row, column).is_some()).with_context(|| {
+        format!("it has none of {}, only {}; `data.map` or `data.format` can add one", quoted(columns), quoted(row.keys().filter(|name| !row[*name].is_null())))
+    })
+}
+
+/// A last turn of the assistant's is left out, since that is what the model is to write.
+pub fn prompt(row: &Row) -> Result<Prompt> {
+    let column = first_of(row, &["prompt", "messages", "text"])?;
+    if column != "messages" && !row[column].is_array() {
+        return Ok(Prompt::Plain(cell::text(row, column)?.into_owned()));
+    }
+    let mut messages = messages(row, column)?;
+    messages.pop_if(|last| last["role"] == "assistant");
+    Ok(Prompt::Chat(messages))
+}
+
+pub fn answered(prompt: Prompt, completion: &str) -> Example {
+    match prompt {
+        Prompt::Plain(prompt) => Example::Pair { prompt, completion: completion.to_owned() },
+        Prompt::Chat(mut messages) => {
+            messages.push(json!({"role": "assistant", "content": completion}));
+            Example::Chat { first_counted: messages.len() - 1, messages }
+        }
+    }
+}
+
+pub fn example(row: &Row) -> Result<Example> {
+    match first_of(row, &["completion", "messages", "text"])? {
+        "completion" if row["completion"].is_array() => {
+            let asked = messages(row, "prompt")?;
+            Ok(Example::Chat { first_counted: asked.len(), messages: [asked, messages(row, "completion")?].concat() })
+        }
+        "completion" => Ok(answered(prompt(row)?, &cell::text(row, "completion")?)),
+        "messages" => Ok(Example::Chat { messages: messages(row, "messages")?, first_counted: 0 }),
+        _ => Ok(answered(Prompt::Plain(String::new()), &cell::text(row, "text")?)),
+    }
+}
+
+/// A row that is ready to be continued.
+pub struct Question {
+    pub row: Row,
+    pub prompt: Prompt,
+    pub tokens: Vec<u32>,
+    pub ends: Vec<u32>,
+    /// How many earlier rows have the same tokens.
+    repeat: usize,
+}
+
+impl Question {
+    pub fn request(&self, sampling: Sampling, sample: usize) -> Request<'_> {
+        Request { prompt: &self.tokens, ends: &self.ends, sampling, sample: self.repeat << 32 | sample }
+    }
+}
+
+pub fn questions(model: &Model, data: &Table) -> Result<Vec<Question>> {
+    let mut seen: HashMap<Vec<u32>, usize> = HashMap::new();
+    data.collect(|row| {
+        let prompt = prompt(&row)?;
+        let tokens = model.tokenizer.prompt(&prompt)?;
+        model.check_prompt(&tokens)?;
+        let repeat = *seen.entry(tokens.clone()).and_modify(|count| *count += 1).or_default();
+        Ok(Question { row, ends: model.tokenizer.ends(&prompt).to_vec(), prompt, tokens, repeat })
+    })
+}
+
+/// Generates with a progress bar.
+pub fn complete(job: &Job, model: &Model, requests: &[Request], max_new_tokens: usize, stop: &[String]) -> Result<Vec<Completion>> {
+    let settings = Settings { seed: job.seed("samples")?, max_new_tokens, stop, record_draws: false };
+    let (start, mut done, mut tokens) = (Instant::now(), 0, 0);
+    model.generate(requests, &settings, &mut |finished, new| {
+        (done, tokens) = (done + finished, tokens + new);
+        if finished > 0 {
+            job.advance(done, requests.len(), "samples", &format!("{:.0} tokens/s", tokens as f64 / start.elapsed().as_secs_f64()));
+        }
+    })
+}
