@@ -15,7 +15,9 @@ const WIDTH_WITH_NO_TERMINAL: u16 = 140;
 
 /// Users' text must not reach the terminal as commands.
 pub fn printable(text: &str) -> String {
-    text.replace("\r\n", "\n").replace('\t', " ").replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
+    text.replace("\r\n", "\n")
+        .replace('\t', " ")
+        .replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
 }
 
 pub fn number(value: f64) -> String {
@@ -45,7 +47,9 @@ pub fn duration(seconds: f64) -> String {
 /// Whether `name` is `X_low` or `X_high` for an `X` that exists, and so is shown with that.
 fn is_bound(name: &str, exists: impl Fn(&str) -> bool) -> bool {
     let stem = name.strip_suffix("_low").or(name.strip_suffix("_high"));
-    stem.is_some_and(|stem| ["", "_low", "_high"].iter().all(|suffix| exists(&format!("{stem}{suffix}"))))
+    stem.is_some_and(|stem| {
+        ["", "_low", "_high"].iter().all(|suffix| exists(&format!("{stem}{suffix}")))
+    })
 }
 
 fn interval(name: &str, value: impl Fn(&str) -> Option<f64>) -> String {
@@ -54,22 +58,40 @@ fn interval(name: &str, value: impl Fn(&str) -> Option<f64>) -> String {
 }
 
 pub fn metrics(metrics: &Metrics) -> Vec<(String, String)> {
-    let shown = metrics.iter().filter(|(name, _)| !is_bound(name, |name| metrics.contains_key(name)));
-    shown.map(|(name, &value)| (printable(name), number(value) + &interval(name, |name| metrics.get(name).copied()))).collect()
+    let shown =
+        metrics.iter().filter(|(name, _)| !is_bound(name, |name| metrics.contains_key(name)));
+    shown
+        .map(|(name, &value)| {
+            (printable(name), number(value) + &interval(name, |name| metrics.get(name).copied()))
+        })
+        .collect()
 }
 
 pub fn table(rows: &[Row]) -> String {
     let all: IndexSet<&str> = rows.iter().flat_map(Row::keys).map(String::as_str).collect();
-    let is_numeric = |name: &str| rows.iter().filter_map(|row| cell::optional(row, name)).all(Value::is_number);
-    let columns = Vec::from_iter(all.iter().copied().filter(|name| !is_bound(name, |name| all.contains(name) && is_numeric(name))));
+    let is_numeric =
+        |name: &str| rows.iter().filter_map(|row| cell::optional(row, name)).all(Value::is_number);
+    let columns = Vec::from_iter(
+        all.iter()
+            .copied()
+            .filter(|name| !is_bound(name, |name| all.contains(name) && is_numeric(name))),
+    );
     let mut table = Table::new();
-    let width = console::Term::stdout().size_checked().map_or(WIDTH_WITH_NO_TERMINAL, |(_, width)| width);
-    table.load_preset(presets::NOTHING).set_style(TableComponent::HeaderLines, '─').set_content_arrangement(ContentArrangement::Dynamic).set_width(width);
+    let width =
+        console::Term::stdout().size_checked().map_or(WIDTH_WITH_NO_TERMINAL, |(_, width)| width);
+    table
+        .load_preset(presets::NOTHING)
+        .set_style(TableComponent::HeaderLines, '─')
+        .set_content_arrangement(ContentArrangement::Dynamic)
+        .set_width(width);
     table.set_header(columns.iter().map(|name| printable(name)));
     for row in rows {
         table.add_row(columns.iter().map(|&name| {
             let value = row.get(name).unwrap_or(&Value::Null);
-            let text = value.as_f64().filter(|_| value.is_f64()).map_or_else(|| printable(&shorten(cell::display(value).trim_end(), MOST_IN_A_CELL)), fraction);
+            let text = value.as_f64().filter(|_| value.is_f64()).map_or_else(
+                || printable(&shorten(cell::display(value).trim_end(), MOST_IN_A_CELL)),
+                fraction,
+            );
             text + &interval(name, |name| row.get(name)?.as_f64())
         }));
     }

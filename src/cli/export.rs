@@ -51,10 +51,16 @@ pub fn export(arguments: Arguments) -> Result<(), Failure> {
     let artifact = &record.outputs[&output];
     let is_table = artifact.kind == Kind::TABLE.0;
     if (merge && artifact.kind != MODEL.0) || (format.is_some() && !is_table) {
-        return Err(Failure::Usage(format!("`{stage}` is a {}; --merge is for models, and --format for tables", artifact.kind)));
+        return Err(Failure::Usage(format!(
+            "`{stage}` is a {}; --merge is for models, and --format for tables",
+            artifact.kind
+        )));
     }
 
-    let named = to.extension().filter(|_| is_table && !to.is_dir()).and_then(|extension| clap::ValueEnum::from_str(extension.to_str()?, true).ok());
+    let named = to
+        .extension()
+        .filter(|_| is_table && !to.is_dir())
+        .and_then(|extension| clap::ValueEnum::from_str(extension.to_str()?, true).ok());
     let folder = if named.is_some() { to.parent().unwrap_or(&to).join(".") } else { to.clone() };
     fs_err::create_dir_all(&folder)?;
     // Written apart first, so that a failure or a clash leaves the folder as it was.
@@ -65,12 +71,25 @@ pub fn export(arguments: Arguments) -> Result<(), Failure> {
         let name = to.file_name().filter(|_| named.is_some()).unwrap_or(usual.as_ref());
         write_table(&engine.table(&stage, artifact)?, format, &draft.path().join(name))?;
     } else {
-        write_model(&engine, artifact, &ModelFiles(engine.files(step, artifact)?), merge, draft.path())?;
+        write_model(
+            &engine,
+            artifact,
+            &ModelFiles(engine.files(step, artifact)?),
+            merge,
+            draft.path(),
+        )?;
     }
 
-    let names = fs_err::read_dir(draft.path())?.map(|entry| Ok(entry?.file_name())).collect::<Result<Vec<_>>>()?;
-    if let Some(taken) = names.iter().map(|name| folder.join(name)).find(|path| !overwrite && path.exists()) {
-        return Err(Failure::Usage(format!("{} is there already; choose another --to, or add --overwrite", taken.display())));
+    let names = fs_err::read_dir(draft.path())?
+        .map(|entry| Ok(entry?.file_name()))
+        .collect::<Result<Vec<_>>>()?;
+    if let Some(taken) =
+        names.iter().map(|name| folder.join(name)).find(|path| !overwrite && path.exists())
+    {
+        return Err(Failure::Usage(format!(
+            "{} is there already; choose another --to, or add --overwrite",
+            taken.display()
+        )));
     }
     names.iter().try_for_each(|name| fs_err::rename(draft.path().join(name), folder.join(name)))?;
     let written = if is_table && named.is_none() { to.join(&names[0]) } else { to };
@@ -86,21 +105,35 @@ fn write_table(table: &Table, format: Format, path: &Path) -> Result<()> {
     }
 }
 
-fn write_model(engine: &Engine, artifact: &Artifact, files: &ModelFiles, merge: bool, folder: &Path) -> Result<()> {
+fn write_model(
+    engine: &Engine,
+    artifact: &Artifact,
+    files: &ModelFiles,
+    merge: bool,
+    folder: &Path,
+) -> Result<()> {
     let model = StoredModel::open(files)?;
     let is_rewritten = artifact.kind == MODEL.0 && model.adapter.is_some();
     match model.adapter.as_ref().filter(|_| is_rewritten) {
         Some(_) if merge => write_weights(files, &model.merged()?, folder)?,
         Some(adapter) => {
-            let weights = artifact.files.iter().find(|(name, file)| files::is_base_weights(name) && file.external);
+            let weights = artifact
+                .files
+                .iter()
+                .find(|(name, file)| files::is_base_weights(name) && file.external);
             let base = weights.and_then(|(_, file)| engine.source(file.hash)?.home());
             adapter.write(folder, Some(&base.context("the adapter's base model was trained here, so the adapter alone is of no use; add --merge")?))?;
         }
         None => {}
     }
-    for (name, path) in files.0.iter().filter(|(name, _)| !is_rewritten || TEXT_FILES.contains(&name.as_str())) {
+    for (name, path) in
+        files.0.iter().filter(|(name, _)| !is_rewritten || TEXT_FILES.contains(&name.as_str()))
+    {
         // Not `fs::copy`, which would keep a blob read-only.
-        std::io::copy(&mut fs_err::File::open(path)?, &mut fs_err::File::create(folder.join(name))?)?;
+        std::io::copy(
+            &mut fs_err::File::open(path)?,
+            &mut fs_err::File::create(folder.join(name))?,
+        )?;
     }
     Ok(())
 }

@@ -29,14 +29,18 @@ impl<E: Into<anyhow::Error>> From<E> for Failure {
 
 impl Failure {
     pub fn report(self) -> ExitCode {
-        let plain = |message: &str| format!("{}: {}", style("error").for_stderr().red().bold(), printable(message));
+        let plain = |message: &str| {
+            format!("{}: {}", style("error").for_stderr().red().bold(), printable(message))
+        };
         let (status, message) = match self {
             Self::Arguments(error) => {
                 let _ = error.print();
                 return ExitCode::from(error.exit_code() as u8);
             }
             Self::Usage(message) => (2, plain(&message)),
-            Self::Mistakes { path, text, mistakes } => (2, render(&path.to_string_lossy(), &text, &mistakes)),
+            Self::Mistakes { path, text, mistakes } => {
+                (2, render(&path.to_string_lossy(), &text, &mistakes))
+            }
             // The reader, such as `head`, has all that it wanted.
             Self::Error(error) if error.chain().any(is_broken_pipe) => return ExitCode::SUCCESS,
             Self::Error(error) => (1, plain(&format!("{error:#}"))),
@@ -47,23 +51,43 @@ impl Failure {
 }
 
 fn is_broken_pipe(error: &(dyn std::error::Error + 'static)) -> bool {
-    let inner = error.downcast_ref().and_then(|error: &csv::Error| if let csv::ErrorKind::Io(error) = error.kind() { Some(error) } else { None });
-    inner.or(error.downcast_ref()).is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
+    let inner = error.downcast_ref().and_then(|error: &csv::Error| {
+        if let csv::ErrorKind::Io(error) = error.kind() { Some(error) } else { None }
+    });
+    inner
+        .or(error.downcast_ref())
+        .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
 fn render(path: &str, text: &str, mistakes: &[Mistake]) -> String {
-    let mut located = Vec::from_iter(mistakes.iter().take(MOST_SHOWN).map(|mistake| (locate::span(text, &mistake.spot), mistake)));
+    let mut located = Vec::from_iter(
+        mistakes
+            .iter()
+            .take(MOST_SHOWN)
+            .map(|mistake| (locate::span(text, &mistake.spot), mistake)),
+    );
     located.sort_by_key(|(span, _)| span.as_ref().map(|span| span.start));
-    located.dedup_by(|(span, mistake), (other_span, other)| span == other_span && mistake.message == other.message);
-    let mut reports = Vec::from_iter(located.into_iter().map(|(span, Mistake { spot, message, hint })| {
-        let title = Level::ERROR.primary_title(message);
-        let group = match (spot, span) {
-            (Spot::Argument(argument), _) => title.element(Origin::path(format!("--set {argument}"))),
-            (_, Some(span)) => title.element(Snippet::source(text).path(path).annotation(AnnotationKind::Primary.span(span))),
-            (_, None) => title.element(Origin::path(path)),
-        };
-        Renderer::styled().render(&[group.elements(hint.iter().map(|hint| Level::HELP.message(printable(hint))))])
-    }));
-    reports.extend((mistakes.len() > MOST_SHOWN).then(|| format!("and {} more", mistakes.len() - MOST_SHOWN)));
+    located.dedup_by(|(span, mistake), (other_span, other)| {
+        span == other_span && mistake.message == other.message
+    });
+    let mut reports =
+        Vec::from_iter(located.into_iter().map(|(span, Mistake { spot, message, hint })| {
+            let title = Level::ERROR.primary_title(message);
+            let group = match (spot, span) {
+                (Spot::Argument(argument), _) => {
+                    title.element(Origin::path(format!("--set {argument}")))
+                }
+                (_, Some(span)) => title.element(
+                    Snippet::source(text).path(path).annotation(AnnotationKind::Primary.span(span)),
+                ),
+                (_, None) => title.element(Origin::path(path)),
+            };
+            Renderer::styled().render(&[
+                group.elements(hint.iter().map(|hint| Level::HELP.message(printable(hint))))
+            ])
+        }));
+    reports.extend(
+        (mistakes.len() > MOST_SHOWN).then(|| format!("and {} more", mistakes.len() - MOST_SHOWN)),
+    );
     reports.join("\n\n")
 }

@@ -29,7 +29,9 @@ enum Command {
 }
 
 /// Does what the `tunegraph` binary does. The first argument is the program's name.
-pub fn run_command_line(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> ExitCode {
+pub fn run_command_line(
+    arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>,
+) -> ExitCode {
     let result = match Command::try_parse_from(arguments) {
         Ok(Command::Run(arguments)) => run::run(arguments),
         Ok(Command::Plan(arguments)) => plan::plan(arguments),

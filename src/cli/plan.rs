@@ -17,7 +17,8 @@ pub struct Arguments {
 pub fn plan(Arguments { project, selection }: Arguments) -> Result<(), Failure> {
     let (workflow, store) = (project.workflow()?, project.store()?);
     let (targets, force) = selection.resolve(&workflow)?;
-    let outcomes = Engine::new(&workflow, &store, &(), Options { force, ..Options::default() }).plan(&targets);
+    let outcomes =
+        Engine::new(&workflow, &store, &(), Options { force, ..Options::default() }).plan(&targets);
     let mut out = anstream::stdout();
     if selection.json {
         return Ok(writeln!(out, "{}", display::json(&outcomes))?);
@@ -25,7 +26,11 @@ pub fn plan(Arguments { project, selection }: Arguments) -> Result<(), Failure> 
     let width = display::name_width(&workflow);
     for outcome in &outcomes {
         let reason = if outcome.record.is_some() { "" } else { &outcome.reason };
-        writeln!(out, "{}", display::stage_line(display::status(outcome.status), &outcome.name, width, reason))?;
+        writeln!(
+            out,
+            "{}",
+            display::stage_line(display::status(outcome.status), &outcome.name, width, reason)
+        )?;
     }
     Ok(writeln!(out, "{}", display::tally(&outcomes))?)
 }

@@ -32,7 +32,11 @@ struct Work {
 
 impl Progress {
     pub fn new(workflow: &Workflow) -> Self {
-        Self { bars: MultiProgress::new(), work: Mutex::default(), width: display::name_width(workflow) }
+        Self {
+            bars: MultiProgress::new(),
+            work: Mutex::default(),
+            width: display::name_width(workflow),
+        }
     }
 
     /// Leaving at once is safe: a result is stored whole or not at all, and locks die with the process.
@@ -40,7 +44,11 @@ impl Progress {
         let bars = self.bars.clone();
         // This fails only in a program that has a handler of its own.
         let _ = ctrlc::set_handler(move || {
-            let _ = writeln!(std::io::stderr(), "{}interrupted; the stages that finished are cached", if bars.is_hidden() { "" } else { "\n" });
+            let _ = writeln!(
+                std::io::stderr(),
+                "{}interrupted; the stages that finished are cached",
+                if bars.is_hidden() { "" } else { "\n" }
+            );
             std::process::exit(130);
         });
     }
@@ -50,7 +58,12 @@ impl Progress {
     }
 
     fn tell(&self, word: &str, stage: &str, detail: &str) {
-        self.say(&display::stage_line(style(word.to_owned()).force_styling(true).cyan(), stage, self.width, detail));
+        self.say(&display::stage_line(
+            style(word.to_owned()).force_styling(true).cyan(),
+            stage,
+            self.width,
+            detail,
+        ));
     }
 
     fn end_work(&self, stage: &str) {
@@ -59,8 +72,13 @@ impl Progress {
     }
 
     fn bar(&self, stage: &str) -> ProgressBar {
-        let style = ProgressStyle::with_template("{prefix}  {bar:20.cyan} {wide_msg}").unwrap_or_else(|_| ProgressStyle::default_bar());
-        self.bars.add(ProgressBar::no_length().with_style(style).with_prefix(format!("{:9}{stage:1$}", "", self.width)))
+        let style = ProgressStyle::with_template("{prefix}  {bar:20.cyan} {wide_msg}")
+            .unwrap_or_else(|_| ProgressStyle::default_bar());
+        self.bars.add(
+            ProgressBar::no_length()
+                .with_style(style)
+                .with_prefix(format!("{:9}{stage:1$}", "", self.width)),
+        )
     }
 }
 
@@ -71,8 +89,14 @@ impl Observer for Progress {
     }
 
     fn advanced(&self, stage: &str, Advance { done, total, unit, detail }: Advance) {
-        let (mut all, now) = (self.work.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
-        let work = all.entry(stage.to_owned()).or_insert(Work { bar: None, first: (now, done), done, shown: now });
+        let (mut all, now) =
+            (self.work.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
+        let work = all.entry(stage.to_owned()).or_insert(Work {
+            bar: None,
+            first: (now, done),
+            done,
+            shown: now,
+        });
         if std::mem::replace(&mut work.done, done) > done {
             work.first = (now, done);
         }
@@ -80,13 +104,26 @@ impl Observer for Progress {
             return;
         }
         work.shown = now;
-        let amount = |amount: u64| if unit == "bytes" { HumanBytes(amount).to_string() } else { amount.to_string() };
-        let count = format!("{}{} {}", amount(done), total.map(|total| format!("/{}", amount(total))).unwrap_or_default(), unit.trim_start_matches("bytes"));
+        let amount = |amount: u64| {
+            if unit == "bytes" { HumanBytes(amount).to_string() } else { amount.to_string() }
+        };
+        let count = format!(
+            "{}{} {}",
+            amount(done),
+            total.map(|total| format!("/{}", amount(total))).unwrap_or_default(),
+            unit.trim_start_matches("bytes")
+        );
         let left = total.filter(|_| done > work.first.1).map(|total| {
             let each = (now - work.first.0).as_secs_f64() / (done - work.first.1) as f64;
             format!("{} left", display::duration(each * total.saturating_sub(done) as f64))
         });
-        let message = Vec::from_iter([count.trim(), detail].into_iter().chain(left.as_deref()).filter(|part| !part.is_empty())).join(", ");
+        let message = Vec::from_iter(
+            [count.trim(), detail]
+                .into_iter()
+                .chain(left.as_deref())
+                .filter(|part| !part.is_empty()),
+        )
+        .join(", ");
         if self.bars.is_hidden() {
             return self.tell("", stage, &message);
         }
@@ -104,14 +141,26 @@ impl Observer for Progress {
         self.end_work(&outcome.name);
         let detail = match outcome.status {
             Status::Ran => {
-                let is_headline = |(name, value): &(String, String)| !name.contains('/') && (name != "dropped" || value != "0");
-                let metrics = display::metrics(&outcome.metrics).into_iter().filter(is_headline).take(MOST_METRICS);
-                metrics.fold(display::duration(outcome.seconds), |line, (name, value)| format!("{line}, {name} {value}"))
+                let is_headline = |(name, value): &(String, String)| {
+                    !name.contains('/') && (name != "dropped" || value != "0")
+                };
+                let metrics = display::metrics(&outcome.metrics)
+                    .into_iter()
+                    .filter(is_headline)
+                    .take(MOST_METRICS);
+                metrics.fold(display::duration(outcome.seconds), |line, (name, value)| {
+                    format!("{line}, {name} {value}")
+                })
             }
             Status::Cached => String::new(),
             _ => outcome.error.clone().unwrap_or(outcome.reason.clone()),
         };
-        self.say(&display::stage_line(display::status(outcome.status), &outcome.name, self.width, &detail));
+        self.say(&display::stage_line(
+            display::status(outcome.status),
+            &outcome.name,
+            self.width,
+            &detail,
+        ));
         outcome.notes.iter().for_each(|note| self.tell("note", &outcome.name, note));
     }
 }

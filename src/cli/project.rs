@@ -28,7 +28,8 @@ pub struct Project {
 impl Project {
     pub fn workflow(&self) -> Result<Workflow, Failure> {
         let text = read_text(&self.file).map_err(|error| Failure::Usage(format!("{error:#}")))?;
-        Workflow::new(&self.file, &text, &self.overrides, &REGISTRY).map_err(|mistakes| Failure::Mistakes { path: self.file.clone(), text, mistakes })
+        Workflow::new(&self.file, &text, &self.overrides, &REGISTRY)
+            .map_err(|mistakes| Failure::Mistakes { path: self.file.clone(), text, mistakes })
     }
 
     pub fn store(&self) -> Result<Store, Failure> {
@@ -36,7 +37,11 @@ impl Project {
             return Ok(Store::new(folder.clone()));
         }
         let folder = fs_err::canonicalize(self.file.parent().unwrap_or(Path::new("")).join("."))?;
-        let cache = folder.ancestors().find(|folder| folder.join(".git").exists()).unwrap_or(&folder).join("cache");
+        let cache = folder
+            .ancestors()
+            .find(|folder| folder.join(".git").exists())
+            .unwrap_or(&folder)
+            .join("cache");
         Ok(Store::new(cache.strip_prefix(std::env::current_dir()?).unwrap_or(&cache).to_owned()))
     }
 }
@@ -56,8 +61,17 @@ pub struct Selection {
 impl Selection {
     /// The stages to bring up to date, and those of them that are forced.
     pub fn resolve(&self, workflow: &Workflow) -> Result<(Vec<usize>, BTreeSet<usize>), Failure> {
-        let find = |names: &[String]| names.iter().map(|name| workflow.find(name).map_err(Failure::Usage)).collect::<Result<Vec<_>, _>>();
-        let targets = if self.stages.is_empty() { (0..workflow.steps.len()).collect() } else { find(&self.stages)? };
+        let find = |names: &[String]| {
+            names
+                .iter()
+                .map(|name| workflow.find(name).map_err(Failure::Usage))
+                .collect::<Result<Vec<_>, _>>()
+        };
+        let targets = if self.stages.is_empty() {
+            (0..workflow.steps.len()).collect()
+        } else {
+            find(&self.stages)?
+        };
         let force = find(&self.force)?;
         Ok(([targets, force.clone()].concat(), force.into_iter().collect()))
     }
@@ -74,10 +88,19 @@ pub struct Stored {
 pub fn stored(workflow: &Workflow, engine: &Engine, reference: &str) -> Result<Stored, Failure> {
     let (stage, output) = split_reference(reference);
     let step = workflow.find(stage).map_err(Failure::Usage)?;
-    let output = workflow.steps[step].output(output).map_err(|(message, hint)| Failure::Usage(format!("{message}; {hint}")))?.name.to_string();
+    let output = workflow.steps[step]
+        .output(output)
+        .map_err(|(message, hint)| Failure::Usage(format!("{message}; {hint}")))?
+        .name
+        .to_string();
     let mut outcomes = engine.plan(&[step]);
-    let stale = outcomes.iter().find(|outcome| outcome.record.is_none()).map(|outcome| format!("`{}`: {}", outcome.name, outcome.reason));
-    let found = outcomes.pop().and_then(|outcome| Some(Stored { step, output, record: outcome.record.clone()?, outcome }));
+    let stale = outcomes
+        .iter()
+        .find(|outcome| outcome.record.is_none())
+        .map(|outcome| format!("`{}`: {}", outcome.name, outcome.reason));
+    let found = outcomes.pop().and_then(|outcome| {
+        Some(Stored { step, output, record: outcome.record.clone()?, outcome })
+    });
     let path = workflow.pipeline.path.display();
     Ok(found.ok_or_else(|| anyhow!("`{stage}` has no up-to-date result ({}); run `tunegraph run {path} {stage}` first, with the same --set", stale.unwrap_or_default()))?)
 }

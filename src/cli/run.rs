@@ -45,7 +45,11 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let engine = Engine::new(&workflow, &store, &progress, options);
     let outcomes = engine.run(&targets)?;
 
-    let summary = format!("{} in {}", display::tally(&outcomes), display::duration(start.elapsed().as_secs_f64()));
+    let summary = format!(
+        "{} in {}",
+        display::tally(&outcomes),
+        display::duration(start.elapsed().as_secs_f64())
+    );
     let has_failed = outcomes.iter().any(|outcome| outcome.status == Status::Failed);
     if !has_failed {
         progress.say(&summary);
@@ -56,7 +60,9 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     }
     for outcome in outcomes.iter().filter(|_| !selection.json) {
         let step = &workflow.steps[workflow.find(&outcome.name).map_err(Failure::Usage)?];
-        for (output, record) in step.outputs.iter().filter(|output| output.is_summary).zip(&outcome.record) {
+        for (output, record) in
+            step.outputs.iter().filter(|output| output.is_summary).zip(&outcome.record)
+        {
             let rows = engine.table(&step.name, &record.outputs[&*output.name])?.collect(Ok)?;
             writeln!(out, "\n{}\n{}", step.name, display::table(&rows))?;
         }

@@ -40,9 +40,15 @@ pub fn show(Arguments { project, stage, format, limit }: Arguments) -> Result<()
     let Stored { output, outcome, record, .. } = stored(&workflow, &engine, &stage)?;
     let (artifact, mut out) = (&record.outputs[&output], BufWriter::new(std::io::stdout()));
     if format != Format::Table {
-        let table = engine.table(&stage, artifact).map_err(|error| Failure::Usage(format!("{error}; its log is `{}.log`", outcome.name)))?;
+        let table = engine.table(&stage, artifact).map_err(|error| {
+            Failure::Usage(format!("{error}; its log is `{}.log`", outcome.name))
+        })?;
         let rows = table.rows()?.take(limit.unwrap_or(usize::MAX));
-        return Ok(if format == Format::Csv { write_csv(&Vec::from_iter(table.columns()?), rows, out)? } else { write_jsonl(rows, out)? });
+        return Ok(if format == Format::Csv {
+            write_csv(&Vec::from_iter(table.columns()?), rows, out)?
+        } else {
+            write_jsonl(rows, out)?
+        });
     }
 
     let limit = limit.unwrap_or(USUAL_ROWS);
@@ -50,18 +56,31 @@ pub fn show(Arguments { project, stage, format, limit }: Arguments) -> Result<()
         print_rows(&mut out, &engine.table(&stage, artifact)?, limit, false)?;
     } else {
         writeln!(out, "{stage} is a {}, in {}", artifact.kind, outcome.outputs[&output].display())?;
-        for (name, artifact) in record.outputs.iter().filter(|(_, artifact)| artifact.kind == Kind::TABLE.0) {
+        for (name, artifact) in
+            record.outputs.iter().filter(|(_, artifact)| artifact.kind == Kind::TABLE.0)
+        {
             let table = engine.table(&format!("{}.{name}", outcome.name), artifact)?;
             writeln!(out, "\n{}", table.name)?;
             print_rows(&mut out, &table, limit, true)?;
         }
     }
-    let (figures, width) = (display::metrics(&outcome.metrics), outcome.metrics.keys().map(String::len).max().unwrap_or(0));
-    if outcome.metrics.keys().any(|name| name != "rows") && workflow.steps.iter().all(|step| step.name != outcome.name || !step.outputs[0].is_summary) {
+    let (figures, width) = (
+        display::metrics(&outcome.metrics),
+        outcome.metrics.keys().map(String::len).max().unwrap_or(0),
+    );
+    if outcome.metrics.keys().any(|name| name != "rows")
+        && workflow
+            .steps
+            .iter()
+            .all(|step| step.name != outcome.name || !step.outputs[0].is_summary)
+    {
         writeln!(out)?;
         figures.iter().try_for_each(|(name, value)| writeln!(out, "{name:width$}  {value}"))?;
     }
-    outcome.notes.iter().try_for_each(|note| writeln!(out, "note: {}", display::printable(note)))?;
+    outcome
+        .notes
+        .iter()
+        .try_for_each(|note| writeln!(out, "note: {}", display::printable(note)))?;
     Ok(out.flush()?)
 }
 
@@ -69,10 +88,21 @@ pub fn show(Arguments { project, stage, format, limit }: Arguments) -> Result<()
 fn print_rows(out: &mut impl Write, table: &Table, limit: usize, spread: bool) -> Result<()> {
     let total = table.count()?;
     let shown = limit.min(total);
-    let places = Vec::from_iter((0..shown).map(|index| if spread { index * (total - 1) / (shown - 1).max(1) } else { index }));
-    let rows = table.rows()?.enumerate().filter(|(index, _)| places.binary_search(index).is_ok()).take(shown);
+    let places = Vec::from_iter(
+        (0..shown)
+            .map(|index| if spread { index * (total - 1) / (shown - 1).max(1) } else { index }),
+    );
+    let rows = table
+        .rows()?
+        .enumerate()
+        .filter(|(index, _)| places.binary_search(index).is_ok())
+        .take(shown);
     if shown > 0 {
-        writeln!(out, "{}", display::table(&rows.map(|(_, row)| row).collect::<Result<Vec<_>>>()?))?;
+        writeln!(
+            out,
+            "{}",
+            display::table(&rows.map(|(_, row)| row).collect::<Result<Vec<_>>>()?)
+        )?;
     }
     let part = if shown < total { format!("{shown} of ") } else { String::new() };
     let more = if shown < total { "; --limit N or --format jsonl gives more" } else { "" };

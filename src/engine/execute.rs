@@ -49,7 +49,11 @@ impl Inputs {
     /// An error lists the stages that have no result.
     pub(super) fn gather(step: &Step, outcomes: &[Option<Outcome>]) -> Result<Self, String> {
         let record = |wire: &Wire| outcomes[wire.step].as_ref()?.record.clone();
-        let missing: BTreeSet<&str> = step.wires().filter(|wire| record(wire).is_none()).filter_map(|wire| wire.name.split('.').next()).collect();
+        let missing: BTreeSet<&str> = step
+            .wires()
+            .filter(|wire| record(wire).is_none())
+            .filter_map(|wire| wire.name.split('.').next())
+            .collect();
         if !missing.is_empty() {
             return Err(quoted(missing));
         }
@@ -71,7 +75,12 @@ struct Keyed<'a> {
 }
 
 impl<'a> Engine<'a> {
-    pub fn new(workflow: &'a Workflow, store: &'a Store, observer: &'a dyn Observer, options: Options) -> Self {
+    pub fn new(
+        workflow: &'a Workflow,
+        store: &'a Store,
+        observer: &'a dyn Observer,
+        options: Options,
+    ) -> Self {
         let identity = store.path_from_here(&workflow.pipeline.path);
         Self { workflow, store, observer, options, known: Known::default(), identity }
     }
@@ -82,24 +91,42 @@ impl<'a> Engine<'a> {
         let mut outcomes = vec![None; self.workflow.steps.len()];
         for &index in &order {
             let step = &self.workflow.steps[index];
-            outcomes[index] = Some(match Inputs::gather(step, &outcomes).map(|inputs| self.key(index, &inputs, Fetch::Never)) {
-                Err(_) if self.options.force.contains(&index) => Outcome::new(step, Status::Stale, "forced"),
-                Err(missing) => Outcome::new(step, Status::Waiting, format!("waits for {missing}")),
-                Ok(Err(error)) => match error.downcast_ref() {
-                    Some(NotFetched(source)) => Outcome::new(step, Status::Stale, format!("{source} has not been downloaded")),
-                    None => Outcome::new(step, Status::Stale, format!("{error:#}")),
+            outcomes[index] = Some(
+                match Inputs::gather(step, &outcomes)
+                    .map(|inputs| self.key(index, &inputs, Fetch::Never))
+                {
+                    Err(_) if self.options.force.contains(&index) => {
+                        Outcome::new(step, Status::Stale, "forced")
+                    }
+                    Err(missing) => {
+                        Outcome::new(step, Status::Waiting, format!("waits for {missing}"))
+                    }
+                    Ok(Err(error)) => match error.downcast_ref() {
+                        Some(NotFetched(source)) => Outcome::new(
+                            step,
+                            Status::Stale,
+                            format!("{source} has not been downloaded"),
+                        ),
+                        None => Outcome::new(step, Status::Stale, format!("{error:#}")),
+                    },
+                    Ok(Ok(keyed)) => match self.stored(&keyed) {
+                        Some(record) => self.outcome(&keyed, Status::Cached, "up to date", record),
+                        None => Outcome {
+                            key: Some(keyed.key),
+                            ..Outcome::new(step, Status::Stale, self.reason(&keyed))
+                        },
+                    },
                 },
-                Ok(Ok(keyed)) => match self.stored(&keyed) {
-                    Some(record) => self.outcome(&keyed, Status::Cached, "up to date", record),
-                    None => Outcome { key: Some(keyed.key), ..Outcome::new(step, Status::Stale, self.reason(&keyed)) },
-                },
-            });
+            );
         }
         order.into_iter().filter_map(|index| outcomes[index].take()).collect()
     }
 
     pub fn table(&self, name: &str, artifact: &Artifact) -> Result<Table> {
-        let file = artifact.files.get(ROWS).with_context(|| format!("`{name}` is a {}, not a table", artifact.kind))?;
+        let file = artifact
+            .files
+            .get(ROWS)
+            .with_context(|| format!("`{name}` is a {}, not a table", artifact.kind))?;
         Ok(Table { name: name.to_owned(), path: self.store.blob(file.hash) })
     }
 
@@ -119,7 +146,11 @@ impl<'a> Engine<'a> {
     pub(super) fn execute(&self, index: usize, inputs: &Inputs, budget: &Budget) -> Outcome {
         let step = &self.workflow.steps[index];
         let mut outcome = Outcome::new(step, Status::Failed, "its sources could not be read");
-        let fetch = if self.options.force.contains(&index) && !self.options.offline { Fetch::Afresh } else { self.fetch() };
+        let fetch = if self.options.force.contains(&index) && !self.options.offline {
+            Fetch::Afresh
+        } else {
+            self.fetch()
+        };
         let result = self.key(index, inputs, fetch).and_then(|keyed| {
             outcome.key = Some(keyed.key);
             let finished = self.find_or_make(&keyed, inputs, budget, &mut outcome)?;
@@ -130,30 +161,55 @@ impl<'a> Engine<'a> {
     }
 
     /// Keeps `attempt` up to date, since that is all that is left if this fails.
-    fn find_or_make(&self, keyed: &Keyed, inputs: &Inputs, budget: &Budget, attempt: &mut Outcome) -> Result<Outcome> {
+    fn find_or_make(
+        &self,
+        keyed: &Keyed,
+        inputs: &Inputs,
+        budget: &Budget,
+        attempt: &mut Outcome,
+    ) -> Result<Outcome> {
         let step = keyed.step;
         if let Some(record) = self.stored(keyed) {
             return Ok(self.outcome(keyed, Status::Cached, "up to date", record));
         }
         attempt.reason = self.reason(keyed);
-        let claim = self.store.claim(keyed.key, || self.observer.remark(&step.name, "waiting for another run of the same stage"))?;
+        let claim = self.store.claim(keyed.key, || {
+            self.observer.remark(&step.name, "waiting for another run of the same stage")
+        })?;
         if let Some(record) = self.stored(keyed) {
-            return Ok(self.outcome(keyed, Status::Cached, "made meanwhile by another run", record));
+            return Ok(self.outcome(
+                keyed,
+                Status::Cached,
+                "made meanwhile by another run",
+                record,
+            ));
         }
         // Only work on a model has a use for more than one thread.
         let is_heavy = step.wires().any(|wire| wire.kind != Kind::TABLE);
         let record = budget.run(&step.stage.resources, is_heavy, || {
             self.observer.started(step, &attempt.reason);
             let start = Instant::now();
-            let (finder, known, scratch) = (self.finder(keyed.index, self.fetch()), &self.known, claim.scratch());
-            let mut job = Job { finder, inputs, known, scratch, done: Done::default(), sources: &keyed.sources, device: &self.options.device };
+            let (finder, known, scratch) =
+                (self.finder(keyed.index, self.fetch()), &self.known, claim.scratch());
+            let mut job = Job {
+                finder,
+                inputs,
+                known,
+                scratch,
+                done: Done::default(),
+                sources: &keyed.sources,
+                device: &self.options.device,
+            };
             let result = step.operator.run(&mut job);
             attempt.seconds = start.elapsed().as_secs_f64();
             result?;
             job.finish(keyed.recipe.facts.clone(), attempt.seconds)
         })?;
         self.store.put_record(keyed.key, &record)?;
-        Ok(Outcome { seconds: attempt.seconds, ..self.outcome(keyed, Status::Ran, &attempt.reason, record) })
+        Ok(Outcome {
+            seconds: attempt.seconds,
+            ..self.outcome(keyed, Status::Ran, &attempt.reason, record)
+        })
     }
 
     fn key(&self, index: usize, inputs: &Inputs, fetch: Fetch) -> Result<Keyed<'a>> {
@@ -165,8 +221,12 @@ impl<'a> Engine<'a> {
     }
 
     fn stored(&self, keyed: &Keyed) -> Option<Record> {
-        let is_whole = |record: &Record| keyed.step.outputs.iter().all(|output| record.outputs.contains_key(&*output.name));
-        (!self.options.force.contains(&keyed.index)).then(|| self.store.result(keyed.key))?.filter(is_whole)
+        let is_whole = |record: &Record| {
+            keyed.step.outputs.iter().all(|output| record.outputs.contains_key(&*output.name))
+        };
+        (!self.options.force.contains(&keyed.index))
+            .then(|| self.store.result(keyed.key))?
+            .filter(is_whole)
     }
 
     fn reason(&self, keyed: &Keyed) -> String {
@@ -176,7 +236,8 @@ impl<'a> Engine<'a> {
         } else if last == Some(keyed.key) || self.store.record(keyed.key).is_some() {
             "its stored result is missing or damaged".to_owned()
         } else {
-            last.and_then(|key| self.store.record(key)).map_or("not run before".to_owned(), |record| keyed.recipe.changes(&record.facts))
+            last.and_then(|key| self.store.record(key))
+                .map_or("not run before".to_owned(), |record| keyed.recipe.changes(&record.facts))
         }
     }
 
@@ -184,7 +245,11 @@ impl<'a> Engine<'a> {
         Outcome {
             key: Some(keyed.key),
             metrics: record.metrics.clone(),
-            outputs: record.outputs.keys().map(|name| (name.clone(), self.store.view(&record, name))).collect(),
+            outputs: record
+                .outputs
+                .keys()
+                .map(|name| (name.clone(), self.store.view(&record, name)))
+                .collect(),
             notes: record.notes.clone(),
             record: Some(Arc::new(record)),
             ..Outcome::new(keyed.step, status, reason)
@@ -194,7 +259,8 @@ impl<'a> Engine<'a> {
     /// Notes that this is the stage's newest result. The result is good even if that fails.
     fn name(&self, keyed: &Keyed, outcome: &Outcome) {
         let (stage, history) = (&keyed.step.name, self.history_name(keyed.step));
-        let pipeline = self.workflow.pipeline.path.file_stem().unwrap_or_default().to_string_lossy();
+        let pipeline =
+            self.workflow.pipeline.path.file_stem().unwrap_or_default().to_string_lossy();
         let named = outcome.record.iter().try_for_each(|record| {
             if self.store.recall(HISTORY, history) != Some(keyed.key) {
                 self.store.remember(HISTORY, history, &keyed.key)?;
@@ -215,6 +281,12 @@ impl<'a> Engine<'a> {
     }
 
     fn finder(&self, index: usize, fetch: Fetch) -> Finder<'a> {
-        Finder { pipeline: &self.workflow.pipeline, step: &self.workflow.steps[index], store: self.store, observer: self.observer, fetch }
+        Finder {
+            pipeline: &self.workflow.pipeline,
+            step: &self.workflow.steps[index],
+            store: self.store,
+            observer: self.observer,
+            fetch,
+        }
     }
 }

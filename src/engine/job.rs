@@ -37,9 +37,17 @@ pub(super) struct Done {
 
 impl Finder<'_> {
     /// Where each of an artifact's files can be read.
-    pub(super) fn open(&self, artifact: &Artifact, known: &Known) -> Result<BTreeMap<String, PathBuf>> {
+    pub(super) fn open(
+        &self,
+        artifact: &Artifact,
+        known: &Known,
+    ) -> Result<BTreeMap<String, PathBuf>> {
         let locate = |name: &str, file: &StoredFile| match file.external {
-            true => self.locate(&known.get(file.hash).with_context(|| format!("no stage before this one loads {name}"))?),
+            true => self.locate(
+                &known
+                    .get(file.hash)
+                    .with_context(|| format!("no stage before this one loads {name}"))?,
+            ),
             false => Ok(self.store.blob(file.hash)),
         };
         artifact.files.iter().map(|(name, file)| Ok((name.clone(), locate(name, file)?))).collect()
@@ -50,7 +58,11 @@ impl<'a> Job<'a> {
     /// The stage's seed, narrowed to `purpose`.
     pub fn seed(&self, purpose: &str) -> Result<Seed> {
         let step = self.finder.step;
-        ensure!(step.operator.uses_seed(), "`{}` uses a seed that is not in its key", step.definition.spec.name);
+        ensure!(
+            step.operator.uses_seed(),
+            "`{}` uses a seed that is not in its key",
+            step.definition.spec.name
+        );
         Ok(Seed::new(step.stage.seed).of(purpose))
     }
 
@@ -63,7 +75,12 @@ impl<'a> Job<'a> {
     }
 
     pub fn tables(&self, input: &str) -> Vec<Table> {
-        let table = |(name, artifact): (&str, &Artifact)| Some(Table { name: name.to_owned(), path: self.finder.store.blob(artifact.files.get(ROWS)?.hash) });
+        let table = |(name, artifact): (&str, &Artifact)| {
+            Some(Table {
+                name: name.to_owned(),
+                path: self.finder.store.blob(artifact.files.get(ROWS)?.hash),
+            })
+        };
         self.artifacts(input).filter_map(table).collect()
     }
 
@@ -88,7 +105,11 @@ impl<'a> Job<'a> {
     }
 
     /// Writes a table. For the main output, its number of rows becomes the metric `rows`.
-    pub fn write(&mut self, output: &str, rows: impl IntoIterator<Item = Result<Row>>) -> Result<usize> {
+    pub fn write(
+        &mut self,
+        output: &str,
+        rows: impl IntoIterator<Item = Result<Row>>,
+    ) -> Result<usize> {
         let mut writer = self.writer(output)?;
         rows.into_iter().try_for_each(|row| writer.write(&row?))?;
         let count = writer.finish()?;
@@ -105,9 +126,18 @@ impl<'a> Job<'a> {
     }
 
     /// Passes on those of an input's files that `keep` accepts, unless `output` has its own by that name.
-    pub fn inherit(&mut self, output: &str, input: &str, keep: impl Fn(&str) -> bool) -> Result<()> {
+    pub fn inherit(
+        &mut self,
+        output: &str,
+        input: &str,
+        keep: impl Fn(&str) -> bool,
+    ) -> Result<()> {
         let files = self.artifact(input)?.files.iter().filter(|(name, _)| keep(name));
-        self.done.kept.entry(output.to_owned()).or_default().extend(files.map(|(name, file)| (name.clone(), *file)));
+        self.done
+            .kept
+            .entry(output.to_owned())
+            .or_default()
+            .extend(files.map(|(name, file)| (name.clone(), *file)));
         Ok(())
     }
 
@@ -146,27 +176,55 @@ impl<'a> Job<'a> {
     }
 
     fn artifact(&self, input: &str) -> Result<&'a Artifact> {
-        Ok(self.artifacts(input).next().with_context(|| format!("the input `{input}` is not given"))?.1)
+        Ok(self
+            .artifacts(input)
+            .next()
+            .with_context(|| format!("the input `{input}` is not given"))?
+            .1)
     }
 
     /// Moves what was written into the store, unless something that was read has changed meanwhile.
     pub(super) fn finish(mut self, facts: Facts, seconds: f64) -> Result<Record> {
         let step = self.finder.step;
-        let read = step.wires().flat_map(|wire| self.inputs.artifact(wire).files.values()).filter(|file| file.external);
-        read.filter_map(|file| self.known.get(file.hash)).chain(self.sources.iter().cloned()).try_for_each(|source| source.verify())?;
+        let read = step
+            .wires()
+            .flat_map(|wire| self.inputs.artifact(wire).files.values())
+            .filter(|file| file.external);
+        read.filter_map(|file| self.known.get(file.hash))
+            .chain(self.sources.iter().cloned())
+            .try_for_each(|source| source.verify())?;
 
         let mut outputs = IndexMap::new();
         for output in &step.outputs {
             let mut files = self.done.kept.remove(&*output.name).unwrap_or_default();
-            for entry in fs_err::read_dir(self.folder(&output.name)?)?.collect::<Result<Vec<_>, _>>()? {
-                let file = StoredFile { hash: self.finder.store.put_blob(&entry.path())?, external: false };
+            for entry in
+                fs_err::read_dir(self.folder(&output.name)?)?.collect::<Result<Vec<_>, _>>()?
+            {
+                let file = StoredFile {
+                    hash: self.finder.store.put_blob(&entry.path())?,
+                    external: false,
+                };
                 files.insert(entry.file_name().to_string_lossy().into_owned(), file);
             }
-            let is_whole = if output.kind == Kind::TABLE { files.contains_key(ROWS) } else { !files.is_empty() };
+            let is_whole = if output.kind == Kind::TABLE {
+                files.contains_key(ROWS)
+            } else {
+                !files.is_empty()
+            };
             ensure!(is_whole, "the operator did not write its output `{}`", output.name);
-            outputs.insert(output.name.to_string(), Artifact { kind: output.kind.0.to_owned(), files });
+            outputs.insert(
+                output.name.to_string(),
+                Artifact { kind: output.kind.0.to_owned(), files },
+            );
         }
         let Done { metrics, notes, .. } = self.done;
-        Ok(Record { op: step.definition.spec.name.to_owned(), facts, outputs, metrics, notes, seconds })
+        Ok(Record {
+            op: step.definition.spec.name.to_owned(),
+            facts,
+            outputs,
+            metrics,
+            notes,
+            seconds,
+        })
     }
 }

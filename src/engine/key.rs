@@ -41,7 +41,11 @@ impl Recipe {
         }
         for (port, wires) in &step.inputs {
             for (index, wire) in wires.iter().enumerate() {
-                recipe.add_content(format!("{INPUT}{port} {index}"), content(wire), format!("`{}`", wire.name));
+                recipe.add_content(
+                    format!("{INPUT}{port} {index}"),
+                    content(wire),
+                    format!("`{}`", wire.name),
+                );
                 if wires.len() > 1 && step.operator.uses_names() {
                     recipe.add(&format!("{NAME}{port} {index}"), &wire.name);
                 }
@@ -63,9 +67,14 @@ impl Recipe {
     pub fn changes(&self, before: &Facts) -> String {
         const MOST_NAMED: usize = 4;
         let names: BTreeSet<&String> = before.keys().chain(self.facts.keys()).collect();
-        let keyed = |fact: Option<&Fact>| fact.filter(|fact| !fact.is_default).map(|fact| fact.value.clone());
-        let changed = names.into_iter().filter(|name| keyed(before.get(*name)) != keyed(self.facts.get(*name)));
-        let mut changes: Vec<String> = changed.map(|name| self.change(name, before.get(name))).collect();
+        let keyed = |fact: Option<&Fact>| {
+            fact.filter(|fact| !fact.is_default).map(|fact| fact.value.clone())
+        };
+        let changed = names
+            .into_iter()
+            .filter(|name| keyed(before.get(*name)) != keyed(self.facts.get(*name)));
+        let mut changes: Vec<String> =
+            changed.map(|name| self.change(name, before.get(name))).collect();
         if self.facts.get(OPERATOR) != before.get(OPERATOR) {
             return self.change(OPERATOR, before.get(OPERATOR));
         }
@@ -80,10 +89,13 @@ impl Recipe {
         match (self.labels.get(name), before) {
             (Some(label), Some(_)) => format!("{label} changed"),
             (Some(label), None) => format!("{label} was added"),
-            _ if name.starts_with(INPUT) => format!("an input to `{}` was removed", name.split(' ').nth(1).unwrap_or(name)),
+            _ if name.starts_with(INPUT) => {
+                format!("an input to `{}` was removed", name.split(' ').nth(1).unwrap_or(name))
+            }
             _ if name.starts_with(SOURCE) => "a source file was removed".to_owned(),
             _ => {
-                let [old, new] = [before, self.facts.get(name)].map(|fact| fact.map_or("unset", |fact| &fact.value));
+                let [old, new] = [before, self.facts.get(name)]
+                    .map(|fact| fact.map_or("unset", |fact| &fact.value));
                 let [old, new] = around_difference(old, new);
                 format!("{}: {old} → {new}", name.strip_prefix("the ").unwrap_or(name))
             }
@@ -103,19 +115,35 @@ impl Recipe {
         let Some(map) = value.as_object().filter(|map| !map.is_empty()) else {
             let mut sorted = value.clone();
             sorted.sort_all_objects();
-            self.facts.insert(name.to_owned(), Fact { value: sorted.to_string(), is_default: Some(value) == default });
+            self.facts.insert(
+                name.to_owned(),
+                Fact { value: sorted.to_string(), is_default: Some(value) == default },
+            );
             return;
         };
         let defaults = default.and_then(Value::as_object).filter(|defaults| !defaults.is_empty());
-        let has_same_keys = defaults.is_some_and(|defaults| defaults.len() == map.len() && map.keys().all(|key| defaults.contains_key(key)));
+        let has_same_keys = defaults.is_some_and(|defaults| {
+            defaults.len() == map.len() && map.keys().all(|key| defaults.contains_key(key))
+        });
         if defaults.is_some() && !has_same_keys {
             // Otherwise leaving out an entry would look the same as giving it its default.
-            self.add(name, Value::from_iter(map.keys().collect::<BTreeSet<_>>().into_iter().cloned()));
+            self.add(
+                name,
+                Value::from_iter(map.keys().collect::<BTreeSet<_>>().into_iter().cloned()),
+            );
         }
         for (key, value) in map {
             let is_plain = !key.is_empty() && key.chars().all(|c| c.is_alphanumeric() || c == '_');
-            let name = if is_plain { format!("{name}.{key}") } else { format!("{name}.{}", Value::from(key.as_str())) };
-            self.add_parameter(&name, value, defaults.filter(|_| has_same_keys).and_then(|defaults| defaults.get(key)));
+            let name = if is_plain {
+                format!("{name}.{key}")
+            } else {
+                format!("{name}.{}", Value::from(key.as_str()))
+            };
+            self.add_parameter(
+                &name,
+                value,
+                defaults.filter(|_| has_same_keys).and_then(|defaults| defaults.get(key)),
+            );
         }
     }
 }
@@ -127,5 +155,7 @@ fn around_difference(old: &str, new: &str) -> [String; 2] {
     let is_short = old.chars().count().max(new.chars().count()) <= SHOWN;
     let skipped = if is_short { 0 } else { same.saturating_sub(SHOWN / 2) };
     let lead = if skipped > 0 { "…" } else { "" };
-    [old, new].map(|text| format!("{lead}{}", shorten(&text.chars().skip(skipped).collect::<String>(), SHOWN)))
+    [old, new].map(|text| {
+        format!("{lead}{}", shorten(&text.chars().skip(skipped).collect::<String>(), SHOWN))
+    })
 }

@@ -11,7 +11,9 @@ mod workflow;
 
 pub use self::execute::{Engine, Options};
 pub use self::job::Job;
-pub use self::operator::{Arity, Checker, Definition, EXECUTION_ONLY, Input, Kind, Operator, Output, Spec};
+pub use self::operator::{
+    Arity, Checker, Definition, EXECUTION_ONLY, Input, Kind, Operator, Output, Spec,
+};
 pub use self::outcome::{Advance, Observer, Outcome, Status};
 pub use self::sources::{Finder, Source};
 pub use self::workflow::{Step, Workflow};

@@ -57,7 +57,11 @@ pub struct Spec {
 }
 
 impl Spec {
-    pub fn new(name: &'static str, inputs: impl Into<Vec<Input>>, outputs: impl Into<Vec<Output>>) -> Self {
+    pub fn new(
+        name: &'static str,
+        inputs: impl Into<Vec<Input>>,
+        outputs: impl Into<Vec<Output>>,
+    ) -> Self {
         Self { name, version: 1, inputs: inputs.into(), outputs: outputs.into() }
     }
 }
@@ -124,7 +128,8 @@ impl Definition {
             schema: (OnceLock::new(), schema::schema_of::<T>),
             parse: |schema, with, place, mistakes| {
                 let operator: T = pipeline::convert(schema, with, place, mistakes)?;
-                let parameters = serde_json::to_value(&operator).map_err(|error| mistakes.push(place.wrong_key(error.to_string())));
+                let parameters = serde_json::to_value(&operator)
+                    .map_err(|error| mistakes.push(place.wrong_key(error.to_string())));
                 Some((Box::new(operator), parameters.ok()?))
             },
         }
@@ -159,7 +164,9 @@ impl Checker<'_> {
 
     /// `parameter` is a key under `with`, or several joined by dots.
     pub fn fail(&mut self, parameter: &str, message: impl Into<String>, hint: impl Into<String>) {
-        let place = parameter.split('.').fold(self.stage.place.join("with"), |place, step| place.join(step));
+        let place = parameter
+            .split('.')
+            .fold(self.stage.place.join("with"), |place, step| place.join(step));
         self.mistakes.push(place.mistake(message).hint(hint));
     }
 }

@@ -43,7 +43,9 @@ impl Source {
     /// What another program would call the model that this file is part of.
     pub fn home(&self) -> Option<String> {
         match &self.origin {
-            Origin::File(path, _) => Some(std::fs::canonicalize(path.parent()?).ok()?.display().to_string()),
+            Origin::File(path, _) => {
+                Some(std::fs::canonicalize(path.parent()?).ok()?.display().to_string())
+            }
             Origin::Url(_) => None,
             Origin::Hub(snapshot, _) => Some(snapshot.repo.id.clone()),
         }
@@ -53,7 +55,11 @@ impl Source {
     pub(super) fn verify(&self) -> Result<()> {
         if let Origin::File(path, stamp) = &self.origin {
             let is_same = Stamp::of(path)? == *stamp;
-            ensure!(is_same, "{} changed while the stage ran, so nothing was kept; run again", path.display());
+            ensure!(
+                is_same,
+                "{} changed while the stage ran, so nothing was kept; run again",
+                path.display()
+            );
         }
         Ok(())
     }
@@ -74,7 +80,11 @@ pub struct NotFetched(pub String);
 
 impl std::fmt::Display for NotFetched {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(out, "{} has not been downloaded; run once with a network, and without --offline or HF_HUB_OFFLINE", self.0)
+        write!(
+            out,
+            "{} has not been downloaded; run once with a network, and without --offline or HF_HUB_OFFLINE",
+            self.0
+        )
     }
 }
 
@@ -86,7 +96,10 @@ pub struct Known(Mutex<HashMap<Hash, Source>>);
 
 impl Known {
     pub fn add(&self, sources: &[Source]) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).extend(sources.iter().map(|source| (source.hash, source.clone())));
+        self.0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .extend(sources.iter().map(|source| (source.hash, source.clone())));
     }
 
     pub fn get(&self, hash: Hash) -> Option<Source> {
@@ -144,13 +157,19 @@ impl Finder<'_> {
         });
         // What other tools have downloaded may be only part of a repository, so it is not pinned.
         let is_offline = self.fetch == Fetch::Offline || hub::is_offline();
-        Ok(Arc::new(pinned.or_else(|error| repo.cached(revision).filter(|_| is_offline).ok_or(error))?))
+        Ok(Arc::new(
+            pinned.or_else(|error| repo.cached(revision).filter(|_| is_offline).ok_or(error))?,
+        ))
     }
 
     pub fn hub_file(&self, name: String, snapshot: &Arc<Snapshot>, file: &str) -> Result<Source> {
         let hash = self.pinned(["file", &snapshot.repo.id, &snapshot.commit, file], || {
             let path = snapshot.path(file)?;
-            if path.exists() { Ok(self.store.hash_file(&path)?.0) } else { self.download_from_hub(snapshot, file) }
+            if path.exists() {
+                Ok(self.store.hash_file(&path)?.0)
+            } else {
+                self.download_from_hub(snapshot, file)
+            }
         })?;
         Ok(Source { name, hash, origin: Origin::Hub(snapshot.clone(), file.to_owned()) })
     }
@@ -168,11 +187,19 @@ impl Finder<'_> {
             (_, Origin::Url(url)) => self.download(url)?,
             (_, Origin::File(..)) => source.hash,
         };
-        ensure!(hash == source.hash, "{} is no longer what it was when first downloaded; to accept it, --force the stage that loads it", source.label());
+        ensure!(
+            hash == source.hash,
+            "{} is no longer what it was when first downloaded; to accept it, --force the stage that loads it",
+            source.label()
+        );
         Ok(path)
     }
 
-    fn pinned<T, const N: usize>(&self, what: [&str; N], fetch: impl FnOnce() -> Result<T>) -> Result<T>
+    fn pinned<T, const N: usize>(
+        &self,
+        what: [&str; N],
+        fetch: impl FnOnce() -> Result<T>,
+    ) -> Result<T>
     where
         T: serde::Serialize + serde::de::DeserializeOwned,
     {
@@ -190,7 +217,10 @@ impl Finder<'_> {
     }
 
     fn may_fetch(&self, what: &str, is_offline: bool) -> Result<()> {
-        ensure!(!is_offline && matches!(self.fetch, Fetch::IfMissing | Fetch::Afresh), NotFetched(what.to_owned()));
+        ensure!(
+            !is_offline && matches!(self.fetch, Fetch::IfMissing | Fetch::Afresh),
+            NotFetched(what.to_owned())
+        );
         Ok(())
     }
 
@@ -206,12 +236,17 @@ impl Finder<'_> {
     fn download_from_hub(&self, snapshot: &Snapshot, file: &str) -> Result<Hash> {
         let label = format!("{}/{file}", snapshot.repo.id);
         self.may_fetch(&label, hub::is_offline())?;
-        snapshot.download(file, &self.watcher(&label)).with_context(|| format!("could not download {label}"))?;
+        snapshot
+            .download(file, &self.watcher(&label))
+            .with_context(|| format!("could not download {label}"))?;
         Ok(self.store.hash_file(&snapshot.path(file)?)?.0)
     }
 
     fn watcher(&self, label: &str) -> impl Fn(u64, Option<u64>) {
         self.observer.remark(&self.step.name, &format!("downloading {label}"));
-        move |done, total| self.observer.advanced(&self.step.name, Advance { done, total, unit: "bytes", detail: "" })
+        move |done, total| {
+            self.observer
+                .advanced(&self.step.name, Advance { done, total, unit: "bytes", detail: "" })
+        }
     }
 }

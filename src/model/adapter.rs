@@ -45,16 +45,27 @@ pub fn tensor_names(projection: &str) -> [String; 2] {
 
 impl Adapter {
     /// An adapter that changes nothing yet. A target is the end of a projection's name, or `all-linear`.
-    pub fn new(config: &Config, rank: usize, alpha: f64, targets: &[String], seed: Seed) -> Result<Self> {
+    pub fn new(
+        config: &Config,
+        rank: usize,
+        alpha: f64,
+        targets: &[String],
+        seed: Seed,
+    ) -> Result<Self> {
         let mut tensors = Tensors::new();
         for target in targets {
             let ending = format!(".{target}");
             let mut matched = config
                 .all_projections()
-                .filter(|projection| target == "all-linear" || projection.name == *target || projection.name.ends_with(&ending))
+                .filter(|projection| {
+                    target == "all-linear"
+                        || projection.name == *target
+                        || projection.name.ends_with(&ending)
+                })
                 .peekable();
             if matched.peek().is_none() {
-                let known = config.projections(0).map(|projection| last_part(&projection.name).to_owned());
+                let known =
+                    config.projections(0).map(|projection| last_part(&projection.name).to_owned());
                 bail!("the LoRA target `{target}` matches no layer; {}", suggest(target, known));
             }
             for projection in matched {
@@ -92,7 +103,9 @@ impl Adapter {
             }
         }
         if let Some(name) = unused.first() {
-            bail!("the adapter holds `{name}`, which is not LoRA on one of this model's projections");
+            bail!(
+                "the adapter holds `{name}`, which is not LoRA on one of this model's projections"
+            );
         }
         ensure!(!tensors.is_empty(), "{ADAPTER_WEIGHTS} holds no tensors");
         Ok(Self { rank, alpha, tensors })
@@ -121,7 +134,8 @@ impl Adapter {
 
     /// The kinds of projection that are adapted, such as `q_proj`.
     pub fn targets(&self) -> BTreeSet<&str> {
-        let projections = self.tensors.keys().filter_map(|name| name.strip_suffix(".lora_A.weight"));
+        let projections =
+            self.tensors.keys().filter_map(|name| name.strip_suffix(".lora_A.weight"));
         projections.map(last_part).collect()
     }
 
@@ -149,7 +163,9 @@ fn rank_and_alpha(config: &Value) -> Result<(usize, f64)> {
     ensure!(method == "LORA", "`peft_type` is {method}; only LORA is supported");
     let is_off = |value: &Value| [json!(null), json!(false), json!([]), json!({})].contains(value);
     if let Some(setting) = UNSUPPORTED.iter().find(|&setting| !is_off(&config[setting])) {
-        bail!("`{setting}` is not supported; merge the adapter with PEFT and load the merged model");
+        bail!(
+            "`{setting}` is not supported; merge the adapter with PEFT and load the merged model"
+        );
     }
     let bias = config["bias"].as_str().unwrap_or("none");
     ensure!(bias == "none", "`bias: {bias}` is not supported; merge the adapter with PEFT");

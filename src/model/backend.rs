@@ -40,30 +40,73 @@ pub trait Backend: Send + Sync + Sized + 'static {
     fn embed(&self, table: &Self::Weight, tokens: &[u32]) -> Result<Self::Matrix>;
     fn select_rows(&self, x: &Self::Matrix, rows: &[usize]) -> Result<Self::Matrix>;
     /// Adds row `n` of `x` to row `rows[n]` of `onto`.
-    fn add_rows(&self, x: &Self::Matrix, rows: &[usize], onto: Self::Matrix) -> Result<Self::Matrix>;
+    fn add_rows(
+        &self,
+        x: &Self::Matrix,
+        rows: &[usize],
+        onto: Self::Matrix,
+    ) -> Result<Self::Matrix>;
     fn add_bias(&self, x: Self::Matrix, bias: &Self::Matrix) -> Result<Self::Matrix>;
     /// Its own backward pass, given the same mask.
-    fn dropout(&self, x: &Self::Matrix, mask: Mask, onto: Option<Self::Matrix>) -> Result<Self::Matrix>;
+    fn dropout(
+        &self,
+        x: &Self::Matrix,
+        mask: Mask,
+        onto: Option<Self::Matrix>,
+    ) -> Result<Self::Matrix>;
 
     /// `x · weightᵀ`
-    fn linear(&self, x: &Self::Matrix, weight: &Self::Weight, onto: Option<Self::Matrix>) -> Result<Self::Matrix>;
+    fn linear(
+        &self,
+        x: &Self::Matrix,
+        weight: &Self::Weight,
+        onto: Option<Self::Matrix>,
+    ) -> Result<Self::Matrix>;
     /// `dy · weight`
-    fn linear_backward(&self, dy: &Self::Matrix, weight: &Self::Weight, onto: Option<Self::Matrix>) -> Result<Self::Matrix>;
+    fn linear_backward(
+        &self,
+        dy: &Self::Matrix,
+        weight: &Self::Weight,
+        onto: Option<Self::Matrix>,
+    ) -> Result<Self::Matrix>;
     /// `dyᵀ · x`
     fn weight_gradient(&self, dy: &Self::Matrix, x: &Self::Matrix) -> Result<Tensor>;
 
-    fn rms_norm(&self, x: &Self::Matrix, gain: &Self::Matrix, epsilon: f32) -> Result<Self::Matrix>;
-    fn rms_norm_backward(&self, x: &Self::Matrix, gain: &Self::Matrix, epsilon: f32, dy: &Self::Matrix, onto: Self::Matrix) -> Result<Self::Matrix>;
+    fn rms_norm(&self, x: &Self::Matrix, gain: &Self::Matrix, epsilon: f32)
+    -> Result<Self::Matrix>;
+    fn rms_norm_backward(
+        &self,
+        x: &Self::Matrix,
+        gain: &Self::Matrix,
+        epsilon: f32,
+        dy: &Self::Matrix,
+        onto: Self::Matrix,
+    ) -> Result<Self::Matrix>;
 
     /// `silu(gate) * up`
     fn swiglu(&self, gate: &Self::Matrix, up: &Self::Matrix) -> Result<Self::Matrix>;
     /// The gradients of `gate` and `up`.
-    fn swiglu_backward(&self, gate: Self::Matrix, up: Self::Matrix, dy: &Self::Matrix) -> Result<[Self::Matrix; 2]>;
+    fn swiglu_backward(
+        &self,
+        gate: Self::Matrix,
+        up: Self::Matrix,
+        dy: &Self::Matrix,
+    ) -> Result<[Self::Matrix; 2]>;
 
     /// Each row's log-probability of its token, and all the probabilities, from `sharpness * logits`.
-    fn log_probs(&self, logits: Self::Matrix, tokens: &[u32], sharpness: f32) -> Result<(Vec<f32>, Self::Matrix)>;
+    fn log_probs(
+        &self,
+        logits: Self::Matrix,
+        tokens: &[u32],
+        sharpness: f32,
+    ) -> Result<(Vec<f32>, Self::Matrix)>;
     /// The gradient of those scaled logits, given the gradient of each row's log-probability.
-    fn log_probs_backward(&self, probabilities: Self::Matrix, tokens: &[u32], dy: &[f32]) -> Result<Self::Matrix>;
+    fn log_probs_backward(
+        &self,
+        probabilities: Self::Matrix,
+        tokens: &[u32],
+        dy: &[f32],
+    ) -> Result<Self::Matrix>;
 
     /// An empty key and value cache.
     fn attention(&self, heads: &Heads, layers: usize) -> Self::Attention;

@@ -16,16 +16,20 @@ pub struct ChatTemplate(Environment<'static>);
 impl ChatTemplate {
     pub fn new(source: String, bos: Option<&str>, eos: Option<&str>) -> Result<Self> {
         let mut environment = Environment::new();
-        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        environment
+            .set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_fuel(Some(FUEL));
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment
+            .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_function("raise_exception", |message: String| -> Result<(), Error> {
             Err(Error::new(ErrorKind::InvalidOperation, message))
         });
         environment.add_filter("tojson", python_json);
         environment.add_global("bos_token", bos.unwrap_or_default().to_owned());
         environment.add_global("eos_token", eos.unwrap_or_default().to_owned());
-        environment.add_template_owned("chat", source).context("the model's chat template is not valid")?;
+        environment
+            .add_template_owned("chat", source)
+            .context("the model's chat template is not valid")?;
         Ok(Self(environment))
     }
 
@@ -38,7 +42,10 @@ impl ChatTemplate {
 }
 
 /// JSON as Python writes it, which is what the model was trained on.
-fn python_json(value: &minijinja::Value, options: minijinja::value::Kwargs) -> Result<String, Error> {
+fn python_json(
+    value: &minijinja::Value,
+    options: minijinja::value::Kwargs,
+) -> Result<String, Error> {
     let mut text = vec![];
     let written = match options.get::<Option<usize>>("indent")? {
         Some(indent) => {
@@ -55,15 +62,26 @@ fn python_json(value: &minijinja::Value, options: minijinja::value::Kwargs) -> R
 struct Spaced;
 
 impl Formatter for Spaced {
-    fn begin_array_value<W: ?Sized + std::io::Write>(&mut self, out: &mut W, first: bool) -> std::io::Result<()> {
+    fn begin_array_value<W: ?Sized + std::io::Write>(
+        &mut self,
+        out: &mut W,
+        first: bool,
+    ) -> std::io::Result<()> {
         out.write_all(if first { b"" } else { b", " })
     }
 
-    fn begin_object_key<W: ?Sized + std::io::Write>(&mut self, out: &mut W, first: bool) -> std::io::Result<()> {
+    fn begin_object_key<W: ?Sized + std::io::Write>(
+        &mut self,
+        out: &mut W,
+        first: bool,
+    ) -> std::io::Result<()> {
         self.begin_array_value(out, first)
     }
 
-    fn begin_object_value<W: ?Sized + std::io::Write>(&mut self, out: &mut W) -> std::io::Result<()> {
+    fn begin_object_value<W: ?Sized + std::io::Write>(
+        &mut self,
+        out: &mut W,
+    ) -> std::io::Result<()> {
         out.write_all(b": ")
     }
 }

@@ -29,7 +29,8 @@ impl Checkpoint {
                 format!("{} is not a whole safetensors file; get it again", path.display())
             })?;
             for (name, info) in header.tensors() {
-                places.insert(name, Place { path: path.to_owned(), data_start, info: info.clone() });
+                places
+                    .insert(name, Place { path: path.to_owned(), data_start, info: info.clone() });
             }
         }
         Ok(Self(places))
@@ -49,7 +50,10 @@ impl Checkpoint {
         );
         for (name, shape) in config.tensors() {
             let found = &self.place(&name)?.info.shape;
-            ensure!(*found == shape, "`{name}` has shape {found:?}, but config.json says {shape:?}");
+            ensure!(
+                *found == shape,
+                "`{name}` has shape {found:?}, but config.json says {shape:?}"
+            );
         }
         Ok(())
     }

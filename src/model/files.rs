@@ -20,10 +20,6 @@ pub const REWARD_HEAD: &str = "reward_head.safetensors";
 
 pub const TEXT_FILES: [&str; 4] = [TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, GENERATION_CONFIG];
 
-pub fn is_adapter(name: &str) -> bool {
-    name == ADAPTER_CONFIG || name == ADAPTER_WEIGHTS
-}
-
 pub fn is_base_weights(name: &str) -> bool {
     name.ends_with(".safetensors") && ![ADAPTER_WEIGHTS, REWARD_HEAD].contains(&name)
 }

@@ -60,12 +60,14 @@ impl StoredModel {
             tokenizer.size(),
             config.vocabulary
         );
-        let adapter = files.get(ADAPTER_CONFIG).map(|_| Adapter::read(files, &config)).transpose()?;
+        let adapter =
+            files.get(ADAPTER_CONFIG).map(|_| Adapter::read(files, &config)).transpose()?;
         Ok(Self { config, tokenizer, adapter, checkpoint })
     }
 
     pub fn load(self, device: Device, precision: Precision) -> Result<Model> {
-        let mut network = device.load(&self.config, precision, &|name| self.checkpoint.read(name))?;
+        let mut network =
+            device.load(&self.config, precision, &|name| self.checkpoint.read(name))?;
         if let Some(adapter) = &self.adapter {
             network.adapt(adapter)?;
         }
@@ -81,7 +83,11 @@ impl StoredModel {
                 None => Ok(base.to_dtype(DType::F32)?),
             }
         };
-        self.config.tensors().into_iter().map(|(name, _)| Ok((name.clone(), merge(&name)?))).collect()
+        self.config
+            .tensors()
+            .into_iter()
+            .map(|(name, _)| Ok((name.clone(), merge(&name)?)))
+            .collect()
     }
 }
 

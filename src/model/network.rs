@@ -22,7 +22,12 @@ pub trait Network: Send + Sync {
     /// Replaces the adapter, and leaves the base weights where they are.
     fn adapt(&mut self, adapter: &Adapter) -> Result<()>;
     /// Tells `visit` of each target, with its log-probability and the state that predicted it.
-    fn score(&self, pack: &Pack, temperature: f32, visit: &mut dyn FnMut(&Target, f32, &[f32])) -> Result<()>;
+    fn score(
+        &self,
+        pack: &Pack,
+        temperature: f32,
+        visit: &mut dyn FnMut(&Target, f32, &[f32]),
+    ) -> Result<()>;
     /// The logits that the output layer gives for rows of such states.
     fn logits(&self, states: &Tensor) -> Result<Tensor>;
     /// Adds the gradient of a loss to `gradients`, and returns each target's log-probability.
@@ -33,7 +38,12 @@ pub trait Network: Send + Sync {
 
 pub trait Session {
     /// Reads `batch`, and gives `visit` the logits of `rows` with the distance between two rows.
-    fn step(&mut self, batch: &Batch, rows: &[usize], visit: &mut dyn FnMut(&[f32], usize)) -> Result<()>;
+    fn step(
+        &mut self,
+        batch: &Batch,
+        rows: &[usize],
+        visit: &mut dyn FnMut(&[f32], usize),
+    ) -> Result<()>;
 }
 
 #[derive(Clone, Copy)]
@@ -78,15 +88,25 @@ pub enum Device {
 }
 
 impl Device {
-    pub fn load(self, config: &Config, precision: Precision, source: TensorSource) -> Result<Box<dyn Network>> {
+    pub fn load(
+        self,
+        config: &Config,
+        precision: Precision,
+        source: TensorSource,
+    ) -> Result<Box<dyn Network>> {
         let device = match self {
             Self::Auto => candle_core::Device::new_cuda(0).ok(),
             Self::Cpu => None,
             Self::Portable => Some(candle_core::Device::Cpu),
-            Self::Cuda(index) => Some(candle_core::Device::new_cuda(index).with_context(|| format!("could not open {self}"))?),
+            Self::Cuda(index) => Some(
+                candle_core::Device::new_cuda(index)
+                    .with_context(|| format!("could not open {self}"))?,
+            ),
         };
         Ok(match device {
-            Some(device) => Box::new(Decoder::load(Portable::new(device), config, precision, source)?),
+            Some(device) => {
+                Box::new(Decoder::load(Portable::new(device), config, precision, source)?)
+            }
             None => Box::new(Decoder::load(Cpu::fastest(), config, precision, source)?),
         })
     }
@@ -105,7 +125,9 @@ impl FromStr for Device {
         };
         match gpu {
             Some(index) if cfg!(feature = "cuda") => Ok(Self::Cuda(index)),
-            Some(_) => Err("this build has no CUDA; get one with `cargo install --path . --features cuda`"),
+            Some(_) => {
+                Err("this build has no CUDA; get one with `cargo install --path . --features cuda`")
+            }
             None => Err("choose from auto, cpu, cuda:N and portable"),
         }
     }

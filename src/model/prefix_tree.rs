@@ -22,7 +22,8 @@ impl<'a> PrefixTree<'a> {
     pub fn new(sorted: &[&'a [u32]]) -> Self {
         let mut tree = Self { nodes: vec![], ends: vec![None; sorted.len()] };
         // Sequences that agree on their first `depth` tokens, which end in `parent`.
-        let mut pending: Vec<(Range<usize>, usize, Option<usize>)> = vec![(0..sorted.len(), 0, None)];
+        let mut pending: Vec<(Range<usize>, usize, Option<usize>)> =
+            vec![(0..sorted.len(), 0, None)];
         while let Some((members, depth, parent)) = pending.pop() {
             let mut first = members.start;
             for run in sorted[members].chunk_by(|a, b| a.get(depth) == b.get(depth)) {

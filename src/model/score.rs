@@ -19,7 +19,12 @@ pub enum Keep {
     States,
 }
 
-pub fn score(network: &dyn Network, sequences: &[&Sequence], temperature: f32, keep: Keep) -> Result<Vec<Scores>> {
+pub fn score(
+    network: &dyn Network,
+    sequences: &[&Sequence],
+    temperature: f32,
+    keep: Keep,
+) -> Result<Vec<Scores>> {
     let mut scores = vec![Scores::default(); sequences.len()];
     for pack in packs(sequences, network.limits().tokens) {
         network.score(&pack, temperature, &mut |target, log_prob, state| {

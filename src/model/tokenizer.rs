@@ -5,7 +5,9 @@ use serde_json::{Value, json};
 
 use super::chat::ChatTemplate;
 use super::config::end_tokens;
-use super::files::{CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, ModelFiles, TOKENIZER, TOKENIZER_CONFIG};
+use super::files::{
+    CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, ModelFiles, TOKENIZER, TOKENIZER_CONFIG,
+};
 use super::pack::Sequence;
 
 /// What a model is asked.
@@ -47,14 +49,20 @@ impl Tokenizer {
 
         let settings = files.json(TOKENIZER_CONFIG)?;
         let special = |name: &str| settings[name].as_str().or(settings[name]["content"].as_str());
-        let mut ends: Vec<u32> = special("eos_token").and_then(|eos| inner.token_to_id(eos)).into_iter().collect();
+        let mut ends: Vec<u32> =
+            special("eos_token").and_then(|eos| inner.token_to_id(eos)).into_iter().collect();
         ends.extend(end_tokens(&files.json(GENERATION_CONFIG)?)?);
         ends.extend(end_tokens(&files.json(CONFIG)?)?);
-        let template = template_source(files, &settings).and_then(|source| ChatTemplate::new(source, special("bos_token"), special("eos_token")));
+        let template = template_source(files, &settings).and_then(|source| {
+            ChatTemplate::new(source, special("bos_token"), special("eos_token"))
+        });
 
         let size = inner.get_vocab(true).into_values().max().map_or(0, |last| last as usize + 1);
         ends.retain(|&end| (end as usize) < size);
-        ensure!(!ends.is_empty(), "the model names no end token: set `eos_token_id` in its {CONFIG}");
+        ensure!(
+            !ends.is_empty(),
+            "the model names no end token: set `eos_token_id` in its {CONFIG}"
+        );
         let mut tokenizer = Self { inner, size, chat_ends: ends.clone(), ends, template };
         tokenizer.chat_ends.extend(tokenizer.end_of_turn());
         Ok(tokenizer)
@@ -73,7 +81,12 @@ impl Tokenizer {
     }
 
     /// A prompt and its completion with one target, whose state is that of their last token.
-    pub fn to_judge(&self, prompt: &Prompt, completion: &str, max_length: usize) -> Result<Sequence> {
+    pub fn to_judge(
+        &self,
+        prompt: &Prompt,
+        completion: &str,
+        max_length: usize,
+    ) -> Result<Sequence> {
         let mut tokens = self.prompt(prompt)?;
         tokens.extend(self.encode(completion, false)?);
         ensure!(!tokens.is_empty(), "the prompt and the completion are both empty");
@@ -106,8 +119,13 @@ impl Tokenizer {
             }
             Example::Chat { messages, first_counted } => {
                 let mut said = String::new();
-                for turn in (*first_counted..messages.len()).filter(|&turn| messages[turn]["role"] == "assistant") {
-                    let (before, after) = (self.render(&messages[..turn], true)?, self.render(&messages[..=turn], false)?);
+                for turn in (*first_counted..messages.len())
+                    .filter(|&turn| messages[turn]["role"] == "assistant")
+                {
+                    let (before, after) = (
+                        self.render(&messages[..turn], true)?,
+                        self.render(&messages[..=turn], false)?,
+                    );
                     sequence.push(&self.encode(continuation(&said, &before)?, false)?, false);
                     let reply = self.encode(continuation(&before, &after)?, false)?;
                     // Generation stops at the end token, so what the template adds after it is not learned.
@@ -123,7 +141,12 @@ impl Tokenizer {
     }
 
     fn encode(&self, text: &str, at_start: bool) -> Result<Vec<u32>> {
-        Ok(self.inner.encode_fast(text, at_start).map_err(anyhow::Error::from_boxed)?.get_ids().to_vec())
+        Ok(self
+            .inner
+            .encode_fast(text, at_start)
+            .map_err(anyhow::Error::from_boxed)?
+            .get_ids()
+            .to_vec())
     }
 
     fn render(&self, messages: &[Value], open_reply: bool) -> Result<String> {
@@ -131,7 +154,10 @@ impl Tokenizer {
     }
 
     fn end_of_turn(&self) -> Option<u32> {
-        let messages = [json!({"role": "user", "content": "?"}), json!({"role": "assistant", "content": "REPLY"})];
+        let messages = [
+            json!({"role": "user", "content": "?"}),
+            json!({"role": "assistant", "content": "REPLY"}),
+        ];
         let text = self.render(&messages, false).ok()?;
         let closing = self.encode(text.rsplit_once("REPLY")?.1, false).ok()?;
         let added = self.inner.get_added_tokens_decoder();

@@ -20,7 +20,9 @@ impl Graph {
 
     /// Each group of stages that wait for one another.
     pub fn cycles(&self) -> Vec<Vec<usize>> {
-        let groups = kosaraju_scc(&self.0).into_iter().filter(|group| group.len() > 1 || self.0.contains_edge(group[0], group[0]));
+        let groups = kosaraju_scc(&self.0)
+            .into_iter()
+            .filter(|group| group.len() > 1 || self.0.contains_edge(group[0], group[0]));
         let sorted = groups.map(|mut group| {
             group.sort_unstable();
             group.into_iter().map(NodeIndex::index).collect()

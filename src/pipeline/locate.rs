@@ -28,7 +28,11 @@ pub fn span(text: &str, spot: &Spot) -> Option<Range<usize>> {
 fn nearest(text: &str, steps: &[String], on_key: bool) -> (usize, usize) {
     let attempts = (1..=steps.len()).rev().flat_map(|length| [(length, false), (length, true)]);
     let mut found = attempts.filter_map(|(length, through_merges)| {
-        let walk = Walk { steps: &steps[..length], on_key: on_key || length < steps.len(), through_merges };
+        let walk = Walk {
+            steps: &steps[..length],
+            on_key: on_key || length < steps.len(),
+            through_merges,
+        };
         let error = walk.deserialize(serde_yaml::Deserializer::from_str(text)).err()?;
         error.location().filter(|_| error.to_string().contains(FOUND))
     });
@@ -61,7 +65,11 @@ impl<'de> DeserializeSeed<'de> for Walk<'_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, yaml: D) -> Result<(), D::Error> {
-        if self.steps.is_empty() { yaml.deserialize_any(Arrived) } else { yaml.deserialize_any(self) }
+        if self.steps.is_empty() {
+            yaml.deserialize_any(Arrived)
+        } else {
+            yaml.deserialize_any(self)
+        }
     }
 }
 
@@ -75,7 +83,11 @@ impl<'de> Visitor<'de> for Walk<'_> {
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
         for index in 0.. {
             let is_next = self.steps[0] == index.to_string();
-            let item = if is_next { items.next_element_seed(self.deeper())? } else { items.next_element::<IgnoredAny>()?.map(drop) };
+            let item = if is_next {
+                items.next_element_seed(self.deeper())?
+            } else {
+                items.next_element::<IgnoredAny>()?.map(drop)
+            };
             if item.is_none() {
                 break;
             }

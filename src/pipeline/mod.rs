@@ -56,7 +56,9 @@ pub struct Link {
 
 /// Whether a stage or an output may be called this. Such a name is safe in a path and in a shell.
 pub fn is_name(name: &str) -> bool {
-    (1..=100).contains(&name.len()) && !name.starts_with('-') && name.chars().all(|c| c.is_alphanumeric() || "_-".contains(c))
+    (1..=100).contains(&name.len())
+        && !name.starts_with('-')
+        && name.chars().all(|c| c.is_alphanumeric() || "_-".contains(c))
 }
 
 pub fn split_reference(reference: &str) -> (&str, Option<&str>) {
@@ -66,48 +68,89 @@ pub fn split_reference(reference: &str) -> (&str, Option<&str>) {
 pub fn read_text(path: &Path) -> Result<String> {
     let mut bytes = vec![];
     text::open(path)?.take(MOST_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MOST_BYTES, "{} is over 16 MB; is it a pipeline?", path.display());
-    String::from_utf8(bytes).ok().with_context(|| format!("{} is not UTF-8 text; save it as UTF-8", path.display()))
+    ensure!(
+        bytes.len() as u64 <= MOST_BYTES,
+        "{} is over 16 MB; is it a pipeline?",
+        path.display()
+    );
+    String::from_utf8(bytes)
+        .ok()
+        .with_context(|| format!("{} is not UTF-8 text; save it as UTF-8", path.display()))
 }
 
 /// Checks `value` against `schema`, and converts it if it passes.
-pub fn convert<T: DeserializeOwned>(schema: &Value, mut value: Value, place: &Place, mistakes: &mut Vec<Mistake>) -> Option<T> {
+pub fn convert<T: DeserializeOwned>(
+    schema: &Value,
+    mut value: Value,
+    place: &Place,
+    mistakes: &mut Vec<Mistake>,
+) -> Option<T> {
     let before = mistakes.len();
     schema::check(schema, &mut value, place, mistakes);
-    (mistakes.len() == before).then(|| serde_json::from_value(value))?.map_err(|error| mistakes.push(place.wrong_key(error.to_string()))).ok()
+    (mistakes.len() == before)
+        .then(|| serde_json::from_value(value))?
+        .map_err(|error| mistakes.push(place.wrong_key(error.to_string())))
+        .ok()
 }
 
 impl Pipeline {
     /// `None` if there is no telling what the stages are.
-    pub fn parse(path: &Path, text: &str, overrides: &[Override], mistakes: &mut Vec<Mistake>) -> Option<Self> {
+    pub fn parse(
+        path: &Path,
+        text: &str,
+        overrides: &[Override],
+        mistakes: &mut Vec<Mistake>,
+    ) -> Option<Self> {
         let top = Place::default();
         let file = yaml::parse(text).map_err(|mistake| mistakes.push(mistake)).ok()?;
         let mut file = read_top(file, mistakes)?;
         let mut params = Params::new(file.params.unwrap_or_default(), overrides, mistakes);
         params.substitute(&mut file.seed, &top.join("seed"), mistakes);
-        let seed: Option<Option<u64>> = convert(&schema::schema_of::<Option<u64>>(), file.seed, &top.join("seed"), mistakes);
+        let seed: Option<Option<u64>> =
+            convert(&schema::schema_of::<Option<u64>>(), file.seed, &top.join("seed"), mistakes);
 
         let written = file.stages.unwrap_or_default();
-        let mut stages: IndexMap<String, Option<Stage>> = written.keys().map(|name| (name.clone(), None)).collect();
+        let mut stages: IndexMap<String, Option<Stage>> =
+            written.keys().map(|name| (name.clone(), None)).collect();
         for (index, (name, stage)) in written.into_iter().enumerate() {
             let place = top.join("stages").join(&name);
             if !is_name(&name) {
-                mistakes.push(place.wrong_key(format!("a stage cannot be called `{name}`")).hint(NAME_RULE));
+                mistakes.push(
+                    place.wrong_key(format!("a stage cannot be called `{name}`")).hint(NAME_RULE),
+                );
             }
-            stages[index] = read_stage(place, stage, seed.flatten().unwrap_or(0), &stages, &mut params, mistakes);
+            stages[index] = read_stage(
+                place,
+                stage,
+                seed.flatten().unwrap_or(0),
+                &stages,
+                &mut params,
+                mistakes,
+            );
         }
         for set in overrides {
             mistakes.extend(apply(set, &mut stages, &mut params).err());
         }
 
-        let links = |index: usize| stages[index].iter().flat_map(|stage| stage.inputs.values().flatten());
-        let reads = (0..stages.len()).flat_map(|index| links(index).filter_map(move |link| Some((index, link.stage?))));
+        let links =
+            |index: usize| stages[index].iter().flat_map(|stage| stage.inputs.values().flatten());
+        let reads = (0..stages.len())
+            .flat_map(|index| links(index).filter_map(move |link| Some((index, link.stage?))));
         let graph = Graph::new(stages.len(), reads);
         for cycle in graph.cycles() {
-            let names = quoted(cycle.iter().map(|&index| &stages.keys()[index]));
-            let link = links(cycle[0]).find(|link| link.stage.is_some_and(|stage| cycle.contains(&stage)));
-            let message = if cycle.len() == 1 { format!("{names} is its own input: a cycle") } else { format!("{names} form a cycle") };
-            mistakes.extend(link.map(|link| link.place.mistake(message).hint("a stage cannot depend on its own result; change one of these inputs")));
+            let names = quoted(cycle.iter().map(|&index| stages.keys()[index].clone()));
+            let link =
+                links(cycle[0]).find(|link| link.stage.is_some_and(|stage| cycle.contains(&stage)));
+            let message = if cycle.len() == 1 {
+                format!("{names} is its own input: a cycle")
+            } else {
+                format!("{names} form a cycle")
+            };
+            mistakes.extend(link.map(|link| {
+                link.place
+                    .mistake(message)
+                    .hint("a stage cannot depend on its own result; change one of these inputs")
+            }));
         }
         Some(Self { path: path.to_owned(), stages, graph, set: params.set })
     }
@@ -121,7 +164,11 @@ impl Pipeline {
     pub fn blame(&self, spot: &Spot) -> Option<&str> {
         match spot {
             Spot::Value(place) => self.set_by(place),
-            Spot::Key(place) => self.set.iter().rfind(|(set, _)| set.0.starts_with(&place.0) && place.0.len() > 3).map(|(_, text)| text.as_str()),
+            Spot::Key(place) => self
+                .set
+                .iter()
+                .rfind(|(set, _)| set.0.starts_with(&place.0) && place.0.len() > 3)
+                .map(|(_, text)| text.as_str()),
             _ => None,
         }
     }
@@ -136,22 +183,40 @@ fn read_top(mut file: Value, mistakes: &mut Vec<Mistake>) -> Option<written::Fil
     let (top, schema) = (Place::default(), schema::schema_of::<written::File>());
     let mut unknown = vec![];
     if let Some(file) = file.as_object_mut() {
-        unknown.extend(file.keys().filter(|key| !key.starts_with("x-") && schema["properties"].get(key).is_none()).cloned());
+        unknown.extend(
+            file.keys()
+                .filter(|key| !key.starts_with("x-") && schema["properties"].get(key).is_none())
+                .cloned(),
+        );
         file.retain(|key, _| schema["properties"].get(key).is_some());
     }
     for key in &unknown {
         let known = schema["properties"].as_object().into_iter().flat_map(Map::keys);
-        let hint = format!("{} (keys that start with `x-` are free for anchors)", suggest(key, known));
+        let hint =
+            format!("{} (keys that start with `x-` are free for anchors)", suggest(key, known));
         mistakes.push(top.join(key).wrong_key(format!("`{key}` is not known here")).hint(hint));
     }
-    if file["stages"].as_object().is_some_and(Map::is_empty) || (file["stages"].is_null() && unknown.is_empty()) {
-        mistakes.push(top.join("stages").wrong_key("the file has no stages").hint("add `stages:`, and under it a name with an `op`"));
+    if file["stages"].as_object().is_some_and(Map::is_empty)
+        || (file["stages"].is_null() && unknown.is_empty())
+    {
+        mistakes.push(
+            top.join("stages")
+                .wrong_key("the file has no stages")
+                .hint("add `stages:`, and under it a name with an `op`"),
+        );
         return None;
     }
     convert(&schema, file, &top, mistakes)
 }
 
-fn read_stage(place: Place, mut value: Value, seed: u64, stages: &IndexMap<String, Option<Stage>>, params: &mut Params, mistakes: &mut Vec<Mistake>) -> Option<Stage> {
+fn read_stage(
+    place: Place,
+    mut value: Value,
+    seed: u64,
+    stages: &IndexMap<String, Option<Stage>>,
+    params: &mut Params,
+    mistakes: &mut Vec<Mistake>,
+) -> Option<Stage> {
     static SCHEMA: LazyLock<Value> = LazyLock::new(schema::schema_of::<written::Stage>);
     let before = mistakes.len();
     for key in ["inputs", "with", "seed", "resources"] {
@@ -160,7 +225,8 @@ fn read_stage(place: Place, mut value: Value, seed: u64, stages: &IndexMap<Strin
         }
     }
     let substituted = mistakes.len() == before;
-    let written: written::Stage = convert(&SCHEMA, value, &place, mistakes).filter(|_| substituted)?;
+    let written: written::Stage =
+        convert(&SCHEMA, value, &place, mistakes).filter(|_| substituted)?;
 
     let mut inputs = IndexMap::new();
     for (name, references) in written.inputs.unwrap_or_default() {
@@ -170,25 +236,49 @@ fn read_stage(place: Place, mut value: Value, seed: u64, stages: &IndexMap<Strin
             let (name, output) = split_reference(reference);
             let stage = stages.get_index_of(name);
             if stage.is_none() {
-                mistakes.push(place.mistake(format!("there is no stage `{name}`")).hint(suggest(name, stages.keys())));
+                mistakes.push(
+                    place
+                        .mistake(format!("there is no stage `{name}`"))
+                        .hint(suggest(name, stages.keys())),
+                );
             }
             Link { place, stage, output: output.map(str::to_owned) }
         });
         inputs.insert(name, links.collect());
     }
-    let (with, resources) = (written.with.unwrap_or_default().into(), written.resources.unwrap_or_default());
-    Some(Stage { place, op: written.op, with, inputs, seed: written.seed.unwrap_or(seed), resources })
+    let (with, resources) =
+        (written.with.unwrap_or_default().into(), written.resources.unwrap_or_default());
+    Some(Stage {
+        place,
+        op: written.op,
+        with,
+        inputs,
+        seed: written.seed.unwrap_or(seed),
+        resources,
+    })
 }
 
-fn apply(set: &Override, stages: &mut IndexMap<String, Option<Stage>>, params: &mut Params) -> Result<(), Mistake> {
+fn apply(
+    set: &Override,
+    stages: &mut IndexMap<String, Option<Stage>>,
+    params: &mut Params,
+) -> Result<(), Mistake> {
     let name = &set.path[0];
     if set.path.len() == 1 {
-        let hint = || format!("{}; a stage's own values are set as STAGE.KEY", suggest(name, params.names()));
+        let hint = || {
+            format!("{}; a stage's own values are set as STAGE.KEY", suggest(name, params.names()))
+        };
         let declared = params.names().any(|declared| declared == name);
-        return if declared { Ok(()) } else { Err(set.mistake(format!("`params` declares no `{name}`")).hint(hint())) };
+        return if declared {
+            Ok(())
+        } else {
+            Err(set.mistake(format!("`params` declares no `{name}`")).hint(hint()))
+        };
     }
     if !stages.contains_key(name) {
-        return Err(set.mistake(format!("there is no stage `{name}`")).hint(suggest(name, stages.keys())));
+        return Err(set
+            .mistake(format!("there is no stage `{name}`"))
+            .hint(suggest(name, stages.keys())));
     }
     let Some(stage) = &mut stages[name] else { return Ok(()) };
     let place = set.path[1..].iter().fold(stage.place.join("with"), |place, step| place.join(step));

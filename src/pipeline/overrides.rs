@@ -20,12 +20,15 @@ impl FromStr for Override {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (name, value) = text.split_once('=').ok_or("write NAME=VALUE, such as lr=1e-3 or sft.lora.rank=16")?;
+        let (name, value) =
+            text.split_once('=').ok_or("write NAME=VALUE, such as lr=1e-3 or sft.lora.rank=16")?;
         let path: Vec<String> = name.trim().split('.').map(str::to_owned).collect();
         if path.len() > 32 || path.iter().any(String::is_empty) {
             return Err(format!("`{name}` is neither a parameter's name nor STAGE.KEY"));
         }
-        let value = yaml::parse(value).map_err(|mistake| format!("the value is not YAML ({}); for text, write {name}='\"…\"'", mistake.message))?;
+        let value = yaml::parse(value).map_err(|mistake| {
+            format!("the value is not YAML ({}); for text, write {name}='\"…\"'", mistake.message)
+        })?;
         Ok(Self { text: text.to_owned(), path, value })
     }
 }
@@ -41,7 +44,10 @@ impl Override {
             Value::Array(items) => {
                 let last = items.len().saturating_sub(1);
                 let item = step.parse().ok().and_then(|index: usize| items.get_mut(index));
-                item.ok_or_else(|| self.mistake(format!("`{step}` is not a position in this list")).hint(format!("use 0 to {last}, or set the whole list")))
+                item.ok_or_else(|| {
+                    self.mistake(format!("`{step}` is not a position in this list"))
+                        .hint(format!("use 0 to {last}, or set the whole list"))
+                })
             }
             other => {
                 if !other.is_object() {

@@ -21,7 +21,11 @@ pub struct Params<'a> {
 
 impl<'a> Params<'a> {
     /// A parameter may use those above it.
-    pub fn new(declared: Map<String, Value>, overrides: &'a [Override], mistakes: &mut Vec<Mistake>) -> Self {
+    pub fn new(
+        declared: Map<String, Value>,
+        overrides: &'a [Override],
+        mistakes: &mut Vec<Mistake>,
+    ) -> Self {
         let mut params = Self::default();
         for (name, mut value) in declared {
             let own = overrides.iter().rfind(|set| set.path == [name.as_str()]);
@@ -30,7 +34,11 @@ impl<'a> Params<'a> {
                     value = set.value.clone();
                     None
                 }
-                None => params.substitute(&mut value, &Place::default().join("params").join(&name), mistakes),
+                None => params.substitute(
+                    &mut value,
+                    &Place::default().join("params").join(&name),
+                    mistakes,
+                ),
             };
             params.values.insert(name, (value, own.or(inherited)));
         }
@@ -42,15 +50,25 @@ impl<'a> Params<'a> {
     }
 
     /// Returns the `--set` that a text now starts with, if there is one.
-    pub fn substitute(&mut self, value: &mut Value, place: &Place, mistakes: &mut Vec<Mistake>) -> Option<&'a Override> {
+    pub fn substitute(
+        &mut self,
+        value: &mut Value,
+        place: &Place,
+        mistakes: &mut Vec<Mistake>,
+    ) -> Option<&'a Override> {
         let children: Vec<(String, &mut Value)> = match value {
             Value::String(text) if text.contains("${") => {
-                let (expanded, set) = self.expand(text, place).map_err(|mistake| mistakes.push(mistake)).ok()?;
+                let (expanded, set) =
+                    self.expand(text, place).map_err(|mistake| mistakes.push(mistake)).ok()?;
                 *value = expanded;
                 self.set.extend(set.map(|set| (place.clone(), set.text.clone())));
                 return set;
             }
-            Value::Array(items) => items.iter_mut().enumerate().map(|(index, item)| (index.to_string(), item)).collect(),
+            Value::Array(items) => items
+                .iter_mut()
+                .enumerate()
+                .map(|(index, item)| (index.to_string(), item))
+                .collect(),
             Value::Object(map) => map.iter_mut().map(|(key, item)| (key.clone(), item)).collect(),
             _ => vec![],
         };
@@ -60,7 +78,11 @@ impl<'a> Params<'a> {
         None
     }
 
-    fn expand(&mut self, text: &str, place: &Place) -> Result<(Value, Option<&'a Override>), Mistake> {
+    fn expand(
+        &mut self,
+        text: &str,
+        place: &Place,
+    ) -> Result<(Value, Option<&'a Override>), Mistake> {
         let (mut expanded, mut leading, mut rest) = (String::new(), None, text);
         while let Some((before, after)) = rest.split_once("${") {
             expanded.push_str(before);
@@ -70,9 +92,15 @@ impl<'a> Params<'a> {
                 continue;
             }
             let literal = "write `$${` for a literal `${`";
-            let (name, after) = after.split_once('}').ok_or_else(|| place.mistake("`${` is never closed").hint(literal))?;
+            let (name, after) = after
+                .split_once('}')
+                .ok_or_else(|| place.mistake("`${` is never closed").hint(literal))?;
             let (value, set) = self.values.get(name.trim()).ok_or_else(|| {
-                let hint = if self.values.is_empty() { format!("declare it under `params`, or {literal}") } else { suggest(name, self.names()) };
+                let hint = if self.values.is_empty() {
+                    format!("declare it under `params`, or {literal}")
+                } else {
+                    suggest(name, self.names())
+                };
                 place.mistake(format!("there is no parameter `{name}`")).hint(hint)
             })?;
             let spelt = cell::display(value);
@@ -86,7 +114,9 @@ impl<'a> Params<'a> {
             }
             if value.is_null() || value.is_array() || value.is_object() {
                 let hint = "only text, numbers and booleans can be part of a longer text";
-                return Err(place.mistake(format!("`{name}` is {value}, which cannot be spliced in")).hint(hint));
+                return Err(place
+                    .mistake(format!("`{name}` is {value}, which cannot be spliced in"))
+                    .hint(hint));
             }
             leading = leading.or(set.filter(|_| is_first));
             expanded.push_str(&spelt);

@@ -3,9 +3,9 @@
 //!
 //! Two liberties are taken: `2e3` is a whole number, and one item stands for a list of it.
 
+use schemars::generate::SchemaSettings;
 use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema};
-use schemars::generate::SchemaSettings;
 use serde_json::{Map, Value};
 
 use super::mistake::{Mistake, Place};
@@ -19,48 +19,90 @@ pub fn schema_of<T: JsonSchema>() -> Value {
             schema.insert("additionalProperties".to_owned(), false.into());
         }
     });
-    let settings = SchemaSettings::default().with(|settings| settings.inline_subschemas = true).with_transform(closed);
+    let settings = SchemaSettings::default()
+        .with(|settings| settings.inline_subschemas = true)
+        .with_transform(closed);
     settings.into_generator().into_root_schema_for::<T>().into()
 }
 
 pub fn check(schema: &Value, value: &mut Value, place: &Place, mistakes: &mut Vec<Mistake>) {
     let forms = forms(schema);
-    let fitting = |value: &Value| forms.iter().copied().filter(|form| has_type(form, value)).collect::<Vec<_>>();
-    if let Some(whole) = value.as_f64().filter(|number| value.is_f64() && number.fract() == 0.0 && number.abs() < 1e15) {
+    let fitting = |value: &Value| {
+        forms.iter().copied().filter(|form| has_type(form, value)).collect::<Vec<_>>()
+    };
+    if let Some(whole) = value
+        .as_f64()
+        .filter(|number| value.is_f64() && number.fract() == 0.0 && number.abs() < 1e15)
+    {
         *value = (whole as i64).into();
     }
-    if fitting(value).is_empty() && !value.is_null() && forms.iter().any(|form| types(form).contains(&"array")) {
+    if fitting(value).is_empty()
+        && !value.is_null()
+        && forms.iter().any(|form| types(form).contains(&"array"))
+    {
         *value = Value::Array(vec![value.take()]);
     }
     let fitting = fitting(value);
     let Some(form) = fitting.first() else {
-        let mistake = place.mistake(format!("{} must be {}, not {}", place.subject(), describe(schema), sketch(value)));
-        let wants_text = forms.iter().any(|form| types(form).contains(&"string") && choices(form).is_empty());
-        return mistakes.push(if wants_text && (value.is_number() || value.is_boolean()) { mistake.hint("put it in quotes") } else { mistake });
+        let mistake = place.mistake(format!(
+            "{} must be {}, not {}",
+            place.subject(),
+            describe(schema),
+            sketch(value)
+        ));
+        let wants_text =
+            forms.iter().any(|form| types(form).contains(&"string") && choices(form).is_empty());
+        return mistakes.push(if wants_text && (value.is_number() || value.is_boolean()) {
+            mistake.hint("put it in quotes")
+        } else {
+            mistake
+        });
     };
     let choices: Vec<&Value> = fitting.iter().flat_map(|form| choices(form)).collect();
     if !choices.is_empty() && !choices.contains(&&*value) {
         let mistake = place.mistake(format!("{} cannot be {}", place.subject(), sketch(value)));
-        let names = choices.iter().filter(|choice| !choice.is_null()).map(|choice| cell::display(choice));
-        let hint = if value.is_string() { suggest(&cell::display(value), names) } else { format!("it must be {}", describe(schema)) };
+        let names =
+            choices.iter().filter(|choice| !choice.is_null()).map(|choice| cell::display(choice));
+        let hint = if value.is_string() {
+            suggest(&cell::display(value), names)
+        } else {
+            format!("it must be {}", describe(schema))
+        };
         return mistakes.push(mistake.hint(hint));
     }
-    mistakes.extend(broken_bound(form, value).map(|bound| place.mistake(format!("{} must {bound}", place.subject()))));
+    mistakes.extend(
+        broken_bound(form, value)
+            .map(|bound| place.mistake(format!("{} must {bound}", place.subject()))),
+    );
     match value {
-        Value::Array(items) => items.iter_mut().enumerate().for_each(|(index, item)| check(&form["items"], item, &place.join(index), mistakes)),
+        Value::Array(items) => items
+            .iter_mut()
+            .enumerate()
+            .for_each(|(index, item)| check(&form["items"], item, &place.join(index), mistakes)),
         Value::Object(map) => check_map(form, map, place, mistakes),
         _ => {}
     }
 }
 
-fn check_map(form: &Value, map: &mut Map<String, Value>, place: &Place, mistakes: &mut Vec<Mistake>) {
-    let known: Vec<&String> = form["properties"].as_object().into_iter().flat_map(Map::keys).collect();
+fn check_map(
+    form: &Value,
+    map: &mut Map<String, Value>,
+    place: &Place,
+    mistakes: &mut Vec<Mistake>,
+) {
+    let known: Vec<&String> =
+        form["properties"].as_object().into_iter().flat_map(Map::keys).collect();
     let mut hints = vec![];
     for (key, value) in map.iter_mut() {
         match form["properties"].get(key).unwrap_or(&form["additionalProperties"]) {
             Value::Bool(false) => {
                 hints.push(suggest(key, &known));
-                mistakes.push(place.join(key).wrong_key(format!("`{key}` is not known here")).hint(&hints[hints.len() - 1]));
+                mistakes.push(
+                    place
+                        .join(key)
+                        .wrong_key(format!("`{key}` is not known here"))
+                        .hint(&hints[hints.len() - 1]),
+                );
             }
             schema => check(schema, value, &place.join(key), mistakes),
         }
@@ -68,23 +110,39 @@ fn check_map(form: &Value, map: &mut Map<String, Value>, place: &Place, mistakes
     for required in form["required"].as_array().into_iter().flatten().filter_map(Value::as_str) {
         let is_misspelt = hints.contains(&suggest(required, [required]));
         if !map.contains_key(required) && !is_misspelt {
-            let hint = format!("add `{required}:` with {}", describe(&form["properties"][required]));
+            let hint =
+                format!("add `{required}:` with {}", describe(&form["properties"][required]));
             mistakes.push(place.wrong_key(format!("`{required}` is missing")).hint(hint));
         }
     }
 }
 
 fn broken_bound(form: &Value, value: &Value) -> Option<String> {
-    let length = value.as_array().map(Vec::len).or(value.as_object().map(Map::len)).or(value.as_str().map(|text| text.chars().count()));
+    let length = value
+        .as_array()
+        .map(Vec::len)
+        .or(value.as_object().map(Map::len))
+        .or(value.as_str().map(|text| text.chars().count()));
     let (number, length) = (value.as_f64(), length.map(|length| length as f64));
     let breaks = |bound: &str, actual: Option<f64>, test: fn(&f64, &f64) -> bool| {
         form[bound].as_f64().filter(|bound| actual.is_some_and(|actual| test(&actual, bound)))
     };
-    let ranges = [("minimum", f64::lt as fn(&_, &_) -> _, "at least"), ("exclusiveMinimum", f64::le, "more than"), ("maximum", f64::gt, "at most"), ("exclusiveMaximum", f64::ge, "less than")];
-    let range = ranges.into_iter().find_map(|(bound, test, words)| Some(format!("be {words} {}, not {value}", breaks(bound, number, test)?)));
-    let short = ["minItems", "minProperties", "minLength"].into_iter().find_map(|bound| breaks(bound, length, f64::lt));
+    let ranges = [
+        ("minimum", f64::lt as fn(&_, &_) -> _, "at least"),
+        ("exclusiveMinimum", f64::le, "more than"),
+        ("maximum", f64::gt, "at most"),
+        ("exclusiveMaximum", f64::ge, "less than"),
+    ];
+    let range = ranges.into_iter().find_map(|(bound, test, words)| {
+        Some(format!("be {words} {}, not {value}", breaks(bound, number, test)?))
+    });
+    let short = ["minItems", "minProperties", "minLength"]
+        .into_iter()
+        .find_map(|bound| breaks(bound, length, f64::lt));
     let long = breaks("maxItems", length, f64::gt).map(|most| format!("have at most {most} items"));
-    range.or(long).or(short.map(|least| if least > 1.0 { format!("have at least {least} items") } else { "not be empty".to_owned() }))
+    range.or(long).or(short.map(|least| {
+        if least > 1.0 { format!("have at least {least} items") } else { "not be empty".to_owned() }
+    }))
 }
 
 /// The alternatives of a schema.
@@ -102,7 +160,12 @@ pub fn nested(schema: &Value) -> Option<&Value> {
 }
 
 fn types(form: &Value) -> Vec<&str> {
-    form["type"].as_array().map_or(std::slice::from_ref(&form["type"]), Vec::as_slice).iter().filter_map(Value::as_str).collect()
+    form["type"]
+        .as_array()
+        .map_or(std::slice::from_ref(&form["type"]), Vec::as_slice)
+        .iter()
+        .filter_map(Value::as_str)
+        .collect()
 }
 
 fn choices(form: &Value) -> Vec<&Value> {
@@ -127,7 +190,8 @@ fn has_type(form: &Value, value: &Value) -> bool {
 pub fn describe(schema: &Value) -> String {
     let words = |form: &Value| -> Vec<String> {
         let choices = choices(form).into_iter().filter(|choice| !choice.is_null());
-        let choices: Vec<String> = choices.map(|choice| format!("`{}`", cell::display(choice))).collect();
+        let choices: Vec<String> =
+            choices.map(|choice| format!("`{}`", cell::display(choice))).collect();
         let names = types(form).into_iter().filter_map(|name| match name {
             "boolean" => Some("true or false"),
             "integer" => Some("a whole number"),

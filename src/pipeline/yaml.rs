@@ -16,30 +16,48 @@ pub const MERGE: &str = "<<";
 const MOST_VALUES: usize = 2_000_000;
 
 pub fn parse(text: &str) -> Result<Value, Mistake> {
-    Node { values: &Cell::new(0) }.deserialize(serde_yaml::Deserializer::from_str(text)).map_err(|error| explain(&error, text))
+    Node { values: &Cell::new(0) }
+        .deserialize(serde_yaml::Deserializer::from_str(text))
+        .map_err(|error| explain(&error, text))
 }
 
 fn explain(error: &serde_yaml::Error, text: &str) -> Mistake {
-    let (line, column) = error.location().map_or((1, 1), |location| (location.line(), location.column()));
+    let (line, column) =
+        error.location().map_or((1, 1), |location| (location.line(), location.column()));
     let written = text.lines().nth(line - 1).unwrap_or_default();
     let full = error.to_string();
     let message = full.replacen(&format!(" at line {line} column {column}"), "", 1);
     let (message, hint) = if let Some(start) = message.find("the key `") {
         (&message[start..], "remove one, or rename it")
     } else if message.contains("repetition limit") || message.contains("aliases expand") {
-        ("the aliases expand to too much", "an alias inside an anchor multiplies each time that anchor is used; nest fewer")
+        (
+            "the aliases expand to too much",
+            "an alias inside an anchor multiplies each time that anchor is used; nest fewer",
+        )
     } else if message.contains("recursion limit") {
-        ("values are nested more than 128 deep", "look for an alias inside its own anchor, or brackets left open")
+        (
+            "values are nested more than 128 deep",
+            "look for an alias inside its own anchor, or brackets left open",
+        )
     } else if written.chars().take_while(|c| c.is_whitespace()).any(|c| c == '\t') {
         (message.as_str(), "YAML is indented with spaces, not tabs")
-    } else if written.contains("${") && written.split("${").next().is_some_and(|before| before.contains(['{', '['])) {
+    } else if written.contains("${")
+        && written.split("${").next().is_some_and(|before| before.contains(['{', '[']))
+    {
         (message.as_str(), "inside { } or [ ], put a parameter in quotes: \"${name}\"")
     } else if written.contains("{{") {
         (message.as_str(), "put a template in quotes: \"{{ column }}\"")
     } else {
-        (message.as_str(), "check the indentation and brackets here, and put text that holds `: ` or starts with a symbol in quotes")
+        (
+            message.as_str(),
+            "check the indentation and brackets here, and put text that holds `: ` or starts with a symbol in quotes",
+        )
     };
-    Mistake { spot: Spot::Position(line, column), message: message.to_owned(), hint: Some(hint.to_owned()) }
+    Mistake {
+        spot: Spot::Position(line, column),
+        message: message.to_owned(),
+        hint: Some(hint.to_owned()),
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -50,7 +68,11 @@ struct Node<'a> {
 impl Node<'_> {
     fn count<E: de::Error>(self, values: usize) -> Result<(), E> {
         self.values.set(self.values.get() + values);
-        if self.values.get() > MOST_VALUES { Err(E::custom("aliases expand too far")) } else { Ok(()) }
+        if self.values.get() > MOST_VALUES {
+            Err(E::custom("aliases expand too far"))
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -92,7 +114,9 @@ impl<'de> Visitor<'de> for Node<'_> {
 
     fn visit_f64<E: de::Error>(self, number: f64) -> Result<Value, E> {
         // Adding zero turns -0 into 0, which would otherwise be another key.
-        Number::from_f64(number + 0.0).map(Value::Number).ok_or_else(|| E::custom("a number must be finite"))
+        Number::from_f64(number + 0.0)
+            .map(Value::Number)
+            .ok_or_else(|| E::custom("a number must be finite"))
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Value, E> {
@@ -116,7 +140,9 @@ impl<'de> Visitor<'de> for Node<'_> {
         };
         for other in merged {
             let Value::Object(other) = other else {
-                return Err(de::Error::custom("`<<` merges a map or a list of maps, as in `<<: *defaults`"));
+                return Err(de::Error::custom(
+                    "`<<` merges a map or a list of maps, as in `<<: *defaults`",
+                ));
             };
             for (key, value) in other {
                 map.entry(key).or_insert(value);
@@ -145,6 +171,10 @@ impl Visitor<'_> for NewKey<'_> {
     }
 
     fn visit_str<E: de::Error>(self, key: &str) -> Result<String, E> {
-        if self.0.contains_key(key) { Err(E::custom(format!("the key `{key}` is given twice"))) } else { Ok(key.to_owned()) }
+        if self.0.contains_key(key) {
+            Err(E::custom(format!("the key `{key}` is given twice")))
+        } else {
+            Ok(key.to_owned())
+        }
     }
 }

@@ -15,9 +15,14 @@ const PATIENCE: Duration = Duration::from_secs(120);
 
 static CLIENT: LazyLock<reqwest::Result<Client>> = LazyLock::new(|| {
     // This fails only if a provider is installed already.
+    #[allow(deprecated, reason = "the other provider needs CMake and minutes to build")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let agent = concat!("tunegraph/", env!("CARGO_PKG_VERSION"));
-    Client::builder().user_agent(agent).connect_timeout(Duration::from_secs(20)).timeout(PATIENCE).build()
+    Client::builder()
+        .user_agent(agent)
+        .connect_timeout(Duration::from_secs(20))
+        .timeout(PATIENCE)
+        .build()
 });
 
 /// Hears of the bytes received so far, and of the total if the server gave one.
@@ -37,22 +42,36 @@ impl std::error::Error for Refusal {}
 
 /// Gets `url` and hands the reply to `read`, trying again if either fails in a way that may pass.
 /// reqwest drops the token when it is redirected to another host.
-pub fn get<T>(url: &str, token: Option<&str>, mut read: impl FnMut(Response) -> Result<T>) -> Result<T> {
+pub fn get<T>(
+    url: &str,
+    token: Option<&str>,
+    mut read: impl FnMut(Response) -> Result<T>,
+) -> Result<T> {
     let client = CLIENT.as_ref().map_err(|error| anyhow!("HTTPS could not be set up: {error}"))?;
     let mut attempt = 1;
     loop {
-        let request = token.into_iter().fold(client.get(url), |request, token| request.bearer_auth(token));
-        let result = request.send().map_err(|error| error.without_url().into()).and_then(|reply| match reply.status() {
-            status if status.is_success() => read(reply),
-            status => Err(Refusal(status).into()),
-        });
+        let request =
+            token.into_iter().fold(client.get(url), |request, token| request.bearer_auth(token));
+        let result =
+            request.send().map_err(|error| error.without_url().into()).and_then(
+                |reply| match reply.status() {
+                    status if status.is_success() => read(reply),
+                    status => Err(Refusal(status).into()),
+                },
+            );
         let is_final = |error: &anyhow::Error| match error.downcast_ref() {
-            Some(Refusal(status)) => !(status.is_server_error() || matches!(status.as_u16(), 408 | 429)),
+            Some(Refusal(status)) => {
+                !(status.is_server_error() || matches!(status.as_u16(), 408 | 429))
+            }
             None => error.downcast_ref().is_some_and(reqwest::Error::is_builder),
         };
         match result {
-            Err(error) if attempt < ATTEMPTS && !is_final(&error) => std::thread::sleep(Duration::from_millis(125 << attempt)),
-            result => return result.with_context(|| format!("could not get {}", without_secrets(url))),
+            Err(error) if attempt < ATTEMPTS && !is_final(&error) => {
+                std::thread::sleep(Duration::from_millis(125 << attempt))
+            }
+            result => {
+                return result.with_context(|| format!("could not get {}", without_secrets(url)));
+            }
         }
         attempt += 1;
     }
@@ -63,7 +82,8 @@ pub fn download(url: &str, token: Option<&str>, path: &Path, watcher: Watcher) -
     let folder = path.parent().context("a download needs a folder")?;
     fs_err::create_dir_all(folder)?;
     let shared = std::os::unix::fs::PermissionsExt::from_mode(0o666);
-    let mut file = tempfile::Builder::new().suffix(".incomplete").permissions(shared).tempfile_in(folder)?;
+    let mut file =
+        tempfile::Builder::new().suffix(".incomplete").permissions(shared).tempfile_in(folder)?;
     get(url, token, |mut reply| {
         file.as_file().set_len(0)?;
         file.rewind()?;

@@ -47,7 +47,8 @@ struct Lfs {
 }
 
 pub fn is_offline() -> bool {
-    variable("HF_HUB_OFFLINE").is_some_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()))
+    variable("HF_HUB_OFFLINE")
+        .is_some_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()))
 }
 
 impl Repo {
@@ -61,9 +62,13 @@ impl Repo {
 
     /// Asks the hub what `revision` is now.
     pub fn resolve(&self, revision: &str) -> Result<Snapshot> {
-        let api = |tail: [&str; 2]| url(["api", self.kind()].into_iter().chain(self.id.split('/')).chain(tail));
+        let api = |tail: [&str; 2]| {
+            url(["api", self.kind()].into_iter().chain(self.id.split('/')).chain(tail))
+        };
         let token = token();
-        let asked = http::get(&api(["revision", revision])?, token.as_deref(), |reply| Ok(serde_json::from_reader(reply)?));
+        let asked = http::get(&api(["revision", revision])?, token.as_deref(), |reply| {
+            Ok(serde_json::from_reader(reply)?)
+        });
         let Revision { sha: commit } = asked.map_err(|error| match error.downcast_ref() {
             Some(Refusal(status)) if status.is_client_error() => error.context(format!(
                 "the hub has no `{}` at revision `{revision}` that you may read; check the name, or set HF_TOKEN if it is private or gated",
@@ -78,12 +83,16 @@ impl Repo {
             let entries: Vec<Entry> = http::get(&address, token.as_deref(), |reply| {
                 let link = reply.headers().get("link").and_then(|link| link.to_str().ok());
                 // Only the query is taken, so that the token stays with the hub.
-                let query = link.and_then(|link| Some(link.split_once('?')?.1.split_once(">; rel=\"next\"")?.0));
+                let query = link.and_then(|link| {
+                    Some(link.split_once('?')?.1.split_once(">; rel=\"next\"")?.0)
+                });
                 page = query.map(|query| format!("{}?{query}", http::without_secrets(&address)));
                 Ok(serde_json::from_reader(std::io::BufReader::new(reply))?)
             })?;
             let entries = entries.into_iter().filter(|entry| entry.r#type == "file");
-            files.extend(entries.map(|entry| (entry.path, entry.lfs.map_or(entry.oid, |lfs| lfs.oid))));
+            files.extend(
+                entries.map(|entry| (entry.path, entry.lfs.map_or(entry.oid, |lfs| lfs.oid))),
+            );
         }
         if revision != commit && !self.folder()?.join("refs").join(inside(revision)?).exists() {
             let reference = self.folder()?.join("refs").join(revision);
@@ -99,10 +108,14 @@ impl Repo {
         let named = std::fs::read_to_string(folder.join("refs").join(inside(revision).ok()?));
         let commit = named.map_or(revision.to_owned(), |commit| commit.trim().to_owned());
         let root = folder.join("snapshots").join(inside(&commit).ok()?);
-        let paths = glob::glob(&format!("{}/**/*", glob::Pattern::escape(root.to_str()?))).ok()?.flatten();
+        let paths =
+            glob::glob(&format!("{}/**/*", glob::Pattern::escape(root.to_str()?))).ok()?.flatten();
         let entry = |path: PathBuf| {
             let blob = std::fs::canonicalize(&path).ok().filter(|blob| blob.is_file())?;
-            Some((path.strip_prefix(&root).ok()?.to_str()?.to_owned(), blob.file_name()?.to_str()?.to_owned()))
+            Some((
+                path.strip_prefix(&root).ok()?.to_str()?.to_owned(),
+                blob.file_name()?.to_str()?.to_owned(),
+            ))
         };
         let files: BTreeMap<_, _> = paths.filter_map(entry).collect();
         (!files.is_empty()).then(|| Snapshot { repo: self.clone(), commit, files })
@@ -113,7 +126,8 @@ impl Repo {
     }
 
     fn folder(&self) -> Result<PathBuf> {
-        let cache = variable("HF_HUB_CACHE").map(PathBuf::from).or_else(|| Some(home()?.join("hub")));
+        let cache =
+            variable("HF_HUB_CACHE").map(PathBuf::from).or_else(|| Some(home()?.join("hub")));
         let name = format!("{}--{}", self.kind(), self.id.replace('/', "--"));
         Ok(std::path::absolute(cache.context("there is no home folder; set HF_HOME")?)?.join(name))
     }
@@ -127,16 +141,30 @@ impl Snapshot {
 
     /// Downloads `file`, in place of any copy that the shared cache has.
     pub fn download(&self, file: &str, watcher: Watcher) -> Result<()> {
-        let blob = inside(self.files.get(file).with_context(|| format!("`{}` has no file {file}", self.repo.id))?)?;
+        let blob = inside(
+            self.files
+                .get(file)
+                .with_context(|| format!("`{}` has no file {file}", self.repo.id))?,
+        )?;
         let prefix = self.repo.is_dataset.then_some("datasets");
-        let parts = prefix.into_iter().chain(self.repo.id.split('/')).chain(["resolve", &self.commit]).chain(file.split('/'));
-        http::download(&url(parts)?, token().as_deref(), &self.repo.folder()?.join("blobs").join(blob), watcher)?;
+        let parts = prefix
+            .into_iter()
+            .chain(self.repo.id.split('/'))
+            .chain(["resolve", &self.commit])
+            .chain(file.split('/'));
+        http::download(
+            &url(parts)?,
+            token().as_deref(),
+            &self.repo.folder()?.join("blobs").join(blob),
+            watcher,
+        )?;
 
         let link = self.path(file)?;
         let folder = link.parent().unwrap_or(&link);
         fs_err::create_dir_all(folder)?;
         let target = Path::new(&"../".repeat(1 + file.split('/').count())).join("blobs").join(blob);
-        let made = tempfile::Builder::new().make_in(folder, |path| std::os::unix::fs::symlink(&target, path))?;
+        let made = tempfile::Builder::new()
+            .make_in(folder, |path| std::os::unix::fs::symlink(&target, path))?;
         Ok(made.persist(&link).map_err(|error| error.error)?)
     }
 }
@@ -160,7 +188,11 @@ fn variable(name: &str) -> Option<String> {
 }
 
 fn home() -> Option<PathBuf> {
-    let caches = || variable("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache")));
+    let caches = || {
+        variable("XDG_CACHE_HOME")
+            .map(PathBuf::from)
+            .or_else(|| Some(env::home_dir()?.join(".cache")))
+    };
     variable("HF_HOME").map(PathBuf::from).or_else(|| Some(caches()?.join("huggingface")))
 }
 

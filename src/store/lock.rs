@@ -30,7 +30,10 @@ impl Store {
     /// Calls `waiting` first if someone else holds the key.
     pub fn claim(&self, key: Hash, waiting: impl FnOnce()) -> Result<Claim> {
         let lock = self.lock_file(key).with_context(|| {
-            format!("the cache at {} cannot be written; choose another with --cache-dir", self.root.display())
+            format!(
+                "the cache at {} cannot be written; choose another with --cache-dir",
+                self.root.display()
+            )
         })?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => {

@@ -37,7 +37,9 @@ impl Store {
     /// `path` as seen from the folder that holds the cache if it is inside that, and otherwise in full.
     pub fn path_from_here(&self, path: &Path) -> PathBuf {
         let full = std::fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
-        let here = std::path::absolute(&self.root).ok().and_then(|root| std::fs::canonicalize(root.parent()?).ok());
+        let here = std::path::absolute(&self.root)
+            .ok()
+            .and_then(|root| std::fs::canonicalize(root.parent()?).ok());
         here.and_then(|here| Some(full.strip_prefix(here).ok()?.to_owned())).unwrap_or(full)
     }
 
@@ -111,7 +113,8 @@ impl Store {
     fn write_json(&self, path: &Path, value: &impl Serialize, durable: bool) -> Result<()> {
         self.create_ignored(FORMAT)?;
         let shared = PermissionsExt::from_mode(0o666);
-        let mut file = tempfile::Builder::new().permissions(shared).tempfile_in(self.create_parent(path)?)?;
+        let mut file =
+            tempfile::Builder::new().permissions(shared).tempfile_in(self.create_parent(path)?)?;
         file.write_all(&serde_json::to_vec_pretty(value)?)?;
         if durable {
             file.as_file().sync_all()?;

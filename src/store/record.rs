@@ -49,7 +49,8 @@ pub struct StoredFile {
 impl Artifact {
     /// The hash of its contents, wherever they are kept.
     pub fn hash(&self) -> Hash {
-        let files = self.files.iter().flat_map(|(name, file)| [name.clone(), file.hash.to_string()]);
+        let files =
+            self.files.iter().flat_map(|(name, file)| [name.clone(), file.hash.to_string()]);
         Hash::of_parts([self.kind.clone()].into_iter().chain(files))
     }
 }

@@ -28,7 +28,8 @@ impl Stamp {
     pub fn of(path: &Path) -> Result<Self> {
         let file = fs_err::metadata(path)?;
         ensure!(file.is_file(), "{} is not a file", path.display());
-        let (modified, changed) = ((file.mtime(), file.mtime_nsec()), (file.ctime(), file.ctime_nsec()));
+        let (modified, changed) =
+            ((file.mtime(), file.mtime_nsec()), (file.ctime(), file.ctime_nsec()));
         Ok(Self { size: file.len(), modified, changed, inode: file.ino() })
     }
 
@@ -56,7 +57,11 @@ impl Store {
         }
         let settled = stamp.settle();
         let hash = Hash::of_file(path)?;
-        ensure!(Stamp::of(path)? == stamp, "{} is being written; run again when it is whole", path.display());
+        ensure!(
+            Stamp::of(path)? == stamp,
+            "{} is being written; run again when it is whole",
+            path.display()
+        );
         if settled {
             self.vouch(path, stamp, hash)?;
         }

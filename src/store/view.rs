@@ -13,12 +13,23 @@ impl Store {
     }
 
     /// Makes the views of `record`, and points the stage's name at them. `outside` finds external files.
-    pub fn name(&self, pipeline: &str, stage: &str, record: &Record, outside: impl Fn(Hash) -> Option<PathBuf>) -> Result<()> {
+    pub fn name(
+        &self,
+        pipeline: &str,
+        stage: &str,
+        record: &Record,
+        outside: impl Fn(Hash) -> Option<PathBuf>,
+    ) -> Result<()> {
         for (output, artifact) in &record.outputs {
             let view = self.view(record, plain(output)?);
             for (name, &StoredFile { hash, external }) in &artifact.files {
-                let link = if artifact.files.len() == 1 { view.clone() } else { view.join(plain(name)?) };
-                let target = if external { outside(hash) } else { Some(self.relative(&link, &self.blob(hash))?) };
+                let link =
+                    if artifact.files.len() == 1 { view.clone() } else { view.join(plain(name)?) };
+                let target = if external {
+                    outside(hash)
+                } else {
+                    Some(self.relative(&link, &self.blob(hash))?)
+                };
                 target.map_or(Ok(()), |target| self.link(&link, &target))?;
             }
         }
@@ -37,20 +48,29 @@ impl Store {
         if std::fs::read_link(link).is_ok_and(|current| current == target) {
             return Ok(());
         }
-        ensure!(link.is_symlink() || !link.exists(), "{} is not tunegraph's link, so it is left as it is", link.display());
-        let made = tempfile::Builder::new().make_in(self.create_parent(link)?, |path| std::os::unix::fs::symlink(target, path))?;
+        ensure!(
+            link.is_symlink() || !link.exists(),
+            "{} is not tunegraph's link, so it is left as it is",
+            link.display()
+        );
+        let made = tempfile::Builder::new()
+            .make_in(self.create_parent(link)?, |path| std::os::unix::fs::symlink(target, path))?;
         Ok(made.persist(link).map_err(|error| error.error)?)
     }
 }
 
 /// By content, not by key: a rerun that gives other bytes gets other views.
 fn view_name(record: &Record) -> String {
-    let parts = record.outputs.iter().flat_map(|(name, artifact)| [name.clone(), artifact.hash().to_string()]);
+    let parts = record
+        .outputs
+        .iter()
+        .flat_map(|(name, artifact)| [name.clone(), artifact.hash().to_string()]);
     Hash::of_parts(parts).to_string()[..32].to_owned()
 }
 
 fn entry(record: &Record, output: &str) -> PathBuf {
-    let files = record.outputs.get(output).map(|artifact| &artifact.files).filter(|files| files.len() == 1);
+    let files =
+        record.outputs.get(output).map(|artifact| &artifact.files).filter(|files| files.len() == 1);
     let extension = files.and_then(|files| Path::new(files.keys().next()?).extension());
     Path::new(output).with_extension(extension.unwrap_or_default())
 }

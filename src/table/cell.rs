@@ -15,7 +15,8 @@ pub fn optional<'a>(row: &'a Row, column: &str) -> Option<&'a Value> {
 
 /// A column's value, which may be null.
 pub fn any<'a>(row: &'a Row, column: &str) -> Result<&'a Value> {
-    row.get(column).with_context(|| format!("there is no column `{column}`; {}", suggest(column, row.keys())))
+    row.get(column)
+        .with_context(|| format!("there is no column `{column}`; {}", suggest(column, row.keys())))
 }
 
 /// A number or a boolean is read as the text that spells it.
@@ -39,7 +40,8 @@ pub fn integer(row: &Row, column: &str) -> Result<i64> {
 
 pub fn integers(row: &Row, column: &str) -> Result<Vec<i64>> {
     let value = any(row, column)?;
-    as_integers(value).map_or_else(|| wrong(column, value, "a list of whole numbers, such as [3, 5, 7]"), Ok)
+    as_integers(value)
+        .map_or_else(|| wrong(column, value, "a list of whole numbers, such as [3, 5, 7]"), Ok)
 }
 
 pub fn list<'a>(row: &'a Row, column: &str) -> Result<&'a [Value]> {
@@ -51,7 +53,11 @@ pub fn list<'a>(row: &'a Row, column: &str) -> Result<&'a [Value]> {
 
 /// The values of `columns`, joined by `/`.
 pub fn label(row: &Row, columns: &[String]) -> Result<String> {
-    Ok(columns.iter().map(|column| any(row, column).map(display)).collect::<Result<Vec<_>>>()?.join("/"))
+    Ok(columns
+        .iter()
+        .map(|column| any(row, column).map(display))
+        .collect::<Result<Vec<_>>>()?
+        .join("/"))
 }
 
 /// `row` with the columns of `added`, each of which replaces its namesake.

@@ -7,7 +7,8 @@ use super::{Row, Table, cell};
 use crate::text::quoted;
 
 /// The columns that say which problem a row is about, in order of preference.
-const USUAL: [&[&str]; 5] = [&["nums", "target"], &["question"], &["prompt"], &["messages"], &["text"]];
+const USUAL: [&[&str]; 5] =
+    [&["nums", "target"], &["question"], &["prompt"], &["messages"], &["text"]];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Identity(pub [u8; 16]);
@@ -30,8 +31,10 @@ pub fn columns(chosen: &[String], tables: &[&Table]) -> Result<Vec<String>> {
     if !chosen.is_empty() {
         return Ok(chosen.to_vec());
     }
-    let firsts = tables.iter().filter_map(|table| table.first().transpose()).collect::<Result<Vec<_>>>()?;
-    let shared = |names: &&[&str]| firsts.iter().all(|row| names.iter().all(|name| row.contains_key(*name)));
+    let firsts =
+        tables.iter().filter_map(|table| table.first().transpose()).collect::<Result<Vec<_>>>()?;
+    let shared =
+        |names: &&[&str]| firsts.iter().all(|row| names.iter().all(|name| row.contains_key(*name)));
     let found = USUAL.into_iter().find(shared).with_context(|| {
         let names = quoted(tables.iter().map(|table| &table.name));
         format!("no usual column (`nums` and `target`, `question`, `prompt`, `messages`, `text`) tells the rows of {names} apart; name one in `on`")

@@ -37,8 +37,14 @@ impl Table {
     }
 
     /// Passes each row through `read`, and says which row it was if that fails.
-    pub fn map<T>(&self, mut read: impl FnMut(Row) -> Result<T>) -> Result<impl Iterator<Item = Result<T>>> {
-        Ok(self.rows()?.enumerate().map(move |(index, row)| read(row?).with_context(|| self.place(index))))
+    pub fn map<T>(
+        &self,
+        mut read: impl FnMut(Row) -> Result<T>,
+    ) -> Result<impl Iterator<Item = Result<T>>> {
+        Ok(self
+            .rows()?
+            .enumerate()
+            .map(move |(index, row)| read(row?).with_context(|| self.place(index))))
     }
 
     pub fn collect<T>(&self, read: impl FnMut(Row) -> Result<T>) -> Result<Vec<T>> {

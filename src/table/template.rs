@@ -16,7 +16,9 @@ const FUEL: u64 = 1_000_000;
 
 static JINJA: LazyLock<Environment<'static>> = LazyLock::new(|| {
     let mut environment = Environment::new();
-    environment.set_syntax(SyntaxConfig::builder().keep_trailing_newline(true).build().unwrap_or_default());
+    environment.set_syntax(
+        SyntaxConfig::builder().keep_trailing_newline(true).build().unwrap_or_default(),
+    );
     environment.set_undefined_behavior(UndefinedBehavior::Strict);
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.set_fuel(Some(FUEL));
@@ -39,7 +41,9 @@ impl<'a> Template<'a> {
 
     /// An expression, with or without braces around it.
     pub fn expression(source: &'a str) -> Result<Self> {
-        Ok(Self::Expression(jinja().compile_expression(lone(source.trim()).unwrap_or(source)).map_err(plain)?))
+        Ok(Self::Expression(
+            jinja().compile_expression(lone(source.trim()).unwrap_or(source)).map_err(plain)?,
+        ))
     }
 
     pub fn value(&self, row: &Row) -> Result<Value> {
@@ -64,7 +68,9 @@ impl<'a> Template<'a> {
             Self::Text(template) => template.undeclared_variables(false),
             Self::Expression(expression) => expression.undeclared_variables(false),
         };
-        let is_known = |name: &String| row.contains_key(name) || JINJA.globals().any(|(global, _)| global == name);
+        let is_known = |name: &String| {
+            row.contains_key(name) || JINJA.globals().any(|(global, _)| global == name)
+        };
         match read.iter().filter(|name| !is_known(name)).min() {
             Some(name) => bail!("there is no column `{name}`; {}", suggest(name, row.keys())),
             None => Err(plain(error)),
@@ -84,7 +90,9 @@ fn lone(source: &str) -> Option<&str> {
 /// The error without minijinja's name for the template, which means nothing to a user.
 fn plain(error: minijinja::Error) -> anyhow::Error {
     match (error.kind(), error.detail()) {
-        (ErrorKind::OutOfFuel, _) => anyhow!("the template takes more than {FUEL} steps for one row"),
+        (ErrorKind::OutOfFuel, _) => {
+            anyhow!("the template takes more than {FUEL} steps for one row")
+        }
         (kind, Some(detail)) => anyhow!("{kind}: {detail}"),
         (kind, None) => anyhow!("{kind}"),
     }

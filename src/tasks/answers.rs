@@ -2,7 +2,10 @@
 
 fn words(text: &str) -> Vec<String> {
     let bare = text.to_lowercase().replace(|c: char| c.is_ascii_punctuation(), "");
-    bare.split_whitespace().filter(|word| !["a", "an", "the"].contains(word)).map(str::to_owned).collect()
+    bare.split_whitespace()
+        .filter(|word| !["a", "an", "the"].contains(word))
+        .map(str::to_owned)
+        .collect()
 }
 
 pub fn exact(answer: &str, gold: &str) -> f64 {
@@ -16,7 +19,9 @@ pub fn f1(answer: &str, gold: &str) -> f64 {
         return 0.0;
     }
     let lengths = answer.len() + gold.len();
-    let shared = answer.iter().filter_map(|word| Some(gold.swap_remove(gold.iter().position(|other| other == word)?)));
+    let shared = answer
+        .iter()
+        .filter_map(|word| Some(gold.swap_remove(gold.iter().position(|other| other == word)?)));
     2.0 * shared.count() as f64 / lengths.max(1) as f64
 }
 

@@ -13,12 +13,14 @@ pub struct Estimate {
 impl Estimate {
     /// As `NAME`, `NAME_low` and `NAME_high`.
     pub fn named(self, name: &str) -> [(String, f64); 3] {
-        [("", self.mean), ("_low", self.low), ("_high", self.high)].map(|(suffix, value)| (format!("{name}{suffix}"), value))
+        [("", self.mean), ("_low", self.low), ("_high", self.high)]
+            .map(|(suffix, value)| (format!("{name}{suffix}"), value))
     }
 }
 
 pub fn mean(values: impl IntoIterator<Item = f64>) -> f64 {
-    let (sum, count) = values.into_iter().fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
+    let (sum, count) =
+        values.into_iter().fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
     sum / count
 }
 
@@ -36,12 +38,17 @@ pub fn estimate(values: &[f64]) -> Estimate {
     let (mean, count) = (mean(values.iter().copied()), values.len() as f64);
     let centre = (mean * count + Z * Z / 2.0) / (count + Z * Z);
     let margin = Z * (mean * (1.0 - mean) * count + Z * Z / 4.0).sqrt() / (count + Z * Z);
-    Estimate { mean, low: (centre - margin).clamp(0.0, 1.0), high: (centre + margin).clamp(0.0, 1.0) }
+    Estimate {
+        mean,
+        low: (centre - margin).clamp(0.0, 1.0),
+        high: (centre + margin).clamp(0.0, 1.0),
+    }
 }
 
 pub fn student(values: &[f64]) -> Estimate {
     let mean = mean(values.iter().copied());
-    let margin = t_quantile(values.len().saturating_sub(1)) * (variance(values) / values.len() as f64).sqrt();
+    let margin = t_quantile(values.len().saturating_sub(1))
+        * (variance(values) / values.len() as f64).sqrt();
     Estimate { mean, low: mean - margin, high: mean + margin }
 }
 
@@ -60,12 +67,15 @@ pub struct Fit {
 
 pub fn fit(predicted: &[f64], actual: &[f64]) -> Fit {
     let pairs = || predicted.iter().zip(actual);
-    let [predicted_mean, actual_mean] = [predicted, actual].map(|values| mean(values.iter().copied()));
-    let spread = |values: &[f64], centre: f64| mean(values.iter().map(|value| (value - centre).powi(2)));
+    let [predicted_mean, actual_mean] =
+        [predicted, actual].map(|values| mean(values.iter().copied()));
+    let spread =
+        |values: &[f64], centre: f64| mean(values.iter().map(|value| (value - centre).powi(2)));
     let covariance = mean(pairs().map(|(p, a)| (p - predicted_mean) * (a - actual_mean)));
     let error = mean(pairs().map(|(p, a)| (p - a).powi(2)));
     Fit {
-        pearson: covariance / (spread(predicted, predicted_mean) * spread(actual, actual_mean)).sqrt(),
+        pearson: covariance
+            / (spread(predicted, predicted_mean) * spread(actual, actual_mean)).sqrt(),
         rmse: error.sqrt(),
         r2: 1.0 - error / spread(actual, actual_mean),
     }

@@ -37,13 +37,22 @@ impl AdamW {
     }
 
     /// Updates `groups`, which are the same at every step. Returns the gradient's norm before clipping.
-    pub fn step<'a>(&mut self, groups: impl IntoIterator<Item = Group<'a>>, mut gradients: Tensors) -> Result<f64> {
-        let named = groups.into_iter().flat_map(|Group { weights, lr }| weights.iter_mut().map(move |(name, weight)| (name, (weight, lr))));
+    pub fn step<'a>(
+        &mut self,
+        groups: impl IntoIterator<Item = Group<'a>>,
+        mut gradients: Tensors,
+    ) -> Result<f64> {
+        let named = groups.into_iter().flat_map(|Group { weights, lr }| {
+            weights.iter_mut().map(move |(name, weight)| (name, (weight, lr)))
+        });
         let (names, weights): (Vec<_>, Vec<_>) = named.unzip();
         if self.steps == 0 {
-            self.moments = weights.iter().map(|(weight, _)| vec![[0.0; 2]; weight.elem_count()]).collect();
+            self.moments =
+                weights.iter().map(|(weight, _)| vec![[0.0; 2]; weight.elem_count()]).collect();
         }
-        let take = |name: &String| values(&gradients.remove(name).with_context(|| format!("`{name}` got no gradient"))?);
+        let take = |name: &String| {
+            values(&gradients.remove(name).with_context(|| format!("`{name}` got no gradient"))?)
+        };
         let gradients = names.into_iter().map(take).collect::<Result<Vec<_>>>()?;
         let square = |gradient: &Vec<f32>| gradient.iter().map(|&g| f64::from(g).powi(2)).sum();
         // Collected first, so that the order of the sum does not depend on the threads.
@@ -53,25 +62,30 @@ impl AdamW {
 
         let Settings { betas, weight_decay, max_grad_norm } = self.settings;
         self.steps += 1;
-        let clip = if max_grad_norm > 0.0 { (max_grad_norm / (norm + 1e-6)).min(1.0) as f32 } else { 1.0 };
+        let clip =
+            if max_grad_norm > 0.0 { (max_grad_norm / (norm + 1e-6)).min(1.0) as f32 } else { 1.0 };
         let [mean_bias, square_bias] = betas.map(|beta| 1.0 - beta.powi(self.steps));
         let root_bias = square_bias.sqrt() as f32;
         let [mean_rate, square_rate] = betas.map(|beta| (1.0 - beta) as f32);
 
-        (weights, gradients, &mut self.moments).into_par_iter().try_for_each(|((weight, lr), gradient, moments)| {
-            let rate = (lr / mean_bias) as f32;
-            // Gains and biases do not decay, as in transformers' trainer.
-            let kept = if weight.rank() > 1 { (1.0 - lr * weight_decay) as f32 } else { 1.0 };
-            let mut updated = values(weight)?;
-            for ((value, gradient), [mean, square]) in updated.iter_mut().zip(gradient).zip(moments) {
-                let gradient = gradient * clip;
-                *mean += mean_rate * (gradient - *mean);
-                *square += square_rate * (gradient * gradient - *square);
-                *value = *value * kept - rate * *mean / (square.sqrt() / root_bias + EPSILON);
-            }
-            *weight = Tensor::from_vec(updated, weight.shape(), weight.device())?;
-            anyhow::Ok(())
-        })?;
+        (weights, gradients, &mut self.moments).into_par_iter().try_for_each(
+            |((weight, lr), gradient, moments)| {
+                let rate = (lr / mean_bias) as f32;
+                // Gains and biases do not decay, as in transformers' trainer.
+                let kept = if weight.rank() > 1 { (1.0 - lr * weight_decay) as f32 } else { 1.0 };
+                let mut updated = values(weight)?;
+                for ((value, gradient), [mean, square]) in
+                    updated.iter_mut().zip(gradient).zip(moments)
+                {
+                    let gradient = gradient * clip;
+                    *mean += mean_rate * (gradient - *mean);
+                    *square += square_rate * (gradient * gradient - *square);
+                    *value = *value * kept - rate * *mean / (square.sqrt() / root_bias + EPSILON);
+                }
+                *weight = Tensor::from_vec(updated, weight.shape(), weight.device())?;
+                anyhow::Ok(())
+            },
+        )?;
         Ok(norm)
     }
 }

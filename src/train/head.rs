@@ -25,13 +25,23 @@ impl Head {
     /// The last layer starts at zero, and so does every prediction.
     pub fn new(inputs: usize, hidden: &[usize], seed: Seed) -> Result<Self> {
         let zeros = |size: usize| Tensor::zeros(size, DType::F32, &Device::Cpu);
-        let mut weights = Tensors::from([(GAIN.to_owned(), zeros(inputs)?.ones_like()?), (SHIFT.to_owned(), zeros(inputs)?)]);
+        let mut weights = Tensors::from([
+            (GAIN.to_owned(), zeros(inputs)?.ones_like()?),
+            (SHIFT.to_owned(), zeros(inputs)?),
+        ]);
         let widths = [&[inputs], hidden, &[1]].concat();
         for (layer, &[inputs, outputs]) in widths.array_windows().enumerate() {
             let bound = if layer < hidden.len() { (inputs as f32).sqrt().recip() } else { 0.0 };
             let mut rng = seed.at(layer).rng();
-            let weight = Tensor::from_iter((0..inputs * outputs).map(|_| bound * rng.random_range(-1.0..1.0f32)), &Device::Cpu)?;
-            weights.extend(layer_names(layer).into_iter().zip([weight.reshape((outputs, inputs))?, zeros(outputs)?]));
+            let weight = Tensor::from_iter(
+                (0..inputs * outputs).map(|_| bound * rng.random_range(-1.0..1.0f32)),
+                &Device::Cpu,
+            )?;
+            weights.extend(
+                layer_names(layer)
+                    .into_iter()
+                    .zip([weight.reshape((outputs, inputs))?, zeros(outputs)?]),
+            );
         }
         Ok(Self { weights })
     }
@@ -42,24 +52,43 @@ impl Head {
     }
 
     /// The predictions, and the gradient of a loss whose derivative by prediction `n` is `slope(n, it)`.
-    pub fn gradients(&self, states: &[f32], dropout: Option<Dropout>, slope: impl Fn(usize, f32) -> f32) -> Result<(Vec<f32>, Tensors)> {
-        let tracked = self.weights.iter().map(|(name, weight)| Ok((name.clone(), Var::from_tensor(weight)?.into_inner())));
+    pub fn gradients(
+        &self,
+        states: &[f32],
+        dropout: Option<Dropout>,
+        slope: impl Fn(usize, f32) -> f32,
+    ) -> Result<(Vec<f32>, Tensors)> {
+        let tracked = self
+            .weights
+            .iter()
+            .map(|(name, weight)| Ok((name.clone(), Var::from_tensor(weight)?.into_inner())));
         let tracked: Tensors = tracked.collect::<Result<_>>()?;
         let output = forward(&tracked, states, dropout)?;
         let predictions: Vec<f32> = output.to_vec1()?;
-        let slopes = Tensor::from_iter(predictions.iter().enumerate().map(|(index, &value)| slope(index, value)), &Device::Cpu)?;
+        let slopes = Tensor::from_iter(
+            predictions.iter().enumerate().map(|(index, &value)| slope(index, value)),
+            &Device::Cpu,
+        )?;
         let mut found = (output * slopes)?.sum_all()?.backward()?;
-        let gradients = tracked.into_iter().filter_map(|(name, weight)| Some((name, found.remove(&weight)?.detach())));
+        let gradients = tracked
+            .into_iter()
+            .filter_map(|(name, weight)| Some((name, found.remove(&weight)?.detach())));
         Ok((predictions, gradients.collect()))
     }
 }
 
 fn forward(weights: &Tensors, states: &[f32], dropout: Option<Dropout>) -> Result<Tensor> {
-    let weight = |name: &str| weights.get(name).with_context(|| format!("the head has no `{name}`"));
+    let weight =
+        |name: &str| weights.get(name).with_context(|| format!("the head has no `{name}`"));
     let width = weight(GAIN)?.dim(0)?;
     let mut x = Tensor::from_slice(states, (states.len() / width, width), &Device::Cpu)?;
     // The fused norm passes no gradient, so the gain and the shift are applied apart from it.
-    x = candle_nn::ops::layer_norm(&x, &weight(GAIN)?.ones_like()?, &weight(GAIN)?.zeros_like()?, 1e-5)?;
+    x = candle_nn::ops::layer_norm(
+        &x,
+        &weight(GAIN)?.ones_like()?,
+        &weight(GAIN)?.zeros_like()?,
+        1e-5,
+    )?;
     x = x.broadcast_mul(weight(GAIN)?)?.broadcast_add(weight(SHIFT)?)?;
     for layer in 0..(weights.len() / 2).saturating_sub(1) {
         if layer > 0 {
@@ -67,7 +96,8 @@ fn forward(weights: &Tensors, states: &[f32], dropout: Option<Dropout>) -> Resul
         }
         if let Some(Dropout { rate, seed }) = dropout {
             let mut rng = seed.at(layer).rng();
-            let factors = (0..x.elem_count()).map(|_| f32::from(rng.random::<f32>() >= rate) / (1.0 - rate));
+            let factors =
+                (0..x.elem_count()).map(|_| f32::from(rng.random::<f32>() >= rate) / (1.0 - rate));
             x = (&x * Tensor::from_iter(factors, &Device::Cpu)?.reshape(x.shape())?)?;
         }
         let [matrix, bias] = layer_names(layer);

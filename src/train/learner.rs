@@ -5,10 +5,10 @@ use anyhow::Result;
 use super::adamw::{self, AdamW, Group};
 use crate::model::adapter::Adapter;
 use crate::model::checkpoint::Tensors;
-use crate::model::network::{Device, Dropout, Learning, Loss, Network};
 use crate::model::config::Config;
-use crate::model::score::{Keep, Scores, score};
+use crate::model::network::{Device, Dropout, Learning, Loss, Network};
 use crate::model::pack::{Sequence, packs};
+use crate::model::score::{Keep, Scores, score};
 use crate::model::{Model, Precision, StoredModel};
 
 pub struct Learner {
@@ -25,41 +25,75 @@ pub enum Trained {
 
 impl Learner {
     /// Trains `adapter` on the frozen base of `stored`.
-    pub fn with_adapter(mut stored: StoredModel, adapter: Adapter, device: Device, precision: Precision, settings: adamw::Settings) -> Result<Self> {
+    pub fn with_adapter(
+        mut stored: StoredModel,
+        adapter: Adapter,
+        device: Device,
+        precision: Precision,
+        settings: adamw::Settings,
+    ) -> Result<Self> {
         stored.adapter = Some(adapter.clone());
         let optimiser = AdamW::new(settings);
-        Ok(Self { model: stored.load(device, precision)?, trained: Trained::Adapter(adapter), optimiser, device })
+        Ok(Self {
+            model: stored.load(device, precision)?,
+            trained: Trained::Adapter(adapter),
+            optimiser,
+            device,
+        })
     }
 
     /// Trains every weight of `stored` in f32, after adding in any adapter that it has.
-    pub fn with_all_weights(stored: StoredModel, device: Device, settings: adamw::Settings) -> Result<Self> {
+    pub fn with_all_weights(
+        stored: StoredModel,
+        device: Device,
+        settings: adamw::Settings,
+    ) -> Result<Self> {
         let weights = stored.merged()?;
         let network = load(device, &stored.config, &weights)?;
         let model = Model { config: stored.config, tokenizer: stored.tokenizer, network };
-        Ok(Self { model, optimiser: AdamW::new(settings), trained: Trained::AllWeights(weights), device })
+        Ok(Self {
+            model,
+            optimiser: AdamW::new(settings),
+            trained: Trained::AllWeights(weights),
+            device,
+        })
     }
 
     /// The log-probabilities of each sequence's targets, and the gradient of `loss`.
-    pub fn gradients(&self, sequences: &[&Sequence], dropout: Option<Dropout>, loss: Loss) -> Result<(Vec<Vec<f32>>, Tensors)> {
+    pub fn gradients(
+        &self,
+        sequences: &[&Sequence],
+        dropout: Option<Dropout>,
+        loss: Loss,
+    ) -> Result<(Vec<Vec<f32>>, Tensors)> {
         let network = &self.model.network;
         let all_weights = matches!(self.trained, Trained::AllWeights(_));
         let (mut log_probs, mut gradients) = (vec![vec![]; sequences.len()], Tensors::new());
         for (index, pack) in packs(sequences, network.limits().tokens).iter().enumerate() {
-            let dropout = dropout.map(|dropout| Dropout { seed: dropout.seed.at(index), ..dropout });
-            let found = network.learn(pack, &Learning { all_weights, dropout, loss }, &mut gradients)?;
-            pack.targets.iter().zip(found).for_each(|(target, log_prob)| log_probs[target.sequence].push(log_prob));
+            let dropout =
+                dropout.map(|dropout| Dropout { seed: dropout.seed.at(index), ..dropout });
+            let found =
+                network.learn(pack, &Learning { all_weights, dropout, loss }, &mut gradients)?;
+            pack.targets
+                .iter()
+                .zip(found)
+                .for_each(|(target, log_prob)| log_probs[target.sequence].push(log_prob));
         }
         Ok((log_probs, gradients))
     }
 
     /// Takes one optimiser step, on `others` too, and returns the norm of the gradient.
     pub fn update(&mut self, gradients: Tensors, lr: f64, others: Option<Group>) -> Result<f64> {
-        let (Trained::Adapter(Adapter { tensors: weights, .. }) | Trained::AllWeights(weights)) = &mut self.trained;
+        let (Trained::Adapter(Adapter { tensors: weights, .. }) | Trained::AllWeights(weights)) =
+            &mut self.trained;
         let others = others.map(|Group { weights, lr }| Group { weights, lr });
-        let norm = self.optimiser.step([Group { weights, lr }].into_iter().chain(others), gradients)?;
+        let norm =
+            self.optimiser.step([Group { weights, lr }].into_iter().chain(others), gradients)?;
         match &self.trained {
             Trained::Adapter(adapter) => self.model.network.adapt(adapter)?,
-            Trained::AllWeights(weights) => self.model.network = load(self.device, &self.model.config, weights)?,
+            Trained::AllWeights(weights) => {
+                self.model.network = load(self.device, &self.model.config, weights)?
+            }
         }
         Ok(norm)
     }
@@ -68,11 +102,19 @@ impl Learner {
     pub fn freeze(&self) -> Result<Frozen> {
         Ok(match &self.trained {
             Trained::Adapter(adapter) => Frozen::Adapter(adapter.clone()),
-            Trained::AllWeights(weights) => Frozen::Network(load(self.device, &self.model.config, weights)?),
+            Trained::AllWeights(weights) => {
+                Frozen::Network(load(self.device, &self.model.config, weights)?)
+            }
         })
     }
 
-    pub fn score_as(&mut self, frozen: &Frozen, sequences: &[&Sequence], temperature: f32, keep: Keep) -> Result<Vec<Scores>> {
+    pub fn score_as(
+        &mut self,
+        frozen: &Frozen,
+        sequences: &[&Sequence],
+        temperature: f32,
+        keep: Keep,
+    ) -> Result<Vec<Scores>> {
         let (Frozen::Adapter(then), Trained::Adapter(now)) = (frozen, &self.trained) else {
             return score(self.output_layer_of(frozen), sequences, temperature, keep);
         };

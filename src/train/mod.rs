@@ -7,5 +7,3 @@ pub mod reward;
 pub mod rl;
 pub mod schedule;
 pub mod sft;
-#[cfg(test)]
-mod tests;

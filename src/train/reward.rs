@@ -69,9 +69,15 @@ pub struct Fitted {
 }
 
 /// The encoder's state at the last token of each prompt and completion.
-pub fn states(encoder: &Model, pairs: &[(&Prompt, &str)], max_length: usize) -> Result<Vec<Vec<f32>>> {
+pub fn states(
+    encoder: &Model,
+    pairs: &[(&Prompt, &str)],
+    max_length: usize,
+) -> Result<Vec<Vec<f32>>> {
     let max_length = max_length.min(encoder.config.max_positions);
-    let sequences = pairs.iter().map(|(prompt, completion)| encoder.tokenizer.to_judge(prompt, completion, max_length));
+    let sequences = pairs
+        .iter()
+        .map(|(prompt, completion)| encoder.tokenizer.to_judge(prompt, completion, max_length));
     let sequences: Vec<Sequence> = sequences.collect::<Result<_>>()?;
     let scores = score(&*encoder.network, &Vec::from_iter(&sequences), 1.0, Keep::States)?;
     Ok(scores.into_iter().map(|scores| scores.states).collect())
@@ -82,10 +88,24 @@ fn joined<'a>(rows: impl IntoIterator<Item = &'a Scored>) -> Vec<f32> {
 }
 
 /// Stops after `patience` epochs with no better RMSE on `held_out`, and keeps the best epoch.
-pub fn train(encoder: Model, rows: &[Scored], held_out: &[Scored], settings: &Settings, report: &mut dyn FnMut(&Epoch)) -> Result<Fitted> {
-    let [scores, actual] = [rows, held_out].map(|rows| Vec::from_iter(rows.iter().map(|row| row.score)));
-    let scale = Scale { mean: mean(scores.iter().copied()), deviation: variance(&scores).sqrt(), max_length: settings.max_length };
-    ensure!(scores.iter().any(|&score| score != scores[0]), "every training row has the same `score`, so there is nothing to learn");
+pub fn train(
+    encoder: Model,
+    rows: &[Scored],
+    held_out: &[Scored],
+    settings: &Settings,
+    report: &mut dyn FnMut(&Epoch),
+) -> Result<Fitted> {
+    let [scores, actual] =
+        [rows, held_out].map(|rows| Vec::from_iter(rows.iter().map(|row| row.score)));
+    let scale = Scale {
+        mean: mean(scores.iter().copied()),
+        deviation: variance(&scores).sqrt(),
+        max_length: settings.max_length,
+    };
+    ensure!(
+        scores.iter().any(|&score| score != scores[0]),
+        "every training row has the same `score`, so there is nothing to learn"
+    );
     let head = Head::new(encoder.config.hidden, settings.hidden, settings.seed.of("head"))?;
     let mut model = RewardModel { encoder, head, scale };
     let mut optimiser = AdamW::new(settings.optimiser);
@@ -96,16 +116,30 @@ pub fn train(encoder: Model, rows: &[Scored], held_out: &[Scored], settings: &Se
         order.shuffle(&mut settings.seed.of("order").at(epoch).rng());
         let mut errors = vec![];
         for (index, batch) in order.chunks(settings.batch_size).enumerate() {
-            let error = |row: usize, predicted: f32| f64::from(predicted) - (batch[row].score - scale.mean) / scale.deviation;
-            let dropout = Dropout { rate: settings.dropout as f32, seed: settings.seed.of("dropout").at(epoch).at(index) };
+            let error = |row: usize, predicted: f32| {
+                f64::from(predicted) - (batch[row].score - scale.mean) / scale.deviation
+            };
+            let dropout = Dropout {
+                rate: settings.dropout as f32,
+                seed: settings.seed.of("dropout").at(epoch).at(index),
+            };
             let slope = |row, predicted| (2.0 * error(row, predicted) / batch.len() as f64) as f32;
-            let (predictions, gradients) = model.head.gradients(&joined(batch.iter().copied()), Some(dropout), slope)?;
-            errors.extend(predictions.into_iter().enumerate().map(|(row, predicted)| error(row, predicted).powi(2)));
+            let (predictions, gradients) =
+                model.head.gradients(&joined(batch.iter().copied()), Some(dropout), slope)?;
+            errors.extend(
+                predictions
+                    .into_iter()
+                    .enumerate()
+                    .map(|(row, predicted)| error(row, predicted).powi(2)),
+            );
             let group = Group { weights: &mut model.head.weights, lr: settings.lr };
-            optimiser.step([group], gradients).with_context(|| format!("training failed in epoch {epoch}"))?;
+            optimiser
+                .step([group], gradients)
+                .with_context(|| format!("training failed in epoch {epoch}"))?;
         }
         let fit = fit(&model.predict(&joined(held_out))?, &actual);
-        let line = Epoch { epoch, loss: mean(errors), rmse: fit.rmse, pearson: fit.pearson, r2: fit.r2 };
+        let line =
+            Epoch { epoch, loss: mean(errors), rmse: fit.rmse, pearson: fit.pearson, r2: fit.r2 };
         report(&line);
         if line.rmse < best.as_ref().map_or(f64::INFINITY, |(best, _)| best.rmse) {
             best = Some((line.clone(), model.head.clone()));
@@ -123,8 +157,15 @@ pub fn train(encoder: Model, rows: &[Scored], held_out: &[Scored], settings: &Se
 impl RewardModel {
     pub fn read(encoder: Model, files: &ModelFiles) -> Result<Self> {
         let stored = Checkpoint::open([files.require(REWARD_HEAD)?])?;
-        let weights = stored.names().map(|name| Ok((name.to_owned(), stored.read(name)?))).collect::<Result<_>>()?;
-        Ok(Self { encoder, head: Head { weights }, scale: serde_json::from_value(files.json(SCALE)?).context(SCALE)? })
+        let weights = stored
+            .names()
+            .map(|name| Ok((name.to_owned(), stored.read(name)?)))
+            .collect::<Result<_>>()?;
+        Ok(Self {
+            encoder,
+            head: Head { weights },
+            scale: serde_json::from_value(files.json(SCALE)?).context(SCALE)?,
+        })
     }
 
     /// Writes what it has beyond its encoder.
@@ -136,12 +177,16 @@ impl RewardModel {
     /// On the scale of the scores that it was trained on.
     pub fn score(&self, pairs: &[(&Prompt, &str)]) -> Result<Vec<f64>> {
         // One at a time, since the rounding of candle's product depends on the number of rows.
-        let scores = states(&self.encoder, pairs, self.scale.max_length)?.into_iter().map(|state| self.predict(&state));
+        let scores = states(&self.encoder, pairs, self.scale.max_length)?
+            .into_iter()
+            .map(|state| self.predict(&state));
         Ok(scores.collect::<Result<Vec<_>>>()?.concat())
     }
 
     fn predict(&self, states: &[f32]) -> Result<Vec<f64>> {
         let predictions = self.head.predict(states)?.into_iter();
-        Ok(predictions.map(|predicted| self.scale.mean + self.scale.deviation * f64::from(predicted)).collect())
+        Ok(predictions
+            .map(|predicted| self.scale.mean + self.scale.deviation * f64::from(predicted))
+            .collect())
     }
 }

@@ -9,8 +9,8 @@ use super::learner::{Learner, count_targets, total};
 use super::schedule::Rate;
 use crate::model::checkpoint::Tensors;
 use crate::model::network::{Dropout, Loss};
-use crate::model::score::{Keep, score};
 use crate::model::pack::Sequence;
+use crate::model::score::{Keep, score};
 use crate::random::Seed;
 
 pub struct Settings {
@@ -42,7 +42,13 @@ impl Settings {
     }
 }
 
-pub fn train(learner: &mut Learner, rows: &[Sequence], validation: &[Sequence], settings: &Settings, report: &mut dyn FnMut(&Step)) -> Result<Vec<Step>> {
+pub fn train(
+    learner: &mut Learner,
+    rows: &[Sequence],
+    validation: &[Sequence],
+    settings: &Settings,
+    report: &mut dyn FnMut(&Step),
+) -> Result<Vec<Step>> {
     let steps = settings.steps(rows.len());
     let validation: Vec<&Sequence> = validation.iter().collect();
     let mut log: Vec<Step> = vec![];
@@ -55,11 +61,14 @@ pub fn train(learner: &mut Learner, rows: &[Sequence], validation: &[Sequence], 
             let step = log.len() + 1;
             let lr = settings.rate.at(log.len(), steps);
             let seed = settings.seed.of("dropout").at(step);
-            let dropout = (settings.dropout > 0.0).then_some(Dropout { rate: settings.dropout as f32, seed });
+            let dropout =
+                (settings.dropout > 0.0).then_some(Dropout { rate: settings.dropout as f32, seed });
 
             let (loss, gradients) = gradients(learner, window, dropout)?;
             ensure!(loss.is_finite(), "the loss is {loss} at step {step} of {steps}; lower `lr`");
-            let grad_norm = learner.update(gradients, lr, None).with_context(|| format!("training failed at step {step} of {steps}"))?;
+            let grad_norm = learner
+                .update(gradients, lr, None)
+                .with_context(|| format!("training failed at step {step} of {steps}"))?;
 
             let line = Step {
                 step,
@@ -85,7 +94,11 @@ pub fn train(learner: &mut Learner, rows: &[Sequence], validation: &[Sequence], 
 }
 
 /// The mean loss over all targets of `rows`, and its gradient.
-pub fn gradients(learner: &Learner, rows: &[&Sequence], dropout: Option<Dropout>) -> Result<(f64, Tensors)> {
+pub fn gradients(
+    learner: &Learner,
+    rows: &[&Sequence],
+    dropout: Option<Dropout>,
+) -> Result<(f64, Tensors)> {
     let slope = -1.0 / count_targets(rows) as f64;
     let loss = Loss { temperature: 1.0, slope: &|_, _| slope as f32, whole: None };
     let (log_probs, gradients) = learner.gradients(rows, dropout, loss)?;
@@ -94,5 +107,6 @@ pub fn gradients(learner: &Learner, rows: &[&Sequence], dropout: Option<Dropout>
 
 fn loss(learner: &Learner, rows: &[&Sequence]) -> Result<f64> {
     let scores = score(&*learner.model.network, rows, 1.0, Keep::LogProbs)?;
-    Ok(-scores.iter().map(|scores| total(&scores.log_probs)).sum::<f64>() / count_targets(rows) as f64)
+    Ok(-scores.iter().map(|scores| total(&scores.log_probs)).sum::<f64>()
+        / count_targets(rows) as f64)
 }

@@ -45,18 +45,28 @@ impl TiledAttention {
         let strips = &mut self.cache[layer];
         strips.resize_with(self.writers.len() * keys, Default::default);
         let least = if batch.tokens.len() < 8 { usize::MAX } else { 1 };
-        strips.par_iter_mut().with_min_len(least).enumerate().for_each(|(index, (columns, rows))| {
-            let Some(writer) = self.writers[index / keys] else { return };
-            let segment = &batch.segments[writer];
-            for (row, token) in segment.rows.clone().zip(segment.stored..) {
-                columns.set(token, head(k.row(row), index % keys, width));
-                rows.set(token, head(v.row(row), index % keys, width));
-            }
-        });
+        strips.par_iter_mut().with_min_len(least).enumerate().for_each(
+            |(index, (columns, rows))| {
+                let Some(writer) = self.writers[index / keys] else { return };
+                let segment = &batch.segments[writer];
+                for (row, token) in segment.rows.clone().zip(segment.stored..) {
+                    columns.set(token, head(k.row(row), index % keys, width));
+                    rows.set(token, head(v.row(row), index % keys, width));
+                }
+            },
+        );
     }
 
     /// One row for each of `tokens` and each query head of `key_head`.
-    fn attend(&self, batch: &Batch, layer: usize, segment: &Segment, tokens: Range<usize>, key_head: usize, q: &Matrix) -> Matrix {
+    fn attend(
+        &self,
+        batch: &Batch,
+        layer: usize,
+        segment: &Segment,
+        tokens: Range<usize>,
+        key_head: usize,
+        q: &Matrix,
+    ) -> Matrix {
         let (width, group) = (self.heads.width, self.heads.group());
         let queries = gather(q, &self.heads, tokens.clone(), key_head);
         let visible = batch.positions[tokens.end - 1] + 1;
@@ -73,7 +83,14 @@ impl TiledAttention {
         let stride = scores.stride();
         for (positions, (keys, _)) in strips() {
             let out = &mut scores.data_mut()[positions.start..];
-            Product::new(self.kernel, Left::of(&queries), keys.first(positions.len(), width), out, stride).run();
+            Product::new(
+                self.kernel,
+                Left::of(&queries),
+                keys.first(positions.len(), width),
+                out,
+                stride,
+            )
+            .run();
         }
         for index in 0..queries.rows() {
             let seen = batch.positions[tokens.start + index / group] + 1;
@@ -82,7 +99,9 @@ impl TiledAttention {
         let mut out = Matrix::scratch(queries.rows(), width);
         for (positions, (_, values)) in strips() {
             let weights = Left::of(&scores).only_steps(positions.clone());
-            Product::into_matrix(self.kernel, weights, values.all(width), &mut out).accumulating(positions.start > 0).run();
+            Product::into_matrix(self.kernel, weights, values.all(width), &mut out)
+                .accumulating(positions.start > 0)
+                .run();
         }
         out
     }
@@ -97,19 +116,30 @@ pub fn gather(x: &Matrix, heads: &Heads, tokens: Range<usize>, key_head: usize) 
     let group = heads.group();
     let mut gathered = Matrix::scratch(tokens.len() * group, heads.width);
     for index in 0..gathered.rows() {
-        let from = head(x.row(tokens.start + index / group), key_head * group + index % group, heads.width);
+        let from = head(
+            x.row(tokens.start + index / group),
+            key_head * group + index % group,
+            heads.width,
+        );
         gathered.row_mut(index).copy_from_slice(from);
     }
     gathered
 }
 
 /// Undoes `gather`. Copying is so much quicker than attending that one lock is enough.
-pub fn scatter(gathered: &Matrix, heads: &Heads, first_token: usize, key_head: usize, into: &Mutex<Matrix>) {
+pub fn scatter(
+    gathered: &Matrix,
+    heads: &Heads,
+    first_token: usize,
+    key_head: usize,
+    into: &Mutex<Matrix>,
+) {
     let (group, width) = (heads.group(), heads.width);
     let mut into = into.lock().unwrap_or_else(PoisonError::into_inner);
     for index in 0..gathered.rows() {
         let row = into.row_mut(first_token + index / group);
-        row[(key_head * group + index % group) * width..][..width].copy_from_slice(gathered.row(index));
+        row[(key_head * group + index % group) * width..][..width]
+            .copy_from_slice(gathered.row(index));
     }
 }
 
@@ -133,12 +163,13 @@ impl Attention<Matrix> for TiledAttention {
             self.tiles.extend(tiles(segment.rows.clone()).map(|tokens| (index, tokens)));
         }
         let frequencies = &self.heads.frequencies;
-        self.turns = Matrix::scratch(batch.tokens.len(), self.heads.width).each_row(|index, row| {
-            for (pair, frequency) in frequencies.iter().enumerate() {
-                let angle = batch.positions[index] as f32 * frequency;
-                (row[frequencies.len() + pair], row[pair]) = angle.sin_cos();
-            }
-        });
+        self.turns =
+            Matrix::scratch(batch.tokens.len(), self.heads.width).each_row(|index, row| {
+                for (pair, frequency) in frequencies.iter().enumerate() {
+                    let angle = batch.positions[index] as f32 * frequency;
+                    (row[frequencies.len() + pair], row[pair]) = angle.sin_cos();
+                }
+            });
         Ok(())
     }
 
@@ -150,8 +181,10 @@ impl Attention<Matrix> for TiledAttention {
         self.store(batch, layer, k, v);
         let out = Mutex::new(Matrix::scratch(q.rows(), q.columns()));
         (0..self.tiles.len() * self.heads.keys).into_par_iter().for_each(|task| {
-            let (key_head, (segment, tokens)) = (task / self.tiles.len(), &self.tiles[task % self.tiles.len()]);
-            let attended = self.attend(batch, layer, &batch.segments[*segment], tokens.clone(), key_head, q);
+            let (key_head, (segment, tokens)) =
+                (task / self.tiles.len(), &self.tiles[task % self.tiles.len()]);
+            let attended =
+                self.attend(batch, layer, &batch.segments[*segment], tokens.clone(), key_head, q);
             scatter(&attended, &self.heads, tokens.start, key_head, &out);
         });
         Ok(out.into_inner().unwrap_or_else(PoisonError::into_inner))

@@ -25,7 +25,13 @@ struct Task<'a> {
     of: usize,
 }
 
-pub fn gradients(kernel: &'static Kernel, heads: &Heads, batch: &Batch, qkv: &[Matrix; 3], dy: &Matrix) -> [Matrix; 3] {
+pub fn gradients(
+    kernel: &'static Kernel,
+    heads: &Heads,
+    batch: &Batch,
+    qkv: &[Matrix; 3],
+    dy: &Matrix,
+) -> [Matrix; 3] {
     let mut tasks = vec![];
     for key_head in 0..heads.keys {
         for segment in &batch.segments {
@@ -34,11 +40,16 @@ pub fn gradients(kernel: &'static Kernel, heads: &Heads, batch: &Batch, qkv: &[M
         }
     }
     let dq = Mutex::new(Matrix::scratch(dy.rows(), dy.columns()));
-    let (mut dk, mut dv) = (Matrix::zeros(dy.rows(), qkv[1].columns()), Matrix::zeros(dy.rows(), qkv[2].columns()));
+    let (mut dk, mut dv) =
+        (Matrix::zeros(dy.rows(), qkv[1].columns()), Matrix::zeros(dy.rows(), qkv[2].columns()));
     // Tasks share keys, so each sums its own gradients, and those are added in a fixed order.
     // Taking the tasks in waves bounds how many such sums exist at once.
     for wave in tasks.chunks(16 * rayon::current_num_threads()) {
-        let sums: Vec<_> = wave.par_iter().with_max_len(1).map(|task| task.run(kernel, heads, batch, qkv, dy, &dq)).collect();
+        let sums: Vec<_> = wave
+            .par_iter()
+            .with_max_len(1)
+            .map(|task| task.run(kernel, heads, batch, qkv, dy, &dq))
+            .collect();
         for (task, sums) in wave.iter().zip(sums) {
             for (total, sum) in [&mut dk, &mut dv].into_iter().zip(sums) {
                 for (row, sum) in task.context(batch).zip(sum.chunks_exact(heads.width)) {
@@ -57,9 +68,18 @@ impl Task<'_> {
     }
 
     /// Writes its queries' gradients to `dq`, and returns those of its context's keys and values.
-    fn run(&self, kernel: &'static Kernel, heads: &Heads, batch: &Batch, [q, k, v]: &[Matrix; 3], dy: &Matrix, dq: &Mutex<Matrix>) -> [Vec<f32>; 2] {
+    fn run(
+        &self,
+        kernel: &'static Kernel,
+        heads: &Heads,
+        batch: &Batch,
+        [q, k, v]: &[Matrix; 3],
+        dy: &Matrix,
+        dq: &Mutex<Matrix>,
+    ) -> [Vec<f32>; 2] {
         let width = heads.width;
-        let (mut key_columns, mut key_rows, mut value_columns) = (Columns::default(), Rows::default(), Columns::default());
+        let (mut key_columns, mut key_rows, mut value_columns) =
+            (Columns::default(), Rows::default(), Columns::default());
         for (position, row) in self.context(batch).enumerate() {
             key_columns.set(position, head(k.row(row), self.key_head, width));
             key_rows.set(position, head(k.row(row), self.key_head, width));
@@ -83,9 +103,17 @@ impl Task<'_> {
                 causal_softmax(weights.row_mut(index), seen, heads.scale());
                 rows::softmax_backward(weights.row(index), d_scores.row_mut(index), heads.scale());
             }
-            scatter(&product(&d_scores, key_rows.all(width), width), heads, tokens.start, self.key_head, dq);
+            scatter(
+                &product(&d_scores, key_rows.all(width), width),
+                heads,
+                tokens.start,
+                self.key_head,
+                dq,
+            );
             for (left, right, sum) in [(&d_scores, &queries, &mut dk), (&weights, &dy, &mut dv)] {
-                Product::into_matrix(kernel, Left::of(left).transposed(), Right::of(right), sum).accumulating(true).run();
+                Product::into_matrix(kernel, Left::of(left).transposed(), Right::of(right), sum)
+                    .accumulating(true)
+                    .run();
             }
         }
         // Plain vectors, since a matrix's buffer is recycled by the thread that drops it.

@@ -18,9 +18,12 @@ impl Isa {
         #[cfg(target_arch = "x86_64")]
         {
             use super::x86::{AVX2_BF16, AVX2_F32, AVX512_BF16, AVX512_F32};
-            let avx512 = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bf16");
+            let avx512 =
+                is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bf16");
             let avx2 = has_avx2().then_some(Self { f32: &AVX2_F32, bf16: &AVX2_BF16 });
-            avx2.into_iter().chain(avx512.then_some(Self { f32: &AVX512_F32, bf16: &AVX512_BF16 })).collect()
+            avx2.into_iter()
+                .chain(avx512.then_some(Self { f32: &AVX512_F32, bf16: &AVX512_BF16 }))
+                .collect()
         }
         #[cfg(not(target_arch = "x86_64"))]
         vec![]

@@ -33,7 +33,9 @@ impl Matrix {
     /// A matrix of leftovers, for the caller to overwrite.
     pub fn scratch(rows: usize, columns: usize) -> Self {
         let needed = rows * columns.div_ceil(LANES);
-        let mut lines = SPARE.with_borrow_mut(|spare| spare.get_mut(&size_class(columns))?.pop()).unwrap_or_default();
+        let mut lines = SPARE
+            .with_borrow_mut(|spare| spare.get_mut(&size_class(columns))?.pop())
+            .unwrap_or_default();
         if lines.len() < needed {
             lines = vec![Line::zeroed(); needed];
         }
@@ -103,7 +105,8 @@ fn size_class(columns: usize) -> usize {
 
 impl Clone for Matrix {
     fn clone(&self) -> Self {
-        Self::scratch(self.rows, self.columns).each_row(|index, row| row.copy_from_slice(self.row(index)))
+        Self::scratch(self.rows, self.columns)
+            .each_row(|index, row| row.copy_from_slice(self.row(index)))
     }
 }
 
@@ -111,6 +114,8 @@ impl Drop for Matrix {
     fn drop(&mut self) {
         let lines = std::mem::take(&mut self.lines);
         // A thread that is ending has no use for spares.
-        let _ = SPARE.try_with(|spare| spare.borrow_mut().entry(size_class(self.columns)).or_default().push(lines));
+        let _ = SPARE.try_with(|spare| {
+            spare.borrow_mut().entry(size_class(self.columns)).or_default().push(lines)
+        });
     }
 }

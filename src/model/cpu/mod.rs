@@ -58,7 +58,9 @@ impl Backend for Cpu {
         let (kernel, (outputs, inputs)) = (self.0.kernel(precision), tensor.dims2()?);
         if tensor.dtype() == DType::BF16 {
             let values: Vec<bf16> = tensor.flatten_all()?.to_vec1()?;
-            return Ok(Weight::new(kernel, outputs, inputs, |row, column| values[row * inputs + column].to_f32()));
+            return Ok(Weight::new(kernel, outputs, inputs, |row, column| {
+                values[row * inputs + column].to_f32()
+            }));
         }
         let values = floats(tensor)?;
         Ok(Weight::new(kernel, outputs, inputs, |row, column| values[row * inputs + column]))
@@ -66,7 +68,9 @@ impl Backend for Cpu {
 
     fn matrix(&self, tensor: &Tensor) -> Result<Matrix> {
         let (values, (rows, columns)) = (floats(tensor)?, tensor.dims2()?);
-        let copy = |index: usize, row: &mut [f32]| row.copy_from_slice(&values[index * columns..][..columns]);
+        let copy = |index: usize, row: &mut [f32]| {
+            row.copy_from_slice(&values[index * columns..][..columns])
+        };
         Ok(Matrix::scratch(rows, columns).each_row(copy))
     }
 
@@ -88,7 +92,8 @@ impl Backend for Cpu {
     }
 
     fn select_rows(&self, x: &Matrix, rows: &[usize]) -> Result<Matrix> {
-        Ok(Matrix::scratch(rows.len(), x.columns()).each_row(|index, row| row.copy_from_slice(x.row(rows[index]))))
+        Ok(Matrix::scratch(rows.len(), x.columns())
+            .each_row(|index, row| row.copy_from_slice(x.row(rows[index]))))
     }
 
     fn add_rows(&self, x: &Matrix, places: &[usize], mut onto: Matrix) -> Result<Matrix> {
@@ -114,14 +119,20 @@ impl Backend for Cpu {
         Ok(weight.forward(x, onto))
     }
 
-    fn linear_backward(&self, dy: &Matrix, weight: &Weight, onto: Option<Matrix>) -> Result<Matrix> {
+    fn linear_backward(
+        &self,
+        dy: &Matrix,
+        weight: &Weight,
+        onto: Option<Matrix>,
+    ) -> Result<Matrix> {
         Ok(weight.backward(dy, onto))
     }
 
     fn weight_gradient(&self, dy: &Matrix, x: &Matrix) -> Result<Tensor> {
         let mut gradient = Matrix::scratch(dy.columns(), x.columns());
         let kernel = self.0.kernel(Precision::F32);
-        Product::into_matrix(kernel, Left::of(dy).transposed(), Right::of(x), &mut gradient).run_parallel();
+        Product::into_matrix(kernel, Left::of(dy).transposed(), Right::of(x), &mut gradient)
+            .run_parallel();
         self.tensor(&gradient)
     }
 
@@ -130,8 +141,17 @@ impl Backend for Cpu {
         Ok(out.each_row(|index, row| rows::rms_norm(row, x.row(index), gain.row(0), epsilon)))
     }
 
-    fn rms_norm_backward(&self, x: &Matrix, gain: &Matrix, epsilon: f32, dy: &Matrix, onto: Matrix) -> Result<Matrix> {
-        Ok(onto.each_row(|index, row| rows::rms_norm_backward(row, x.row(index), gain.row(0), epsilon, dy.row(index))))
+    fn rms_norm_backward(
+        &self,
+        x: &Matrix,
+        gain: &Matrix,
+        epsilon: f32,
+        dy: &Matrix,
+        onto: Matrix,
+    ) -> Result<Matrix> {
+        Ok(onto.each_row(|index, row| {
+            rows::rms_norm_backward(row, x.row(index), gain.row(0), epsilon, dy.row(index))
+        }))
     }
 
     fn swiglu(&self, gate: &Matrix, up: &Matrix) -> Result<Matrix> {
@@ -139,13 +159,23 @@ impl Backend for Cpu {
         Ok(out.each_row(|index, row| rows::swiglu(row, gate.row(index), up.row(index))))
     }
 
-    fn swiglu_backward(&self, mut gate: Matrix, mut up: Matrix, dy: &Matrix) -> Result<[Matrix; 2]> {
+    fn swiglu_backward(
+        &self,
+        mut gate: Matrix,
+        mut up: Matrix,
+        dy: &Matrix,
+    ) -> Result<[Matrix; 2]> {
         let pairs = gate.par_rows().zip(up.par_rows()).enumerate();
         pairs.for_each(|(index, (gate, up))| rows::swiglu_backward(gate, up, dy.row(index)));
         Ok([gate, up])
     }
 
-    fn log_probs(&self, mut logits: Matrix, tokens: &[u32], sharpness: f32) -> Result<(Vec<f32>, Matrix)> {
+    fn log_probs(
+        &self,
+        mut logits: Matrix,
+        tokens: &[u32],
+        sharpness: f32,
+    ) -> Result<(Vec<f32>, Matrix)> {
         let chosen = logits.par_rows().zip(tokens).map(|(row, &token)| {
             let logit = row[token as usize];
             logit * sharpness - rows::softmax(row, sharpness)
@@ -153,7 +183,12 @@ impl Backend for Cpu {
         Ok((chosen.collect(), logits))
     }
 
-    fn log_probs_backward(&self, probabilities: Matrix, tokens: &[u32], dy: &[f32]) -> Result<Matrix> {
+    fn log_probs_backward(
+        &self,
+        probabilities: Matrix,
+        tokens: &[u32],
+        dy: &[f32],
+    ) -> Result<Matrix> {
         Ok(probabilities.each_row(|index, row| {
             row[tokens[index] as usize] -= 1.0;
             rows::scale(row, -dy[index]);

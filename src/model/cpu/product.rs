@@ -80,7 +80,13 @@ pub struct Product<'a> {
 unsafe impl Sync for Product<'_> {}
 
 impl<'a> Product<'a> {
-    pub fn new(kernel: &'static Kernel, left: Left<'a>, right: Right<'a>, out: &'a mut [f32], out_row: usize) -> Self {
+    pub fn new(
+        kernel: &'static Kernel,
+        left: Left<'a>,
+        right: Right<'a>,
+        out: &'a mut [f32],
+        out_row: usize,
+    ) -> Self {
         let width = right.panels * LANES;
         assert!(left.steps > 0 && width > 0 && width <= out_row);
         if let Some(last) = left.rows.checked_sub(1) {
@@ -89,10 +95,23 @@ impl<'a> Product<'a> {
         }
         let last = (right.panels - 1) * right.panel_stride + (left.steps - 1) * right.step_stride;
         assert!(last + kernel.format.words_per_step() <= right.data.len());
-        Self { kernel, left, right, out: out.as_mut_ptr(), out_row, accumulate: false, borrow: PhantomData }
+        Self {
+            kernel,
+            left,
+            right,
+            out: out.as_mut_ptr(),
+            out_row,
+            accumulate: false,
+            borrow: PhantomData,
+        }
     }
 
-    pub fn into_matrix(kernel: &'static Kernel, left: Left<'a>, right: Right<'a>, out: &'a mut Matrix) -> Self {
+    pub fn into_matrix(
+        kernel: &'static Kernel,
+        left: Left<'a>,
+        right: Right<'a>,
+        out: &'a mut Matrix,
+    ) -> Self {
         let stride = out.stride();
         Self::new(kernel, left, right, out.data_mut(), stride)
     }
@@ -113,7 +132,10 @@ impl<'a> Product<'a> {
         let columns = wanted.min(rows * panels * self.left.steps / TASK_WORK).clamp(1, pairs);
         (0..blocks * columns).into_par_iter().for_each(|task| {
             let pairs = share(pairs, columns, task / blocks);
-            self.block(share(rows, blocks, task % blocks), 2 * pairs.start..panels.min(2 * pairs.end));
+            self.block(
+                share(rows, blocks, task % blocks),
+                2 * pairs.start..panels.min(2 * pairs.end),
+            );
         });
     }
 
@@ -126,17 +148,28 @@ impl<'a> Product<'a> {
             let steps = share(left.steps, passes, pass);
             let mut panel = panels.start;
             while panel < panels.end {
-                let (width, functions) = if pairs_fit && panel + 2 <= panels.end { (2, kernel.two_panels) } else { (1, kernel.one_panel) };
-                let weights = right.data[panel * right.panel_stride + steps.start * right.step_stride..].as_ptr();
+                let (width, functions) = if pairs_fit && panel + 2 <= panels.end {
+                    (2, kernel.two_panels)
+                } else {
+                    (1, kernel.one_panel)
+                };
+                let weights = right.data
+                    [panel * right.panel_stride + steps.start * right.step_stride..]
+                    .as_ptr();
                 // Between them, the tiles of this panel fetch the next one.
                 let tiles = rows.len().div_ceil(functions.len());
                 let ahead_step = (2 * right.step_stride).div_ceil(tiles.max(1));
                 let mut ahead = weights.wrapping_add(width * right.panel_stride);
                 let mut row = rows.start;
                 for remaining in (1..=tiles).rev() {
-                    let height = if rows.end - row > 4 * functions.len() { functions.len() } else { (rows.end - row).div_ceil(remaining) };
+                    let height = if rows.end - row > 4 * functions.len() {
+                        functions.len()
+                    } else {
+                        (rows.end - row).div_ceil(remaining)
+                    };
                     let tile = Tile {
-                        left: left.data[row * left.row_stride + steps.start * left.step_stride..].as_ptr(),
+                        left: left.data[row * left.row_stride + steps.start * left.step_stride..]
+                            .as_ptr(),
                         left_row: left.row_stride,
                         left_step: left.step_stride,
                         right: weights,

@@ -23,7 +23,12 @@ pub fn exp(x: f32) -> f32 {
 }
 
 #[inline(always)]
-fn fold(row: &[f32], start: f32, add: impl Fn(f32, f32) -> f32, join: impl Fn(f32, f32) -> f32) -> f32 {
+fn fold(
+    row: &[f32],
+    start: f32,
+    add: impl Fn(f32, f32) -> f32,
+    join: impl Fn(f32, f32) -> f32,
+) -> f32 {
     let mut lanes = [start; LANES];
     let (whole, rest) = row.as_chunks::<LANES>();
     for chunk in whole {
@@ -51,57 +56,90 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
 
 pub fn max(row: &[f32]) -> f32 {
     let larger = |a: f32, b: f32| if a > b { a } else { b };
-    vectorised(#[inline(always)] || fold(row, f32::NEG_INFINITY, larger, larger))
+    vectorised(
+        #[inline(always)]
+        || fold(row, f32::NEG_INFINITY, larger, larger),
+    )
 }
 
 /// The logarithm of the sum of `exp(scale * value)`, for a positive `scale`.
 pub fn log_sum_exp(row: &[f32], scale: f32) -> f32 {
     let top = max(row);
-    let sum = vectorised(#[inline(always)] || {
-        fold(row, 0.0, #[inline(always)] |sum, value| sum + exp((value - top) * scale), |a, b| a + b)
-    });
+    let sum = vectorised(
+        #[inline(always)]
+        || {
+            fold(
+                row,
+                0.0,
+                #[inline(always)]
+                |sum, value| sum + exp((value - top) * scale),
+                |a, b| a + b,
+            )
+        },
+    );
     top * scale + sum.ln()
 }
 
 /// The mean of the logits under `softmax(scale * row)`, given the row's `log_sum_exp`.
 pub fn mean_logit(row: &[f32], scale: f32, normaliser: f32) -> f32 {
-    vectorised(#[inline(always)] || {
-        fold(row, 0.0, #[inline(always)] |sum, value| sum + value * exp(value * scale - normaliser), |a, b| a + b)
-    })
+    vectorised(
+        #[inline(always)]
+        || {
+            fold(
+                row,
+                0.0,
+                #[inline(always)]
+                |sum, value| sum + value * exp(value * scale - normaliser),
+                |a, b| a + b,
+            )
+        },
+    )
 }
 
 /// Turns `scale * row` into probabilities, and returns its `log_sum_exp`.
 pub fn softmax(row: &mut [f32], scale: f32) -> f32 {
     let top = max(row);
-    vectorised(#[inline(always)] || {
-        for value in row.iter_mut() {
-            *value = exp((*value - top) * scale);
-        }
-        let sum = fold(row, 0.0, |a, b| a + b, |a, b| a + b);
-        let share = sum.recip();
-        for value in row.iter_mut() {
-            *value *= share;
-        }
-        top * scale + sum.ln()
-    })
+    vectorised(
+        #[inline(always)]
+        || {
+            for value in row.iter_mut() {
+                *value = exp((*value - top) * scale);
+            }
+            let sum = fold(row, 0.0, |a, b| a + b, |a, b| a + b);
+            let share = sum.recip();
+            for value in row.iter_mut() {
+                *value *= share;
+            }
+            top * scale + sum.ln()
+        },
+    )
 }
 
 /// Turns the gradient of `softmax(scale * x)` into the gradient of `x`.
 pub fn softmax_backward(probabilities: &[f32], gradient: &mut [f32], scale: f32) {
-    vectorised(#[inline(always)] || {
-        let mean = dot(probabilities, gradient);
-        for (gradient, probability) in gradient.iter_mut().zip(probabilities) {
-            *gradient = (*gradient - mean) * probability * scale;
-        }
-    });
+    vectorised(
+        #[inline(always)]
+        || {
+            let mean = dot(probabilities, gradient);
+            for (gradient, probability) in gradient.iter_mut().zip(probabilities) {
+                *gradient = (*gradient - mean) * probability * scale;
+            }
+        },
+    );
 }
 
 pub fn add(onto: &mut [f32], x: &[f32]) {
-    vectorised(#[inline(always)] || onto.iter_mut().zip(x).for_each(|(sum, x)| *sum += x));
+    vectorised(
+        #[inline(always)]
+        || onto.iter_mut().zip(x).for_each(|(sum, x)| *sum += x),
+    );
 }
 
 pub fn scale(row: &mut [f32], factor: f32) {
-    vectorised(#[inline(always)] || row.iter_mut().for_each(|value| *value *= factor));
+    vectorised(
+        #[inline(always)]
+        || row.iter_mut().for_each(|value| *value *= factor),
+    );
 }
 
 #[inline(always)]
@@ -110,60 +148,75 @@ fn inverse_rms(x: &[f32], epsilon: f32) -> f32 {
 }
 
 pub fn rms_norm(out: &mut [f32], x: &[f32], gain: &[f32], epsilon: f32) {
-    vectorised(#[inline(always)] || {
-        let inverse = inverse_rms(x, epsilon);
-        for ((out, x), gain) in out.iter_mut().zip(x).zip(gain) {
-            *out = x * inverse * gain;
-        }
-    });
+    vectorised(
+        #[inline(always)]
+        || {
+            let inverse = inverse_rms(x, epsilon);
+            for ((out, x), gain) in out.iter_mut().zip(x).zip(gain) {
+                *out = x * inverse * gain;
+            }
+        },
+    );
 }
 
 pub fn rms_norm_backward(onto: &mut [f32], x: &[f32], gain: &[f32], epsilon: f32, dy: &[f32]) {
-    vectorised(#[inline(always)] || {
-        let inverse = inverse_rms(x, epsilon);
-        let mut lanes = [0.0; LANES];
-        for ((x, gain), dy) in x.chunks(LANES).zip(gain.chunks(LANES)).zip(dy.chunks(LANES)) {
-            for (((sum, x), gain), dy) in lanes.iter_mut().zip(x).zip(gain).zip(dy) {
-                *sum += x * gain * dy;
+    vectorised(
+        #[inline(always)]
+        || {
+            let inverse = inverse_rms(x, epsilon);
+            let mut lanes = [0.0; LANES];
+            for ((x, gain), dy) in x.chunks(LANES).zip(gain.chunks(LANES)).zip(dy.chunks(LANES)) {
+                for (((sum, x), gain), dy) in lanes.iter_mut().zip(x).zip(gain).zip(dy) {
+                    *sum += x * gain * dy;
+                }
             }
-        }
-        let along = lanes.iter().sum::<f32>() * inverse * inverse / x.len() as f32;
-        for (((sum, x), gain), dy) in onto.iter_mut().zip(x).zip(gain).zip(dy) {
-            *sum += (dy * gain - x * along) * inverse;
-        }
-    });
+            let along = lanes.iter().sum::<f32>() * inverse * inverse / x.len() as f32;
+            for (((sum, x), gain), dy) in onto.iter_mut().zip(x).zip(gain).zip(dy) {
+                *sum += (dy * gain - x * along) * inverse;
+            }
+        },
+    );
 }
 
 pub fn swiglu(out: &mut [f32], gate: &[f32], up: &[f32]) {
-    vectorised(#[inline(always)] || {
-        for ((out, gate), up) in out.iter_mut().zip(gate).zip(up) {
-            *out = gate / (1.0 + exp(-gate)) * up;
-        }
-    });
+    vectorised(
+        #[inline(always)]
+        || {
+            for ((out, gate), up) in out.iter_mut().zip(gate).zip(up) {
+                *out = gate / (1.0 + exp(-gate)) * up;
+            }
+        },
+    );
 }
 
 /// Replaces `gate` and `up` with their gradients.
 pub fn swiglu_backward(gate: &mut [f32], up: &mut [f32], dy: &[f32]) {
-    vectorised(#[inline(always)] || {
-        for ((gate, up), dy) in gate.iter_mut().zip(up).zip(dy) {
-            let sigmoid = (1.0 + exp(-*gate)).recip();
-            let silu = *gate * sigmoid;
-            *gate = dy * *up * (sigmoid + silu * (1.0 - sigmoid));
-            *up = dy * silu;
-        }
-    });
+    vectorised(
+        #[inline(always)]
+        || {
+            for ((gate, up), dy) in gate.iter_mut().zip(up).zip(dy) {
+                let sigmoid = (1.0 + exp(-*gate)).recip();
+                let silu = *gate * sigmoid;
+                *gate = dy * *up * (sigmoid + silu * (1.0 - sigmoid));
+                *up = dy * silu;
+            }
+        },
+    );
 }
 
 /// `turns` holds a cosine for each pair of a head's two halves, and then the sines.
 pub fn rotate(heads: &mut [f32], turns: &[f32], direction: f32) {
     let (cos, sin) = turns.split_at(turns.len() / 2);
-    vectorised(#[inline(always)] || {
-        for head in heads.chunks_exact_mut(turns.len()) {
-            let (first, second) = head.split_at_mut(cos.len());
-            for (((a, b), cos), sin) in first.iter_mut().zip(second).zip(cos).zip(sin) {
-                let sin = sin * direction;
-                (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+    vectorised(
+        #[inline(always)]
+        || {
+            for head in heads.chunks_exact_mut(turns.len()) {
+                let (first, second) = head.split_at_mut(cos.len());
+                for (((a, b), cos), sin) in first.iter_mut().zip(second).zip(cos).zip(sin) {
+                    let sin = sin * direction;
+                    (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+                }
             }
-        }
-    });
+        },
+    );
 }

@@ -106,7 +106,10 @@ pub unsafe fn compute<L: Lanes, const ROWS: usize, const PANELS: usize>(tile: &T
 }
 
 #[inline(always)]
-unsafe fn step<L: Lanes, const ROWS: usize, const PANELS: usize>(tile: &mut Tile, sums: &mut [[L::Sums; PANELS]; ROWS]) {
+unsafe fn step<L: Lanes, const ROWS: usize, const PANELS: usize>(
+    tile: &mut Tile,
+    sums: &mut [[L::Sums; PANELS]; ROWS],
+) {
     // SAFETY: as in `compute`.
     unsafe {
         let mut right = [L::right(tile.right); PANELS];
@@ -167,7 +170,9 @@ impl<const BF16: bool> Lanes for Plain<BF16> {
         }
         // SAFETY: the trait's contract.
         let words = unsafe { from.cast::<[u32; LANES / 2]>().read() };
-        from_fn(|lane| f32::from_bits(if lane < 8 { words[lane] << 16 } else { words[lane - 8] & 0xffff_0000 }))
+        from_fn(|lane| {
+            f32::from_bits(if lane < 8 { words[lane] << 16 } else { words[lane - 8] & 0xffff_0000 })
+        })
     }
 
     #[inline(always)]

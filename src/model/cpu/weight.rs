@@ -18,7 +18,12 @@ pub struct Weight {
 
 impl Weight {
     /// `value(output, input)` gives each element.
-    pub fn new(kernel: &'static Kernel, outputs: usize, inputs: usize, value: impl Fn(usize, usize) -> f32 + Sync) -> Self {
+    pub fn new(
+        kernel: &'static Kernel,
+        outputs: usize,
+        inputs: usize,
+        value: impl Fn(usize, usize) -> f32 + Sync,
+    ) -> Self {
         Self { forward: Panels::new(kernel, outputs, inputs, value), backward: OnceLock::new() }
     }
 
@@ -36,7 +41,8 @@ impl Weight {
 
     pub fn backward(&self, dy: &Matrix, onto: Option<Matrix>) -> Matrix {
         let Panels { kernel, columns, inner, .. } = self.forward;
-        let transpose = || Panels::new(kernel, inner, columns, |input, output| self.forward.get(output, input));
+        let transpose =
+            || Panels::new(kernel, inner, columns, |input, output| self.forward.get(output, input));
         self.backward.get_or_init(transpose).multiply(dy, onto)
     }
 }
@@ -49,12 +55,18 @@ struct Panels {
 }
 
 impl Panels {
-    fn new(kernel: &'static Kernel, columns: usize, inner: usize, value: impl Fn(usize, usize) -> f32 + Sync) -> Self {
+    fn new(
+        kernel: &'static Kernel,
+        columns: usize,
+        inner: usize,
+        value: impl Fn(usize, usize) -> f32 + Sync,
+    ) -> Self {
         let format = kernel.format;
         let panel_words = format.steps(inner) * format.words_per_step();
         let words = columns.div_ceil(LANES) * panel_words;
         let mut lines = vec![Line::zeroed(); words.div_ceil(LANES)];
-        let panels = bytemuck::cast_slice_mut::<_, u32>(&mut lines)[..words].par_chunks_mut(panel_words);
+        let panels =
+            bytemuck::cast_slice_mut::<_, u32>(&mut lines)[..words].par_chunks_mut(panel_words);
         panels.enumerate().for_each(|(panel, words)| {
             for (step, words) in words.chunks_exact_mut(format.words_per_step()).enumerate() {
                 let at = |lane: usize, index: usize| {
@@ -92,10 +104,17 @@ impl Panels {
         let paired = (format == Format::Bf16Pairs).then(|| in_pairs(x));
         let left = Left::of(paired.as_ref().unwrap_or(x));
         let panels = self.columns.div_ceil(LANES);
-        let right = Right::packed(bytemuck::cast_slice(&self.lines), panels, left.steps, format.words_per_step());
+        let right = Right::packed(
+            bytemuck::cast_slice(&self.lines),
+            panels,
+            left.steps,
+            format.words_per_step(),
+        );
         let accumulate = onto.is_some();
         let mut out = onto.unwrap_or_else(|| Matrix::scratch(x.rows(), self.columns));
-        Product::into_matrix(self.kernel, left, right, &mut out).accumulating(accumulate).run_parallel();
+        Product::into_matrix(self.kernel, left, right, &mut out)
+            .accumulating(accumulate)
+            .run_parallel();
         out
     }
 }
@@ -113,11 +132,14 @@ fn pair(low: f32, high: f32) -> u32 {
 fn in_pairs(x: &Matrix) -> Matrix {
     Matrix::scratch(x.rows(), x.columns().div_ceil(2)).each_row(|index, words| {
         let (pairs, odd) = x.row(index).as_chunks::<2>();
-        vectorised(#[inline(always)] || {
-            for (word, [low, high]) in words.iter_mut().zip(pairs) {
-                *word = f32::from_bits(pair(*low, *high));
-            }
-        });
+        vectorised(
+            #[inline(always)]
+            || {
+                for (word, [low, high]) in words.iter_mut().zip(pairs) {
+                    *word = f32::from_bits(pair(*low, *high));
+                }
+            },
+        );
         if let [last] = odd {
             words[pairs.len()] = f32::from_bits(pair(*last, 0.0));
         }

@@ -9,8 +9,10 @@ use super::tile::{Format, Kernel, Lanes, Tile, compute, kernel};
 
 pub static AVX2_F32: Kernel = kernel!(F32, avx2, Avx2<false>, [1 2 3 4 5 6], [1 2]);
 pub static AVX2_BF16: Kernel = kernel!(Bf16Columns, avx2, Avx2<true>, [1 2 3 4 5 6], [1 2]);
-pub static AVX512_F32: Kernel = kernel!(F32, avx512, Avx512<false>, [1 2 3 4 5 6 7 8], [1 2 3 4 5 6 7 8]);
-pub static AVX512_BF16: Kernel = kernel!(Bf16Pairs, avx512, Avx512<true>, [1 2 3 4 5 6 7 8], [1 2 3 4 5 6 7 8]);
+pub static AVX512_F32: Kernel =
+    kernel!(F32, avx512, Avx512<false>, [1 2 3 4 5 6 7 8], [1 2 3 4 5 6 7 8]);
+pub static AVX512_BF16: Kernel =
+    kernel!(Bf16Pairs, avx512, Avx512<true>, [1 2 3 4 5 6 7 8], [1 2 3 4 5 6 7 8]);
 
 #[target_feature(enable = "avx2,fma")]
 unsafe fn avx2<L: Lanes, const ROWS: usize, const PANELS: usize>(tile: &Tile) {
@@ -94,6 +96,10 @@ impl<const BF16: bool> Lanes for Avx512<BF16> {
     #[inline(always)]
     unsafe fn multiply_add(left: __m512, right: __m512, sums: __m512) -> __m512 {
         let pairs = std::mem::transmute::<__m512, __m512bh>;
-        if BF16 { _mm512_dpbf16_ps(sums, pairs(left), pairs(right)) } else { _mm512_fmadd_ps(left, right, sums) }
+        if BF16 {
+            _mm512_dpbf16_ps(sums, pairs(left), pairs(right))
+        } else {
+            _mm512_fmadd_ps(left, right, sums)
+        }
     }
 }

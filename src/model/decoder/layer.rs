@@ -33,7 +33,8 @@ pub struct Tape<B: Backend> {
 impl<B: Backend> Layer<B> {
     pub fn load(loader: &Loader<B>, index: usize) -> Result<Self> {
         let projections = loader.config.projections(index);
-        let [q, k, v, output, gate, up, down] = projections.map(|shape| Linear::load(loader, shape));
+        let [q, k, v, output, gate, up, down] =
+            projections.map(|shape| Linear::load(loader, shape));
         let [attention_norm, mlp_norm] = Config::norms(index).map(|name| Norm::load(loader, name));
         Ok(Self {
             index,
@@ -57,7 +58,12 @@ impl<B: Backend> Layer<B> {
         self.qkv.iter().chain(rest).any(|linear| linear.learns(pass))
     }
 
-    pub fn forward(&self, pass: &Pass<B>, attention: &mut B::Attention, input: B::Matrix) -> Result<(B::Matrix, Tape<B>)> {
+    pub fn forward(
+        &self,
+        pass: &Pass<B>,
+        attention: &mut B::Attention,
+        input: B::Matrix,
+    ) -> Result<(B::Matrix, Tape<B>)> {
         let normed = self.attention_norm.forward(pass, &input)?;
         let [q, k, v] = self.qkv.each_ref().map(|linear| linear.forward(pass, &normed, None));
         let qkv = [attention.rotate(q?, 1.0)?, attention.rotate(k?, 1.0)?, v?];
@@ -67,23 +73,34 @@ impl<B: Backend> Layer<B> {
         let normed = self.mlp_norm.forward(pass, &middle)?;
         let gate = self.gate.forward(pass, &normed, None)?;
         let up = self.up.forward(pass, &normed, None)?;
-        let output = self.down.forward(pass, &pass.backend.swiglu(&gate, &up)?, Some(middle.clone()))?;
+        let output =
+            self.down.forward(pass, &pass.backend.swiglu(&gate, &up)?, Some(middle.clone()))?;
 
         let attended = self.output.learns(pass).then_some(attended);
         Ok((output, Tape { input, qkv, attended, middle, gate, up }))
     }
 
     /// Adds this layer's gradients, and returns its input's if something `below` learns.
-    pub fn backward(&self, pass: &Pass<B>, attention: &B::Attention, tape: Tape<B>, dy: B::Matrix, below: bool, gradients: &mut Tensors) -> Result<Option<B::Matrix>> {
+    pub fn backward(
+        &self,
+        pass: &Pass<B>,
+        attention: &B::Attention,
+        tape: Tape<B>,
+        dy: B::Matrix,
+        below: bool,
+        gradients: &mut Tensors,
+    ) -> Result<Option<B::Matrix>> {
         let backend = pass.backend;
         let Tape { input, qkv, attended, middle, gate, up } = tape;
 
         let activated = self.down.learns(pass).then(|| backend.swiglu(&gate, &up)).transpose()?;
         self.down.learn(pass, activated.as_ref(), &dy, gradients)?;
-        let [d_gate, d_up] = backend.swiglu_backward(gate, up, &self.down.backward(pass, &dy, None)?)?;
+        let [d_gate, d_up] =
+            backend.swiglu_backward(gate, up, &self.down.backward(pass, &dy, None)?)?;
         let mlp = [(&self.gate, &d_gate), (&self.up, &d_up)];
         learn_after_norm(pass, &self.mlp_norm, &middle, &mlp, gradients)?;
-        let d_normed = self.up.backward(pass, &d_up, Some(self.gate.backward(pass, &d_gate, None)?))?;
+        let d_normed =
+            self.up.backward(pass, &d_up, Some(self.gate.backward(pass, &d_gate, None)?))?;
         let d_middle = self.mlp_norm.backward(pass, &middle, &d_normed, dy, gradients)?;
 
         self.output.learn(pass, attended.as_ref(), &d_middle, gradients)?;
@@ -91,7 +108,13 @@ impl<B: Backend> Layer<B> {
         let [dq, dk, dv] = attention.backward(pass.batch, &qkv, &d_attended)?;
         let (dq, dk) = (attention.rotate(dq, -1.0)?, attention.rotate(dk, -1.0)?);
         let [q, k, v] = &self.qkv;
-        learn_after_norm(pass, &self.attention_norm, &input, &[(q, &dq), (k, &dk), (v, &dv)], gradients)?;
+        learn_after_norm(
+            pass,
+            &self.attention_norm,
+            &input,
+            &[(q, &dq), (k, &dk), (v, &dv)],
+            gradients,
+        )?;
         if !below {
             return Ok(None);
         }
@@ -103,7 +126,13 @@ impl<B: Backend> Layer<B> {
 }
 
 /// Adds the gradients of the projections that read `norm(x)`, each paired with its output's.
-fn learn_after_norm<B: Backend>(pass: &Pass<B>, norm: &Norm<B>, x: &B::Matrix, readers: &[(&Linear<B>, &B::Matrix)], gradients: &mut Tensors) -> Result<()> {
+fn learn_after_norm<B: Backend>(
+    pass: &Pass<B>,
+    norm: &Norm<B>,
+    x: &B::Matrix,
+    readers: &[(&Linear<B>, &B::Matrix)],
+    gradients: &mut Tensors,
+) -> Result<()> {
     let needed = readers.iter().any(|(linear, _)| linear.learns(pass));
     let normed = needed.then(|| norm.forward(pass, x)).transpose()?;
     readers.iter().try_for_each(|(linear, dy)| linear.learn(pass, normed.as_ref(), dy, gradients))

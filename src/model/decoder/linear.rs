@@ -47,7 +47,12 @@ impl<B: Backend> Linear<B> {
         pass.all_weights || self.lora.is_some()
     }
 
-    pub fn forward(&self, pass: &Pass<B>, x: &B::Matrix, onto: Option<B::Matrix>) -> Result<B::Matrix> {
+    pub fn forward(
+        &self,
+        pass: &Pass<B>,
+        x: &B::Matrix,
+        onto: Option<B::Matrix>,
+    ) -> Result<B::Matrix> {
         let backend = pass.backend;
         let mut y = backend.linear(x, &self.weight, onto)?;
         if let Some(bias) = &self.bias {
@@ -60,14 +65,24 @@ impl<B: Backend> Linear<B> {
     }
 
     /// Adds the gradients of whatever learns here. `x` is needed only if something does.
-    pub fn learn(&self, pass: &Pass<B>, x: Option<&B::Matrix>, dy: &B::Matrix, gradients: &mut Tensors) -> Result<()> {
+    pub fn learn(
+        &self,
+        pass: &Pass<B>,
+        x: Option<&B::Matrix>,
+        dy: &B::Matrix,
+        gradients: &mut Tensors,
+    ) -> Result<()> {
         if !self.learns(pass) {
             return Ok(());
         }
         let backend = pass.backend;
         let x = x.with_context(|| format!("the input of {} was not kept", self.name))?;
         if pass.all_weights {
-            accumulate(gradients, format!("{}.weight", self.name), backend.weight_gradient(dy, x)?)?;
+            accumulate(
+                gradients,
+                format!("{}.weight", self.name),
+                backend.weight_gradient(dy, x)?,
+            )?;
             if self.bias.is_some() {
                 accumulate(gradients, format!("{}.bias", self.name), backend.tensor(dy)?.sum(0)?)?;
             }
@@ -83,19 +98,27 @@ impl<B: Backend> Linear<B> {
     }
 
     /// The gradient of the input.
-    pub fn backward(&self, pass: &Pass<B>, dy: &B::Matrix, onto: Option<B::Matrix>) -> Result<B::Matrix> {
+    pub fn backward(
+        &self,
+        pass: &Pass<B>,
+        dy: &B::Matrix,
+        onto: Option<B::Matrix>,
+    ) -> Result<B::Matrix> {
         let backend = pass.backend;
         let dx = backend.linear_backward(dy, &self.weight, onto)?;
         let Some(lora) = &self.lora else { return Ok(dx) };
         let d_narrow = backend.linear_backward(dy, &lora.b, None)?;
         match self.mask(pass) {
-            Some(mask) => backend.dropout(&backend.linear_backward(&d_narrow, &lora.a, None)?, mask, Some(dx)),
+            Some(mask) => {
+                backend.dropout(&backend.linear_backward(&d_narrow, &lora.a, None)?, mask, Some(dx))
+            }
             None => backend.linear_backward(&d_narrow, &lora.a, Some(dx)),
         }
     }
 
     fn mask(&self, pass: &Pass<B>) -> Option<Mask> {
-        pass.dropout.map(|dropout| Mask { rate: dropout.rate, seed: dropout.seed.of(&self.name).bits() })
+        pass.dropout
+            .map(|dropout| Mask { rate: dropout.rate, seed: dropout.seed.of(&self.name).bits() })
     }
 
     fn dropped(&self, pass: &Pass<B>, x: &B::Matrix) -> Result<Option<B::Matrix>> {
@@ -118,7 +141,14 @@ impl<B: Backend> Norm<B> {
         pass.backend.rms_norm(x, &self.gain, self.epsilon)
     }
 
-    pub fn backward(&self, pass: &Pass<B>, x: &B::Matrix, dy: &B::Matrix, onto: B::Matrix, gradients: &mut Tensors) -> Result<B::Matrix> {
+    pub fn backward(
+        &self,
+        pass: &Pass<B>,
+        x: &B::Matrix,
+        dy: &B::Matrix,
+        onto: B::Matrix,
+        gradients: &mut Tensors,
+    ) -> Result<B::Matrix> {
         let backend = pass.backend;
         if pass.all_weights {
             let dy = backend.tensor(dy)?;

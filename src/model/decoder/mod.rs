@@ -62,7 +62,12 @@ fn accumulate(gradients: &mut Tensors, name: String, gradient: Tensor) -> Result
 }
 
 impl<B: Backend> Decoder<B> {
-    pub fn load(backend: B, config: &Config, precision: Precision, source: TensorSource) -> Result<Self> {
+    pub fn load(
+        backend: B,
+        config: &Config,
+        precision: Precision,
+        source: TensorSource,
+    ) -> Result<Self> {
         let loader = Loader { backend: &backend, config, precision, source };
         // On this thread alone: CUDA orders its work per thread.
         let layers = (0..config.layers).map(|index| Layer::load(&loader, index));
@@ -89,43 +94,78 @@ impl<B: Backend> Decoder<B> {
     }
 
     /// Embeds the batch and runs the first `layers` layers, keeping nothing for a backward pass.
-    fn run(&self, pass: &Pass<B>, attention: &mut B::Attention, layers: usize) -> Result<B::Matrix> {
+    fn run(
+        &self,
+        pass: &Pass<B>,
+        attention: &mut B::Attention,
+        layers: usize,
+    ) -> Result<B::Matrix> {
         attention.prepare(pass.batch)?;
         let embedded = self.backend.embed(&self.embedding, &pass.batch.tokens)?;
-        self.layers[..layers].iter().try_fold(embedded, |x, layer| Ok(layer.forward(pass, attention, x)?.0))
+        self.layers[..layers]
+            .iter()
+            .try_fold(embedded, |x, layer| Ok(layer.forward(pass, attention, x)?.0))
     }
 
     /// Scores a few targets at a time, so that the logits of all of them never exist together.
-    fn chunks<'a>(&'a self, pass: &'a Pass<B>, hidden: &'a B::Matrix, targets: &'a [Target], temperature: f32) -> impl Iterator<Item = Result<Chunk<'a, B>>> {
+    fn chunks<'a>(
+        &'a self,
+        pass: &'a Pass<B>,
+        hidden: &'a B::Matrix,
+        targets: &'a [Target],
+        temperature: f32,
+    ) -> impl Iterator<Item = Result<Chunk<'a, B>>> {
         let count = targets.len().div_ceil(self.backend.limits().logit_rows).max(1);
         targets.chunks(targets.len().div_ceil(count).max(1)).map(move |targets| {
             let (rows, tokens): (Vec<_>, Vec<_>) = targets.iter().map(|t| (t.row, t.token)).unzip();
             let states = self.norm.forward(pass, &self.backend.select_rows(hidden, &rows)?)?;
             let logits = self.backend.linear(&states, self.head().1, None)?;
-            let (log_probs, probabilities) = self.backend.log_probs(logits, &tokens, temperature.recip())?;
+            let (log_probs, probabilities) =
+                self.backend.log_probs(logits, &tokens, temperature.recip())?;
             Ok(Chunk { targets, rows, tokens, states, log_probs, probabilities })
         })
     }
 
     /// Adds the output layer's gradient, and returns the targets' log-probabilities with the
     /// gradient of the final norm's output.
-    fn head_backward(&self, pass: &Pass<B>, hidden: &B::Matrix, targets: &[Target], loss: Loss, gradients: &mut Tensors) -> Result<(Vec<f32>, B::Matrix)> {
+    fn head_backward(
+        &self,
+        pass: &Pass<B>,
+        hidden: &B::Matrix,
+        targets: &[Target],
+        loss: Loss,
+        gradients: &mut Tensors,
+    ) -> Result<(Vec<f32>, B::Matrix)> {
         let (backend, (head_name, head)) = (&self.backend, self.head());
         let mut d_states = backend.zeros(pass.batch.tokens.len(), self.config.hidden)?;
         let mut log_probs = Vec::with_capacity(targets.len());
         for chunk in self.chunks(pass, hidden, targets, loss.temperature) {
             let chunk = chunk?;
             let scored = chunk.targets.iter().zip(&chunk.log_probs);
-            let slopes: Vec<f32> = scored.map(|(target, &log_prob)| (loss.slope)(target, log_prob) / loss.temperature).collect();
-            let whole = loss.whole.map(|whole| whole(chunk.targets, &backend.tensor(&chunk.probabilities)?)).transpose()?;
-            let mut d_logits = backend.log_probs_backward(chunk.probabilities, &chunk.tokens, &slopes)?;
+            let slopes: Vec<f32> = scored
+                .map(|(target, &log_prob)| (loss.slope)(target, log_prob) / loss.temperature)
+                .collect();
+            let whole = loss
+                .whole
+                .map(|whole| whole(chunk.targets, &backend.tensor(&chunk.probabilities)?))
+                .transpose()?;
+            let mut d_logits =
+                backend.log_probs_backward(chunk.probabilities, &chunk.tokens, &slopes)?;
             if let Some(whole) = whole {
                 d_logits = backend.matrix(&(backend.tensor(&d_logits)? + whole)?)?;
             }
             if pass.all_weights {
-                accumulate(gradients, head_name.to_owned(), backend.weight_gradient(&d_logits, &chunk.states)?)?;
+                accumulate(
+                    gradients,
+                    head_name.to_owned(),
+                    backend.weight_gradient(&d_logits, &chunk.states)?,
+                )?;
             }
-            d_states = backend.add_rows(&backend.linear_backward(&d_logits, head, None)?, &chunk.rows, d_states)?;
+            d_states = backend.add_rows(
+                &backend.linear_backward(&d_logits, head, None)?,
+                &chunk.rows,
+                d_states,
+            )?;
             log_probs.extend(chunk.log_probs);
         }
         Ok((log_probs, d_states))
@@ -150,13 +190,20 @@ impl<B: Backend> Network for Decoder<B> {
         self.layers.iter_mut().try_for_each(|layer| layer.adapt(&self.backend, adapter))
     }
 
-    fn score(&self, pack: &Pack, temperature: f32, visit: &mut dyn FnMut(&Target, f32, &[f32])) -> Result<()> {
+    fn score(
+        &self,
+        pack: &Pack,
+        temperature: f32,
+        visit: &mut dyn FnMut(&Target, f32, &[f32]),
+    ) -> Result<()> {
         let pass = self.inference(&pack.batch);
         let hidden = self.run(&pass, &mut self.attention(), self.layers.len())?;
         self.chunks(&pass, &hidden, &pack.targets, temperature).try_for_each(|chunk| {
             let Chunk { targets, states, log_probs, .. } = chunk?;
             self.backend.read(&states, &mut |states, stride| {
-                for ((target, &log_prob), state) in targets.iter().zip(&log_probs).zip(states.chunks(stride)) {
+                for ((target, &log_prob), state) in
+                    targets.iter().zip(&log_probs).zip(states.chunks(stride))
+                {
                     visit(target, log_prob, &state[..self.config.hidden]);
                 }
             })
@@ -183,7 +230,8 @@ impl<B: Backend> Network for Decoder<B> {
             tapes.push((layer, tape));
         }
 
-        let (log_probs, d_states) = self.head_backward(&pass, &hidden, &pack.targets, loss, gradients)?;
+        let (log_probs, d_states) =
+            self.head_backward(&pass, &hidden, &pack.targets, loss, gradients)?;
         let zeros = backend.zeros(batch.tokens.len(), self.config.hidden)?;
         let mut dy = self.norm.backward(&pass, &hidden, &d_states, zeros, gradients)?;
         while let Some((layer, tape)) = tapes.pop() {
@@ -194,7 +242,11 @@ impl<B: Backend> Network for Decoder<B> {
             }
         }
         let rows: Vec<usize> = batch.tokens.iter().map(|&token| token as usize).collect();
-        let table = backend.add_rows(&dy, &rows, backend.zeros(self.config.vocabulary, self.config.hidden)?)?;
+        let table = backend.add_rows(
+            &dy,
+            &rows,
+            backend.zeros(self.config.vocabulary, self.config.hidden)?,
+        )?;
         accumulate(gradients, EMBEDDING.to_owned(), backend.tensor(&table)?)?;
         Ok(log_probs)
     }
@@ -210,7 +262,12 @@ struct Decoding<'a, B: Backend> {
 }
 
 impl<B: Backend> Session for Decoding<'_, B> {
-    fn step(&mut self, batch: &Batch, rows: &[usize], visit: &mut dyn FnMut(&[f32], usize)) -> Result<()> {
+    fn step(
+        &mut self,
+        batch: &Batch,
+        rows: &[usize],
+        visit: &mut dyn FnMut(&[f32], usize),
+    ) -> Result<()> {
         let Decoder { backend, layers, norm, .. } = self.decoder;
         let pass = self.decoder.inference(batch);
         let hidden = self.decoder.run(&pass, &mut self.attention, layers.len())?;

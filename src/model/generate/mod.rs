@@ -78,9 +78,18 @@ impl Sample {
     fn new(index: usize, request: &Request, settings: &Settings) -> Self {
         let Sampling { temperature, top_k, top_p } = request.sampling;
         let prompt: Vec<u8> = request.prompt.iter().flat_map(|token| token.to_le_bytes()).collect();
-        let seed = settings.seed.of(prompt).of(temperature.to_le_bytes()).at(top_k).of(top_p.to_le_bytes());
+        let seed = settings
+            .seed
+            .of(prompt)
+            .of(temperature.to_le_bytes())
+            .at(top_k)
+            .of(top_p.to_le_bytes());
         let tokens = Vec::with_capacity(settings.max_new_tokens.min(4096));
-        Self { request: index, rng: seed.at(request.sample).rng(), completion: Completion { tokens, ..Default::default() } }
+        Self {
+            request: index,
+            rng: seed.at(request.sample).rng(),
+            completion: Completion { tokens, ..Default::default() },
+        }
     }
 
     fn last(&self) -> u32 {
@@ -93,23 +102,27 @@ impl Branch {
     fn draw(&mut self, logits: &[f32], spoken: usize, requests: &[Request], record: bool) -> bool {
         let normaliser = log_sum_exp(logits, 1.0);
         let (mut selected, mut tempered, mut entropy) = (None, 0.0, 0.0);
-        normaliser.is_finite() && self.samples.iter_mut().all(|sample| {
-            let sampling = requests[sample.request].sampling;
-            let sharpness = (sampling.temperature as f32).recip();
-            if selected.replace(sampling) != Some(sampling) {
-                self.candidates.select(&logits[..spoken], sampling);
-                if record {
-                    tempered = log_sum_exp(logits, sharpness);
-                    entropy = (tempered - sharpness * mean_logit(logits, sharpness, tempered)).max(0.0);
+        normaliser.is_finite()
+            && self.samples.iter_mut().all(|sample| {
+                let sampling = requests[sample.request].sampling;
+                let sharpness = (sampling.temperature as f32).recip();
+                if selected.replace(sampling) != Some(sampling) {
+                    self.candidates.select(&logits[..spoken], sampling);
+                    if record {
+                        tempered = log_sum_exp(logits, sharpness);
+                        entropy = (tempered - sharpness * mean_logit(logits, sharpness, tempered))
+                            .max(0.0);
+                    }
                 }
-            }
-            let Some(token) = self.candidates.draw(sample.rng.random()) else { return false };
-            let (logit, completion) = (logits[token as usize], &mut sample.completion);
-            completion.tokens.push(token);
-            completion.log_prob += f64::from(logit - normaliser);
-            completion.draws.extend(record.then_some(Draw { log_prob: logit * sharpness - tempered, entropy }));
-            true
-        })
+                let Some(token) = self.candidates.draw(sample.rng.random()) else { return false };
+                let (logit, completion) = (logits[token as usize], &mut sample.completion);
+                completion.tokens.push(token);
+                completion.log_prob += f64::from(logit - normaliser);
+                completion.draws.extend(
+                    record.then_some(Draw { log_prob: logit * sharpness - tempered, entropy }),
+                );
+                true
+            })
     }
 
     /// Moves on to the token that was drawn, or to a branch for each if the samples have parted.
@@ -121,7 +134,12 @@ impl Branch {
         }
         while let Some(unread) = self.samples.first().map(Sample::last) {
             let samples = self.samples.extract_if(.., |sample| sample.last() == unread).collect();
-            next.push(Self { slot: slots.open(Some(self.slot)), unread, samples, candidates: Candidates::default() });
+            next.push(Self {
+                slot: slots.open(Some(self.slot)),
+                unread,
+                samples,
+                candidates: Candidates::default(),
+            });
         }
         slots.release(self.slot);
     }
@@ -129,11 +147,19 @@ impl Branch {
 
 impl Model {
     /// One completion for each request. `report` hears of each step's finished samples and new tokens.
-    pub fn generate(&self, requests: &[Request], settings: &Settings, report: &mut dyn FnMut(usize, usize)) -> Result<Vec<Completion>> {
+    pub fn generate(
+        &self,
+        requests: &[Request],
+        settings: &Settings,
+        report: &mut dyn FnMut(usize, usize),
+    ) -> Result<Vec<Completion>> {
         let limits = self.network.limits();
-        let room = |request: &Request| settings.max_new_tokens.min(self.config.max_positions - request.prompt.len());
+        let room = |request: &Request| {
+            settings.max_new_tokens.min(self.config.max_positions - request.prompt.len())
+        };
         let heads = &self.config.heads;
-        let most_tokens = limits.cache_bytes / (2 * size_of::<f32>() * self.config.layers * heads.keys * heads.width).max(1);
+        let most_tokens = limits.cache_bytes
+            / (2 * size_of::<f32>() * self.config.layers * heads.keys * heads.width).max(1);
         // Every sample may come to need a whole context of its own.
         let claim = |request: usize| requests[request].prompt.len() + room(&requests[request]);
         // Ids past the tokenizer's pad the embedding table, and have no text.
@@ -150,35 +176,59 @@ impl Model {
             batch.clear();
             while let Some(group) = queue.peek() {
                 let needed = claimed + group.len() * claim(group[0]);
-                let full = branches.len() >= limits.sequences || batch.tokens.len() >= limits.tokens || needed > most_tokens;
+                let full = branches.len() >= limits.sequences
+                    || batch.tokens.len() >= limits.tokens
+                    || needed > most_tokens;
                 if full && !branches.is_empty() {
                     break;
                 }
                 claimed = needed;
                 let prompt = requests[group[0]].prompt;
-                let samples = group.iter().map(|&index| Sample::new(index, &requests[index], settings)).collect();
+                let samples = group
+                    .iter()
+                    .map(|&index| Sample::new(index, &requests[index], settings))
+                    .collect();
                 let slot = queue.start(&mut batch, &mut slots);
-                branches.push(Branch { slot, unread: prompt[prompt.len() - 1], samples, candidates: Candidates::default() });
+                branches.push(Branch {
+                    slot,
+                    unread: prompt[prompt.len() - 1],
+                    samples,
+                    candidates: Candidates::default(),
+                });
             }
             if branches.is_empty() {
                 return Ok(completions);
             }
 
             rows.clear();
-            rows.extend(branches.iter().map(|branch| batch.push(&mut slots, branch.slot, &[branch.unread]).start));
+            rows.extend(
+                branches
+                    .iter()
+                    .map(|branch| batch.push(&mut slots, branch.slot, &[branch.unread]).start),
+            );
             let mut drawn = false;
             session.step(&batch, &rows, &mut |logits, stride| {
                 let pairs = branches.par_iter_mut().zip(logits.par_chunks(stride));
-                drawn = pairs.all(|(branch, logits)| branch.draw(&logits[..vocabulary], spoken, requests, settings.record_draws));
+                drawn = pairs.all(|(branch, logits)| {
+                    branch.draw(&logits[..vocabulary], spoken, requests, settings.record_draws)
+                });
             })?;
-            ensure!(drawn, "the model's logits are not numbers: its weights are damaged, or its training diverged");
+            ensure!(
+                drawn,
+                "the model's logits are not numbers: its weights are damaged, or its training diverged"
+            );
 
             let (mut finished, mut tokens) = (0, 0);
             for mut branch in branches.drain(..) {
                 tokens += branch.samples.len();
                 for index in (0..branch.samples.len()).rev() {
                     let Sample { request, completion, .. } = &mut branch.samples[index];
-                    if self.finish(completion, &requests[*request], room(&requests[*request]), &mut stops)? {
+                    if self.finish(
+                        completion,
+                        &requests[*request],
+                        room(&requests[*request]),
+                        &mut stops,
+                    )? {
                         let sample = branch.samples.remove(index);
                         claimed -= claim(sample.request);
                         completions[sample.request] = sample.completion;
@@ -193,7 +243,13 @@ impl Model {
     }
 
     /// Whether the completion is over. If so, fills in its text.
-    fn finish(&self, completion: &mut Completion, request: &Request, room: usize, stops: &mut StopTexts) -> Result<bool> {
+    fn finish(
+        &self,
+        completion: &mut Completion,
+        request: &Request,
+        room: usize,
+        stops: &mut StopTexts,
+    ) -> Result<bool> {
         let tokens = &completion.tokens;
         let ended = tokens.last().is_some_and(|last| request.ends.contains(last));
         let stopped = ended || stops.reached(tokens)?;
@@ -212,7 +268,11 @@ impl Model {
     pub fn check_prompt(&self, prompt: &[u32]) -> Result<()> {
         ensure!(!prompt.is_empty(), "the prompt is empty, so there is nothing to continue");
         let most = self.config.max_positions;
-        ensure!(prompt.len() < most, "the prompt has {} tokens, and the model reads at most {most}; shorten it", prompt.len());
+        ensure!(
+            prompt.len() < most,
+            "the prompt has {} tokens, and the model reads at most {most}; shorten it",
+            prompt.len()
+        );
         Ok(())
     }
 }

@@ -53,7 +53,9 @@ impl Candidates {
         } else {
             self.collect(logits, usize::MAX, negligible);
         }
-        self.0.iter_mut().for_each(|candidate| candidate.weight = exp((candidate.weight - top) * sharpness));
+        self.0
+            .iter_mut()
+            .for_each(|candidate| candidate.weight = exp((candidate.weight - top) * sharpness));
         if sampling.top_p < 1.0 {
             let crossing = self.reaching(sampling.top_p * mass.unwrap_or_else(|| self.mass()));
             self.0.truncate(crossing + 1);
@@ -141,7 +143,8 @@ mod tests {
     #[test]
     fn draws_follow_the_tempered_distribution() {
         let mut candidates = Candidates::default();
-        candidates.select(&[1f32.ln(), 3f32.ln()], Sampling { temperature: 0.5, top_k: 0, top_p: 1.0 });
+        candidates
+            .select(&[1f32.ln(), 3f32.ln()], Sampling { temperature: 0.5, top_k: 0, top_p: 1.0 });
         assert_eq!(candidates.draw(0.099), Some(0));
         assert_eq!(candidates.draw(0.101), Some(1));
     }

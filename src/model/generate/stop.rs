@@ -20,13 +20,16 @@ impl<'a> StopTexts<'a> {
 
     /// Whether the last of `tokens` completes a stop text.
     pub fn reached(&mut self, tokens: &[u32]) -> Result<bool> {
-        let (Some(&last), Some(longest)) = (tokens.last(), self.texts.iter().map(String::len).max()) else {
+        let (Some(&last), Some(longest)) =
+            (tokens.last(), self.texts.iter().map(String::len).max())
+        else {
             return Ok(false);
         };
         if !self.may_finish.contains_key(&last) {
             // Twice, since some decoders drop a first token's leading space.
             let own = self.tokenizer.decode(&[last, last])?;
-            let ends_one = |c: char| !c.is_ascii() || self.texts.iter().any(|text| text.ends_with(c));
+            let ends_one =
+                |c: char| !c.is_ascii() || self.texts.iter().any(|text| text.ends_with(c));
             self.may_finish.insert(last, own.chars().any(ends_one));
         }
         let tail = &tokens[tokens.len().saturating_sub(longest + 1)..];

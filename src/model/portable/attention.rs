@@ -79,7 +79,12 @@ impl PooledAttention {
         for (index, segment) in segments.iter().enumerate() {
             queries.extend(segment.rows.clone());
             queries.resize((index + 1) * height, PADDING);
-            keys.extend(batch.context(segment).iter().flat_map(|span| &self.slots[span.slot][..span.length]));
+            keys.extend(
+                batch
+                    .context(segment)
+                    .iter()
+                    .flat_map(|span| &self.slots[span.slot][..span.length]),
+            );
             keys.resize((index + 1) * width, PADDING);
             for _ in 0..self.heads.group() {
                 last_visible.extend(&batch.positions[segment.rows.clone()]);
@@ -87,7 +92,8 @@ impl PooledAttention {
                 last_visible.resize(last_visible.len().next_multiple_of(height), 0);
             }
         }
-        let last_visible = indices(last_visible, &self.device)?.reshape((segments.len(), 1, (), 1))?;
+        let last_visible =
+            indices(last_visible, &self.device)?.reshape((segments.len(), 1, (), 1))?;
         let visible = indices(0..width, &self.device)?.broadcast_le(&last_visible)?;
         Ok(Block {
             segments: segments.len(),
@@ -100,7 +106,8 @@ impl PooledAttention {
     /// Some rows of `x` as `[segments, key heads, heads per key head × rows, head width]`.
     fn gather(&self, x: &Tensor, rows: &Tensor, block: &Block) -> Result<Tensor> {
         let Heads { keys, width, .. } = self.heads;
-        let by_head = x.index_select(rows, 0)?.reshape((block.segments, (), x.dim(1)? / width, width))?;
+        let by_head =
+            x.index_select(rows, 0)?.reshape((block.segments, (), x.dim(1)? / width, width))?;
         Ok(by_head.transpose(1, 2)?.reshape((block.segments, keys, (), width))?.contiguous()?)
     }
 
@@ -114,7 +121,8 @@ impl PooledAttention {
     fn weigh(&self, block: &Block, [q, k, v]: [&Tensor; 3]) -> Result<[Tensor; 4]> {
         let q = self.gather(q, &block.queries, block)?;
         let (k, v) = (self.gather(k, &block.keys, block)?, self.gather(v, &block.keys, block)?);
-        let scores = (q.matmul(&k.t()?)? * f64::from(self.heads.scale()))?.broadcast_add(&block.mask)?;
+        let scores =
+            (q.matmul(&k.t()?)? * f64::from(self.heads.scale()))?.broadcast_add(&block.mask)?;
         Ok([q, k, v, candle_nn::ops::softmax_last_dim(&scores)?])
     }
 
@@ -124,7 +132,9 @@ impl PooledAttention {
             let pool = match held.as_ref().map(|pools| &pools[which]) {
                 Some(pool) if pool.dim(0)? >= self.rows_made => pool.clone(),
                 Some(pool) => pool.pad_with_zeros(0, 0, self.rows_made)?,
-                None => Tensor::zeros((self.rows_made, new[which].dim(1)?), DType::F32, &self.device)?,
+                None => {
+                    Tensor::zeros((self.rows_made, new[which].dim(1)?), DType::F32, &self.device)?
+                }
             };
             pool.scatter_set(&self.layout()?.writes, new[which], 0)?;
             Ok(pool)
@@ -137,7 +147,8 @@ impl Attention<Tensor> for PooledAttention {
     fn prepare(&mut self, batch: &Batch) -> Result<()> {
         let rows = self.allocate(batch);
         let shape = (rows.len(), self.heads.keys * self.heads.width);
-        let writes = indices(rows, &self.device)?.unsqueeze(1)?.broadcast_as(shape)?.contiguous()?;
+        let writes =
+            indices(rows, &self.device)?.unsqueeze(1)?.broadcast_as(shape)?.contiguous()?;
 
         let mut segments: Vec<&Segment> = batch.segments.iter().collect();
         segments.sort_by_key(|segment| std::cmp::Reverse(segment.rows.len()));
@@ -157,11 +168,13 @@ impl Attention<Tensor> for PooledAttention {
             rest = later;
         }
 
-        let positions = indices(batch.positions.iter().copied(), &self.device)?.to_dtype(DType::F32)?;
+        let positions =
+            indices(batch.positions.iter().copied(), &self.device)?.to_dtype(DType::F32)?;
         let frequencies = Tensor::new(self.heads.frequencies.as_slice(), &self.device)?;
         let angles = positions.unsqueeze(1)?.broadcast_mul(&frequencies)?;
         let unpad = indices(unpad, &self.device)?;
-        self.layout = Some(Layout { cos: angles.cos()?, sin: angles.sin()?, writes, blocks, unpad });
+        self.layout =
+            Some(Layout { cos: angles.cos()?, sin: angles.sin()?, writes, blocks, unpad });
         Ok(())
     }
 
@@ -190,11 +203,20 @@ impl Attention<Tensor> for PooledAttention {
             let [q, k, v, weights] = self.weigh(block, qkv.each_ref())?;
             let dy = self.gather(dy, &block.queries, block)?;
             let d_weights = dy.matmul(&v.t()?)?;
-            let centred = d_weights.broadcast_sub(&(&d_weights * &weights)?.sum_keepdim(D::Minus1)?)?;
+            let centred =
+                d_weights.broadcast_sub(&(&d_weights * &weights)?.sum_keepdim(D::Minus1)?)?;
             let d_scores = ((centred * &weights)? * f64::from(self.heads.scale()))?;
             dq.push(self.flatten(&d_scores.matmul(&k)?, self.heads.queries)?);
-            dk = dk.index_add(&block.keys, &self.flatten(&d_scores.t()?.matmul(&q)?, self.heads.keys)?, 0)?;
-            dv = dv.index_add(&block.keys, &self.flatten(&weights.t()?.matmul(&dy)?, self.heads.keys)?, 0)?;
+            dk = dk.index_add(
+                &block.keys,
+                &self.flatten(&d_scores.t()?.matmul(&q)?, self.heads.keys)?,
+                0,
+            )?;
+            dv = dv.index_add(
+                &block.keys,
+                &self.flatten(&weights.t()?.matmul(&dy)?, self.heads.keys)?,
+                0,
+            )?;
         }
         Ok([Tensor::cat(&dq, 0)?.index_select(&layout.unpad, 0)?, dk, dv])
     }

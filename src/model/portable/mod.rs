@@ -57,7 +57,9 @@ impl Backend for Portable {
         Ok(match precision {
             Precision::F32 => tensor.to_dtype(DType::F32)?,
             // candle cannot multiply bf16 on the CPU, so there the weights are only rounded.
-            Precision::Bf16 if self.device.is_cpu() => tensor.to_dtype(DType::BF16)?.to_dtype(DType::F32)?,
+            Precision::Bf16 if self.device.is_cpu() => {
+                tensor.to_dtype(DType::BF16)?.to_dtype(DType::F32)?
+            }
             Precision::Bf16 => tensor.to_dtype(DType::BF16)?,
         })
     }
@@ -104,7 +106,12 @@ impl Backend for Portable {
         added(product(x, &weight.t()?)?, onto)
     }
 
-    fn linear_backward(&self, dy: &Tensor, weight: &Tensor, onto: Option<Tensor>) -> Result<Tensor> {
+    fn linear_backward(
+        &self,
+        dy: &Tensor,
+        weight: &Tensor,
+        onto: Option<Tensor>,
+    ) -> Result<Tensor> {
         added(product(dy, weight)?, onto)
     }
 
@@ -116,7 +123,14 @@ impl Backend for Portable {
         Ok(ops::rms_norm(x, &gain.squeeze(0)?, epsilon)?)
     }
 
-    fn rms_norm_backward(&self, x: &Tensor, gain: &Tensor, epsilon: f32, dy: &Tensor, onto: Tensor) -> Result<Tensor> {
+    fn rms_norm_backward(
+        &self,
+        x: &Tensor,
+        gain: &Tensor,
+        epsilon: f32,
+        dy: &Tensor,
+        onto: Tensor,
+    ) -> Result<Tensor> {
         let rms = (x.sqr()?.mean_keepdim(1)? + f64::from(epsilon))?.sqrt()?;
         let unit = x.broadcast_div(&rms)?;
         let d_unit = dy.broadcast_mul(gain)?;
@@ -135,12 +149,22 @@ impl Backend for Portable {
         Ok([((dy * up)? * slope)?, (dy * silu)?])
     }
 
-    fn log_probs(&self, logits: Tensor, tokens: &[u32], sharpness: f32) -> Result<(Vec<f32>, Tensor)> {
+    fn log_probs(
+        &self,
+        logits: Tensor,
+        tokens: &[u32],
+        sharpness: f32,
+    ) -> Result<(Vec<f32>, Tensor)> {
         let all = ops::log_softmax(&(logits * f64::from(sharpness))?, D::Minus1)?;
         Ok((all.gather(&self.column(tokens)?, 1)?.flatten_all()?.to_vec1()?, all.exp()?))
     }
 
-    fn log_probs_backward(&self, probabilities: Tensor, tokens: &[u32], dy: &[f32]) -> Result<Tensor> {
+    fn log_probs_backward(
+        &self,
+        probabilities: Tensor,
+        tokens: &[u32],
+        dy: &[f32],
+    ) -> Result<Tensor> {
         let dy = Tensor::from_slice(dy, (dy.len(), 1), &self.device)?;
         Ok(probabilities.broadcast_mul(&dy.neg()?)?.scatter_add(&self.column(tokens)?, &dy, 1)?)
     }

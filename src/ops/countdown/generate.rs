@@ -31,9 +31,15 @@ impl Operator for Generate {
     }
 
     fn check(&self, checker: &mut Checker) {
-        for (name, [least, greatest]) in [("number_range", self.number_range), ("target_range", self.target_range)] {
+        for (name, [least, greatest]) in
+            [("number_range", self.number_range), ("target_range", self.target_range)]
+        {
             if least > greatest {
-                checker.fail(name, format!("`{name}` is empty"), format!("write [{greatest}, {least}]"));
+                checker.fail(
+                    name,
+                    format!("`{name}` is empty"),
+                    format!("write [{greatest}, {least}]"),
+                );
             }
         }
     }
@@ -43,8 +49,10 @@ impl Operator for Generate {
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
-        let [numbers, targets] = [self.number_range, self.target_range].map(|[least, greatest]| least..=greatest);
-        let problems = problems(Ranges { sizes: &self.numbers, numbers, targets }, job.seed("problems")?);
+        let [numbers, targets] =
+            [self.number_range, self.target_range].map(|[least, greatest]| least..=greatest);
+        let problems =
+            problems(Ranges { sizes: &self.numbers, numbers, targets }, job.seed("problems")?);
         let mut writer = job.writer("data")?;
         for (done, problem) in (1..=self.count).zip(problems) {
             writer.write(&to_row(problem?)?)?;

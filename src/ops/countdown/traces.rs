@@ -1,7 +1,7 @@
 use crate::ops::prelude::*;
 use crate::random::Seed;
 use crate::tasks::countdown::Problem;
-use crate::tasks::countdown::traces::{Order, trace};
+use crate::tasks::countdown::traces::{Order, Style, trace};
 
 /// Adds a `completion`: a search with checks and backtracking, and then the answer.
 ///
@@ -9,15 +9,18 @@ use crate::tasks::countdown::traces::{Order, trace};
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Traces {
-    /// `sums_first` tries + and − in a fixed order before × and ÷; `varied` tries all four in random order.
+    /// `sums_first` tries + and − in a fixed order before × and ÷; `varied` tries near misses with all four, in random order.
     order: Order,
     /// The most failed attempts that are shown before the solution.
     dead_ends: usize,
+    /// With `varied`: the chance that each attempt is a miss.
+    #[schemars(range(min = 0, max = 1))]
+    miss_rate: f64,
 }
 
 impl Default for Traces {
     fn default() -> Self {
-        Self { order: Order::SumsFirst, dead_ends: 4 }
+        Self { order: Order::SumsFirst, dead_ends: 4, miss_rate: 0.5 }
     }
 }
 
@@ -31,10 +34,15 @@ impl Operator for Traces {
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
-        let (data, seed) = (job.table("data")?, if self.uses_seed() { job.seed("traces")? } else { Seed::new(0) });
+        let (data, seed) =
+            (job.table("data")?, if self.uses_seed() { job.seed("traces")? } else { Seed::new(0) });
+        let style =
+            Style { order: self.order, dead_ends: self.dead_ends, miss_rate: self.miss_rate };
         let solved = data.map(|row| {
-            let completion = trace(&Problem::of(&row)?, self.order, self.dead_ends, seed)?;
-            completion.map(|completion| cell::with(&row, json!({"completion": completion}))).transpose()
+            let completion = trace(&Problem::of(&row)?, style, seed)?;
+            completion
+                .map(|completion| cell::with(&row, json!({"completion": completion})))
+                .transpose()
         })?;
         let unsolvable = data.count()? - job.write("data", solved.filter_map(Result::transpose))?;
         job.dropped(unsolvable, "with no solution");

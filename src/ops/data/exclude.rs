@@ -13,14 +13,20 @@ pub struct Exclude {
 
 impl Operator for Exclude {
     fn spec() -> Spec {
-        Spec::new("data.exclude", [TABLE.input("data"), TABLE.input("other")], [TABLE.output("data")])
+        Spec::new(
+            "data.exclude",
+            [TABLE.input("data"), TABLE.input("other")],
+            [TABLE.output("data")],
+        )
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
         let (data, other) = (job.table("data")?, job.table("other")?);
         let on = identity::columns(&self.on, &[&data, &other])?;
-        let barred: HashSet<Identity> = other.map(|row| Identity::of(&row, &on))?.collect::<Result<_>>()?;
-        let kept = data.map(|row| Ok((!barred.contains(&Identity::of(&row, &on)?)).then_some(row)))?;
+        let barred: HashSet<Identity> =
+            other.map(|row| Identity::of(&row, &on))?.collect::<Result<_>>()?;
+        let kept =
+            data.map(|row| Ok((!barred.contains(&Identity::of(&row, &on)?)).then_some(row)))?;
         let kept = job.write("data", kept.filter_map(Result::transpose))?;
         job.metric("excluded", (data.count()? - kept) as f64);
         Ok(())

@@ -15,7 +15,11 @@ impl Operator for Filter {
 
     fn check(&self, checker: &mut Checker) {
         if let Err(error) = Template::expression(&self.r#where) {
-            checker.fail("where", error.to_string(), "a condition looks like `score >= 0.7 and type == 'bridge'`");
+            checker.fail(
+                "where",
+                error.to_string(),
+                "a condition looks like `score >= 0.7 and type == 'bridge'`",
+            );
         }
     }
 

@@ -29,7 +29,9 @@ fn paragraphs(row: &Row, columns: &[&str]) -> String {
 }
 
 fn system(row: &Row) -> Option<Value> {
-    Some(paragraphs(row, &["system"])).filter(|text| !text.is_empty()).map(|text| message("system", &text))
+    Some(paragraphs(row, &["system"]))
+        .filter(|text| !text.is_empty())
+        .map(|text| message("system", &text))
 }
 
 fn sharegpt_turn(turn: &Value) -> Result<Value> {
@@ -47,22 +49,37 @@ impl Shape {
     fn columns(self, row: &Row) -> Result<Value> {
         let question = |question: &str, answer: &str, kind: &str| -> Result<Value> {
             let kind = cell::optional(row, "type").cloned().unwrap_or(kind.into());
-            Ok(json!({"question": cell::text(row, question)?, "answer": cell::text(row, answer)?, "type": kind}))
+            Ok(
+                json!({"question": cell::text(row, question)?, "answer": cell::text(row, answer)?, "type": kind}),
+            )
         };
         let output = || cell::text(row, "instruction").and(cell::text(row, "output"));
         match self {
-            Self::Alpaca => Ok(json!({"prompt": paragraphs(row, &["system", "instruction", "input"]) + "\n\n", "completion": output()?})),
+            Self::Alpaca => Ok(
+                json!({"prompt": paragraphs(row, &["system", "instruction", "input"]) + "\n\n", "completion": output()?}),
+            ),
             Self::AlpacaChat => {
-                let turns = [message("user", &paragraphs(row, &["instruction", "input"])), message("assistant", &output()?)];
+                let turns = [
+                    message("user", &paragraphs(row, &["instruction", "input"])),
+                    message("assistant", &output()?),
+                ];
                 Ok(json!({"messages": Vec::from_iter(system(row).into_iter().chain(turns))}))
             }
             Self::Sharegpt => {
                 let turns = cell::list(row, "conversations")?.iter().zip(1..);
-                let turns = turns.map(|(turn, number)| sharegpt_turn(turn).with_context(|| format!("turn {number}")));
-                Ok(json!({"messages": system(row).map(Ok).into_iter().chain(turns).collect::<Result<Vec<_>>>()?}))
+                let turns = turns.map(|(turn, number)| {
+                    sharegpt_turn(turn).with_context(|| format!("turn {number}"))
+                });
+                Ok(
+                    json!({"messages": system(row).map(Ok).into_iter().chain(turns).collect::<Result<Vec<_>>>()?}),
+                )
             }
             Self::Hotpotqa => question("question", "answer", "bridge"),
-            Self::Sciq => question("question", if row.contains_key("answer") { "answer" } else { "correct_answer" }, "factual"),
+            Self::Sciq => question(
+                "question",
+                if row.contains_key("answer") { "answer" } else { "correct_answer" },
+                "factual",
+            ),
             Self::Sciqag => question("Q", "A", "factual"),
         }
     }

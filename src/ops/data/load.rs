@@ -11,7 +11,11 @@ use crate::services::hub::Repo;
 use crate::table::read::{self, Format, Options};
 use crate::text::{quoted, suggest};
 
-const AS_A_SHELL: MatchOptions = MatchOptions { case_sensitive: true, require_literal_separator: true, require_literal_leading_dot: true };
+const AS_A_SHELL: MatchOptions = MatchOptions {
+    case_sensitive: true,
+    require_literal_separator: true,
+    require_literal_leading_dot: true,
+};
 
 /// Reads a table from JSON Lines, JSON, CSV, TSV or Parquet.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
@@ -49,7 +53,8 @@ fn matches(source: &str, resolve: impl Fn(&str) -> PathBuf) -> Result<Vec<PathBu
     }
     let (folder, rest) = source.strip_prefix("~/").map_or(("", source), |rest| ("~/", rest));
     let pattern = Path::new(&Pattern::escape(&resolve(folder).to_string_lossy())).join(rest);
-    let mut found = glob::glob_with(&pattern.to_string_lossy(), AS_A_SHELL)?.collect::<Result<Vec<_>, _>>()?;
+    let mut found =
+        glob::glob_with(&pattern.to_string_lossy(), AS_A_SHELL)?.collect::<Result<Vec<_>, _>>()?;
     found.retain(|path| path.is_file());
     ensure!(!found.is_empty(), "there is no file {}", path.display());
     Ok(found)
@@ -71,9 +76,18 @@ impl Load {
     }
 
     fn renamed(&self, row: Row) -> Row {
-        let is_replaced = |name: &String| self.rename.iter().any(|(old, new)| new == name && row.contains_key(old));
-        let names: Vec<_> = row.keys().map(|name| self.rename.get(name).or((!is_replaced(name)).then_some(name)).cloned()).collect();
-        names.into_iter().zip(row.into_values()).filter_map(|(name, value)| Some((name?, value))).collect()
+        let is_replaced = |name: &String| {
+            self.rename.iter().any(|(old, new)| new == name && row.contains_key(old))
+        };
+        let names: Vec<_> = row
+            .keys()
+            .map(|name| self.rename.get(name).or((!is_replaced(name)).then_some(name)).cloned())
+            .collect();
+        names
+            .into_iter()
+            .zip(row.into_values())
+            .filter_map(|(name, value)| Some((name?, value)))
+            .collect()
     }
 }
 
@@ -87,9 +101,17 @@ impl Operator for Load {
             checker.fail("rename", "two columns are given the same new name", "give each its own");
         }
         match self.source.as_deref() {
-            None if checker.connected("fallback") == 0 => checker.fail("source", "`source` is missing", "add `source:` with a file, a glob or a URL"),
+            None if checker.connected("fallback") == 0 => checker.fail(
+                "source",
+                "`source` is missing",
+                "add `source:` with a file, a glob or a URL",
+            ),
             Some(source) if source.starts_with("hf://") && on_hub(source).is_none() => {
-                checker.fail("source", "this does not name files on the hub", "write hf://datasets/OWNER/NAME/FILES, such as …/data/train-*.parquet");
+                checker.fail(
+                    "source",
+                    "this does not name files on the hub",
+                    "write hf://datasets/OWNER/NAME/FILES, such as …/data/train-*.parquet",
+                );
             }
             Some(source) if !is_url(source) && on_hub(source).is_none() => {
                 if let Err(error) = matches(source, |text| checker.path("source", text)) {
@@ -107,13 +129,27 @@ impl Operator for Load {
             return Ok(vec![finder.url(self.part(0, &without_secrets(source))?, source)?]);
         }
         let Some((repo, revision, pattern)) = on_hub(source) else {
-            let paths = matches(source, |text| finder.path("source", text))?.into_iter().enumerate();
-            return paths.map(|(index, path)| finder.file(self.part(index, &path.to_string_lossy())?, &path)).collect();
+            let paths =
+                matches(source, |text| finder.path("source", text))?.into_iter().enumerate();
+            return paths
+                .map(|(index, path)| finder.file(self.part(index, &path.to_string_lossy())?, &path))
+                .collect();
         };
         let snapshot = finder.snapshot(&repo, revision)?;
-        let files = Vec::from_iter(snapshot.files.keys().filter(|file| pattern.matches_with(file, AS_A_SHELL)));
-        ensure!(!files.is_empty(), "`{}` has no file {pattern}; it has {}", repo.id, quoted(snapshot.files.keys().take(20)));
-        files.into_iter().enumerate().map(|(index, file)| finder.hub_file(self.part(index, file)?, &snapshot, file)).collect()
+        let files = Vec::from_iter(
+            snapshot.files.keys().filter(|file| pattern.matches_with(file, AS_A_SHELL)),
+        );
+        ensure!(
+            !files.is_empty(),
+            "`{}` has no file {pattern}; it has {}",
+            repo.id,
+            quoted(snapshot.files.keys().take(20))
+        );
+        files
+            .into_iter()
+            .enumerate()
+            .map(|(index, file)| finder.hub_file(self.part(index, file)?, &snapshot, file))
+            .collect()
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
@@ -128,12 +164,20 @@ impl Operator for Load {
         if job.sources.is_empty() {
             job.table("fallback")?.rows()?.try_for_each(|row| sink(row?))?;
         }
-        let options = Options { separator: self.separator, header_row: self.header_row, text_columns: &self.text_columns, field: self.field.as_deref() };
+        let options = Options {
+            separator: self.separator,
+            header_row: self.header_row,
+            text_columns: &self.text_columns,
+            field: self.field.as_deref(),
+        };
         for source in job.sources {
             let format = Format::of(&source.name.replace(' ', "."))?;
-            read::read(&job.locate(source)?, format, options, &mut sink).with_context(|| source.label())?;
+            read::read(&job.locate(source)?, format, options, &mut sink)
+                .with_context(|| source.label())?;
         }
-        if let Some(old) = self.rename.keys().find(|old| !columns.is_empty() && !columns.contains(*old)) {
+        if let Some(old) =
+            self.rename.keys().find(|old| !columns.is_empty() && !columns.contains(*old))
+        {
             bail!("there is no column `{old}` to rename; {}", suggest(old, &columns));
         }
         job.metric("rows", writer.finish()? as f64);

@@ -21,20 +21,35 @@ impl Operator for Map {
     fn check(&self, checker: &mut Checker) {
         for (name, value) in &self.columns {
             if let Some(Err(error)) = value.as_str().map(Template::new) {
-                checker.fail(&format!("columns.{name}"), error.to_string(), "a template looks like \"Make {{ target }}\"");
+                checker.fail(
+                    &format!("columns.{name}"),
+                    error.to_string(),
+                    "a template looks like \"Make {{ target }}\"",
+                );
             }
-            let inner = value.as_object().filter(|map| map.len() == 1).and_then(|map| map.values().next());
+            let inner =
+                value.as_object().filter(|map| map.len() == 1).and_then(|map| map.values().next());
             if inner.is_some_and(Value::is_null) {
-                checker.fail(&format!("columns.{name}"), "YAML reads this as a map", "put the template in quotes");
+                checker.fail(
+                    &format!("columns.{name}"),
+                    "YAML reads this as a map",
+                    "put the template in quotes",
+                );
             }
         }
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
-        let templates = self.columns.values().map(|value| value.as_str().map(Template::new).transpose()).collect::<Result<Vec<_>>>()?;
+        let templates = self
+            .columns
+            .values()
+            .map(|value| value.as_str().map(Template::new).transpose())
+            .collect::<Result<Vec<_>>>()?;
         let map = |mut row: Row| {
             let added = self.columns.iter().zip(&templates).map(|((name, constant), template)| {
-                let value = template.as_ref().map_or_else(|| Ok(constant.clone()), |template| template.value(&row));
+                let value = template
+                    .as_ref()
+                    .map_or_else(|| Ok(constant.clone()), |template| template.value(&row));
                 Ok((name.clone(), value.with_context(|| format!("the template of `{name}`"))?))
             });
             let added = added.collect::<Result<Row>>()?;

@@ -35,7 +35,10 @@ impl Operator for Sample {
             let mut order = Vec::from_iter(0..data.count()?);
             order.shuffle(&mut job.seed("sample")?.rng());
             let places: HashMap<usize, usize> = order.into_iter().zip(0..count).collect();
-            let chosen = data.rows()?.enumerate().filter_map(|(index, row)| Some((places.get(&index)?, row)));
+            let chosen = data
+                .rows()?
+                .enumerate()
+                .filter_map(|(index, row)| Some((places.get(&index)?, row)));
             job.write("data", BTreeMap::from_iter(chosen).into_values())?
         } else {
             job.write("data", data.rows()?.take(count))?

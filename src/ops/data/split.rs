@@ -25,20 +25,33 @@ pub struct Split {
 }
 
 /// The index of each row's part.
-pub fn deal(data: &Table, shares: &[f64], group_by: &[String], stratify: &[String], seed: Seed) -> Result<Vec<usize>> {
-    let keys = data.collect(|row| Ok((Identity::of(&row, group_by)?, Identity::of(&row, stratify)?)))?;
+pub fn deal(
+    data: &Table,
+    shares: &[f64],
+    group_by: &[String],
+    stratify: &[String],
+    seed: Seed,
+) -> Result<Vec<usize>> {
+    let keys =
+        data.collect(|row| Ok((Identity::of(&row, group_by)?, Identity::of(&row, stratify)?)))?;
     let mut groups: IndexMap<(Identity, usize), Vec<usize>> = IndexMap::new();
     for (index, (group, _)) in keys.iter().enumerate() {
-        groups.entry((*group, if group_by.is_empty() { index } else { 0 })).or_default().push(index);
+        groups
+            .entry((*group, if group_by.is_empty() { index } else { 0 }))
+            .or_default()
+            .push(index);
     }
     let mut groups = Vec::from_iter(groups.into_values());
     groups.shuffle(&mut seed.rng());
     groups.sort_by_key(|rows| keys[rows[0]].1);
 
     // Each group goes to the part that is furthest behind, so what one stratum rounds off the next makes up.
-    let (mut parts, mut owed, total) = (vec![0; keys.len()], vec![0.0; shares.len()], shares.iter().sum::<f64>());
+    let (mut parts, mut owed, total) =
+        (vec![0; keys.len()], vec![0.0; shares.len()], shares.iter().sum::<f64>());
     for rows in groups {
-        owed.iter_mut().zip(shares).for_each(|(owed, share)| *owed += rows.len() as f64 * share / total);
+        owed.iter_mut()
+            .zip(shares)
+            .for_each(|(owed, share)| *owed += rows.len() as f64 * share / total);
         let part = (0..shares.len()).max_by(|&a, &b| owed[a].total_cmp(&owed[b])).unwrap_or(0);
         owed[part] -= rows.len() as f64;
         rows.into_iter().for_each(|row| parts[row] = part);
@@ -61,9 +74,19 @@ impl Operator for Split {
         }
         let total: f64 = self.parts.values().sum();
         if self.parts.values().any(|&share| share <= 0.0) {
-            checker.fail("parts", "every share must be more than 0", "leave out a part that gets no rows");
-        } else if (total - 1.0).abs() > 0.011 && self.parts.values().any(|share| share.fract() != 0.0) {
-            checker.fail("parts", format!("the shares add up to {total:.3}"), "make them add up to 1, or give a ratio of whole numbers");
+            checker.fail(
+                "parts",
+                "every share must be more than 0",
+                "leave out a part that gets no rows",
+            );
+        } else if (total - 1.0).abs() > 0.011
+            && self.parts.values().any(|share| share.fract() != 0.0)
+        {
+            checker.fail(
+                "parts",
+                format!("the shares add up to {total:.3}"),
+                "make them add up to 1, or give a ratio of whole numbers",
+            );
         }
     }
 
@@ -73,8 +96,15 @@ impl Operator for Split {
 
     fn run(&self, job: &mut Job) -> Result<()> {
         let data = job.table("data")?;
-        let parts = deal(&data, &Vec::from_iter(self.parts.values().copied()), &self.group_by, &self.stratify, job.seed("split")?)?;
-        let mut writers = self.parts.keys().map(|name| job.writer(name)).collect::<Result<Vec<_>>>()?;
+        let parts = deal(
+            &data,
+            &Vec::from_iter(self.parts.values().copied()),
+            &self.group_by,
+            &self.stratify,
+            job.seed("split")?,
+        )?;
+        let mut writers =
+            self.parts.keys().map(|name| job.writer(name)).collect::<Result<Vec<_>>>()?;
         data.rows()?.zip(&parts).try_for_each(|(row, &part)| writers[part].write(&row?))?;
         job.metric("rows", parts.len() as f64);
         for (name, writer) in self.parts.keys().zip(writers) {

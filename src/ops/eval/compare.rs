@@ -38,16 +38,30 @@ impl Compare {
         let on = identity::columns(&self.on, &Vec::from_iter(tables))?;
         let mut groups: IndexMap<String, Group> = IndexMap::new();
         for table in tables {
-            let first = table.first()?.with_context(|| format!("`{}` has no rows to compare", table.name))?;
-            let by = self.by.clone().unwrap_or_else(|| first.keys().filter(|name| *name == "strategy").cloned().collect());
+            let first = table
+                .first()?
+                .with_context(|| format!("`{}` has no rows to compare", table.name))?;
+            let by = self.by.clone().unwrap_or_else(|| {
+                first.keys().filter(|name| *name == "strategy").cloned().collect()
+            });
             table.collect(|row| {
-                let mut heading = Row::from_iter((tables.len() > 1).then(|| ("results".to_owned(), table.name.as_str().into())));
+                let mut heading = Row::from_iter(
+                    (tables.len() > 1).then(|| ("results".to_owned(), table.name.as_str().into())),
+                );
                 for name in &by {
                     heading.insert(name.clone(), cell::any(&row, name)?.clone());
                 }
                 let name = cell::label(&heading, &Vec::from_iter(heading.keys().cloned()))?;
-                let group = groups.entry(name).or_insert_with(|| Group { heading, uses_verifier: row.get("uses_verifier").cloned(), ..Group::default() });
-                group.problems.entry(Identity::of(&row, &on)?).or_default().push(cell::number(&row, column)?);
+                let group = groups.entry(name).or_insert_with(|| Group {
+                    heading,
+                    uses_verifier: row.get("uses_verifier").cloned(),
+                    ..Group::default()
+                });
+                group
+                    .problems
+                    .entry(Identity::of(&row, &on)?)
+                    .or_default()
+                    .push(cell::number(&row, column)?);
                 group.tokens.extend(cell::number(&row, "tokens").ok());
                 Ok(())
             })?;
@@ -57,8 +71,15 @@ impl Compare {
 
     fn baseline(&self, groups: &IndexMap<String, Group>) -> Result<usize> {
         let Some(wanted) = &self.baseline else { return Ok(0) };
-        let found = groups.get_index_of(wanted).or_else(|| groups.keys().position(|name| name.split('/').any(|part| part == wanted)));
-        found.with_context(|| format!("`baseline` is `{wanted}`, which is no group's name; {}", suggest(wanted, groups.keys())))
+        let found = groups
+            .get_index_of(wanted)
+            .or_else(|| groups.keys().position(|name| name.split('/').any(|part| part == wanted)));
+        found.with_context(|| {
+            format!(
+                "`baseline` is `{wanted}`, which is no group's name; {}",
+                suggest(wanted, groups.keys())
+            )
+        })
     }
 }
 
@@ -68,7 +89,11 @@ fn average(values: &[f64]) -> f64 {
 
 impl Operator for Compare {
     fn spec() -> Spec {
-        Spec::new("eval.compare", [TABLE.list("results")], [Output { is_summary: true, ..TABLE.output("data") }])
+        Spec::new(
+            "eval.compare",
+            [TABLE.list("results")],
+            [Output { is_summary: true, ..TABLE.output("data") }],
+        )
     }
 
     fn uses_names(&self) -> bool {
@@ -78,23 +103,36 @@ impl Operator for Compare {
     fn run(&self, job: &mut Job) -> Result<()> {
         let tables = job.tables("results");
         let firsts = tables.iter().map(Table::first).collect::<Result<Vec<_>>>()?;
-        let usual = if firsts.iter().flatten().all(|row| row.contains_key("correct")) { "correct" } else { "score" };
+        let usual = if firsts.iter().flatten().all(|row| row.contains_key("correct")) {
+            "correct"
+        } else {
+            "score"
+        };
         let groups = self.groups(&tables, self.column.as_deref().unwrap_or(usual))?;
         let baseline = self.baseline(&groups)?;
 
         let mut rows = vec![];
         for (index, (name, group)) in groups.iter().enumerate() {
             let others = &groups[baseline].problems;
-            let pairs = group.problems.iter().filter_map(|(problem, own)| Some((average(own), average(others.get(problem)?))));
-            let (differences, bases): (Vec<f64>, Vec<f64>) = pairs.filter(|_| index != baseline).map(|(own, base)| (own - base, base)).unzip();
+            let pairs = group
+                .problems
+                .iter()
+                .filter_map(|(problem, own)| Some((average(own), average(others.get(problem)?))));
+            let (differences, bases): (Vec<f64>, Vec<f64>) =
+                pairs.filter(|_| index != baseline).map(|(own, base)| (own - base, base)).unzip();
             if index != baseline && differences.len() < group.problems.len().max(others.len()) {
                 job.note(format!("`{name}` shares {} of its {} problems with the baseline, and its difference is on those", differences.len(), group.problems.len()));
             }
             let difference = student(&differences);
-            let mut figures = Vec::from(estimate(&Vec::from_iter(group.problems.values().map(|values| average(values)))).named("mean"));
+            let mut figures = Vec::from(
+                estimate(&Vec::from_iter(group.problems.values().map(|values| average(values))))
+                    .named("mean"),
+            );
             figures.extend(difference.named("difference"));
             figures.push(("relative".to_owned(), difference.mean / average(&bases).abs()));
-            figures.extend((!group.tokens.is_empty()).then(|| ("tokens".to_owned(), average(&group.tokens))));
+            figures.extend(
+                (!group.tokens.is_empty()).then(|| ("tokens".to_owned(), average(&group.tokens))),
+            );
 
             let mut row = cell::with(&group.heading, json!({"n": group.problems.len()}))?;
             for (figure, value) in figures {

@@ -20,7 +20,11 @@ pub struct Grade {
 
 impl Operator for Grade {
     fn spec() -> Spec {
-        Spec::new("eval.grade", [TABLE.input("data"), REWARD_MODEL.optional("reward")], [TABLE.output("data")])
+        Spec::new(
+            "eval.grade",
+            [TABLE.input("data"), REWARD_MODEL.optional("reward")],
+            [TABLE.output("data")],
+        )
     }
 
     fn check(&self, checker: &mut Checker) {
@@ -29,15 +33,30 @@ impl Operator for Grade {
 
     fn run(&self, job: &mut Job) -> Result<()> {
         let (data, grader) = (job.table("data")?, self.grading.open(job)?);
-        let mut rows = data.map(|row| Ok((grader.key(&row)?, cell::text(&row, "completion")?.into_owned(), cell::label(&row, &self.by)?, row)))?;
-        let (total, mut writer, mut measures) = (data.count()?, job.writer("data")?, IndexMap::<String, Vec<f64>>::new());
+        let mut rows = data.map(|row| {
+            Ok((
+                grader.key(&row)?,
+                cell::text(&row, "completion")?.into_owned(),
+                cell::label(&row, &self.by)?,
+                row,
+            ))
+        })?;
+        let (total, mut writer, mut measures) =
+            (data.count()?, job.writer("data")?, IndexMap::<String, Vec<f64>>::new());
         for done in (0..total).step_by(GRADED_AT_ONCE) {
             let chunk = rows.by_ref().take(GRADED_AT_ONCE).collect::<Result<Vec<_>>>()?;
-            let marks = grader.grade(&Vec::from_iter(chunk.iter().map(|(key, completion, ..)| (key, completion.as_str()))))?;
+            let marks = grader.grade(&Vec::from_iter(
+                chunk.iter().map(|(key, completion, ..)| (key, completion.as_str())),
+            ))?;
             job.advance(done + chunk.len(), total, "rows", "");
             for ((.., group, mut row), Mark { score, correct }) in chunk.into_iter().zip(marks) {
-                for prefix in [String::new()].into_iter().chain((!self.by.is_empty()).then(|| group + "/")) {
-                    for (name, value) in [("score", score)].into_iter().chain(correct.map(|correct| ("accuracy", correct.into()))) {
+                for prefix in
+                    [String::new()].into_iter().chain((!self.by.is_empty()).then(|| group + "/"))
+                {
+                    for (name, value) in [("score", score)]
+                        .into_iter()
+                        .chain(correct.map(|correct| ("accuracy", correct.into())))
+                    {
                         measures.entry(format!("{prefix}{name}")).or_default().push(value);
                     }
                 }
@@ -48,7 +67,10 @@ impl Operator for Grade {
         }
         job.metric("rows", writer.finish()? as f64);
         for (name, values) in measures {
-            estimate(&values).named(&name).into_iter().for_each(|(name, value)| job.metric(name, value));
+            estimate(&values)
+                .named(&name)
+                .into_iter()
+                .for_each(|(name, value)| job.metric(name, value));
         }
         Ok(())
     }

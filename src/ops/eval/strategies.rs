@@ -53,7 +53,11 @@ impl From<Written> for Choice {
 
 impl From<Choice> for Written {
     fn from(Choice(strategy): Choice) -> Self {
-        if strategy == Strategy::new(strategy.method) { Self::Name(strategy.method) } else { Self::Settings(strategy) }
+        if strategy == Strategy::new(strategy.method) {
+            Self::Name(strategy.method)
+        } else {
+            Self::Settings(strategy)
+        }
     }
 }
 
@@ -66,14 +70,22 @@ impl Default for Strategies {
 
 impl Strategies {
     /// Each problem's samples, drawn in rounds until no strategy wants more.
-    fn draw(&self, job: &Job, model: &Model, questions: &[Question], problems: &[Problem]) -> Result<Vec<Vec<Sample>>> {
+    fn draw(
+        &self,
+        job: &Job,
+        model: &Model,
+        questions: &[Question],
+        problems: &[Problem],
+    ) -> Result<Vec<Vec<Sample>>> {
         let reward_model = models::reward_model(job)?;
         let mut pools: Vec<Vec<Sample>> = problems.iter().map(|_| vec![]).collect();
         loop {
             let mut wanted: Vec<(usize, Ticket)> = vec![];
             for (index, (problem, pool)) in problems.iter().zip(&pools).enumerate() {
                 let first = wanted.len();
-                for ticket in self.strategies.iter().flat_map(|Choice(strategy)| strategy.gather(problem, pool, job.has("reward")).1) {
+                for ticket in self.strategies.iter().flat_map(|Choice(strategy)| {
+                    strategy.gather(problem, pool, job.has("reward")).1
+                }) {
                     if !wanted[first..].contains(&(index, ticket)) {
                         wanted.push((index, ticket));
                     }
@@ -82,10 +94,21 @@ impl Strategies {
             if wanted.is_empty() {
                 return Ok(pools);
             }
-            let requests = Vec::from_iter(wanted.iter().map(|(index, ticket)| questions[*index].request(ticket.sampling, ticket.index)));
+            let requests =
+                Vec::from_iter(wanted.iter().map(|(index, ticket)| {
+                    questions[*index].request(ticket.sampling, ticket.index)
+                }));
             let completions = complete(job, model, &requests, self.max_new_tokens, &self.stop)?;
-            let pairs = Vec::from_iter(wanted.iter().zip(&completions).map(|((index, _), completion)| (&questions[*index].prompt, completion.text.as_str())));
-            let mut rewards = reward_model.as_ref().map(|model| model.score(&pairs)).transpose()?.into_iter().flatten();
+            let pairs =
+                Vec::from_iter(wanted.iter().zip(&completions).map(|((index, _), completion)| {
+                    (&questions[*index].prompt, completion.text.as_str())
+                }));
+            let mut rewards = reward_model
+                .as_ref()
+                .map(|model| model.score(&pairs))
+                .transpose()?
+                .into_iter()
+                .flatten();
             for ((index, ticket), completion) in wanted.into_iter().zip(completions) {
                 pools[index].push(Sample { ticket, completion, reward: rewards.next() });
             }
@@ -95,7 +118,11 @@ impl Strategies {
 
 impl Operator for Strategies {
     fn spec() -> Spec {
-        Spec::new("eval.strategies", [MODEL.input("model"), TABLE.input("data"), REWARD_MODEL.optional("reward")], [TABLE.output("data")])
+        Spec::new(
+            "eval.strategies",
+            [MODEL.input("model"), TABLE.input("data"), REWARD_MODEL.optional("reward")],
+            [TABLE.output("data")],
+        )
     }
 
     fn check(&self, checker: &mut Checker) {
@@ -105,10 +132,18 @@ impl Operator for Strategies {
             if !is_name(&name) {
                 checker.fail(&place, format!("a strategy cannot be called `{name}`"), NAME_RULE);
             } else if !names.insert(name.clone()) {
-                checker.fail(&place, format!("two strategies are called `{name}`"), "give one a `name` of its own");
+                checker.fail(
+                    &place,
+                    format!("two strategies are called `{name}`"),
+                    "give one a `name` of its own",
+                );
             }
             if strategy.method == Method::Single && strategy.tickets().len() > 1 {
-                checker.fail(&place, "`single` draws one sample", "to pick from several, use `rerank` or `self_consistency`");
+                checker.fail(
+                    &place,
+                    "`single` draws one sample",
+                    "to pick from several, use `rerank` or `self_consistency`",
+                );
             }
         }
     }
@@ -128,7 +163,9 @@ impl Operator for Strategies {
         for ((question, problem), pool) in questions.iter().zip(&problems).zip(&pools) {
             for Choice(strategy) in &self.strategies {
                 let samples = strategy.gather(problem, pool, has_reward_model).0;
-                let pick = strategy.pick(problem, &samples, &self.scores).context("a strategy drew no sample")?;
+                let pick = strategy
+                    .pick(problem, &samples, &self.scores)
+                    .context("a strategy drew no sample")?;
                 let verdict = problem.verdict(pick.expression);
                 let added = json!({
                     "strategy": strategy.name(),
@@ -143,13 +180,25 @@ impl Operator for Strategies {
             }
         }
         for (index, Choice(strategy)) in self.strategies.iter().enumerate() {
-            for (metric, column) in [("accuracy", "correct"), ("reward", "score"), ("tokens", "tokens")] {
-                let values = rows.iter().skip(index).step_by(self.strategies.len()).map(|row| cell::number(row, column));
-                job.metric(format!("{}/{metric}", strategy.name()), mean(values.collect::<Result<Vec<_>>>()?));
+            for (metric, column) in
+                [("accuracy", "correct"), ("reward", "score"), ("tokens", "tokens")]
+            {
+                let values = rows
+                    .iter()
+                    .skip(index)
+                    .step_by(self.strategies.len())
+                    .map(|row| cell::number(row, column));
+                job.metric(
+                    format!("{}/{metric}", strategy.name()),
+                    mean(values.collect::<Result<Vec<_>>>()?),
+                );
             }
         }
         job.write("data", rows.into_iter().map(Ok))?;
-        job.metric("tokens", pools.iter().flatten().map(|sample| sample.completion.tokens.len() as f64).sum());
+        job.metric(
+            "tokens",
+            pools.iter().flatten().map(|sample| sample.completion.tokens.len() as f64).sum(),
+        );
         Ok(())
     }
 }

@@ -33,13 +33,24 @@ pub struct Generate {
 
 impl Default for Generate {
     fn default() -> Self {
-        Self { samples: 1, max_new_tokens: 256, temperature: 1.0, top_k: 0, top_p: 1.0, stop: vec![] }
+        Self {
+            samples: 1,
+            max_new_tokens: 256,
+            temperature: 1.0,
+            top_k: 0,
+            top_p: 1.0,
+            stop: vec![],
+        }
     }
 }
 
 impl Operator for Generate {
     fn spec() -> Spec {
-        Spec::new("model.generate", [MODEL.input("model"), TABLE.input("data")], [TABLE.output("data")])
+        Spec::new(
+            "model.generate",
+            [MODEL.input("model"), TABLE.input("data")],
+            [TABLE.output("data")],
+        )
     }
 
     fn uses_seed(&self) -> bool {
@@ -50,9 +61,15 @@ impl Operator for Generate {
         let model = models::load(job, "model")?;
         let start = Instant::now();
         let questions = questions(&model, &job.table("data")?)?;
-        let sampling = Sampling { temperature: self.temperature, top_k: self.top_k, top_p: self.top_p };
-        let wanted = || questions.iter().flat_map(|question| (0..self.samples).map(move |sample| (question, sample)));
-        let requests = Vec::from_iter(wanted().map(|(question, sample)| question.request(sampling, sample)));
+        let sampling =
+            Sampling { temperature: self.temperature, top_k: self.top_k, top_p: self.top_p };
+        let wanted = || {
+            questions
+                .iter()
+                .flat_map(|question| (0..self.samples).map(move |sample| (question, sample)))
+        };
+        let requests =
+            Vec::from_iter(wanted().map(|(question, sample)| question.request(sampling, sample)));
         let completions = complete(job, &model, &requests, self.max_new_tokens, &self.stop)?;
         let seconds = start.elapsed().as_secs_f64();
 
@@ -61,7 +78,10 @@ impl Operator for Generate {
             cell::with(&question.row, json!({"sample": sample, "completion": completion.text, "logprob": completion.log_prob, "finish_reason": reason}))
         });
         job.write("data", rows)?;
-        job.metric("prompt_tokens", questions.iter().map(|question| question.tokens.len() as f64).sum());
+        job.metric(
+            "prompt_tokens",
+            questions.iter().map(|question| question.tokens.len() as f64).sum(),
+        );
         job.tokens(completions.iter().map(|completion| completion.tokens.len()).sum(), seconds);
         Ok(())
     }

@@ -3,7 +3,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::engine::{Finder, Source};
-use crate::model::files::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, ModelFiles, TEXT_FILES, TOKENIZER, WEIGHT_INDEX, WEIGHTS};
+use crate::model::files::{
+    self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, ModelFiles, TEXT_FILES, TOKENIZER, WEIGHT_INDEX,
+    WEIGHTS,
+};
 use crate::model::{Precision, StoredModel};
 use crate::ops::prelude::*;
 use crate::ops::shared::models;
@@ -39,7 +42,10 @@ impl Place {
             return Ok(Self::Folder(folder));
         }
         ensure!(Repo::is_id(name), "`{name}` is neither a folder nor a hub id");
-        Ok(Self::Hub(finder.snapshot(&Repo { is_dataset: false, id: name.to_owned() }, revision.unwrap_or("main"))?))
+        Ok(Self::Hub(finder.snapshot(
+            &Repo { is_dataset: false, id: name.to_owned() },
+            revision.unwrap_or("main"),
+        )?))
     }
 
     fn has(&self, name: &str) -> bool {
@@ -64,11 +70,29 @@ impl Place {
         if self.has(WEIGHTS) {
             return Ok([WEIGHTS.to_owned()].into());
         }
-        ensure!(self.has(WEIGHT_INDEX), "the model has no {WEIGHTS}; weights in another format must be saved as safetensors first");
+        ensure!(
+            self.has(WEIGHT_INDEX),
+            "the model has no {WEIGHTS}; weights in another format must be saved as safetensors first"
+        );
         let index = self.json(finder, WEIGHT_INDEX)?;
-        let shards = index["weight_map"].as_object().with_context(|| format!("{WEIGHT_INDEX} has no `weight_map`"))?.values();
-        let shard = |name: &Value| name.as_str().filter(|name| files::is_base_weights(name) && !name.contains('/')).map(str::to_owned);
-        shards.map(|name| shard(name).with_context(|| format!("{WEIGHT_INDEX} names {name}, which is not a safetensors file beside it"))).collect()
+        let shards = index["weight_map"]
+            .as_object()
+            .with_context(|| format!("{WEIGHT_INDEX} has no `weight_map`"))?
+            .values();
+        let shard = |name: &Value| {
+            name.as_str()
+                .filter(|name| files::is_base_weights(name) && !name.contains('/'))
+                .map(str::to_owned)
+        };
+        shards
+            .map(|name| {
+                shard(name).with_context(|| {
+                    format!(
+                        "{WEIGHT_INDEX} names {name}, which is not a safetensors file beside it"
+                    )
+                })
+            })
+            .collect()
     }
 }
 
@@ -78,8 +102,11 @@ impl Load {
             return Place::new(finder, finder.path("base", base), base, None);
         }
         let config = adapter.json(finder, ADAPTER_CONFIG)?;
-        let name = config["base_model_name_or_path"].as_str().context("the adapter does not name its base model; set `base`")?;
-        let base = Place::new(finder, finder.path("source", name), name, config["revision"].as_str());
+        let name = config["base_model_name_or_path"]
+            .as_str()
+            .context("the adapter does not name its base model; set `base`")?;
+        let base =
+            Place::new(finder, finder.path("source", name), name, config["revision"].as_str());
         base.context("the adapter's base model was not found; set `base`")
     }
 }
@@ -97,26 +124,49 @@ impl Operator for Load {
     }
 
     fn sources(&self, finder: &Finder) -> Result<Vec<Source>> {
-        let own = Place::new(finder, finder.path("source", &self.source), &self.source, self.revision.as_deref())?;
+        let own = Place::new(
+            finder,
+            finder.path("source", &self.source),
+            &self.source,
+            self.revision.as_deref(),
+        )?;
         let is_adapter = own.has(ADAPTER_CONFIG);
         let is_whole = own.has(CONFIG) && (own.has(WEIGHTS) || own.has(WEIGHT_INDEX));
-        let other = (is_adapter && (!is_whole || self.base.is_some())).then(|| self.base_of(finder, &own)).transpose()?;
+        let other = (is_adapter && (!is_whole || self.base.is_some()))
+            .then(|| self.base_of(finder, &own))
+            .transpose()?;
         let base = other.as_ref().unwrap_or(&own);
         ensure!(base.has(CONFIG), "`{}` has no {CONFIG}, so it is not a model", self.source);
         let text = if own.has(TOKENIZER) { &own } else { base };
 
         let weights = base.weights(finder)?;
         let mut wanted = vec![(base, CONFIG)];
-        wanted.extend(TEXT_FILES.into_iter().filter_map(|name| Some(([text, base].into_iter().find(|place| place.has(name))?, name))));
+        wanted.extend(TEXT_FILES.into_iter().filter_map(|name| {
+            Some(([text, base].into_iter().find(|place| place.has(name))?, name))
+        }));
         wanted.extend(weights.iter().map(|name| (base, name.as_str())));
-        wanted.extend([ADAPTER_CONFIG, ADAPTER_WEIGHTS].into_iter().filter(|_| is_adapter).map(|name| (&own, name)));
+        wanted.extend(
+            [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
+                .into_iter()
+                .filter(|_| is_adapter)
+                .map(|name| (&own, name)),
+        );
         wanted.into_iter().map(|(place, name)| place.source(finder, name)).collect()
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
         let files = job.sources.iter().map(|source| Ok((source.name.clone(), job.locate(source)?)));
-        let model = StoredModel::open(&ModelFiles(files.collect::<Result<_>>()?)).with_context(|| format!("could not load `{}`", self.source))?;
-        job.metric("parameters", model.config.tensors().iter().map(|(_, shape)| shape.iter().product::<usize>() as f64).sum());
+        let model = StoredModel::open(&ModelFiles(files.collect::<Result<_>>()?))
+            .with_context(|| format!("could not load `{}`", self.source))?;
+        job.metric(
+            "parameters",
+            model
+                .config
+                .tensors()
+                .iter()
+                .map(|(_, shape)| shape.iter().product::<usize>() as f64)
+                .sum(),
+        );
         job.sources.iter().for_each(|source| job.refer("model", source));
         models::write_precision(&job.folder("model")?, self.precision)
     }

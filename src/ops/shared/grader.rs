@@ -48,14 +48,26 @@ pub struct Mark {
 impl Grading {
     pub fn check(&self, checker: &mut Checker) {
         match (self.grader, checker.connected("reward") > 0) {
-            (Some(Method::Reward), false) => checker.fail("grader", "this grader needs a reward model", "under `inputs`, add `reward:` with a `train.reward` stage"),
-            (Some(method), true) if method != Method::Reward => checker.fail("grader", "this grader would not use the input `reward`", "set `grader: reward`, or remove the input"),
+            (Some(Method::Reward), false) => checker.fail(
+                "grader",
+                "this grader needs a reward model",
+                "under `inputs`, add `reward:` with a `train.reward` stage",
+            ),
+            (Some(method), true) if method != Method::Reward => checker.fail(
+                "grader",
+                "this grader would not use the input `reward`",
+                "set `grader: reward`, or remove the input",
+            ),
             _ => {}
         }
     }
 
     pub fn open(&self, job: &Job) -> Result<Grader> {
-        let method = self.grader.unwrap_or(if job.has("reward") { Method::Reward } else { Method::Countdown });
+        let method = self.grader.unwrap_or(if job.has("reward") {
+            Method::Reward
+        } else {
+            Method::Countdown
+        });
         Ok(Grader { method, scores: self.scores, reward_model: models::reward_model(job)? })
     }
 }
@@ -63,9 +75,13 @@ impl Grading {
 impl Grader {
     pub fn key(&self, row: &Row) -> Result<Key> {
         Ok(match (self.method, row.get("answer")) {
-            (Method::Countdown, _) => Key::Countdown(Problem::of(row).context("`grader` is countdown")?),
+            (Method::Countdown, _) => {
+                Key::Countdown(Problem::of(row).context("`grader` is countdown")?)
+            }
             (Method::Reward, _) => Key::Prompt(prompts::prompt(row)?),
-            (_, Some(Value::Array(answers))) => Key::Answers(answers.iter().map(|answer| cell::display(answer).into_owned()).collect()),
+            (_, Some(Value::Array(answers))) => Key::Answers(
+                answers.iter().map(|answer| cell::display(answer).into_owned()).collect(),
+            ),
             _ => Key::Answers(vec![cell::text(row, "answer")?.into_owned()]),
         })
     }
@@ -76,17 +92,31 @@ impl Grader {
             match key {
                 Key::Countdown(problem) => {
                     let verdict = problem.verdict(verifier::answer(completion));
-                    marks.push(Mark { score: self.scores.of(verdict), correct: Some(verdict == Verdict::Right) });
+                    marks.push(Mark {
+                        score: self.scores.of(verdict),
+                        correct: Some(verdict == Verdict::Right),
+                    });
                 }
                 Key::Answers(golds) => {
-                    let measure = if self.method == Method::F1 { answers::f1 } else { answers::exact };
-                    marks.push(Mark { score: golds.iter().map(|gold| measure(completion, gold)).fold(0.0, f64::max), correct: None });
+                    let measure =
+                        if self.method == Method::F1 { answers::f1 } else { answers::exact };
+                    marks.push(Mark {
+                        score: golds
+                            .iter()
+                            .map(|gold| measure(completion, gold))
+                            .fold(0.0, f64::max),
+                        correct: None,
+                    });
                 }
                 Key::Prompt(prompt) => judged.push((prompt, completion)),
             }
         }
         match &self.reward_model {
-            Some(model) => Ok(model.score(&judged)?.into_iter().map(|score| Mark { score, correct: None }).collect()),
+            Some(model) => Ok(model
+                .score(&judged)?
+                .into_iter()
+                .map(|score| Mark { score, correct: None })
+                .collect()),
             None => Ok(marks),
         }
     }

@@ -32,5 +32,7 @@ pub fn load(job: &Job, input: &str) -> Result<Model> {
 
 /// The input `reward`, if it is given.
 pub fn reward_model(job: &Job) -> Result<Option<RewardModel>> {
-    job.has("reward").then(|| RewardModel::read(load(job, "reward")?, &ModelFiles(job.files("reward")?))).transpose()
+    job.has("reward")
+        .then(|| RewardModel::read(load(job, "reward")?, &ModelFiles(job.files("reward")?)))
+        .transpose()
 }

@@ -17,13 +17,23 @@ fn messages(row: &Row, column: &str) -> Result<Vec<Value>> {
         Ok(cell::with(message, json!({"content": cell::text(message, "content")?}))?.into())
     };
     let numbered = cell::list(row, column)?.iter().zip(1..);
-    numbered.map(|(message, number)| checked(message).with_context(|| format!("message {number} of `{column}`"))).collect()
+    numbered
+        .map(|(message, number)| {
+            checked(message).with_context(|| format!("message {number} of `{column}`"))
+        })
+        .collect()
 }
 
 fn first_of(row: &Row, columns: &[&'static str]) -> Result<&'static str> {
-    columns.iter().copied().find(|column| cell::optional(row, column).is_some()).with_context(|| {
-        format!("it has none of {}, only {}; `data.map` or `data.format` can add one", quoted(columns), quoted(row.keys().filter(|name| !row[*name].is_null())))
-    })
+    columns.iter().copied().find(|column| cell::optional(row, column).is_some()).with_context(
+        || {
+            format!(
+                "it has none of {}, only {}; `data.map` or `data.format` can add one",
+                quoted(columns),
+                quoted(row.keys().filter(|name| !row[*name].is_null()))
+            )
+        },
+    )
 }
 
 /// A last turn of the assistant's is left out, since that is what the model is to write.
@@ -51,7 +61,10 @@ pub fn example(row: &Row) -> Result<Example> {
     match first_of(row, &["completion", "messages", "text"])? {
         "completion" if row["completion"].is_array() => {
             let asked = messages(row, "prompt")?;
-            Ok(Example::Chat { first_counted: asked.len(), messages: [asked, messages(row, "completion")?].concat() })
+            Ok(Example::Chat {
+                first_counted: asked.len(),
+                messages: [asked, messages(row, "completion")?].concat(),
+            })
         }
         "completion" => Ok(answered(prompt(row)?, &cell::text(row, "completion")?)),
         "messages" => Ok(Example::Chat { messages: messages(row, "messages")?, first_counted: 0 }),
@@ -71,7 +84,12 @@ pub struct Question {
 
 impl Question {
     pub fn request(&self, sampling: Sampling, sample: usize) -> Request<'_> {
-        Request { prompt: &self.tokens, ends: &self.ends, sampling, sample: self.repeat << 32 | sample }
+        Request {
+            prompt: &self.tokens,
+            ends: &self.ends,
+            sampling,
+            sample: self.repeat << 32 | sample,
+        }
     }
 }
 
@@ -87,13 +105,25 @@ pub fn questions(model: &Model, data: &Table) -> Result<Vec<Question>> {
 }
 
 /// Generates with a progress bar.
-pub fn complete(job: &Job, model: &Model, requests: &[Request], max_new_tokens: usize, stop: &[String]) -> Result<Vec<Completion>> {
-    let settings = Settings { seed: job.seed("samples")?, max_new_tokens, stop, record_draws: false };
+pub fn complete(
+    job: &Job,
+    model: &Model,
+    requests: &[Request],
+    max_new_tokens: usize,
+    stop: &[String],
+) -> Result<Vec<Completion>> {
+    let settings =
+        Settings { seed: job.seed("samples")?, max_new_tokens, stop, record_draws: false };
     let (start, mut done, mut tokens) = (Instant::now(), 0, 0);
     model.generate(requests, &settings, &mut |finished, new| {
         (done, tokens) = (done + finished, tokens + new);
         if finished > 0 {
-            job.advance(done, requests.len(), "samples", &format!("{:.0} tokens/s", tokens as f64 / start.elapsed().as_secs_f64()));
+            job.advance(
+                done,
+                requests.len(),
+                "samples",
+                &format!("{:.0} tokens/s", tokens as f64 / start.elapsed().as_secs_f64()),
+            );
         }
     })
 }

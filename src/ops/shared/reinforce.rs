@@ -109,13 +109,21 @@ impl<T: Trainer> Default for Reinforce<T> {
 impl<T: Trainer> Operator for Reinforce<T> {
     fn spec() -> Spec {
         let inputs = [MODEL.input("model"), TABLE.input("data"), REWARD_MODEL.optional("reward")];
-        Spec::new(T::NAME, inputs, [MODEL.output("model"), TABLE.output("log"), TABLE.output("rollouts")])
+        Spec::new(
+            T::NAME,
+            inputs,
+            [MODEL.output("model"), TABLE.output("log"), TABLE.output("rollouts")],
+        )
     }
 
     fn check(&self, checker: &mut Checker) {
         self.grading.check(checker);
         if self.samples < T::LEAST_SAMPLES {
-            checker.fail("samples", format!("`samples` must be at least {}", T::LEAST_SAMPLES), "each sample is compared with the others of its prompt");
+            checker.fail(
+                "samples",
+                format!("`samples` must be at least {}", T::LEAST_SAMPLES),
+                "each sample is compared with the others of its prompt",
+            );
         }
     }
 
@@ -132,9 +140,16 @@ impl<T: Trainer> Operator for Reinforce<T> {
         let mut algorithm = self.trainer.algorithm(job, model)?;
         let questions = questions(model, &data)?;
         let tasks = questions.iter().map(|question| {
-            let answer = cell::optional(&question.row, "answer").filter(|_| self.trainer.uses_gold());
-            let gold = answer.map(|answer| model.tokenizer.example(&answered(question.prompt.clone(), &cell::display(answer))));
-            Ok(Task { prompt: question.tokens.clone(), ends: question.ends.clone(), gold: gold.transpose()? })
+            let answer =
+                cell::optional(&question.row, "answer").filter(|_| self.trainer.uses_gold());
+            let gold = answer.map(|answer| {
+                model.tokenizer.example(&answered(question.prompt.clone(), &cell::display(answer)))
+            });
+            Ok(Task {
+                prompt: question.tokens.clone(),
+                ends: question.ends.clone(),
+                gold: gold.transpose()?,
+            })
         });
         let tasks = tasks.collect::<Result<Vec<_>>>()?;
         let settings = rl::Settings {
@@ -143,14 +158,20 @@ impl<T: Trainer> Operator for Reinforce<T> {
             samples: self.samples,
             rate: Rate { peak: self.lr, schedule: self.schedule, warmup: self.warmup },
             kl: self.kl,
-            sampling: Sampling { temperature: self.temperature, top_k: self.top_k, top_p: self.top_p },
+            sampling: Sampling {
+                temperature: self.temperature,
+                top_k: self.top_k,
+                top_p: self.top_p,
+            },
             max_new_tokens: self.max_new_tokens,
             stop: &self.stop,
             missing_eos_penalty: self.missing_eos_penalty,
             seed: job.seed("rollouts")?,
         };
         let grade = |answers: &[(usize, &str)]| {
-            let marks = grader.grade(&Vec::from_iter(answers.iter().map(|&(task, completion)| (&keys[task], completion))))?;
+            let marks = grader.grade(&Vec::from_iter(
+                answers.iter().map(|&(task, completion)| (&keys[task], completion)),
+            ))?;
             Ok(marks.into_iter().map(|mark| mark.score).collect())
         };
 
@@ -161,7 +182,12 @@ impl<T: Trainer> Operator for Reinforce<T> {
                 json!({"step": line.step, "prompt": questions[*task].prompt, "completion": completion.text, "score": score})
             }));
             let rate = tokens as f64 / start.elapsed().as_secs_f64();
-            job.advance(line.step, self.steps, "steps", &format!("reward {:.3}, KL {:.2}, {rate:.0} tokens/s", line.reward, line.kl));
+            job.advance(
+                line.step,
+                self.steps,
+                "steps",
+                &format!("reward {:.3}, KL {:.2}, {rate:.0} tokens/s", line.reward, line.kl),
+            );
         };
         let log = rl::train(&mut learner, &mut *algorithm, &tasks, &grade, &settings, &mut report)?;
         let seconds = start.elapsed().as_secs_f64();

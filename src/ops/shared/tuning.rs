@@ -60,7 +60,12 @@ pub struct Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { rank: 8, alpha: 32.0, dropout: 0.0, targets: ["q_proj", "v_proj"].map(str::to_owned).into() }
+        Self {
+            rank: 8,
+            alpha: 32.0,
+            dropout: 0.0,
+            targets: ["q_proj", "v_proj"].map(str::to_owned).into(),
+        }
     }
 }
 
@@ -73,7 +78,8 @@ impl Default for Lora {
 impl Lora {
     /// Reads `true` as the defaults, so that both have one key.
     pub fn read<'de, D: serde::Deserializer<'de>>(reader: D) -> Result<Self, D::Error> {
-        Self::deserialize(reader).map(|lora| if matches!(lora, Self::Switch(true)) { Self::default() } else { lora })
+        Self::deserialize(reader)
+            .map(|lora| if matches!(lora, Self::Switch(true)) { Self::default() } else { lora })
     }
 
     pub fn dropout(&self) -> f64 {
@@ -84,13 +90,29 @@ impl Lora {
     pub fn learner(&self, job: &mut Job, optimiser: adamw::Settings) -> Result<Learner> {
         let (files, device) = (ModelFiles(job.files("model")?), models::device(job)?);
         let stored = StoredModel::open(&files)?;
-        let Self::Settings(settings) = self else { return Learner::with_all_weights(stored, device, optimiser) };
+        let Self::Settings(settings) = self else {
+            return Learner::with_all_weights(stored, device, optimiser);
+        };
         let targets = Vec::from_iter(settings.targets.iter().cloned());
-        let mut adapter = Adapter::new(&stored.config, settings.rank, settings.alpha, &targets, job.seed("adapter")?)?;
+        let mut adapter = Adapter::new(
+            &stored.config,
+            settings.rank,
+            settings.alpha,
+            &targets,
+            job.seed("adapter")?,
+        )?;
         if let Some(given) = &stored.adapter {
             let is_unset = Settings { dropout: 0.0, ..settings.clone() } == Settings::default();
-            if !is_unset && (given.rank, given.alpha, given.targets()) != (adapter.rank, adapter.alpha, adapter.targets()) {
-                let shape = format!("rank {}, alpha {}, on {}", given.rank, given.alpha, quoted(given.targets()));
+            if !is_unset
+                && (given.rank, given.alpha, given.targets())
+                    != (adapter.rank, adapter.alpha, adapter.targets())
+            {
+                let shape = format!(
+                    "rank {}, alpha {}, on {}",
+                    given.rank,
+                    given.alpha,
+                    quoted(given.targets())
+                );
                 job.note(format!("the model's own adapter ({shape}) was continued, and not one as `lora` describes"));
             }
             adapter = given.clone();

@@ -49,7 +49,17 @@ enum Objective {
 
 impl Default for Ppo {
     fn default() -> Self {
-        Self { objective: Objective::Ppo, ppo_epochs: 4, minibatches: 1, gamma: 1.0, gae_lambda: 0.95, clip: 0.2, value_clip: 0.2, value_weight: 0.1, value_lr: 1e-3 }
+        Self {
+            objective: Objective::Ppo,
+            ppo_epochs: 4,
+            minibatches: 1,
+            gamma: 1.0,
+            gae_lambda: 0.95,
+            clip: 0.2,
+            value_clip: 0.2,
+            value_weight: 0.1,
+            value_lr: 1e-3,
+        }
     }
 }
 
@@ -62,12 +72,32 @@ impl Trainer for Ppo {
     const LEAST_SAMPLES: usize = 1;
 
     fn algorithm(&self, job: &Job, model: &Model) -> Result<Box<dyn Algorithm>> {
-        let Self { objective, ppo_epochs: epochs, minibatches, gamma, gae_lambda: lambda, clip, value_clip, value_weight, value_lr } = *self;
+        let Self {
+            objective,
+            ppo_epochs: epochs,
+            minibatches,
+            gamma,
+            gae_lambda: lambda,
+            clip,
+            value_clip,
+            value_weight,
+            value_lr,
+        } = *self;
         if objective == Objective::Paper {
             return Ok(Box::new(paper::Paper { epochs }));
         }
         let critic = Head::new(model.config.hidden, &CRITIC_WIDTHS, job.seed("critic")?)?;
-        Ok(Box::new(ppo::Ppo { critic, epochs, minibatches, gamma, lambda, clip, value_clip, value_weight, value_lr }))
+        Ok(Box::new(ppo::Ppo {
+            critic,
+            epochs,
+            minibatches,
+            gamma,
+            lambda,
+            clip,
+            value_clip,
+            value_weight,
+            value_lr,
+        }))
     }
 
     fn uses_gold(&self) -> bool {

@@ -68,7 +68,11 @@ impl Default for Reward {
 
 impl Operator for Reward {
     fn spec() -> Spec {
-        Spec::new("train.reward", [MODEL.input("model"), TABLE.input("data")], [REWARD_MODEL.output("reward"), TABLE.output("log")])
+        Spec::new(
+            "train.reward",
+            [MODEL.input("model"), TABLE.input("data")],
+            [REWARD_MODEL.output("reward"), TABLE.output("log")],
+        )
     }
 
     fn uses_seed(&self) -> bool {
@@ -77,14 +81,32 @@ impl Operator for Reward {
 
     fn run(&self, job: &mut Job) -> Result<()> {
         let data = job.table("data")?;
-        let rows = data.collect(|row| Ok((prompts::prompt(&row)?, cell::text(&row, "completion")?.into_owned(), cell::number(&row, "score")?)))?;
+        let rows = data.collect(|row| {
+            Ok((
+                prompts::prompt(&row)?,
+                cell::text(&row, "completion")?.into_owned(),
+                cell::number(&row, "score")?,
+            ))
+        })?;
         let shares = [1.0 - self.validation, self.validation];
-        let parts = deal(&data, &shares, &identity::columns(&self.on, &[&data])?, &[], job.seed("validation")?)?;
-        ensure!(parts.contains(&0) && parts.contains(&1), "`{}` has too few distinct questions to hold some out; add more, or change `validation`", data.name);
+        let parts = deal(
+            &data,
+            &shares,
+            &identity::columns(&self.on, &[&data])?,
+            &[],
+            job.seed("validation")?,
+        )?;
+        ensure!(
+            parts.contains(&0) && parts.contains(&1),
+            "`{}` has too few distinct questions to hold some out; add more, or change `validation`",
+            data.name
+        );
 
         let (encoder, mut states) = (models::load(job, "model")?, vec![]);
         for chunk in rows.chunks(ENCODED_AT_ONCE) {
-            let pairs = Vec::from_iter(chunk.iter().map(|(prompt, completion, _)| (prompt, completion.as_str())));
+            let pairs = Vec::from_iter(
+                chunk.iter().map(|(prompt, completion, _)| (prompt, completion.as_str())),
+            );
             states.extend(reward::states(&encoder, &pairs, self.max_length)?);
             job.advance(states.len(), rows.len(), "rows", "encoding");
         }
@@ -94,11 +116,35 @@ impl Operator for Reward {
         }
         let Self { lr, epochs, batch_size, patience, dropout, max_length, .. } = *self;
         let (optimiser, seed) = (self.adam.clipped(self.max_grad_norm), job.seed("reward")?);
-        let settings = reward::Settings { lr, optimiser, epochs, batch_size, patience, hidden: &self.hidden, dropout, max_length, seed };
-        let mut report = |line: &Epoch| job.advance(line.epoch, epochs, "epochs", &format!("loss {:.3}, held-out RMSE {:.3}", line.loss, line.rmse));
-        let Fitted { model, log, best, baseline_rmse } = reward::train(encoder, &dealt[0], &dealt[1], &settings, &mut report)?;
+        let settings = reward::Settings {
+            lr,
+            optimiser,
+            epochs,
+            batch_size,
+            patience,
+            hidden: &self.hidden,
+            dropout,
+            max_length,
+            seed,
+        };
+        let mut report = |line: &Epoch| {
+            job.advance(
+                line.epoch,
+                epochs,
+                "epochs",
+                &format!("loss {:.3}, held-out RMSE {:.3}", line.loss, line.rmse),
+            )
+        };
+        let Fitted { model, log, best, baseline_rmse } =
+            reward::train(encoder, &dealt[0], &dealt[1], &settings, &mut report)?;
 
-        for (name, value) in [("pearson", best.pearson), ("rmse", best.rmse), ("r2", best.r2), ("baseline_rmse", baseline_rmse), ("best_epoch", best.epoch as f64)] {
+        for (name, value) in [
+            ("pearson", best.pearson),
+            ("rmse", best.rmse),
+            ("r2", best.r2),
+            ("baseline_rmse", baseline_rmse),
+            ("best_epoch", best.epoch as f64),
+        ] {
             job.metric(name, value);
         }
         job.write("log", log.iter().map(to_row))?;

@@ -69,14 +69,23 @@ impl Default for Sft {
 
 impl Sft {
     /// The rows that have something to learn, and how many had not.
-    fn sequences(&self, job: &mut Job, model: &Model, data: &Table) -> Result<(Vec<Sequence>, usize)> {
+    fn sequences(
+        &self,
+        job: &mut Job,
+        model: &Model,
+        data: &Table,
+    ) -> Result<(Vec<Sequence>, usize)> {
         let most = self.max_length.min(model.config.max_positions);
         let mut rows = data.collect(|row| model.tokenizer.example(&example(&row)?))?;
         let (given, cut) = (rows.len(), rows.iter().filter(|row| row.tokens.len() > most).count());
         ensure!(given > 0, "`{}` has no rows", data.name);
         rows.iter_mut().for_each(|row| row.truncate(most));
         rows.retain(|row| !row.targets.is_empty());
-        ensure!(!rows.is_empty(), "no row of `{}` has a completion or an assistant's turn within {most} tokens; raise `max_length`", data.name);
+        ensure!(
+            !rows.is_empty(),
+            "no row of `{}` has a completion or an assistant's turn within {most} tokens; raise `max_length`",
+            data.name
+        );
         if cut > 0 {
             job.note(format!("{cut} of {given} rows were cut to {most} tokens"));
         }
@@ -98,7 +107,8 @@ impl Operator for Sft {
     fn run(&self, job: &mut Job) -> Result<()> {
         let mut learner = self.lora.learner(job, self.adam.clipped(self.max_grad_norm))?;
         let (rows, dropped) = self.sequences(job, &learner.model, &job.table("data")?)?;
-        let validation = job.tables("validation").pop().map(|table| self.sequences(job, &learner.model, &table));
+        let validation =
+            job.tables("validation").pop().map(|table| self.sequences(job, &learner.model, &table));
         let (validation, _) = validation.transpose()?.unwrap_or_default();
         let settings = sft::Settings {
             rate: Rate { peak: self.lr, schedule: self.schedule, warmup: self.warmup },
@@ -113,12 +123,23 @@ impl Operator for Sft {
         let mut report = |line: &Step| {
             tokens += line.tokens;
             let rate = tokens as f64 / start.elapsed().as_secs_f64();
-            job.advance(line.step, settings.steps(rows.len()), "steps", &format!("loss {:.3}, {rate:.0} tokens/s", line.loss));
+            job.advance(
+                line.step,
+                settings.steps(rows.len()),
+                "steps",
+                &format!("loss {:.3}, {rate:.0} tokens/s", line.loss),
+            );
         };
         let log = sft::train(&mut learner, &rows, &validation, &settings, &mut report)?;
 
-        job.metric("loss", mean(log.iter().rev().take(log.len().div_ceil(10)).map(|line| line.loss)));
-        job.metric("validation_loss", log.last().and_then(|line| line.validation_loss).unwrap_or(f64::NAN));
+        job.metric(
+            "loss",
+            mean(log.iter().rev().take(log.len().div_ceil(10)).map(|line| line.loss)),
+        );
+        job.metric(
+            "validation_loss",
+            log.last().and_then(|line| line.validation_loss).unwrap_or(f64::NAN),
+        );
         job.tokens(tokens, start.elapsed().as_secs_f64());
         job.dropped(dropped, "with nothing to learn");
         tuning::store(job, &learner, &log)

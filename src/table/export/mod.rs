@@ -18,7 +18,11 @@ pub fn write_jsonl(rows: impl Iterator<Item = Result<Row>>, mut out: impl Write)
     Ok(out.flush()?)
 }
 
-pub fn write_csv(columns: &[String], rows: impl Iterator<Item = Result<Row>>, out: impl Write) -> Result<()> {
+pub fn write_csv(
+    columns: &[String],
+    rows: impl Iterator<Item = Result<Row>>,
+    out: impl Write,
+) -> Result<()> {
     let mut csv = csv::Writer::from_writer(out);
     if !columns.is_empty() {
         csv.write_record(columns.iter().map(|name| inert(name).into_owned()))?;
@@ -35,6 +39,7 @@ pub fn write_csv(columns: &[String], rows: impl Iterator<Item = Result<Row>>, ou
 
 /// Text that a spreadsheet would run as a formula gets the apostrophe that marks it as text.
 fn inert(text: &str) -> Cow<'_, str> {
-    let is_formula = text.starts_with(['=', '+', '-', '@', '\t', '\r']) && text.parse::<f64>().is_err();
+    let is_formula =
+        text.starts_with(['=', '+', '-', '@', '\t', '\r']) && text.parse::<f64>().is_err();
     if is_formula { format!("'{text}").into() } else { text.into() }
 }

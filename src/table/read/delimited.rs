@@ -15,7 +15,10 @@ const HEADER_SEARCH: usize = 20;
 pub fn read(path: &Path, usual: u8, options: Options, sink: Sink) -> Result<()> {
     let Some(layout) = Layout::find(path, usual, options)? else { return Ok(()) };
     if let Some(unknown) = options.text_columns.iter().find(|name| !layout.names.contains(name)) {
-        bail!("`text_columns` names `{unknown}`, which the header lacks; {}", suggest(unknown, &layout.names));
+        bail!(
+            "`text_columns` names `{unknown}`, which the header lacks; {}",
+            suggest(unknown, &layout.names)
+        );
     }
     let start = |name| if options.text_columns.contains(name) { Kind::Text } else { Kind::Empty };
     let mut kinds: Vec<Kind> = layout.names.iter().map(start).collect();
@@ -55,30 +58,45 @@ impl Layout {
         let mut found: Option<(StringRecord, u8)> = None;
         let mut lone = None;
         for separator in separators {
-            let from_header = records(path, separator)?.filter(|record| !record.as_ref().is_ok_and(|record| line(record) < first_line));
+            let from_header = records(path, separator)?
+                .filter(|record| !record.as_ref().is_ok_and(|record| line(record) < first_line));
             let top = from_header.take(HEADER_SEARCH).collect::<Result<Vec<_>>>()?;
             lone = lone.or(top.first().map(|first| (first.clone(), separator)));
             let searched = if options.header_row.is_some() { 1 } else { HEADER_SEARCH };
-            let Some(place) = top.iter().take(searched).position(|record| filled(record) > 1) else { continue };
+            let Some(place) = top.iter().take(searched).position(|record| filled(record) > 1)
+            else {
+                continue;
+            };
             // In a file of one column, a comma in the text does not make that row a header.
             let fits = |record: &&StringRecord| record.len() == top[place].len();
             let below = &top[place + 1..];
-            let is_header = place == 0 || (!below.is_empty() && below.iter().filter(fits).count() * 10 >= below.len() * 9);
-            if is_header && found.as_ref().is_none_or(|(earlier, _)| line(&top[place]) < line(earlier)) {
+            let is_header = place == 0
+                || (!below.is_empty() && below.iter().filter(fits).count() * 10 >= below.len() * 9);
+            if is_header
+                && found.as_ref().is_none_or(|(earlier, _)| line(&top[place]) < line(earlier))
+            {
                 found = Some((top[place].clone(), separator));
             }
         }
         let Some((header, separator)) = found.or(lone) else { return Ok(None) };
         let names: Vec<String> = header.iter().map(|name| name.trim().to_owned()).collect();
-        let repeated = names.iter().enumerate().find(|&(index, name)| !name.is_empty() && names[..index].contains(name));
+        let repeated = names
+            .iter()
+            .enumerate()
+            .find(|&(index, name)| !name.is_empty() && names[..index].contains(name));
         if let Some((_, name)) = repeated {
-            bail!("the header on line {} has `{name}` twice; rename one, or set `header_row`", line(&header));
+            bail!(
+                "the header on line {} has `{name}` twice; rename one, or set `header_row`",
+                line(&header)
+            );
         }
         Ok(Some(Self { separator, header_line: line(&header), names }))
     }
 
     fn body(&self, path: &Path) -> Result<impl Iterator<Item = Result<StringRecord>>> {
-        let below = |record: &Result<StringRecord>| !record.as_ref().is_ok_and(|record| line(record) <= self.header_line);
+        let below = |record: &Result<StringRecord>| {
+            !record.as_ref().is_ok_and(|record| line(record) <= self.header_line)
+        };
         let width = self.names.len();
         let named = self.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
         Ok(records(path, self.separator)?.filter(below).map(move |record| {
@@ -99,13 +117,23 @@ impl Layout {
 }
 
 /// The rows that are not blank.
-fn records(path: &Path, separator: u8) -> Result<impl Iterator<Item = Result<StringRecord>> + use<>> {
-    let reader = ReaderBuilder::new().delimiter(separator).has_headers(false).flexible(true).from_reader(text::open(path)?);
-    let records = reader.into_records().filter(|record| !record.as_ref().is_ok_and(|record| filled(record) == 0));
+fn records(
+    path: &Path,
+    separator: u8,
+) -> Result<impl Iterator<Item = Result<StringRecord>> + use<>> {
+    let reader = ReaderBuilder::new()
+        .delimiter(separator)
+        .has_headers(false)
+        .flexible(true)
+        .from_reader(text::open(path)?);
+    let records = reader
+        .into_records()
+        .filter(|record| !record.as_ref().is_ok_and(|record| filled(record) == 0));
     Ok(records.map(|record| match record {
-        Err(error) if matches!(error.kind(), csv::ErrorKind::Utf8 { .. }) => {
-            Err(anyhow!("line {} is not UTF-8; save the file as \"CSV UTF-8\"", error.position().map_or(0, csv::Position::line)))
-        }
+        Err(error) if matches!(error.kind(), csv::ErrorKind::Utf8 { .. }) => Err(anyhow!(
+            "line {} is not UTF-8; save the file as \"CSV UTF-8\"",
+            error.position().map_or(0, csv::Position::line)
+        )),
         other => other.context("it cannot be read as CSV"),
     }))
 }
@@ -155,7 +183,9 @@ impl Kind {
 
 fn typed(cell: &str) -> Option<Value> {
     let cell = cell.trim();
-    if let Some(flag) = [false, true].into_iter().find(|flag| cell.eq_ignore_ascii_case(&flag.to_string())) {
+    if let Some(flag) =
+        [false, true].into_iter().find(|flag| cell.eq_ignore_ascii_case(&flag.to_string()))
+    {
         return Some(flag.into());
     }
     match serde_json::from_str(cell).ok()? {

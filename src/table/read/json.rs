@@ -22,7 +22,9 @@ pub fn read(path: &Path, field: Option<&str>, sink: Sink) -> Result<()> {
             match failure {
                 Some(failure) => return Err(failure),
                 None if error.is_eof() => bail!("{error}; the file is cut short"),
-                None if error.to_string().starts_with("invalid unicode") => bail!("{error}; save the file as UTF-8"),
+                None if error.to_string().starts_with("invalid unicode") => {
+                    bail!("{error}; save the file as UTF-8")
+                }
                 None => bail!(error),
             }
         }
@@ -82,7 +84,10 @@ impl<'de> Visitor<'de> for Rows<'_> {
             keys.push(key);
         }
         if keys.iter().all(|key| key != field) {
-            return Err(de::Error::custom(format!("there is no `{field}` ({})", suggest(field, keys))));
+            return Err(de::Error::custom(format!(
+                "there is no `{field}` ({})",
+                suggest(field, keys)
+            )));
         }
         Ok(())
     }

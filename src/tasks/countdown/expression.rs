@@ -61,7 +61,10 @@ pub struct Evaluated {
 }
 
 pub fn evaluate(text: &str) -> Option<Evaluated> {
-    let mut parser = Parser { rest: Some(text.trim()).filter(|text| text.len() <= MOST_BYTES)?.chars().peekable(), numbers: vec![] };
+    let mut parser = Parser {
+        rest: Some(text.trim()).filter(|text| text.len() <= MOST_BYTES)?.chars().peekable(),
+        numbers: vec![],
+    };
     let value = parser.chain(false, 0).filter(|_| parser.peek().is_none())?;
     parser.numbers.sort_unstable();
     Some(Evaluated { value, numbers: parser.numbers })
@@ -73,7 +76,12 @@ pub fn find_all(text: &str) -> impl Iterator<Item = &str> {
     text.split(move |c| !belongs(c)).flat_map(|run| {
         // A dash may be a sign or a bullet, and a bracket may belong to the sentence around it.
         let bare = run.trim_start_matches(|c: char| !c.is_ascii_digit() && c != '(');
-        [run.trim(), without_loose_brackets(bare.trim_end_matches(|c: char| !c.is_ascii_digit() && c != ')'))]
+        [
+            run.trim(),
+            without_loose_brackets(
+                bare.trim_end_matches(|c: char| !c.is_ascii_digit() && c != ')'),
+            ),
+        ]
     })
 }
 
@@ -98,9 +106,15 @@ impl Parser<'_> {
 
     /// Operands joined by × and ÷ if `tight`, and otherwise such chains joined by + and −.
     fn chain(&mut self, tight: bool, depth: usize) -> Option<Fraction> {
-        let part = |parser: &mut Self| if tight { parser.operand(depth) } else { parser.chain(true, depth) };
+        let part = |parser: &mut Self| {
+            if tight { parser.operand(depth) } else { parser.chain(true, depth) }
+        };
         let mut value = part(self)?;
-        while let Some(operation) = self.peek().and_then(Operation::of).filter(|operation| operation.binds_tightly() == tight) {
+        while let Some(operation) = self
+            .peek()
+            .and_then(Operation::of)
+            .filter(|operation| operation.binds_tightly() == tight)
+        {
             self.rest.next();
             value = operation.apply(value, part(self)?)?;
         }
@@ -110,7 +124,8 @@ impl Parser<'_> {
     fn operand(&mut self, depth: usize) -> Option<Fraction> {
         let first = self.peek().filter(|_| depth < MOST_DEPTH)?;
         if first.is_ascii_digit() {
-            let digits: String = std::iter::from_fn(|| self.rest.next_if(char::is_ascii_digit)).collect();
+            let digits: String =
+                std::iter::from_fn(|| self.rest.next_if(char::is_ascii_digit)).collect();
             let number = digits.parse().ok().filter(|_| first != '0' || digits.len() == 1)?;
             self.numbers.push(number);
             return Some(whole(number));

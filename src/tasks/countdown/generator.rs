@@ -32,8 +32,15 @@ pub fn problems(ranges: Ranges, seed: Seed) -> impl Iterator<Item = Result<Probl
             target: rng.random_range(ranges.targets.clone()),
         };
         let is_new = |problem: &Problem| !seen.contains(&(problem.sorted(), problem.target));
-        let found = (0..PATIENCE).map(|_| draw()).find(|problem| is_new(problem) && problem.solve(Steps::Whole).is_some());
-        let problem = found.ok_or_else(|| anyhow!("only {} distinct solvable problems were found; lower `count` or widen the ranges", seen.len()))?;
+        let found = (0..PATIENCE)
+            .map(|_| draw())
+            .find(|problem| is_new(problem) && problem.solve(Steps::Whole).is_some());
+        let problem = found.ok_or_else(|| {
+            anyhow!(
+                "only {} distinct solvable problems were found; lower `count` or widen the ranges",
+                seen.len()
+            )
+        })?;
         seen.insert((problem.sorted(), problem.target));
         Ok(problem)
     })

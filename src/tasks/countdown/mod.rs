@@ -23,7 +23,10 @@ pub struct Problem {
 impl Problem {
     pub fn of(row: &Row) -> Result<Self> {
         let nums = cell::integers(row, "nums")?;
-        ensure!(!nums.is_empty() && nums.iter().all(|&number| number >= 0), "`nums` is {nums:?}, and must be one or more numbers that are not negative");
+        ensure!(
+            !nums.is_empty() && nums.iter().all(|&number| number >= 0),
+            "`nums` is {nums:?}, and must be one or more numbers that are not negative"
+        );
         Ok(Self { nums, target: cell::integer(row, "target")? })
     }
 

@@ -27,14 +27,19 @@ impl Term {
     pub fn join(&self, operation: Operation, right: &Self, steps: Steps) -> Option<Self> {
         let value = operation.apply(self.value, right.value)?;
         let is_allowed = steps == Steps::Any || (value.is_integer() && *value.numer() >= 0);
-        is_allowed.then(|| Self { value, parts: Some(Rc::new((self.clone(), operation, right.clone()))) })
+        is_allowed
+            .then(|| Self { value, parts: Some(Rc::new((self.clone(), operation, right.clone()))) })
     }
 }
 
 impl Problem {
     /// Its numbers, the largest first.
     pub(super) fn terms(&self) -> Vec<Term> {
-        self.sorted().into_iter().rev().map(|number| Term { value: whole(number), parts: None }).collect()
+        self.sorted()
+            .into_iter()
+            .rev()
+            .map(|number| Term { value: whole(number), parts: None })
+            .collect()
     }
 
     pub(super) fn solve(&self, steps: Steps) -> Option<Term> {
@@ -44,18 +49,26 @@ impl Problem {
 
 /// Each way to replace two of `terms` by what they make, with the result first.
 pub fn moves(terms: &[Term], steps: Steps) -> impl Iterator<Item = Vec<Term>> {
-    let pairs = move || (0..terms.len()).flat_map(|left| (0..terms.len()).map(move |right| (left, right)));
+    let pairs =
+        move || (0..terms.len()).flat_map(|left| (0..terms.len()).map(move |right| (left, right)));
     Operation::ALL.into_iter().flat_map(move |operation| {
         let commutes = matches!(operation, Operation::Add | Operation::Multiply);
-        pairs().filter(move |(left, right)| left < right || (left > right && !commutes)).filter_map(move |(left, right)| {
-            let joined = terms[left].join(operation, &terms[right], steps)?;
-            let rest = (0..terms.len()).filter(|index| ![left, right].contains(index));
-            Some([joined].into_iter().chain(rest.map(|index| terms[index].clone())).collect())
-        })
+        pairs().filter(move |(left, right)| left < right || (left > right && !commutes)).filter_map(
+            move |(left, right)| {
+                let joined = terms[left].join(operation, &terms[right], steps)?;
+                let rest = (0..terms.len()).filter(|index| ![left, right].contains(index));
+                Some([joined].into_iter().chain(rest.map(|index| terms[index].clone())).collect())
+            },
+        )
     })
 }
 
-fn search(mut terms: Vec<Term>, target: Fraction, steps: Steps, seen: &mut HashSet<Vec<(i128, i128)>>) -> Option<Term> {
+fn search(
+    mut terms: Vec<Term>,
+    target: Fraction,
+    steps: Steps,
+    seen: &mut HashSet<Vec<(i128, i128)>>,
+) -> Option<Term> {
     if terms.len() == 1 {
         return terms.pop().filter(|term| term.value == target);
     }

@@ -100,12 +100,21 @@ pub struct Pick<'a> {
 
 impl Strategy {
     pub fn new(method: Method) -> Self {
-        Self { method, name: None, samples: None, temperature: None, top_k: None, top_p: None, per_token: false }
+        Self {
+            method,
+            name: None,
+            samples: None,
+            temperature: None,
+            top_k: None,
+            top_p: None,
+            per_token: false,
+        }
     }
 
     /// The same strategy with every usual setting unset, so that spelling one out changes no key.
     pub fn canonical(self) -> Self {
-        let ((temperatures, samples), usual_name) = (self.method.usual(), Self::new(self.method).name());
+        let ((temperatures, samples), usual_name) =
+            (self.method.usual(), Self::new(self.method).name());
         Self {
             name: self.name.filter(|name| *name != usual_name),
             samples: self.samples.filter(|given| *given != samples),
@@ -117,7 +126,9 @@ impl Strategy {
     }
 
     pub fn name(&self) -> String {
-        self.name.clone().unwrap_or_else(|| serde_json::json!(self.method).as_str().unwrap_or_default().to_owned())
+        self.name.clone().unwrap_or_else(|| {
+            serde_json::json!(self.method).as_str().unwrap_or_default().to_owned()
+        })
     }
 
     pub fn uses_verifier(&self, has_reward_model: bool) -> bool {
@@ -135,19 +146,33 @@ impl Strategy {
         temperatures.sort_by(f64::total_cmp);
         temperatures.dedup();
         let (top_k, top_p) = (self.top_k.unwrap_or(TOP_K), self.top_p.unwrap_or(TOP_P));
-        let at = |temperature| (0..self.samples.unwrap_or(samples)).map(move |index| Ticket { sampling: Sampling { temperature, top_k, top_p }, index });
+        let at = |temperature| {
+            (0..self.samples.unwrap_or(samples)).map(move |index| Ticket {
+                sampling: Sampling { temperature, top_k, top_p },
+                index,
+            })
+        };
         temperatures.into_iter().flat_map(at).collect()
     }
 
     /// The samples that it uses from `pool`, and those that it needs next.
-    pub fn gather<'a>(&self, problem: &Problem, pool: &'a [Sample], has_reward_model: bool) -> (Vec<&'a Sample>, Vec<Ticket>) {
+    pub fn gather<'a>(
+        &self,
+        problem: &Problem,
+        pool: &'a [Sample],
+        has_reward_model: bool,
+    ) -> (Vec<&'a Sample>, Vec<Ticket>) {
         let stops_early = self.method == Method::Rerank && !has_reward_model;
         let (mut used, mut needed) = (vec![], vec![]);
         for ticket in self.tickets() {
             let found = pool.iter().find(|sample| sample.ticket == ticket);
             used.extend(found);
             needed.extend(found.is_none().then_some(ticket));
-            if stops_early && found.is_none_or(|sample| problem.verdict(answer(&sample.completion.text)) == Verdict::Right) {
+            if stops_early
+                && found.is_none_or(|sample| {
+                    problem.verdict(answer(&sample.completion.text)) == Verdict::Right
+                })
+            {
                 break;
             }
         }
@@ -155,34 +180,55 @@ impl Strategy {
     }
 
     /// `None` if there are no samples. Ties go to the earliest.
-    pub fn pick<'a>(&self, problem: &Problem, samples: &[&'a Sample], scores: &Scores) -> Option<Pick<'a>> {
+    pub fn pick<'a>(
+        &self,
+        problem: &Problem,
+        samples: &[&'a Sample],
+        scores: &Scores,
+    ) -> Option<Pick<'a>> {
         let is_right = |expression: Option<&str>| problem.verdict(expression) == Verdict::Right;
         let read = |sample: &&'a Sample| {
             let text = sample.completion.text.as_str();
-            let found = (self.method == Method::ParseMultiple).then(|| find_all(text).find(|found| is_right(Some(found))));
+            let found = (self.method == Method::ParseMultiple)
+                .then(|| find_all(text).find(|found| is_right(Some(found))));
             found.flatten().or(answer(text))
         };
         let answers: Vec<Option<&str>> = samples.iter().map(read).collect();
-        let values: Vec<Option<Fraction>> = answers.iter().map(|answer| Some(evaluate((*answer)?)?.value)).collect();
-        let unspaced = |index: usize| answers[index].map(|answer| answer.replace(char::is_whitespace, ""));
-        let votes = |agrees: &dyn Fn(usize) -> bool| (0..samples.len()).filter(|&other| agrees(other)).count() as f64;
+        let values: Vec<Option<Fraction>> =
+            answers.iter().map(|answer| Some(evaluate((*answer)?)?.value)).collect();
+        let unspaced =
+            |index: usize| answers[index].map(|answer| answer.replace(char::is_whitespace, ""));
+        let votes = |agrees: &dyn Fn(usize) -> bool| {
+            (0..samples.len()).filter(|&other| agrees(other)).count() as f64
+        };
 
         let merit = |index: usize| {
             let (Sample { completion, reward, .. }, answer) = (samples[index], answers[index]);
             match self.method {
                 Method::Single => 0.0,
-                Method::ParseMultiple | Method::ConfidenceTemperature => f64::from(is_right(answer)),
+                Method::ParseMultiple | Method::ConfidenceTemperature => {
+                    f64::from(is_right(answer))
+                }
                 Method::Rerank => reward.unwrap_or(scores.of(problem.verdict(answer))),
-                Method::SelfConsistency => votes(&|other| values[other].is_some() && values[other] == values[index]),
-                Method::SelfConsistencyVerified => votes(&|other| is_right(answers[other]) && unspaced(other) == unspaced(index)),
-                Method::Confidence if self.per_token => completion.log_prob / completion.tokens.len() as f64,
+                Method::SelfConsistency => {
+                    votes(&|other| values[other].is_some() && values[other] == values[index])
+                }
+                Method::SelfConsistencyVerified => {
+                    votes(&|other| is_right(answers[other]) && unspaced(other) == unspaced(index))
+                }
+                Method::Confidence if self.per_token => {
+                    completion.log_prob / completion.tokens.len() as f64
+                }
                 Method::Confidence => completion.log_prob,
                 Method::AltVerifier => answer.and_then(evaluate).map_or(0.0, |evaluated| {
-                    2.0 + 10.0 * f64::from(evaluated.value == whole(problem.target)) + f64::from(evaluated.numbers == problem.sorted())
+                    2.0 + 10.0 * f64::from(evaluated.value == whole(problem.target))
+                        + f64::from(evaluated.numbers == problem.sorted())
                 }),
             }
         };
-        let (best, _) = (0..samples.len()).map(|index| (index, merit(index))).reduce(|best, next| if next.1 > best.1 { next } else { best })?;
+        let (best, _) = (0..samples.len())
+            .map(|index| (index, merit(index)))
+            .reduce(|best, next| if next.1 > best.1 { next } else { best })?;
         let tokens = samples.iter().map(|sample| sample.completion.tokens.len()).sum();
         Some(Pick { completion: &samples[best].completion.text, expression: answers[best], tokens })
     }

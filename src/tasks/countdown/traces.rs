@@ -2,6 +2,7 @@
 //! checks it against the target. After a `no` the search goes back to the numbers.
 
 use anyhow::{Result, ensure};
+use rand::Rng;
 use rand::seq::{IteratorRandom, SliceRandom};
 use rand_chacha::ChaCha8Rng;
 use schemars::JsonSchema;
@@ -19,51 +20,80 @@ pub enum Order {
     Varied,
 }
 
+#[derive(Clone, Copy)]
+pub struct Style {
+    pub order: Order,
+    /// The most failed attempts.
+    pub dead_ends: usize,
+    /// In varied order, the chance that an attempt fails.
+    pub miss_rate: f64,
+}
+
+/// Random expressions from which the near misses are chosen. Three numbers make about thirty.
+const WANDERS: usize = 64;
+
 /// `None` if the problem has no solution. A problem's trace does not depend on any other's.
-pub fn trace(problem: &Problem, order: Order, dead_ends: usize, seed: Seed) -> Result<Option<String>> {
-    ensure!(problem.nums.len() <= MOST_NUMBERS, "it has {} numbers, and the solver takes at most {MOST_NUMBERS}", problem.nums.len());
+pub fn trace(problem: &Problem, style: Style, seed: Seed) -> Result<Option<String>> {
+    ensure!(
+        problem.nums.len() <= MOST_NUMBERS,
+        "it has {} numbers, and the solver takes at most {MOST_NUMBERS}",
+        problem.nums.len()
+    );
     let target = whole(problem.target);
     let mut attempts = sums(&problem.terms());
     let by_sums = attempts.iter().find(|attempt| attempt.value == target).cloned();
-    let Some(solution) = by_sums.or_else(|| problem.solve(Steps::Whole)).or_else(|| problem.solve(Steps::Any)) else {
+    let Some(solution) =
+        by_sums.or_else(|| problem.solve(Steps::Whole)).or_else(|| problem.solve(Steps::Any))
+    else {
         return Ok(None);
     };
-    if order == Order::Varied {
+    if style.order == Order::Varied {
         let mut rng = seed.of(format!("{problem:?}")).rng();
-        attempts.extend(wander(problem.terms(), &mut rng).filter(|attempt| attempt.value != target));
-        if attempts.iter().all(|attempt| attempt.value != target) {
-            attempts.push(solution.clone());
-        }
+        attempts.extend((0..WANDERS).filter_map(|_| wander(problem.terms(), &mut rng)));
+        attempts.retain(|attempt| attempt.value != target);
+        attempts.sort_by_key(|attempt| {
+            (attempt.value.numer().abs_diff(problem.target.into()), attempt.value)
+        });
+        attempts.dedup_by_key(|attempt| attempt.value);
+        attempts.truncate(
+            (0..attempts.len().min(style.dead_ends))
+                .take_while(|_| rng.random_bool(style.miss_rate))
+                .count(),
+        );
         attempts.shuffle(&mut rng);
     }
-    let failed = attempts.iter().take_while(|attempt| attempt.value != target).take(dead_ends);
+    let failed =
+        attempts.iter().take_while(|attempt| attempt.value != target).take(style.dead_ends);
     let lines: String = failed.map(|attempt| working(attempt) + " no\n").collect();
     Ok(Some(format!("{lines}{} yes\n<answer>{}</answer>", working(&solution), spell(&solution))))
 }
 
 /// Every way to add or subtract each number in turn, never going below zero.
 fn sums(terms: &[Term]) -> Vec<Term> {
-    let Some((last, before)) = terms.split_last().filter(|(_, before)| !before.is_empty()) else { return terms.to_vec() };
+    let Some((last, before)) = terms.split_last().filter(|(_, before)| !before.is_empty()) else {
+        return terms.to_vec();
+    };
     let both = |sum: Term| {
-        let difference = sum.join(Operation::Subtract, last, Steps::Whole).or_else(|| last.join(Operation::Subtract, &sum, Steps::Whole));
+        let difference = sum
+            .join(Operation::Subtract, last, Steps::Whole)
+            .or_else(|| last.join(Operation::Subtract, &sum, Steps::Whole));
         [sum.join(Operation::Add, last, Steps::Whole), difference]
     };
     sums(before).into_iter().flat_map(both).flatten().collect()
 }
 
-/// A random expression whose first step multiplies or divides.
-fn wander(terms: Vec<Term>, rng: &mut ChaCha8Rng) -> Option<Term> {
-    let is_tight = |next: &Vec<Term>| next[0].parts.as_ref().is_some_and(|parts| parts.1.binds_tightly());
-    let mut terms = moves(&terms, Steps::Whole).filter(is_tight).choose(rng)?;
+/// A random expression in whole steps, unless it only adds and subtracts.
+fn wander(mut terms: Vec<Term>, rng: &mut ChaCha8Rng) -> Option<Term> {
     while terms.len() > 1 {
         terms = moves(&terms, Steps::Whole).choose(rng)?;
     }
-    terms.pop()
+    terms.pop().filter(|term| spell(term).contains(['*', '/']))
 }
 
 /// Such as `(9-5)*6=4*6=24`.
 fn working(term: &Term) -> String {
-    let mut stages: Vec<String> = std::iter::successors(Some(term.clone()), simplified).map(|stage| spell(&stage)).collect();
+    let mut stages: Vec<String> =
+        std::iter::successors(Some(term.clone()), simplified).map(|stage| spell(&stage)).collect();
     // A division that leaves a fraction reads the same before and after.
     stages.dedup();
     stages.join("=")
@@ -78,11 +108,18 @@ fn simplified(term: &Term) -> Option<Term> {
 }
 
 fn spell(term: &Term) -> String {
-    let Some((left, operation, right)) = term.parts.as_deref() else { return term.value.to_string() };
+    let Some((left, operation, right)) = term.parts.as_deref() else {
+        return term.value.to_string();
+    };
     let side = |side: &Term, is_right: bool| {
-        let inner = side.parts.as_ref().map(|parts| parts.1).or((!side.value.is_integer()).then_some(Operation::Divide));
+        let inner = side
+            .parts
+            .as_ref()
+            .map(|parts| parts.1)
+            .or((!side.value.is_integer()).then_some(Operation::Divide));
         let needs_brackets = inner.map_or(is_right && *side.value.numer() < 0, |inner| {
-            inner.binds_tightly() < operation.binds_tightly() || (is_right && inner.binds_tightly() == operation.binds_tightly())
+            inner.binds_tightly() < operation.binds_tightly()
+                || (is_right && inner.binds_tightly() == operation.binds_tightly())
         });
         if needs_brackets { format!("({})", spell(side)) } else { spell(side) }
     };

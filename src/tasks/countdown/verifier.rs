@@ -47,7 +47,11 @@ impl Scores {
 
 /// What the last whole answer block holds.
 pub fn answer(completion: &str) -> Option<&str> {
-    completion.split("<answer>").skip(1).filter_map(|rest| Some(rest.split_once("</answer>")?.0.trim())).last()
+    completion
+        .split("<answer>")
+        .skip(1)
+        .filter_map(|rest| Some(rest.split_once("</answer>")?.0.trim()))
+        .last()
 }
 
 impl Problem {

@@ -33,7 +33,8 @@ pub fn gae(token_rewards: &[f64], token_values: &[f64], gamma: f64, lambda: f64)
     let mut advantages = vec![0.0; token_rewards.len()];
     let (mut next_value, mut next_advantage) = (0.0, 0.0);
     for (index, advantage) in advantages.iter_mut().enumerate().rev() {
-        *advantage = token_rewards[index] + gamma * next_value - token_values[index] + gamma * lambda * next_advantage;
+        *advantage = token_rewards[index] + gamma * next_value - token_values[index]
+            + gamma * lambda * next_advantage;
         (next_value, next_advantage) = (token_values[index], *advantage);
     }
     advantages
@@ -50,21 +51,86 @@ pub fn whiten(completions: &mut [Vec<f64>]) {
 pub fn policy_loss(log_ratio: f64, advantage: f64, clip: f64) -> Term {
     let ratio = log_ratio.exp();
     let (free, held) = (-advantage * ratio, -advantage * ratio.clamp(1.0 - clip, 1.0 + clip));
-    if held > free { Term { loss: held, slope: 0.0, is_clipped: true } } else { Term { loss: free, slope: free, is_clipped: false } }
+    if held > free {
+        Term { loss: held, slope: 0.0, is_clipped: true }
+    } else {
+        Term { loss: free, slope: free, is_clipped: false }
+    }
 }
 
 pub fn value_loss(value: f64, old_value: f64, target: f64, clip: f64) -> Term {
     let (free, held) = (value - target, value.clamp(old_value - clip, old_value + clip) - target);
     let is_clipped = held.abs() > free.abs();
-    Term { loss: 0.5 * free.powi(2).max(held.powi(2)), slope: if is_clipped { 0.0 } else { free }, is_clipped }
+    Term {
+        loss: 0.5 * free.powi(2).max(held.powi(2)),
+        slope: if is_clipped { 0.0 } else { free },
+        is_clipped,
+    }
 }
 
 pub fn explained_variance(values: &[f64], returns: &[f64]) -> f64 {
-    let errors: Vec<f64> = returns.iter().zip(values).map(|(actual, value)| actual - value).collect();
+    let errors: Vec<f64> =
+        returns.iter().zip(values).map(|(actual, value)| actual - value).collect();
     1.0 - variance(&errors) / variance(returns)
 }
 
 /// What `objective: paper` multiplies a sample's likelihood loss by. It falls as the reward rises.
 pub fn paper_weight(reward: f64) -> f64 {
     (1.0 + reward.max(0.0)).recip()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rounded(values: &[f64]) -> Vec<f64> {
+        values.iter().map(|value| (value * 1e5).round() / 1e5).collect()
+    }
+
+    #[test]
+    fn each_reward_is_held_against_the_mean_of_the_others() {
+        assert_eq!(
+            rounded(&leave_one_out(&[1.0, 0.1, 0.1, 0.0])),
+            [0.93333, -0.26667, -0.26667, -0.4]
+        );
+        assert_eq!(leave_one_out(&[0.1; 7]), [0.0; 7]);
+    }
+
+    #[test]
+    fn the_score_falls_on_the_last_token_and_gae_spreads_it() {
+        assert_eq!(rounded(&token_rewards(&[1.0, -2.0, 0.5], 0.2, 1.0)), [-0.2, 0.4, 0.9]);
+        assert_eq!(
+            rounded(&gae(&[0.0, 0.0, 1.0], &[0.5, 0.6, 0.7], 1.0, 0.95)),
+            [0.46575, 0.385, 0.3]
+        );
+    }
+
+    #[test]
+    fn whitening_is_over_all_tokens_together() {
+        let mut completions = [vec![1.0], vec![2.0, 3.0]];
+        whiten(&mut completions);
+        assert_eq!(rounded(&completions.concat()), [-1.0, 0.0, 1.0]);
+    }
+
+    #[test]
+    fn a_clip_stops_only_the_change_that_would_lower_the_loss() {
+        let policy = |ratio: f64, advantage| {
+            let Term { loss, slope, .. } = policy_loss(ratio.ln(), advantage, 0.2);
+            rounded(&[loss, slope])
+        };
+        assert_eq!([policy(1.5, 2.0), policy(1.5, -2.0)], [[-2.4, 0.0], [3.0, 3.0]]);
+        assert_eq!([policy(0.5, 2.0), policy(0.5, -2.0)], [[-1.0, -1.0], [1.6, 0.0]]);
+        let value = |value| {
+            let Term { loss, slope, .. } = value_loss(value, 0.0, 1.0, 0.2);
+            rounded(&[loss, slope])
+        };
+        assert_eq!([value(0.5), value(-0.5)], [[0.32, 0.0], [1.125, -1.5]]);
+    }
+
+    #[test]
+    fn a_constant_explains_no_variance_and_the_papers_weight_falls_with_the_reward() {
+        assert_eq!(explained_variance(&[5.0, 5.0], &[0.0, 1.0]), 0.0);
+        assert_eq!(explained_variance(&[5.0, 6.0], &[0.0, 1.0]), 1.0);
+        assert_eq!([-1.0, 0.0, 1.0].map(paper_weight), [1.0, 1.0, 0.5]);
+    }
 }

@@ -97,7 +97,14 @@ pub struct Step {
     pub lr: f64,
 }
 
-pub fn train(learner: &mut Learner, algorithm: &mut dyn Algorithm, tasks: &[Task], grade: Grade, settings: &Settings, report: &mut dyn FnMut(&Step, &[Episode])) -> Result<Vec<Step>> {
+pub fn train(
+    learner: &mut Learner,
+    algorithm: &mut dyn Algorithm,
+    tasks: &[Task],
+    grade: Grade,
+    settings: &Settings,
+    report: &mut dyn FnMut(&Step, &[Episode]),
+) -> Result<Vec<Step>> {
     let reference = learner.freeze()?;
     let mut order = (0..).flat_map(|epoch| {
         let mut order = Vec::from_iter(0..tasks.len());
@@ -112,17 +119,31 @@ pub fn train(learner: &mut Learner, algorithm: &mut dyn Algorithm, tasks: &[Task
         // Where the reference gives no gradient, one group is enough for the log.
         let needs = algorithm.needs(settings);
         let compared = if needs.is_some() { episodes.len() } else { settings.samples };
-        let sequences = Vec::from_iter(episodes[..compared].iter().map(|episode| &episode.sequence));
-        let scores = learner.score_as(&reference, &sequences, settings.sampling.temperature as f32, needs.unwrap_or(Keep::LogProbs))?;
+        let sequences =
+            Vec::from_iter(episodes[..compared].iter().map(|episode| &episode.sequence));
+        let scores = learner.score_as(
+            &reference,
+            &sequences,
+            settings.sampling.temperature as f32,
+            needs.unwrap_or(Keep::LogProbs),
+        )?;
         episodes.iter_mut().zip(scores).for_each(|(episode, scores)| episode.reference = scores);
 
         let lr = settings.rate.at(step - 1, settings.steps);
-        let figures = algorithm.optimise(learner, &Rollout { episodes: &episodes, tasks, reference: &reference, settings, lr, seed })?;
+        let figures = algorithm.optimise(
+            learner,
+            &Rollout { episodes: &episodes, tasks, reference: &reference, settings, lr, seed },
+        )?;
         let line = Step {
             step,
             reward: mean(episodes.iter().map(|episode| episode.score)),
             kl: mean(episodes[..compared].iter().map(|episode| episode.token_kl().iter().sum())),
-            entropy: mean(episodes.iter().flat_map(|episode| &episode.completion.draws).map(|draw| draw.entropy.into())),
+            entropy: mean(
+                episodes
+                    .iter()
+                    .flat_map(|episode| &episode.completion.draws)
+                    .map(|draw| draw.entropy.into()),
+            ),
             length: mean(episodes.iter().map(|episode| episode.completion.tokens.len() as f64)),
             figures,
             lr,
@@ -130,23 +151,49 @@ pub fn train(learner: &mut Learner, algorithm: &mut dyn Algorithm, tasks: &[Task
         report(&line, &episodes);
         Ok(line)
     };
-    (1..=settings.steps).map(|step| run_step(step).with_context(|| format!("training failed at step {step} of {}", settings.steps))).collect()
+    (1..=settings.steps)
+        .map(|step| {
+            run_step(step)
+                .with_context(|| format!("training failed at step {step} of {}", settings.steps))
+        })
+        .collect()
 }
 
-fn sample(learner: &Learner, tasks: &[Task], chosen: &[usize], grade: Grade, settings: &Settings, seed: Seed) -> Result<Vec<Episode>> {
-    let owners: Vec<usize> = chosen.iter().flat_map(|&task| std::iter::repeat_n(task, settings.samples)).collect();
-    let request = |(sample, &task): (usize, &usize)| Request { prompt: &tasks[task].prompt, ends: &tasks[task].ends, sampling: settings.sampling, sample };
+fn sample(
+    learner: &Learner,
+    tasks: &[Task],
+    chosen: &[usize],
+    grade: Grade,
+    settings: &Settings,
+    seed: Seed,
+) -> Result<Vec<Episode>> {
+    let owners: Vec<usize> =
+        chosen.iter().flat_map(|&task| std::iter::repeat_n(task, settings.samples)).collect();
+    let request = |(sample, &task): (usize, &usize)| Request {
+        prompt: &tasks[task].prompt,
+        ends: &tasks[task].ends,
+        sampling: settings.sampling,
+        sample,
+    };
     let requests: Vec<Request> = owners.iter().enumerate().map(request).collect();
-    let generation = generate::Settings { seed, max_new_tokens: settings.max_new_tokens, stop: settings.stop, record_draws: true };
+    let generation = generate::Settings {
+        seed,
+        max_new_tokens: settings.max_new_tokens,
+        stop: settings.stop,
+        record_draws: true,
+    };
     let completions = learner.model.generate(&requests, &generation, &mut |_, _| ())?;
 
-    let scores = grade(&Vec::from_iter(owners.iter().zip(&completions).map(|(&task, completion)| (task, completion.text.as_str()))))?;
-    let episodes = owners.into_iter().zip(completions).zip(scores).map(|((task, completion), score)| {
-        let mut sequence = Sequence::default();
-        sequence.push(&tasks[task].prompt, false);
-        sequence.push(&completion.tokens, true);
-        let score = score - settings.missing_eos_penalty * f64::from(completion.cut_off);
-        Episode { task, completion, sequence, score, reference: Scores::default() }
-    });
+    let scores = grade(&Vec::from_iter(
+        owners.iter().zip(&completions).map(|(&task, completion)| (task, completion.text.as_str())),
+    ))?;
+    let episodes =
+        owners.into_iter().zip(completions).zip(scores).map(|((task, completion), score)| {
+            let mut sequence = Sequence::default();
+            sequence.push(&tasks[task].prompt, false);
+            sequence.push(&completion.tokens, true);
+            let score = score - settings.missing_eos_penalty * f64::from(completion.cut_off);
+            Episode { task, completion, sequence, score, reference: Scores::default() }
+        });
     Ok(episodes.collect())
 }

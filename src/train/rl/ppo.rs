@@ -6,7 +6,9 @@
 use anyhow::Result;
 use rand::seq::SliceRandom;
 
-use super::arithmetic::{Term, explained_variance, gae, policy_loss, token_rewards, value_loss, whiten};
+use super::arithmetic::{
+    Term, explained_variance, gae, policy_loss, token_rewards, value_loss, whiten,
+};
 use super::{Algorithm, Episode, Figures, Rollout, Settings};
 use crate::model::network::Loss;
 use crate::model::score::Keep;
@@ -50,40 +52,80 @@ impl Algorithm for Ppo {
                 updates.push(self.update(learner, minibatch, rollout)?);
             }
         }
-        let mut figures: Figures = updates[0].keys().map(|&name| (name, mean(updates.iter().map(|update| update[name])))).collect();
-        let (values, returns): (Vec<f64>, Vec<f64>) = tokens(&Vec::from_iter(&estimated)).map(|(one, index)| (one.values[index], one.returns[index])).unzip();
+        let mut figures: Figures = updates[0]
+            .keys()
+            .map(|&name| (name, mean(updates.iter().map(|update| update[name]))))
+            .collect();
+        let (values, returns): (Vec<f64>, Vec<f64>) = tokens(&Vec::from_iter(&estimated))
+            .map(|(one, index)| (one.values[index], one.returns[index]))
+            .unzip();
         figures.insert("explained_variance", explained_variance(&values, &returns));
         Ok(figures)
     }
 }
 
-fn tokens<'a>(minibatch: &'a [&'a Estimated<'a>]) -> impl Iterator<Item = (&'a Estimated<'a>, usize)> {
+fn tokens<'a>(
+    minibatch: &'a [&'a Estimated<'a>],
+) -> impl Iterator<Item = (&'a Estimated<'a>, usize)> {
     minibatch.iter().flat_map(|&one| (0..one.values.len()).map(move |index| (one, index)))
 }
 
 impl Ppo {
-    pub fn estimate<'a>(&self, episodes: &'a [Episode], kl_weight: f64) -> Result<Vec<Estimated<'a>>> {
+    pub fn estimate<'a>(
+        &self,
+        episodes: &'a [Episode],
+        kl_weight: f64,
+    ) -> Result<Vec<Estimated<'a>>> {
         let (mut estimated, mut all_advantages) = (vec![], vec![]);
         for episode in episodes {
-            let values: Vec<f64> = self.critic.predict(&episode.reference.states)?.into_iter().map(f64::from).collect();
-            let advantages = gae(&token_rewards(&episode.token_kl(), kl_weight, episode.score), &values, self.gamma, self.lambda);
-            let returns = advantages.iter().zip(&values).map(|(advantage, value)| advantage + value).collect();
+            let values: Vec<f64> = self
+                .critic
+                .predict(&episode.reference.states)?
+                .into_iter()
+                .map(f64::from)
+                .collect();
+            let advantages = gae(
+                &token_rewards(&episode.token_kl(), kl_weight, episode.score),
+                &values,
+                self.gamma,
+                self.lambda,
+            );
+            let returns = advantages
+                .iter()
+                .zip(&values)
+                .map(|(advantage, value)| advantage + value)
+                .collect();
             estimated.push(Estimated { episode, values, returns, advantages: vec![] });
             all_advantages.push(advantages);
         }
         whiten(&mut all_advantages);
-        Ok(estimated.into_iter().zip(all_advantages).map(|(one, advantages)| Estimated { advantages, ..one }).collect())
+        Ok(estimated
+            .into_iter()
+            .zip(all_advantages)
+            .map(|(one, advantages)| Estimated { advantages, ..one })
+            .collect())
     }
 
-    fn update(&mut self, learner: &mut Learner, minibatch: &[&Estimated], rollout: &Rollout) -> Result<Figures> {
+    fn update(
+        &mut self,
+        learner: &mut Learner,
+        minibatch: &[&Estimated],
+        rollout: &Rollout,
+    ) -> Result<Figures> {
         let sequences = Vec::from_iter(minibatch.iter().map(|one| &one.episode.sequence));
         let (tokens, count) = (Vec::from_iter(tokens(minibatch)), count_targets(&sequences) as f64);
 
-        let log_ratio = |(one, index): (&Estimated, usize), log_prob: f32| f64::from(log_prob - one.episode.completion.draws[index].log_prob);
-        let policy = |token: (&Estimated, usize), log_prob| policy_loss(log_ratio(token, log_prob), token.0.advantages[token.1], self.clip);
+        let log_ratio = |(one, index): (&Estimated, usize), log_prob: f32| {
+            f64::from(log_prob - one.episode.completion.draws[index].log_prob)
+        };
+        let policy = |token: (&Estimated, usize), log_prob| {
+            policy_loss(log_ratio(token, log_prob), token.0.advantages[token.1], self.clip)
+        };
         let loss = Loss {
             temperature: rollout.settings.sampling.temperature as f32,
-            slope: &|target, log_prob| (policy((minibatch[target.sequence], target.index), log_prob).slope / count) as f32,
+            slope: &|target, log_prob| {
+                (policy((minibatch[target.sequence], target.index), log_prob).slope / count) as f32
+            },
             whole: None,
         };
         let (log_probs, mut gradients) = learner.gradients(&sequences, None, loss)?;
@@ -92,17 +134,31 @@ impl Ppo {
             let (one, index) = tokens[token];
             value_loss(value.into(), one.values[index], one.returns[index], self.value_clip)
         };
-        let states: Vec<f32> = minibatch.iter().flat_map(|one| &one.episode.reference.states).copied().collect();
-        let slope = |token, predicted| (self.value_weight * value(token, predicted).slope / count) as f32;
+        let states: Vec<f32> =
+            minibatch.iter().flat_map(|one| &one.episode.reference.states).copied().collect();
+        let slope =
+            |token, predicted| (self.value_weight * value(token, predicted).slope / count) as f32;
         let (values, critic_gradients) = self.critic.gradients(&states, None, slope)?;
         gradients.extend(critic_gradients);
 
         let scored = || tokens.iter().zip(log_probs.iter().flatten());
-        let terms: Vec<Term> = scored().map(|(&token, &log_prob)| policy(token, log_prob)).collect();
+        let terms: Vec<Term> =
+            scored().map(|(&token, &log_prob)| policy(token, log_prob)).collect();
         let mut figures = Figures::from([
             ("policy_loss", mean(terms.iter().map(|term| term.loss))),
-            ("value_loss", mean(values.iter().enumerate().map(|(token, &predicted)| value(token, predicted).loss))),
-            ("approx_kl", mean(scored().map(|(&token, &log_prob)| 0.5 * log_ratio(token, log_prob).powi(2)))),
+            (
+                "value_loss",
+                mean(
+                    values
+                        .iter()
+                        .enumerate()
+                        .map(|(token, &predicted)| value(token, predicted).loss),
+                ),
+            ),
+            (
+                "approx_kl",
+                mean(scored().map(|(&token, &log_prob)| 0.5 * log_ratio(token, log_prob).powi(2))),
+            ),
             ("clip_fraction", mean(terms.iter().map(|term| term.is_clipped.into()))),
         ]);
         let critic = Group { weights: &mut self.critic.weights, lr: self.value_lr };

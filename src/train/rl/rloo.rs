@@ -19,22 +19,39 @@ impl Algorithm for Rloo {
 
     fn optimise(&mut self, learner: &mut Learner, rollout: &Rollout) -> Result<Figures> {
         let Rollout { episodes, settings, .. } = *rollout;
-        let reward = |episode: &Episode| episode.score - settings.kl * episode.token_kl().iter().sum::<f64>();
+        let reward = |episode: &Episode| {
+            episode.score - settings.kl * episode.token_kl().iter().sum::<f64>()
+        };
         let rewards: Vec<f64> = episodes.iter().map(reward).collect();
         let advantages = rewards.chunks(settings.samples).flat_map(leave_one_out);
-        let (useful, advantages): (Vec<&Episode>, Vec<f64>) = episodes.iter().zip(advantages).filter(|(_, advantage)| *advantage != 0.0).unzip();
-        let mut figures = Figures::from([("trained_share", useful.len() as f64 / episodes.len() as f64)]);
+        let (useful, advantages): (Vec<&Episode>, Vec<f64>) =
+            episodes.iter().zip(advantages).filter(|(_, advantage)| *advantage != 0.0).unzip();
+        let mut figures =
+            Figures::from([("trained_share", useful.len() as f64 / episodes.len() as f64)]);
         if useful.is_empty() {
             return Ok(figures);
         }
 
-        let slopes = Vec::from_iter(advantages.iter().map(|&advantage| policy_loss(0.0, advantage, 0.0).slope / episodes.len() as f64));
-        let loss = Loss { temperature: settings.sampling.temperature as f32, slope: &|target, _| slopes[target.sequence] as f32, whole: None };
+        let slopes = Vec::from_iter(
+            advantages
+                .iter()
+                .map(|&advantage| policy_loss(0.0, advantage, 0.0).slope / episodes.len() as f64),
+        );
+        let loss = Loss {
+            temperature: settings.sampling.temperature as f32,
+            slope: &|target, _| slopes[target.sequence] as f32,
+            whole: None,
+        };
         let sequences = Vec::from_iter(useful.iter().map(|episode| &episode.sequence));
         let (log_probs, gradients) = learner.gradients(&sequences, None, loss)?;
 
-        let sampled = useful.iter().map(|episode| episode.completion.draws.iter().map(|draw| f64::from(draw.log_prob)).sum::<f64>());
-        figures.insert("ratio", mean(log_probs.iter().zip(sampled).map(|(now, sampled)| (total(now) - sampled).exp())));
+        let sampled = useful.iter().map(|episode| {
+            episode.completion.draws.iter().map(|draw| f64::from(draw.log_prob)).sum::<f64>()
+        });
+        figures.insert(
+            "ratio",
+            mean(log_probs.iter().zip(sampled).map(|(now, sampled)| (total(now) - sampled).exp())),
+        );
         figures.insert("grad_norm", learner.update(gradients, rollout.lr, None)?);
         Ok(figures)
     }

@@ -1,0 +1,98 @@
+# Test-time strategies on Countdown: fine-tune on search traces, reinforce, and compare.
+version: 1
+seed: 0
+
+params:
+  model: HuggingFaceTB/SmolLM2-135M
+  examples: 2000     # traces to fine-tune on
+  lr: 2e-3
+  rl_steps: 40
+  rl_seed: 0
+  held_out: test     # `validation` while you choose settings
+  test_file: null    # a table of `nums` and `target`, in place of the held-out problems
+  test_count: 200
+
+x-prompt: &prompt
+  columns:
+    prompt: "Make {{ target }} from {{ nums | sort | reverse | join(', ') }}.\n"
+  keep: [nums, target]
+
+x-answer: &answer
+  max_new_tokens: 128
+  stop: ["</answer>"]
+
+stages:
+  base:
+    op: model.load
+    with: {source: "${model}"}
+
+  problems:
+    op: countdown.generate
+    with: {count: 20000, numbers: 3}
+  split:
+    op: data.split
+    inputs: {data: problems}
+    with: {parts: {train: 0.9, validation: 0.05, test: 0.05}}
+
+  train:
+    op: data.map
+    inputs: {data: split.train}
+    with: *prompt
+  examples:
+    op: data.sample
+    inputs: {data: train}
+    with: {count: "${examples}"}
+  traces:
+    op: countdown.traces
+    inputs: {data: examples}
+
+  candidates:
+    op: data.load
+    inputs: {fallback: "split.${held_out}"}
+    with: {source: "${test_file}"}
+  three_numbers:
+    op: data.filter
+    inputs: {data: candidates}
+    with: {where: nums | length == 3}
+  unseen:
+    op: data.exclude
+    inputs: {data: three_numbers, other: split.train}
+  chosen:
+    op: data.sample
+    inputs: {data: unseen}
+    with: {count: "${test_count}"}
+  test:
+    op: data.map
+    inputs: {data: chosen}
+    with: *prompt
+
+  sft:
+    op: train.sft
+    inputs: {model: base, data: traces}
+    with:
+      lr: ${lr}
+      lora: {rank: 16, alpha: 32, targets: all-linear}
+  eval_sft:
+    op: eval.strategies
+    inputs: {model: sft, data: test}
+    with: *answer
+
+  rloo:
+    op: train.rloo
+    seed: ${rl_seed}
+    inputs: {model: sft, data: train}
+    with:
+      <<: *answer
+      steps: ${rl_steps}
+      lr: 1e-4
+      kl: 0
+  eval_rloo:
+    op: eval.strategies
+    inputs: {model: rloo, data: test}
+    with:
+      <<: *answer
+      strategies: [single, parse_multiple]
+
+  compare:
+    op: eval.compare
+    inputs: {results: [eval_sft, eval_rloo]}

@@ -1,0 +1,115 @@
+//! The model's tests, and the tiny models that the trainers' tests share.
+
+mod generation;
+mod gradients;
+mod kernels;
+mod logits;
+mod text;
+#[path = "../../../tests/common/tiny.rs"]
+mod tiny;
+
+use candle_core::Tensor;
+use rand::Rng;
+use tempfile::TempDir;
+
+use super::adapter::Adapter;
+use super::checkpoint::Tensors;
+use super::cpu::Cpu;
+use super::decoder::Decoder;
+use super::files::ModelFiles;
+use super::network::{Device, Network};
+use super::pack::Sequence;
+use super::portable::Portable;
+use super::{Model, Precision, StoredModel};
+use crate::random::Seed;
+
+pub struct Tiny(TempDir);
+
+impl Tiny {
+    pub fn new(family: &str) -> Self {
+        let folder = TempDir::new().unwrap();
+        tiny::write(folder.path(), &tiny::config(family));
+        Self(folder)
+    }
+
+    pub fn stored(&self) -> StoredModel {
+        let entries = std::fs::read_dir(self.0.path()).unwrap().map(Result::unwrap);
+        let files = entries.map(|entry| (entry.file_name().into_string().unwrap(), entry.path()));
+        StoredModel::open(&ModelFiles(files.collect())).unwrap()
+    }
+
+    pub fn model(&self) -> Model {
+        self.stored().load(Device::Cpu, Precision::Bf16).unwrap()
+    }
+
+    /// On every projection, with B not zero.
+    pub fn adapter(&self) -> Adapter {
+        let mut adapter =
+            Adapter::new(&self.stored().config, 3, 6.0, &["all-linear".to_owned()], Seed::new(0))
+                .unwrap();
+        for (name, tensor) in &mut adapter.tensors {
+            *tensor = (random(name, tensor.dims()) * 0.1).unwrap();
+        }
+        adapter
+    }
+
+    /// The portable back end, a GPU if this build has one, and each instruction set of this CPU.
+    fn networks(&self, weights: &Tensors, precision: Precision) -> Vec<Box<dyn Network>> {
+        let (config, source) = (self.stored().config, |name: &str| Ok(weights[name].clone()));
+        let devices = [Some(candle_core::Device::Cpu), candle_core::Device::new_cuda(0).ok()];
+        let mut networks: Vec<Box<dyn Network>> = vec![];
+        for device in devices.into_iter().flatten() {
+            networks.push(Box::new(
+                Decoder::load(Portable::new(device), &config, precision, &source).unwrap(),
+            ));
+        }
+        for cpu in Cpu::every() {
+            networks.push(Box::new(Decoder::load(cpu, &config, precision, &source).unwrap()));
+        }
+        networks
+    }
+
+    fn exact_networks(&self) -> Vec<Box<dyn Network>> {
+        self.networks(&self.stored().merged().unwrap(), Precision::F32)
+    }
+}
+
+/// Uniform from -1 to 1, and the same for the same name.
+pub fn random(name: &str, shape: &[usize]) -> Tensor {
+    let mut rng = Seed::new(0).of(name).rng();
+    let values = (0..shape.iter().product()).map(|_| rng.random_range(-1.0..1.0f32));
+    Tensor::from_iter(values, &candle_core::Device::Cpu).unwrap().reshape(shape).unwrap()
+}
+
+pub fn tokens(seed: u64, length: usize) -> Vec<u32> {
+    let mut rng = Seed::new(seed).rng();
+    (0..length).map(|_| rng.random_range(4..100)).collect()
+}
+
+pub fn sequence(prompt: &[u32], completion: &[u32]) -> Sequence {
+    let mut sequence = Sequence::default();
+    sequence.push(prompt, false);
+    sequence.push(completion, true);
+    sequence
+}
+
+pub fn values(tensor: &Tensor) -> Vec<f32> {
+    tensor.flatten_all().unwrap().to_vec1().unwrap()
+}
+
+/// Each value must be within `tolerance` times the largest expected one.
+#[track_caller]
+pub fn assert_close(actual: &[f32], expected: &[f32], tolerance: f32) {
+    assert_eq!(actual.len(), expected.len());
+    let largest = expected.iter().fold(0.0, |largest, value| value.abs().max(largest));
+    for (index, (actual, expected)) in actual.iter().zip(expected).enumerate() {
+        assert!(
+            (actual - expected).abs() <= tolerance * largest,
+            "value {index} is {actual}, not {expected}"
+        );
+    }
+}
+
+fn on_threads<T: Send>(threads: usize, work: impl FnOnce() -> T + Send) -> T {
+    rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(work)
+}

@@ -1,0 +1,40 @@
+use serde_json::json;
+
+use super::*;
+use crate::model::config::Config;
+use crate::model::tokenizer::{Example, Prompt};
+
+#[test]
+fn training_sees_the_prompt_ids_that_generation_sees() {
+    let tokenizer = Tiny::new("llama").stored().tokenizer;
+    let ids = |text: &str| tokenizer.prompt(&Prompt::Plain(text.to_owned())).unwrap();
+    assert!(!ids("Answer: hi").starts_with(&ids("Answer: ")));
+    let row = tokenizer
+        .example(&Example::Pair { prompt: "Answer: ".to_owned(), completion: "hi".to_owned() })
+        .unwrap();
+    assert_eq!(row, sequence(&ids("Answer: "), &ids("hi<eos>")));
+}
+
+#[test]
+fn only_the_assistants_turns_count() {
+    let tokenizer = Tiny::new("llama").stored().tokenizer;
+    let turns =
+        [("user", "a"), ("user", "b"), ("assistant", "c"), ("user", "d"), ("assistant", "e")];
+    let messages = turns.map(|(role, content)| json!({"role": role, "content": content})).to_vec();
+    let row = tokenizer.example(&Example::Chat { messages, first_counted: 0 }).unwrap();
+    let counted = Vec::from_iter(row.targets.iter().map(|&position| row.tokens[position]));
+    assert_eq!(tokenizer.decode(&counted).unwrap(), "c<end>e<end>");
+    assert!(tokenizer.ends(&Prompt::Chat(vec![])).contains(&counted[1]));
+}
+
+#[test]
+fn a_config_from_transformers_5_reads_like_an_older_one() {
+    let (old, mut new) = (tiny::config("qwen2"), tiny::config("qwen2"));
+    new["rope_parameters"] =
+        json!({"rope_type": "default", "rope_theta": new["rope_theta"].take()});
+    new["sliding_window"] = json!(null);
+    assert_eq!(
+        Config::parse(&new).unwrap().heads.frequencies,
+        Config::parse(&old).unwrap().heads.frequencies
+    );
+}

@@ -1,0 +1,88 @@
+use serde_json::{Value, json};
+
+use super::*;
+
+fn rows_with(format: Format, options: Options, bytes: impl AsRef<[u8]>) -> Result<Value> {
+    let (file, mut rows) = (tempfile::NamedTempFile::new()?, vec![]);
+    std::fs::write(file.path(), bytes)?;
+    read(file.path(), format, options, &mut |row| {
+        rows.push(row);
+        Ok(())
+    })?;
+    Ok(json!(rows))
+}
+
+fn rows(format: Format, bytes: impl AsRef<[u8]>) -> Value {
+    rows_with(format, Options::default(), bytes).unwrap()
+}
+
+#[test]
+fn json_keeps_each_value_as_it_is_however_the_file_was_saved() {
+    let expected = json!([{"answer": 4, "more": {"a": 1}}, {"answer": "4b", "more": {"b": [2]}}]);
+    let lines = format!("{}\n{}\n", expected[0], expected[1]);
+    for text in [
+        format!("\u{feff}{lines}"),
+        lines.replace('\n', "\r\n\r\n"),
+        lines.trim().to_owned(),
+        format!("{expected:#}"),
+    ] {
+        assert_eq!(rows(Format::Jsonl, text), expected);
+    }
+    assert_eq!(
+        rows(
+            Format::Jsonl,
+            Vec::from_iter(format!("\u{feff}{lines}").encode_utf16().flat_map(u16::to_le_bytes))
+        ),
+        expected
+    );
+    let under_a_key = Options { field: Some("data"), ..Options::default() };
+    assert_eq!(
+        rows_with(Format::Json, under_a_key, json!({"version": 1, "data": expected}).to_string())
+            .unwrap(),
+        expected
+    );
+}
+
+#[test]
+fn csv_cells_stay_text_unless_the_whole_column_has_a_type() {
+    let text = "word,id,n,nums\nnull,007,1,\"[1, 2]\"\nNA,8,2.5,[3]\nNone,9,,[]\n";
+    let expected = json!([
+        {"word": "null", "id": "007", "n": 1, "nums": [1, 2]},
+        {"word": "NA", "id": "8", "n": 2.5, "nums": [3]},
+        {"word": "None", "id": "9", "n": null, "nums": []},
+    ]);
+    assert_eq!(rows(Format::Csv, text), expected);
+}
+
+#[test]
+fn csv_reads_the_same_as_spreadsheets_save_it() {
+    let clean = "q,a\n\"two\nlines\",1\nplain,2\n";
+    for text in [
+        format!("\u{feff}{}", clean.replace('\n', "\r\n")),
+        clean.replace(',', ";"),
+        format!("My questions\n\n{clean},\n"),
+        "q , a,\n\"two\nlines\",1,\nplain,2,".to_owned(),
+    ] {
+        assert_eq!(
+            rows(Format::Csv, &text),
+            json!([{"q": "two\nlines", "a": 1}, {"q": "plain", "a": 2}]),
+            "{text}"
+        );
+    }
+}
+
+#[test]
+fn a_damaged_file_is_refused_with_its_line() {
+    for (format, bytes, expected) in [
+        (Format::Jsonl, &b"{\"a\": 1}\n{\"a\": }\n"[..], "line 2"),
+        (Format::Jsonl, b"{\"a\": 1}\n{\"a\": \"b", "cut short"),
+        (Format::Jsonl, b"{\"a\": 1}\n7\n", "expected a row"),
+        (Format::Csv, b"a,b\n1,2\n3,4,5\n", "line 3 has 3 cells"),
+        (Format::Csv, b"a,b\n1,caf\xe9\n", "line 2 is not UTF-8"),
+        (Format::Csv, b"a,a\n1,2\n", "`a` twice"),
+        (Format::Parquet, b"a,b\n1,2\n", "not a whole Parquet file"),
+    ] {
+        let error = format!("{:#}", rows_with(format, Options::default(), bytes).unwrap_err());
+        assert!(error.contains(expected), "{error}");
+    }
+}

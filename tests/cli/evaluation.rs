@@ -1,0 +1,53 @@
+use serde_json::json;
+
+use crate::common::*;
+
+#[test]
+fn a_grader_reads_a_number_as_its_text() {
+    let project = Project::new(
+        "rows: {op: data.load, with: {source: rows.jsonl}}
+         graded: {op: eval.grade, inputs: {data: rows}, with: {grader: exact}}",
+    );
+    project.write_rows(
+        "rows.jsonl",
+        [json!(4), json!("4b")].map(|answer| json!({"answer": answer, "completion": "4"})),
+    );
+    assert_eq!(project.run("").metric("graded", "score"), 0.5);
+    assert_eq!(project.rows("graded")[1], json!({"answer": "4b", "completion": "4", "score": 0.0}));
+}
+
+#[test]
+fn a_difference_is_paired_by_problem_and_named_by_stage() {
+    let stages = "before: {op: data.load, with: {source: before.jsonl}}
+        after: {op: data.load, with: {source: after.jsonl}}
+        compare: {op: eval.compare, inputs: {results: [before, after]}}";
+    let project = Project::new(stages);
+    project.write_rows("before.jsonl", (1..=9).map(|n| json!({"question": n, "score": 10 * n})));
+    project.write_rows(
+        "after.jsonl",
+        (1..=9).rev().map(|n| json!({"question": n, "score": 10 * n + 1})),
+    );
+    let report = project.run("");
+    let figures = ["mean", "difference_low", "difference_high", "relative"]
+        .map(|name| report.metric("compare", &format!("after/{name}")));
+    assert_eq!(figures, [51.0, 1.0, 1.0, 0.02]);
+    project.pipeline(&stages.replace("after:", "later:").replace("after]", "later]"));
+    assert_says(&project.succeed("run p.yaml"), &["later", "1.000 [1.000, 1.000]"]);
+}
+
+#[test]
+fn strategies_share_samples_and_do_not_depend_on_each_other() {
+    let project = Project::with_model(
+        "problems: {op: countdown.generate, with: {count: 3}}
+         prompts: {op: data.map, inputs: {data: problems}, with: {columns: {prompt: 'Make {{ target }}'}}}
+         all: {op: eval.strategies, inputs: {model: base, data: prompts}, with: {max_new_tokens: 6}}
+         one: {op: eval.strategies, inputs: {model: base, data: prompts}, with: {max_new_tokens: 6, strategies: single}}",
+    );
+    let report = project.run("");
+    let rows = project.rows("all");
+    assert_eq!(Vec::from_iter(rows.iter().step_by(8).cloned()), project.rows("one"));
+    assert_eq!((rows.len(), &rows[0]["completion"]), (24, &rows[1]["completion"]));
+    let alone = ["rerank", "self_consistency", "confidence_temperature", "alt_verifier"]
+        .map(|name| report.metric("all", &format!("{name}/tokens")));
+    assert!(report.metric("all", "tokens") < 3.0 * alone.iter().sum::<f64>());
+}

@@ -1,0 +1,95 @@
+//! Tiny models with random weights, in Hugging Face's files. The unit tests use them too.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use candle_core::{Device, Tensor};
+use rand::{Rng, SeedableRng};
+use serde_json::{Value, json};
+
+const SPECIAL: [&str; 4] = ["<eos>", "<unk>", "<turn>", "<end>"];
+const TEMPLATE: &str = "{% for m in messages %}<turn>{{ m.role }}:{{ m.content }}<end>{% endfor %}\
+                        {% if add_generation_prompt %}<turn>assistant:{% endif %}";
+
+/// No size is a multiple of a kernel's width, and the last embedding rows have no token.
+pub fn config(family: &str) -> Value {
+    json!({
+        "model_type": family, "vocab_size": 107, "hidden_size": 60, "intermediate_size": 75,
+        "num_hidden_layers": 2, "num_attention_heads": 6, "num_key_value_heads": 2,
+        "rms_norm_eps": 1e-5, "rope_theta": 1000.0, "max_position_embeddings": 512,
+        "hidden_act": "silu", "tie_word_embeddings": family == "qwen2", "eos_token_id": 0,
+        "sliding_window": 512, "max_window_layers": 2, "use_sliding_window": false,
+    })
+}
+
+pub fn weights(config: &Value) -> HashMap<String, Tensor> {
+    let size = |name: &str| config[name].as_u64().unwrap() as usize;
+    let (hidden, inner) = (size("hidden_size"), size("intermediate_size"));
+    let keys = hidden / size("num_attention_heads") * size("num_key_value_heads");
+    let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(0);
+    let mut tensors = HashMap::new();
+    let mut add = |name: String, shape: &[usize], centre: f32, spread: f32| {
+        let values =
+            (0..shape.iter().product()).map(|_| centre + rng.random_range(-spread..spread));
+        tensors
+            .insert(name, Tensor::from_iter(values, &Device::Cpu).unwrap().reshape(shape).unwrap());
+    };
+    add("model.embed_tokens.weight".into(), &[size("vocab_size"), hidden], 0.0, 0.3);
+    add("model.norm.weight".into(), &[hidden], 1.0, 0.2);
+    if config["tie_word_embeddings"] == false {
+        add("lm_head.weight".into(), &[size("vocab_size"), hidden], 0.0, 0.3);
+    }
+    for layer in 0..size("num_hidden_layers") {
+        let name = |part: &str| format!("model.layers.{layer}.{part}");
+        add(name("input_layernorm.weight"), &[hidden], 1.0, 0.2);
+        add(name("post_attention_layernorm.weight"), &[hidden], 1.0, 0.2);
+        for (part, outputs, inputs) in [
+            ("self_attn.q_proj", hidden, hidden),
+            ("self_attn.k_proj", keys, hidden),
+            ("self_attn.v_proj", keys, hidden),
+            ("self_attn.o_proj", hidden, hidden),
+            ("mlp.gate_proj", inner, hidden),
+            ("mlp.up_proj", inner, hidden),
+            ("mlp.down_proj", hidden, inner),
+        ] {
+            add(
+                name(&format!("{part}.weight")),
+                &[outputs, inputs],
+                0.0,
+                1.5 / (inputs as f32).sqrt(),
+            );
+            if config["model_type"] == "qwen2"
+                && ["q_proj", "k_proj", "v_proj"].iter().any(|end| part.ends_with(end))
+            {
+                add(name(&format!("{part}.bias")), &[outputs], 0.0, 0.5);
+            }
+        }
+    }
+    tensors
+}
+
+/// One token for each ASCII character, and one for ` h`, which can span a prompt's end.
+fn tokenizer() -> Value {
+    let characters = (' '..='~').chain(['\n']).map(String::from);
+    let tokens = SPECIAL.map(String::from).into_iter().chain(characters).chain([" h".to_owned()]);
+    let vocab: serde_json::Map<_, _> = tokens.zip((0..).map(Value::from)).collect();
+    let added = SPECIAL.map(|token| {
+        json!({"id": vocab[token], "content": token, "special": true,
+               "single_word": false, "lstrip": false, "rstrip": false, "normalized": false})
+    });
+    json!({
+        "version": "1.0", "added_tokens": added, "decoder": {"type": "Fuse"},
+        "model": {"type": "BPE", "vocab": vocab, "merges": [[" ", "h"]], "unk_token": "<unk>"},
+    })
+}
+
+pub fn write(folder: &Path, config: &Value) {
+    std::fs::create_dir_all(folder).unwrap();
+    let settings = json!({"eos_token": "<eos>", "pad_token": "<eos>", "chat_template": TEMPLATE});
+    for (name, content) in
+        [("config", config), ("tokenizer", &tokenizer()), ("tokenizer_config", &settings)]
+    {
+        std::fs::write(folder.join(format!("{name}.json")), content.to_string()).unwrap();
+    }
+    candle_core::safetensors::save(&weights(config), folder.join("model.safetensors")).unwrap();
+}
