@@ -8,6 +8,8 @@ mod model;
 mod ops;
 mod pipeline;
 mod random;
+#[cfg(test)]
+mod reference;
 mod services;
 mod store;
 mod table;

@@ -11,6 +11,8 @@ mod workflow;
 
 pub use self::execute::{Engine, Options};
 pub use self::job::Job;
+#[cfg(test)]
+pub use self::key::Recipe;
 pub use self::operator::{
     Arity, Checker, Definition, EXECUTION_ONLY, Input, Kind, Operator, Output, Spec,
 };

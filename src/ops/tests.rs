@@ -1,1 +1,89 @@
+use std::path::Path;
 
+use serde_json::{Value, json};
+
+use super::REGISTRY;
+use crate::engine::{Arity, Definition, EXECUTION_ONLY, Kind, Recipe, Workflow};
+use crate::pipeline::schema;
+use crate::store::Hash;
+
+/// `None` if the parameters are refused.
+fn key(definition: &Definition, with: &Value) -> Option<Hash> {
+    let wanted = definition
+        .spec
+        .inputs
+        .iter()
+        .filter(|input| input.arity != Arity::Optional || input.name == "fallback");
+    let inputs = Value::from_iter(
+        wanted.map(|input| (input.name, if input.kind == Kind::TABLE { "table" } else { "model" })),
+    );
+    let stages = json!({
+        "tested": {"op": definition.spec.name, "inputs": inputs, "with": with},
+        "table": {"op": "countdown.generate"},
+        "model": {"op": "model.load", "with": {"source": "owner/name"}},
+    });
+    let workflow =
+        Workflow::new(Path::new("p.yaml"), &json!({"stages": stages}).to_string(), &[], &REGISTRY)
+            .ok()?;
+    Some(Recipe::new(&workflow.steps[0], &[], |_| Hash::of_parts(["content"])).key())
+}
+
+/// Values of many types, of which every parameter accepts one that is not its default.
+fn candidates(property: &Value) -> Vec<Value> {
+    let described = schema::describe(property);
+    let choices = described.split('`').skip(1).step_by(2).map(Value::from);
+    let others = json!([3, 5, 0.25, true, false, "x", [0.5, 0.6], [3, 4], {"x": 1}, {"x": "y"}, {"use": "rerank"}]);
+    choices.chain(others.as_array().unwrap().clone()).collect()
+}
+
+/// Each parameter with the values to try for it, and those inside it likewise.
+fn trials(schema: &Value, base: &Value) -> Vec<(String, bool, Vec<Value>)> {
+    let mut all = vec![];
+    for (name, property) in schema["properties"].as_object().unwrap() {
+        let with = |value: Value| {
+            let mut with = base.clone();
+            with[name] = value;
+            with
+        };
+        all.push((
+            name.clone(),
+            property.get(EXECUTION_ONLY).is_none(),
+            candidates(property).into_iter().map(with).collect(),
+        ));
+        let inner = schema::nested(property)
+            .map(|nested| trials(nested, base.get(name).unwrap_or(&json!({}))));
+        for (inner, is_keyed, values) in inner.unwrap_or_default() {
+            all.push((format!("{name}.{inner}"), is_keyed, values.into_iter().map(with).collect()));
+        }
+    }
+    all
+}
+
+#[test]
+fn every_parameter_changes_the_key_unless_it_is_execution_only() {
+    for definition in REGISTRY.iter() {
+        let base = match definition.spec.name {
+            "data.filter" => json!({"where": "a"}),
+            "data.split" => json!({"parts": {"a": 1}}),
+            "data.format" => json!({"from": "alpaca"}),
+            "model.load" => json!({"source": "owner/name"}),
+            "eval.strategies" => json!({"strategies": {"use": "confidence"}}),
+            _ => json!({}),
+        };
+        let usual = key(definition, &base).unwrap();
+        for (name, is_keyed, values) in trials(definition.schema(), &base) {
+            let keys = Vec::from_iter(values.iter().filter_map(|with| key(definition, with)));
+            assert!(
+                !keys.is_empty(),
+                "nothing was accepted for {name} of {}",
+                definition.spec.name
+            );
+            assert_eq!(
+                keys.iter().any(|key| *key != usual),
+                is_keyed,
+                "{name} of {}",
+                definition.spec.name
+            );
+        }
+    }
+}

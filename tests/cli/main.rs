@@ -9,6 +9,6 @@ mod downloads;
 mod evaluation;
 mod mistakes;
 mod models;
-mod reference;
+mod real_data;
 mod shipped;
 mod training;

@@ -8,6 +8,8 @@ mod text;
 #[path = "../../../tests/common/tiny.rs"]
 mod tiny;
 
+use std::path::Path;
+
 use candle_core::Tensor;
 use rand::Rng;
 use tempfile::TempDir;
@@ -32,10 +34,12 @@ impl Tiny {
         Self(folder)
     }
 
+    pub fn folder(&self) -> &Path {
+        self.0.path()
+    }
+
     pub fn stored(&self) -> StoredModel {
-        let entries = std::fs::read_dir(self.0.path()).unwrap().map(Result::unwrap);
-        let files = entries.map(|entry| (entry.file_name().into_string().unwrap(), entry.path()));
-        StoredModel::open(&ModelFiles(files.collect())).unwrap()
+        open(&[self.folder()])
     }
 
     pub fn model(&self) -> Model {
@@ -72,6 +76,14 @@ impl Tiny {
     fn exact_networks(&self) -> Vec<Box<dyn Network>> {
         self.networks(&self.stored().merged().unwrap(), Precision::F32)
     }
+}
+
+/// The model that the files of these folders make together.
+pub fn open(folders: &[&Path]) -> StoredModel {
+    let entries =
+        folders.iter().flat_map(|folder| std::fs::read_dir(folder).unwrap()).map(Result::unwrap);
+    let files = entries.map(|entry| (entry.file_name().into_string().unwrap(), entry.path()));
+    StoredModel::open(&ModelFiles(files.collect())).unwrap()
 }
 
 /// Uniform from -1 to 1, and the same for the same name.

@@ -8,7 +8,7 @@ pub mod paper;
 pub mod ppo;
 pub mod rloo;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 use anyhow::{Context, Result};
 use rand::seq::SliceRandom;

@@ -12,6 +12,13 @@ use crate::train::learner::{Learner, total};
 
 pub struct Rloo;
 
+pub fn advantages(episodes: &[Episode], settings: &Settings) -> Vec<f64> {
+    let reward =
+        |episode: &Episode| episode.score - settings.kl * episode.token_kl().iter().sum::<f64>();
+    let rewards: Vec<f64> = episodes.iter().map(reward).collect();
+    rewards.chunks(settings.samples).flat_map(leave_one_out).collect()
+}
+
 impl Algorithm for Rloo {
     fn needs(&self, settings: &Settings) -> Option<Keep> {
         (settings.kl > 0.0).then_some(Keep::LogProbs)
@@ -19,11 +26,7 @@ impl Algorithm for Rloo {
 
     fn optimise(&mut self, learner: &mut Learner, rollout: &Rollout) -> Result<Figures> {
         let Rollout { episodes, settings, .. } = *rollout;
-        let reward = |episode: &Episode| {
-            episode.score - settings.kl * episode.token_kl().iter().sum::<f64>()
-        };
-        let rewards: Vec<f64> = episodes.iter().map(reward).collect();
-        let advantages = rewards.chunks(settings.samples).flat_map(leave_one_out);
+        let advantages = advantages(episodes, settings);
         let (useful, advantages): (Vec<&Episode>, Vec<f64>) =
             episodes.iter().zip(advantages).filter(|(_, advantage)| *advantage != 0.0).unzip();
         let mut figures =

@@ -13,7 +13,7 @@ use crate::train::adamw;
 use crate::train::head::Head;
 use crate::train::schedule::Schedule;
 
-fn ppo() -> Ppo {
+pub fn ppo() -> Ppo {
     let critic = Head::new(60, &[16], Seed::new(0)).unwrap();
     Ppo {
         critic,
@@ -28,7 +28,7 @@ fn ppo() -> Ppo {
     }
 }
 
-fn settings(steps: usize, lr: f64) -> Settings<'static> {
+pub fn settings(steps: usize, lr: f64) -> Settings<'static> {
     Settings {
         steps,
         prompts_per_step: 4,
