@@ -61,7 +61,7 @@ pub fn export(arguments: Arguments) -> Result<(), Failure> {
         .extension()
         .filter(|_| is_table && !to.is_dir())
         .and_then(|extension| clap::ValueEnum::from_str(extension.to_str()?, true).ok());
-    let folder = if named.is_some() { to.parent().unwrap_or(&to).join(".") } else { to.clone() };
+    let folder = if named.is_some() { to.with_file_name("") } else { to.clone() };
     fs_err::create_dir_all(&folder)?;
     // Written apart first, so that a failure or a clash leaves the folder as it was.
     let draft = tempfile::Builder::new().prefix(".export").tempdir_in(&folder)?;

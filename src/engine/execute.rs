@@ -8,9 +8,9 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 
+use super::budget::Share;
 use super::job::{Done, ROWS};
 use super::key::Recipe;
-use super::schedule::Budget;
 use super::sources::{Fetch, Known, NotFetched};
 use super::workflow::Wire;
 use super::{Finder, Job, Kind, Observer, Outcome, Source, Status, Step, Workflow};
@@ -143,7 +143,7 @@ impl<'a> Engine<'a> {
         self.store.sweep();
     }
 
-    pub(super) fn execute(&self, index: usize, inputs: &Inputs, budget: &Budget) -> Outcome {
+    pub(super) fn execute(&self, index: usize, inputs: &Inputs, share: &mut Share) -> Outcome {
         let step = &self.workflow.steps[index];
         let mut outcome = Outcome::new(step, Status::Failed, "its sources could not be read");
         let fetch = if self.options.force.contains(&index) && !self.options.offline {
@@ -153,7 +153,7 @@ impl<'a> Engine<'a> {
         };
         let result = self.key(index, inputs, fetch).and_then(|keyed| {
             outcome.key = Some(keyed.key);
-            let finished = self.find_or_make(&keyed, inputs, budget, &mut outcome)?;
+            let finished = self.find_or_make(&keyed, inputs, share, &mut outcome)?;
             self.name(&keyed, &finished);
             Ok(finished)
         });
@@ -165,7 +165,7 @@ impl<'a> Engine<'a> {
         &self,
         keyed: &Keyed,
         inputs: &Inputs,
-        budget: &Budget,
+        share: &mut Share,
         attempt: &mut Outcome,
     ) -> Result<Outcome> {
         let step = keyed.step;
@@ -186,7 +186,7 @@ impl<'a> Engine<'a> {
         }
         // Only work on a model has a use for more than one thread.
         let is_heavy = step.wires().any(|wire| wire.kind != Kind::TABLE);
-        let record = budget.run(&step.stage.resources, is_heavy, || {
+        let record = share.run(&step.stage.resources, is_heavy, || {
             self.observer.started(step, &attempt.reason);
             let start = Instant::now();
             let (finder, known, scratch) =

@@ -1,5 +1,6 @@
 //! Runs a pipeline's stages, or finds their results in the store.
 
+mod budget;
 mod execute;
 mod job;
 mod key;

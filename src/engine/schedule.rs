@@ -3,15 +3,14 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Condvar, Mutex, PoisonError, mpsc};
+use std::sync::mpsc;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use rayon::ThreadPoolBuilder;
 
+use super::budget::{BUG, Budget, STOPPED};
 use super::execute::Inputs;
 use super::{Engine, Outcome, Status};
-use crate::pipeline::Resources;
 
 impl Engine<'_> {
     /// Runs `targets` with all that they need. Outcomes come in the order of a plan.
@@ -55,7 +54,6 @@ impl Engine<'_> {
                 }
                 let (index, outcome) = receiver.recv()?;
                 running -= 1;
-                self.observer.finished(&outcome);
                 outcomes[index] = Some(outcome);
                 for reader in graph.readers(index) {
                     if let Some((turn, missing)) = &mut waiting[reader] {
@@ -72,69 +70,24 @@ impl Engine<'_> {
     fn attempt(&self, index: usize, inputs: Result<Inputs, String>, budget: &Budget) -> Outcome {
         let step = &self.workflow.steps[index];
         let stopped = || Outcome::new(step, Status::Skipped, STOPPED);
-        let outcome = match inputs {
+        // Held until this stage has been reported, so that the next is reported after it.
+        let mut share = budget.share();
+        let mut execute = |inputs| self.execute(index, &inputs, &mut share);
+        let mut outcome = match inputs {
             Err(missing) => Outcome::new(step, Status::Skipped, format!("needs {missing}")),
-            Ok(_) if budget.closed.load(Ordering::Relaxed) => stopped(),
+            Ok(_) if budget.is_closed() => stopped(),
             // The scheduler must hear of every stage, even one that meets a bug.
-            Ok(inputs) => catch_unwind(AssertUnwindSafe(|| self.execute(index, &inputs, budget)))
-                .unwrap_or_else(|_| Outcome {
-                    error: Some(BUG.to_owned()),
-                    ..Outcome::new(step, Status::Failed, "")
-                }),
+            Ok(inputs) => catch_unwind(AssertUnwindSafe(|| execute(inputs))).unwrap_or_else(|_| {
+                Outcome { error: Some(BUG.to_owned()), ..Outcome::new(step, Status::Failed, "") }
+            }),
         };
         if outcome.status == Status::Failed && !self.options.keep_going {
-            budget.closed.store(true, Ordering::Relaxed);
+            budget.close();
         }
-        if outcome.error.as_deref() == Some(STOPPED) { stopped() } else { outcome }
-    }
-}
-
-const STOPPED: &str = "another stage failed; --keep-going would run this one";
-const BUG: &str = "it met a bug in tunegraph; please report the message above";
-
-pub struct Budget {
-    free: Mutex<usize>,
-    freed: Condvar,
-    total: usize,
-    /// The threads of a stage that works on a model and does not say how many it wants.
-    heavy_share: usize,
-    /// Set once a stage has failed, so that no other starts.
-    closed: AtomicBool,
-}
-
-impl Budget {
-    fn new(total: usize, heavy_share: usize) -> Self {
-        Self {
-            free: Mutex::new(total),
-            freed: Condvar::new(),
-            total,
-            heavy_share,
-            closed: AtomicBool::new(false),
+        if outcome.error.as_deref() == Some(STOPPED) {
+            outcome = stopped();
         }
-    }
-
-    /// Waits for the stage's share of the threads, and runs `work` on a pool of just those.
-    pub fn run<T: Send>(
-        &self,
-        resources: &Resources,
-        is_heavy: bool,
-        work: impl FnOnce() -> Result<T> + Send,
-    ) -> Result<T> {
-        let share =
-            resources.cpus.unwrap_or(if is_heavy { self.heavy_share } else { 1 }).min(self.total);
-        let free = self.free.lock().unwrap_or_else(PoisonError::into_inner);
-        *self
-            .freed
-            .wait_while(free, |free| *free < share)
-            .unwrap_or_else(PoisonError::into_inner) -= share;
-        let on_pool = || {
-            anyhow::ensure!(!self.closed.load(Ordering::Relaxed), STOPPED);
-            ThreadPoolBuilder::new().num_threads(share).build()?.install(work)
-        };
-        // From a thread of its own: a rayon worker that waits picks up other stages meanwhile.
-        let result = std::thread::scope(|scope| scope.spawn(on_pool).join());
-        *self.free.lock().unwrap_or_else(PoisonError::into_inner) += share;
-        self.freed.notify_all();
-        result.map_err(|_| anyhow!(BUG))?
+        self.observer.finished(&outcome);
+        outcome
     }
 }

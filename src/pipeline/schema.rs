@@ -54,6 +54,8 @@ pub fn check(schema: &Value, value: &mut Value, place: &Place, mistakes: &mut Ve
             forms.iter().any(|form| types(form).contains(&"string") && choices(form).is_empty());
         return mistakes.push(if wants_text && (value.is_number() || value.is_boolean()) {
             mistake.hint("put it in quotes")
+        } else if !schema["default"].is_null() {
+            mistake.hint(format!("its default is {}", schema["default"]))
         } else {
             mistake
         });

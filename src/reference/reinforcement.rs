@@ -83,7 +83,7 @@ impl FixedBatch {
     }
 
     fn optimise(&mut self, algorithm: &mut dyn Algorithm) -> Figures {
-        let Self { episodes, reference, settings, .. } = &*self;
+        let Self { episodes, reference, settings, .. } = self;
         let rollout =
             Rollout { episodes, tasks: &[], reference, settings, lr: LR, seed: Seed::new(0) };
         algorithm.optimise(&mut self.learner, &rollout).unwrap()

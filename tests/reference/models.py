@@ -43,10 +43,20 @@ def save_base():
 
 def loss(model, rows):
     encode = tokenizer()
-    pairs = [(encode(row["prompt"]).input_ids, encode(row["completion"]).input_ids + [encode.eos_token_id]) for row in rows]
-    ids = pad_sequence([torch.tensor(prompt + completion) for prompt, completion in pairs], batch_first=True)
+    pairs = [
+        (
+            encode(row["prompt"]).input_ids,
+            encode(row["completion"]).input_ids + [encode.eos_token_id],
+        )
+        for row in rows
+    ]
+    ids = pad_sequence(
+        [torch.tensor(prompt + completion) for prompt, completion in pairs], batch_first=True
+    )
     labels = [torch.tensor([-100] * len(prompt) + completion) for prompt, completion in pairs]
-    return model(input_ids=ids, labels=pad_sequence(labels, batch_first=True, padding_value=-100)).loss
+    return model(
+        input_ids=ids, labels=pad_sequence(labels, batch_first=True, padding_value=-100)
+    ).loss
 
 
 def train():
@@ -54,13 +64,17 @@ def train():
     save_base()
     model = AutoModelForCausalLM.from_pretrained(str(folder / "base"), dtype=torch.float32)
     result = {"base": logits(model), "losses": []}
-    model = get_peft_model(model, LoraConfig(r=4, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"))
+    model = get_peft_model(
+        model, LoraConfig(r=4, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    )
     for name, weight in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.01)
     model.save_pretrained(folder / "theirs")
     result["adapted"] = logits(model)
-    optimiser = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], lr=1e-3)
+    optimiser = torch.optim.AdamW(
+        [weight for weight in model.parameters() if weight.requires_grad], lr=1e-3
+    )
     for first in (0, 2, 4):
         value = loss(model, request["rows"][first : first + 2])
         value.backward()
@@ -73,7 +87,9 @@ def train():
 
 def load():
     return {
-        "adapted": logits(AutoPeftModelForCausalLM.from_pretrained(folder / "ours", dtype=torch.float32)),
+        "adapted": logits(
+            AutoPeftModelForCausalLM.from_pretrained(folder / "ours", dtype=torch.float32)
+        ),
         "merged": logits(AutoModelForCausalLM.from_pretrained(folder / "merged")),
     }
 

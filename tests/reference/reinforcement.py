@@ -1,4 +1,4 @@
-"""RLOO by TRL and PPO in plain PyTorch, on the batch and with the settings of src/reference/reinforcement.rs."""
+"""RLOO by TRL and PPO in plain PyTorch, with the batch and settings of the Rust test."""
 
 import json
 import sys
@@ -32,7 +32,9 @@ def log_probs(model):
     rows = []
     for prompt, completion in pairs:
         logits = model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
-        rows.append(-F.cross_entropy(logits / TEMPERATURE, torch.tensor(completion), reduction="none"))
+        rows.append(
+            -F.cross_entropy(logits / TEMPERATURE, torch.tensor(completion), reduction="none")
+        )
     return torch.cat(rows)
 
 
@@ -46,16 +48,27 @@ class FixedRollouts(RLOOTrainer):
 
 def rloo():
     config = RLOOConfig(
-        output_dir=folder / "trl", use_cpu=True, bf16=False, gradient_checkpointing=False, report_to="none",
-        per_device_train_batch_size=8, num_generations=4, temperature=TEMPERATURE, beta=KL,
-    )  # fmt: skip
+        output_dir=folder / "trl",
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        report_to="none",
+        per_device_train_batch_size=8,
+        num_generations=4,
+        temperature=TEMPERATURE,
+        beta=KL,
+    )
     rows = [{"prompt": ""}] * 8
     lora = LoraConfig.from_pretrained(folder / "adapter")
     lora.inference_mode = False
     trainer = FixedRollouts(
-        base(), lambda **_: batch["scores"], config, train_dataset=Dataset.from_list(rows),
-        processing_class=TokenizersBackend.from_pretrained(folder), peft_config=lora,
-    )  # fmt: skip
+        base(),
+        lambda **_: batch["scores"],
+        config,
+        train_dataset=Dataset.from_list(rows),
+        processing_class=TokenizersBackend.from_pretrained(folder),
+        peft_config=lora,
+    )
     model = trainer.model.train()
     set_peft_model_state_dict(model, load_file(folder / "adapter/adapter_model.safetensors"))
     inputs = trainer._generate_and_score_completions(rows)
@@ -64,16 +77,31 @@ def rloo():
     trainer.compute_loss(model, inputs).backward()
     norm = torch.nn.utils.clip_grad_norm_(trainable(model), MAX_NORM).item()
     torch.optim.AdamW(trainable(model), lr=LR).step()
-    return {"advantages": inputs["advantages"].tolist(), "figures": [loss, norm], "log_probs": log_probs(model).tolist()}
+    return {
+        "advantages": inputs["advantages"].tolist(),
+        "figures": [loss, norm],
+        "log_probs": log_probs(model).tolist(),
+    }
 
 
 def discounted(deltas):
-    return torch.stack([(deltas[start:] * 0.95 ** torch.arange(len(deltas) - start)).sum() for start in range(len(deltas))])
+    return torch.stack(
+        [
+            (deltas[start:] * 0.95 ** torch.arange(len(deltas) - start)).sum()
+            for start in range(len(deltas))
+        ]
+    )
 
 
 def ppo():
-    policy, reference = PeftModel.from_pretrained(base(), folder / "adapter", is_trainable=True), base()
-    head = {name.removeprefix("head."): weight.requires_grad_() for name, weight in load_file(folder / "critic.weights").items()}
+    policy, reference = (
+        PeftModel.from_pretrained(base(), folder / "adapter", is_trainable=True),
+        base(),
+    )
+    head = {
+        name.removeprefix("head."): weight.requires_grad_()
+        for name, weight in load_file(folder / "critic.weights").items()
+    }
 
     def critic(states):
         normed = F.layer_norm(states, states.shape[-1:], head["norm.weight"], head["norm.bias"])
@@ -81,18 +109,32 @@ def ppo():
         return F.linear(hidden, head["1.weight"], head["1.bias"]).squeeze(1)
 
     with torch.no_grad():
-        states = torch.cat([reference.model(torch.tensor([p + c])).last_hidden_state[0, len(p) - 1 : -1] for p, c in pairs])
-        old, old_values, lengths = log_probs(policy), critic(states), [len(completion) for _, completion in pairs]
+        states = torch.cat(
+            [
+                reference.model(torch.tensor([p + c])).last_hidden_state[0, len(p) - 1 : -1]
+                for p, c in pairs
+            ]
+        )
+        old, old_values, lengths = (
+            log_probs(policy),
+            critic(states),
+            [len(completion) for _, completion in pairs],
+        )
         penalties = -KL * (old - log_probs(reference))
         estimates = []
-        for rewards, values, score in zip(penalties.split(lengths), old_values.split(lengths), batch["scores"], strict=True):
+        for rewards, values, score in zip(
+            penalties.split(lengths), old_values.split(lengths), batch["scores"], strict=True
+        ):
             rewards[-1] += score
             estimates.append(discounted(rewards + F.pad(values[1:], (0, 1)) - values))
         advantages = torch.cat(estimates)
         returns = advantages + old_values
         advantages = (advantages - advantages.mean()) / advantages.std()
 
-    groups = [{"params": weight, "lr": 1e-2, "weight_decay": 0.01 * (weight.dim() > 1)} for weight in head.values()]
+    groups = [
+        {"params": weight, "lr": 1e-2, "weight_decay": 0.01 * (weight.dim() > 1)}
+        for weight in head.values()
+    ]
     optimiser, figures = torch.optim.AdamW([{"params": trainable(policy)}, *groups], lr=LR), []
     for _ in range(3):
         ratio, values = (log_probs(policy) - old).exp(), critic(states)
@@ -104,9 +146,20 @@ def ppo():
         norm = torch.nn.utils.clip_grad_norm_([*trainable(policy), *head.values()], MAX_NORM)
         optimiser.step()
         optimiser.zero_grad()
-        figures.append([policy_loss.item(), value_loss.item(), (held > free).float().mean().item(), norm.item()])
+        figures.append(
+            [
+                policy_loss.item(),
+                value_loss.item(),
+                (held > free).float().mean().item(),
+                norm.item(),
+            ]
+        )
     means = torch.tensor(figures).mean(0).tolist()
-    return {"advantages": advantages.tolist(), "figures": means, "log_probs": log_probs(policy).tolist()}
+    return {
+        "advantages": advantages.tolist(),
+        "figures": means,
+        "log_probs": log_probs(policy).tolist(),
+    }
 
 
 print(json.dumps({"rloo": rloo, "ppo": ppo}[request["job"]]()))

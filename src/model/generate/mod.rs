@@ -59,6 +59,14 @@ pub struct Completion {
     pub draws: Vec<Draw>,
 }
 
+/// What one pass through the decoder did.
+#[derive(Clone, Copy, Default)]
+pub struct Progress {
+    pub finished: usize,
+    pub tokens: usize,
+    pub read_prompts: bool,
+}
+
 /// Samples that have drawn the same tokens so far.
 struct Branch {
     slot: usize,
@@ -146,12 +154,12 @@ impl Branch {
 }
 
 impl Model {
-    /// One completion for each request. `report` hears of each step's finished samples and new tokens.
+    /// One completion for each request.
     pub fn generate(
         &self,
         requests: &[Request],
         settings: &Settings,
-        report: &mut dyn FnMut(usize, usize),
+        report: &mut dyn FnMut(Progress),
     ) -> Result<Vec<Completion>> {
         let limits = self.network.limits();
         let room = |request: &Request| {
@@ -174,6 +182,7 @@ impl Model {
         let mut claimed = 0;
         loop {
             batch.clear();
+            let mut progress = Progress::default();
             while let Some(group) = queue.peek() {
                 let needed = claimed + group.len() * claim(group[0]);
                 let full = branches.len() >= limits.sequences
@@ -183,6 +192,7 @@ impl Model {
                     break;
                 }
                 claimed = needed;
+                progress.read_prompts = true;
                 let prompt = requests[group[0]].prompt;
                 let samples = group
                     .iter()
@@ -218,9 +228,8 @@ impl Model {
                 "the model's logits are not numbers: its weights are damaged, or its training diverged"
             );
 
-            let (mut finished, mut tokens) = (0, 0);
             for mut branch in branches.drain(..) {
-                tokens += branch.samples.len();
+                progress.tokens += branch.samples.len();
                 for index in (0..branch.samples.len()).rev() {
                     let Sample { request, completion, .. } = &mut branch.samples[index];
                     if self.finish(
@@ -232,13 +241,13 @@ impl Model {
                         let sample = branch.samples.remove(index);
                         claimed -= claim(sample.request);
                         completions[sample.request] = sample.completion;
-                        finished += 1;
+                        progress.finished += 1;
                     }
                 }
                 branch.advance(&mut slots, &mut next);
             }
             std::mem::swap(&mut branches, &mut next);
-            report(finished, tokens);
+            report(progress);
         }
     }
 

@@ -98,7 +98,8 @@ impl Strategies {
                 Vec::from_iter(wanted.iter().map(|(index, ticket)| {
                     questions[*index].request(ticket.sampling, ticket.index)
                 }));
-            let completions = complete(job, model, &requests, self.max_new_tokens, &self.stop)?;
+            let completions =
+                complete(job, model, &requests, self.max_new_tokens, &self.stop)?.completions;
             let pairs =
                 Vec::from_iter(wanted.iter().zip(&completions).map(|((index, _), completion)| {
                     (&questions[*index].prompt, completion.text.as_str())

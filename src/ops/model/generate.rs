@@ -3,12 +3,13 @@ use std::time::Instant;
 use crate::model::generate::Sampling;
 use crate::ops::prelude::*;
 use crate::ops::shared::models;
-use crate::ops::shared::prompts::{complete, questions};
+use crate::ops::shared::prompts::{Generated, complete, questions};
 
 /// Continues each row's `prompt` or `messages`, and gives one row for each sample.
 ///
 /// It adds `sample` (from 0), `completion`, `logprob` (of the whole completion, at temperature 1) and
-/// `finish_reason` (`stop` or `length`).
+/// `finish_reason` (`stop` or `length`). The metric `decoding_tokens_per_second` leaves out the time
+/// spent reading prompts.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Generate {
@@ -70,19 +71,24 @@ impl Operator for Generate {
         };
         let requests =
             Vec::from_iter(wanted().map(|(question, sample)| question.request(sampling, sample)));
-        let completions = complete(job, &model, &requests, self.max_new_tokens, &self.stop)?;
+        let Generated { completions, decoding_rate } =
+            complete(job, &model, &requests, self.max_new_tokens, &self.stop)?;
         let seconds = start.elapsed().as_secs_f64();
 
         let rows = wanted().zip(&completions).map(|((question, sample), completion)| {
-            let reason = if completion.cut_off { "length" } else { "stop" };
-            cell::with(&question.row, json!({"sample": sample, "completion": completion.text, "logprob": completion.log_prob, "finish_reason": reason}))
+            let added = json!({
+                "sample": sample,
+                "completion": completion.text,
+                "logprob": completion.log_prob,
+                "finish_reason": if completion.cut_off { "length" } else { "stop" },
+            });
+            cell::with(&question.row, added)
         });
         job.write("data", rows)?;
-        job.metric(
-            "prompt_tokens",
-            questions.iter().map(|question| question.tokens.len() as f64).sum(),
-        );
         job.tokens(completions.iter().map(|completion| completion.tokens.len()).sum(), seconds);
+        let prompt_tokens = questions.iter().map(|question| question.tokens.len() as f64);
+        job.metric("prompt_tokens", prompt_tokens.sum());
+        job.metric("decoding_tokens_per_second", decoding_rate);
         Ok(())
     }
 }

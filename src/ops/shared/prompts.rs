@@ -104,6 +104,12 @@ pub fn questions(model: &Model, data: &Table) -> Result<Vec<Question>> {
     })
 }
 
+pub struct Generated {
+    pub completions: Vec<Completion>,
+    /// New tokens a second, over the passes that read no prompt.
+    pub decoding_rate: f64,
+}
+
 /// Generates with a progress bar.
 pub fn complete(
     job: &Job,
@@ -111,19 +117,22 @@ pub fn complete(
     requests: &[Request],
     max_new_tokens: usize,
     stop: &[String],
-) -> Result<Vec<Completion>> {
+) -> Result<Generated> {
     let settings =
         Settings { seed: job.seed("samples")?, max_new_tokens, stop, record_draws: false };
     let (start, mut done, mut tokens) = (Instant::now(), 0, 0);
-    model.generate(requests, &settings, &mut |finished, new| {
-        (done, tokens) = (done + finished, tokens + new);
-        if finished > 0 {
-            job.advance(
-                done,
-                requests.len(),
-                "samples",
-                &format!("{:.0} tokens/s", tokens as f64 / start.elapsed().as_secs_f64()),
-            );
+    let (mut seconds, mut decoded, mut decoding_seconds) = (0.0, 0, 0.0);
+    let completions = model.generate(requests, &settings, &mut |pass| {
+        let before = std::mem::replace(&mut seconds, start.elapsed().as_secs_f64());
+        (done, tokens) = (done + pass.finished, tokens + pass.tokens);
+        if !pass.read_prompts {
+            decoded += pass.tokens;
+            decoding_seconds += seconds - before;
         }
-    })
+        if pass.finished > 0 {
+            let rate = format!("{:.0} tokens/s", tokens as f64 / seconds);
+            job.advance(done, requests.len(), "samples", &rate);
+        }
+    })?;
+    Ok(Generated { completions, decoding_rate: decoded as f64 / decoding_seconds })
 }

@@ -1,5 +1,6 @@
 //! CSV and TSV. A column is typed only if all of its cells are: `007` or `NA` keeps it text.
 
+use std::io::{BufReader, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -20,8 +21,8 @@ pub fn read(path: &Path, usual: u8, options: Options, sink: Sink) -> Result<()> 
             suggest(unknown, &layout.names)
         );
     }
-    let start = |name| if options.text_columns.contains(name) { Kind::Text } else { Kind::Empty };
-    let mut kinds: Vec<Kind> = layout.names.iter().map(start).collect();
+    let initial = |name| if options.text_columns.contains(name) { Kind::Text } else { Kind::Empty };
+    let mut kinds: Vec<Kind> = layout.names.iter().map(initial).collect();
     for record in layout.body(path)? {
         kinds.iter_mut().zip(&record?).for_each(|(kind, cell)| *kind = kind.with(cell));
     }
@@ -41,7 +42,7 @@ pub fn read(path: &Path, usual: u8, options: Options, sink: Sink) -> Result<()> 
 
 struct Layout {
     separator: u8,
-    header_line: u64,
+    header_start: u64,
     names: Vec<String>,
 }
 
@@ -58,8 +59,9 @@ impl Layout {
         let mut found: Option<(StringRecord, u8)> = None;
         let mut lone = None;
         for separator in separators {
-            let from_header = records(path, separator)?
-                .filter(|record| !record.as_ref().is_ok_and(|record| line(record) < first_line));
+            let from_header = records(path, separator)?.skip_while(|record| {
+                record.as_ref().is_ok_and(|record| line(path, start(record)) < first_line)
+            });
             let top = from_header.take(HEADER_SEARCH).collect::<Result<Vec<_>>>()?;
             lone = lone.or(top.first().map(|first| (first.clone(), separator)));
             let searched = if options.header_row.is_some() { 1 } else { HEADER_SEARCH };
@@ -73,7 +75,7 @@ impl Layout {
             let is_header = place == 0
                 || (!below.is_empty() && below.iter().filter(fits).count() * 10 >= below.len() * 9);
             if is_header
-                && found.as_ref().is_none_or(|(earlier, _)| line(&top[place]) < line(earlier))
+                && found.as_ref().is_none_or(|(earlier, _)| line(path, start(&top[place])) < line(path, start(earlier)))
             {
                 found = Some((top[place].clone(), separator));
             }
@@ -87,15 +89,15 @@ impl Layout {
         if let Some((_, name)) = repeated {
             bail!(
                 "the header on line {} has `{name}` twice; rename one, or set `header_row`",
-                line(&header)
+                line(path, start(&header))
             );
         }
-        Ok(Some(Self { separator, header_line: line(&header), names }))
+        Ok(Some(Self { separator, header_start: start(&header), names }))
     }
 
     fn body(&self, path: &Path) -> Result<impl Iterator<Item = Result<StringRecord>>> {
         let below = |record: &Result<StringRecord>| {
-            !record.as_ref().is_ok_and(|record| line(record) <= self.header_line)
+            !record.as_ref().is_ok_and(|record| start(record) <= self.header_start)
         };
         let width = self.names.len();
         let named = self.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
@@ -105,9 +107,9 @@ impl Layout {
                 record.len() >= named && record.iter().skip(width).all(is_blank),
                 "line {} has {} cells, but the header on line {} has {width}; put text that holds `{}` in double quotes, \
                  or set `separator` or `header_row`. The line begins: {}",
-                line(&record),
+                line(path, start(&record)),
                 record.len(),
-                self.header_line,
+                line(path, self.header_start),
                 char::from(self.separator).escape_default(),
                 shorten(&record[0], 40)
             );
@@ -117,10 +119,7 @@ impl Layout {
 }
 
 /// The rows that are not blank.
-fn records(
-    path: &Path,
-    separator: u8,
-) -> Result<impl Iterator<Item = Result<StringRecord>> + use<>> {
+fn records(path: &Path, separator: u8) -> Result<impl Iterator<Item = Result<StringRecord>>> {
     let reader = ReaderBuilder::new()
         .delimiter(separator)
         .has_headers(false)
@@ -132,14 +131,29 @@ fn records(
     Ok(records.map(|record| match record {
         Err(error) if matches!(error.kind(), csv::ErrorKind::Utf8 { .. }) => Err(anyhow!(
             "line {} is not UTF-8; save the file as \"CSV UTF-8\"",
-            error.position().map_or(0, csv::Position::line)
+            line(path, error.position().map_or(0, csv::Position::byte))
         )),
         other => other.context("it cannot be read as CSV"),
     }))
 }
 
-fn line(record: &StringRecord) -> u64 {
-    record.position().map_or(0, csv::Position::line)
+fn start(record: &StringRecord) -> u64 {
+    record.position().map_or(0, csv::Position::byte)
+}
+
+/// The line of the record that starts at a byte. csv's own count stops short of the line breaks before
+/// a record, which are blank lines and the second half of a CRLF.
+fn line(path: &Path, start: u64) -> u64 {
+    let bytes = text::open(path).into_iter().flat_map(|text| BufReader::new(text).bytes());
+    let (mut line, mut previous) = (1, 0);
+    for (byte, place) in bytes.map_while(Result::ok).zip(0..) {
+        if place >= start && !b"\r\n".contains(&byte) {
+            break;
+        }
+        line += u64::from(byte == b'\r' || (byte == b'\n' && previous != b'\r'));
+        previous = byte;
+    }
+    line
 }
 
 fn is_blank(cell: &str) -> bool {

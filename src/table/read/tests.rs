@@ -60,6 +60,7 @@ fn csv_reads_the_same_as_spreadsheets_save_it() {
     for text in [
         format!("\u{feff}{}", clean.replace('\n', "\r\n")),
         clean.replace(',', ";"),
+        clean.replace('\n', "\r").replace("two\r", "two\n"),
         format!("My questions\n\n{clean},\n"),
         "q , a,\n\"two\nlines\",1,\nplain,2,".to_owned(),
     ] {
@@ -78,6 +79,7 @@ fn a_damaged_file_is_refused_with_its_line() {
         (Format::Jsonl, b"{\"a\": 1}\n{\"a\": \"b", "cut short"),
         (Format::Jsonl, b"{\"a\": 1}\n7\n", "expected a row"),
         (Format::Csv, b"a,b\n1,2\n3,4,5\n", "line 3 has 3 cells"),
+        (Format::Csv, b"a,b\r\n1,2\r\n\r\n3,4,5\r\n", "line 4 has 3 cells"),
         (Format::Csv, b"a,b\n1,caf\xe9\n", "line 2 is not UTF-8"),
         (Format::Csv, b"a,a\n1,2\n", "`a` twice"),
         (Format::Parquet, b"a,b\n1,2\n", "not a whole Parquet file"),

@@ -182,7 +182,7 @@ fn sample(
         stop: settings.stop,
         record_draws: true,
     };
-    let completions = learner.model.generate(&requests, &generation, &mut |_, _| ())?;
+    let completions = learner.model.generate(&requests, &generation, &mut drop)?;
 
     let scores = grade(&Vec::from_iter(
         owners.iter().zip(&completions).map(|(&task, completion)| (task, completion.text.as_str())),

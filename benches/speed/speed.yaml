@@ -1,0 +1,44 @@
+# The benchmark writes the files that this reads.
+x-sft: &sft {lr: 1e-3, shuffle: false, lora: {rank: 8, alpha: 32, targets: [q_proj, v_proj]}}
+
+stages:
+  base: {op: model.load, with: {source: HuggingFaceTB/SmolLM2-135M}}
+
+  problems: {op: countdown.generate, with: {count: 128, numbers: 3}}
+  prompted:
+    op: data.map
+    inputs: {data: problems}
+    with: {columns: {prompt: "Make {{ target }} from {{ nums | join(', ') }}.\n"}}
+  traces: {op: countdown.traces, inputs: {data: prompted}, with: {order: sums_first, dead_ends: 3}}
+
+  short_rows: {op: data.load, with: {source: short.jsonl}}
+  short: {op: train.sft, inputs: {model: base, data: short_rows}, with: {<<: *sft, batch_size: 8}}
+
+  long_rows: {op: data.load, with: {source: long.jsonl}}
+  long: {op: train.sft, inputs: {model: base, data: long_rows}, with: {<<: *sft, batch_size: 4}}
+
+  prompts: {op: data.load, with: {source: prompts.jsonl}}
+  sampling:
+    op: model.generate
+    inputs: {model: base, data: prompts}
+    with: {samples: 4, max_new_tokens: 64, temperature: 0.6, top_k: 20, top_p: 0.95}
+
+  warm_up:
+    op: train.sft
+    inputs: {model: base, data: short_rows}
+    with: {lr: 2e-3, batch_size: 4, lora: {rank: 16, targets: all-linear}}
+  tuned: {op: model.load, with: {source: ./tuned}}
+  rloo:
+    op: train.rloo
+    inputs: {model: tuned, data: short_rows}
+    with: {steps: 2, batch_size: 8, samples: 4, max_new_tokens: 100, lr: 1e-3, kl: 0.01, temperature: 0.8}
+
+  distinct: {op: data.load, with: {source: distinct.jsonl}}
+  one: {op: data.sample, inputs: {data: distinct}, with: {count: 1}}
+  decode32: {op: model.generate, inputs: {model: base, data: distinct}, with: {max_new_tokens: 33, temperature: 0}}
+  decode1: {op: model.generate, inputs: {model: base, data: one}, with: {max_new_tokens: 33, temperature: 0}}
+  prefill: {op: model.generate, inputs: {model: base, data: distinct}, with: {max_new_tokens: 1, temperature: 0}}
+
+  large_model: {op: model.load, with: {source: ./large}}
+  large_rows: {op: data.load, with: {source: large.jsonl}}
+  large: {op: train.sft, inputs: {model: large_model, data: large_rows}, with: {<<: *sft, batch_size: 4}}
