@@ -33,7 +33,7 @@ fn candidates(property: &Value) -> Vec<Value> {
     let described = schema::describe(property);
     let choices = described.split('`').skip(1).step_by(2).map(Value::from);
     let a_file = "https://example.org/rows.csv";
-    let others = json!([3, 5, 0.25, true, false, "x", [0.5, 0.6], [3, 4], {"x": 1}, {"x": "y"}, {"use": "rerank"}, a_file]);
+    let others = json!([3, 5, 0.25, true, false, "x", [0.5, 0.6], [3, 4], {"x": 1}, {"x": "y"}, {"use": "rerank"}, {"wrong": 0}, {"rank": 2}, a_file]);
     choices.chain(others.as_array().unwrap().clone()).collect()
 }
 

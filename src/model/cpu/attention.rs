@@ -100,7 +100,7 @@ impl TiledAttention {
         for (positions, (_, values)) in strips() {
             let weights = Left::of(&scores).only_steps(positions.clone());
             Product::into_matrix(self.kernel, weights, values.all(width), &mut out)
-                .accumulating(positions.start > 0)
+                .part_of_a_sum(positions.start == 0)
                 .run();
         }
         out

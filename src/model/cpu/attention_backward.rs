@@ -112,7 +112,7 @@ impl Task<'_> {
             );
             for (left, right, sum) in [(&d_scores, &queries, &mut dk), (&weights, &dy, &mut dv)] {
                 Product::into_matrix(kernel, Left::of(left).transposed(), Right::of(right), sum)
-                    .accumulating(true)
+                    .adding()
                     .run();
             }
         }

@@ -7,7 +7,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::matrix::{LANES, Matrix};
-use super::tile::{Kernel, Tile};
+use super::tile::{Join, Kernel, Tile};
 
 /// A block of the left side, this many rows by `BLOCK_STEPS`, stays in the second-level cache.
 const BLOCK_ROWS: usize = 96;
@@ -72,7 +72,8 @@ pub struct Product<'a> {
     right: Right<'a>,
     out: *mut f32,
     out_row: usize,
-    accumulate: bool,
+    /// For the first block of steps, and for the others.
+    joins: [Join; 2],
     borrow: PhantomData<&'a mut [f32]>,
 }
 
@@ -101,7 +102,7 @@ impl<'a> Product<'a> {
             right,
             out: out.as_mut_ptr(),
             out_row,
-            accumulate: false,
+            joins: [Join::Replace, Join::Add],
             borrow: PhantomData,
         }
     }
@@ -116,8 +117,14 @@ impl<'a> Product<'a> {
         Self::new(kernel, left, right, out.data_mut(), stride)
     }
 
-    pub fn accumulating(self, accumulate: bool) -> Self {
-        Self { accumulate, ..self }
+    pub fn adding(self) -> Self {
+        Self { joins: [Join::Add; 2], ..self }
+    }
+
+    /// Makes this one part of a longer sum, which comes out the same however it is divided.
+    pub fn part_of_a_sum(self, is_first: bool) -> Self {
+        let first = if is_first { Join::Replace } else { Join::Continue };
+        Self { joins: [first, Join::Continue], ..self }
     }
 
     pub fn run(self) {
@@ -178,7 +185,7 @@ impl<'a> Product<'a> {
                         out: self.out.wrapping_add(row * self.out_row + panel * LANES),
                         out_row: self.out_row,
                         steps: steps.len(),
-                        accumulate: self.accumulate || pass > 0,
+                        join: self.joins[pass.min(1)],
                         ahead,
                         ahead_step,
                     };

@@ -17,6 +17,7 @@ pub trait Lanes {
 
     unsafe fn load(from: *const f32) -> Self::Sums;
     unsafe fn store(to: *mut f32, sums: Self::Sums);
+    unsafe fn add(a: Self::Sums, b: Self::Sums) -> Self::Sums;
     unsafe fn left(from: *const f32) -> Self::Left;
     unsafe fn right(from: *const f32) -> Self::Right;
     unsafe fn multiply_add(left: Self::Left, right: Self::Right, sums: Self::Sums) -> Self::Sums;
@@ -34,11 +35,20 @@ pub struct Tile {
     pub out: *mut f32,
     pub out_row: usize,
     pub steps: usize,
-    /// Whether the sums go on from what `out` holds.
-    pub accumulate: bool,
+    pub join: Join,
     /// Weights that a later tile needs, to fetch meanwhile, and how far to move on per two steps.
     pub ahead: *const f32,
     pub ahead_step: usize,
+}
+
+/// What becomes of the values that `out` holds.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Join {
+    Replace,
+    /// They are added last. A large one would otherwise round every term of the sum.
+    Add,
+    /// The sums go on from them, so that it does not matter where a sum was cut in two.
+    Continue,
 }
 
 pub type TileFn = unsafe fn(&Tile);
@@ -79,7 +89,7 @@ pub unsafe fn compute<L: Lanes, const ROWS: usize, const PANELS: usize>(tile: &T
     // SAFETY: every address is within the shape that the caller vouches for.
     unsafe {
         let mut sums = [[L::load([0.0; LANES].as_ptr()); PANELS]; ROWS];
-        if tile.accumulate {
+        if tile.join == Join::Continue {
             for (row, sums) in sums.iter_mut().enumerate() {
                 for (panel, sums) in sums.iter_mut().enumerate() {
                     *sums = L::load(tile.out.add(row * tile.out_row + panel * LANES));
@@ -99,7 +109,11 @@ pub unsafe fn compute<L: Lanes, const ROWS: usize, const PANELS: usize>(tile: &T
         }
         for (row, sums) in sums.iter().enumerate() {
             for (panel, sums) in sums.iter().enumerate() {
-                L::store(tile.out.add(row * tile.out_row + panel * LANES), *sums);
+                let out = tile.out.add(row * tile.out_row + panel * LANES);
+                L::store(
+                    out,
+                    if tile.join == Join::Add { L::add(L::load(out), *sums) } else { *sums },
+                );
             }
         }
     }
@@ -154,6 +168,11 @@ impl<const BF16: bool> Lanes for Plain<BF16> {
     unsafe fn store(to: *mut f32, sums: Self::Sums) {
         // SAFETY: the trait's contract.
         unsafe { to.cast::<Self::Sums>().write(sums) }
+    }
+
+    #[inline(always)]
+    unsafe fn add(a: Self::Sums, b: Self::Sums) -> Self::Sums {
+        from_fn(|lane| a[lane] + b[lane])
     }
 
     #[inline(always)]

@@ -110,11 +110,10 @@ impl Panels {
             left.steps,
             format.words_per_step(),
         );
-        let accumulate = onto.is_some();
+        let adds = onto.is_some();
         let mut out = onto.unwrap_or_else(|| Matrix::scratch(x.rows(), self.columns));
-        Product::into_matrix(self.kernel, left, right, &mut out)
-            .accumulating(accumulate)
-            .run_parallel();
+        let product = Product::into_matrix(self.kernel, left, right, &mut out);
+        if adds { product.adding() } else { product }.run_parallel();
         out
     }
 }

@@ -44,6 +44,11 @@ impl<const BF16: bool> Lanes for Avx2<BF16> {
     }
 
     #[inline(always)]
+    unsafe fn add(a: Self::Sums, b: Self::Sums) -> Self::Sums {
+        [_mm256_add_ps(a[0], b[0]), _mm256_add_ps(a[1], b[1])]
+    }
+
+    #[inline(always)]
     unsafe fn left(from: *const f32) -> __m256 {
         _mm256_set1_ps(*from)
     }
@@ -81,6 +86,11 @@ impl<const BF16: bool> Lanes for Avx512<BF16> {
     #[inline(always)]
     unsafe fn store(to: *mut f32, sums: __m512) {
         _mm512_storeu_ps(to, sums);
+    }
+
+    #[inline(always)]
+    unsafe fn add(a: __m512, b: __m512) -> __m512 {
+        _mm512_add_ps(a, b)
     }
 
     #[inline(always)]

@@ -75,7 +75,9 @@ impl Layout {
             let is_header = place == 0
                 || (!below.is_empty() && below.iter().filter(fits).count() * 10 >= below.len() * 9);
             if is_header
-                && found.as_ref().is_none_or(|(earlier, _)| line(path, start(&top[place])) < line(path, start(earlier)))
+                && found.as_ref().is_none_or(|(earlier, _)| {
+                    line(path, start(&top[place])) < line(path, start(earlier))
+                })
             {
                 found = Some((top[place].clone(), separator));
             }
