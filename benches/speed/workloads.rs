@@ -99,6 +99,8 @@ pub fn project(rows: Option<&Path>) -> Project {
         "large.jsonl",
         (0..4).map(|_| json!({"prompt": digits(24), "completion": digits(999)})),
     );
+    // A run checks every source of the file, so those that are made later need a stand-in.
+    ["short.jsonl", "tuned/empty", "large/empty"].iter().for_each(|name| project.write(name, ""));
     project.run("traces");
     project.write_rows("short.jsonl", project.rows("traces"));
     if let Some(folder) = rows {

@@ -12,6 +12,8 @@ pub struct Isa {
 
 impl Isa {
     pub const PLAIN: Self = Self { f32: &PLAIN_F32, bf16: &PLAIN_BF16 };
+    #[cfg(test)]
+    pub const EMULATED: Self = Self { f32: &PLAIN_F32, bf16: &super::emulated::EMULATED_BF16 };
 
     /// The sets beyond `PLAIN`, slowest first.
     pub fn extensions() -> Vec<Self> {

@@ -4,6 +4,8 @@
 
 mod attention;
 mod attention_backward;
+#[cfg(test)]
+mod emulated;
 mod isa;
 mod matrix;
 mod product;
@@ -37,7 +39,7 @@ impl Cpu {
 
     #[cfg(test)]
     pub fn every() -> Vec<Self> {
-        Isa::extensions().into_iter().chain([Isa::PLAIN]).map(Self).collect()
+        Isa::extensions().into_iter().chain([Isa::PLAIN, Isa::EMULATED]).map(Self).collect()
     }
 }
 

@@ -215,7 +215,7 @@ macro_rules! kernel {
         }
     };
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(test, target_arch = "x86_64"))]
 pub(super) use kernel;
 
 pub static PLAIN_F32: Kernel = kernel!(F32, compute, Plain<false>, [1 2 3 4], [1]);
