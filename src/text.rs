@@ -20,7 +20,9 @@ pub fn suggest<T: AsRef<str>>(name: &str, known: impl IntoIterator<Item = T>) ->
     let nearest = known.iter().map(T::as_ref).min_by_key(distance);
     match nearest {
         None => "there are none to choose from".to_owned(),
-        Some(nearest) if distance(&nearest) <= name.len().div_ceil(3) => {
+        Some(nearest)
+            if distance(&nearest) <= name.len().div_ceil(3).min(name.len().saturating_sub(1)) =>
+        {
             format!("did you mean `{nearest}`?")
         }
         Some(_) => {

@@ -33,7 +33,6 @@ impl fmt::Display for Figures {
     }
 }
 
-#[expect(clippy::zombie_processes, reason = "`wait4` waits")]
 fn run(project: &Project, command: &mut Command, rate: impl Fn(&str) -> f64) -> Figures {
     let log = std::fs::File::create(project.path("log")).unwrap();
     let mut child = command.stdout(Stdio::piped()).stderr(log).spawn().unwrap();

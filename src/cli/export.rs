@@ -122,7 +122,11 @@ fn write_model(
                 .iter()
                 .find(|(name, file)| files::is_base_weights(name) && file.external);
             let base = weights.and_then(|(_, file)| engine.source(file.hash)?.home());
-            adapter.write(folder, Some(&base.context("the adapter's base model was trained here, so the adapter alone is of no use; add --merge")?))?;
+            let base = base.context(
+                "the adapter's base model was trained here, so the adapter alone is of no use; \
+                 add --merge",
+            )?;
+            adapter.write(folder, Some(base))?;
         }
         None => {}
     }

@@ -44,11 +44,10 @@ pub fn show(Arguments { project, stage, format, limit }: Arguments) -> Result<()
             Failure::Usage(format!("{error}; its log is `{}.log`", outcome.name))
         })?;
         let rows = table.rows()?.take(limit.unwrap_or(usize::MAX));
-        return Ok(if format == Format::Csv {
-            write_csv(&Vec::from_iter(table.columns()?), rows, out)?
-        } else {
-            write_jsonl(rows, out)?
-        });
+        if format == Format::Csv {
+            return Ok(write_csv(&Vec::from_iter(table.columns()?), rows, out)?);
+        }
+        return Ok(write_jsonl(rows, out)?);
     }
 
     let limit = limit.unwrap_or(USUAL_ROWS);

@@ -89,37 +89,37 @@ impl<'a> Engine<'a> {
     pub fn plan(&self, targets: &[usize]) -> Vec<Outcome> {
         let order = self.workflow.pipeline.graph.order(targets.iter().copied());
         let mut outcomes = vec![None; self.workflow.steps.len()];
+        let mut makers: HashMap<Hash, &str> = HashMap::new();
         for &index in &order {
             let step = &self.workflow.steps[index];
-            outcomes[index] = Some(
-                match Inputs::gather(step, &outcomes)
-                    .map(|inputs| self.key(index, &inputs, Fetch::Never))
-                {
-                    Err(_) if self.options.force.contains(&index) => {
-                        Outcome::new(step, Status::Stale, "forced")
-                    }
-                    Err(missing) => {
-                        Outcome::new(step, Status::Waiting, format!("waits for {missing}"))
-                    }
-                    Ok(Err(error)) => match error.downcast_ref() {
-                        Some(NotFetched(source)) => Outcome::new(
-                            step,
-                            Status::Stale,
-                            format!("{source} has not been downloaded"),
-                        ),
-                        None => Outcome::new(step, Status::Stale, format!("{error:#}")),
-                    },
-                    Ok(Ok(keyed)) => match self.stored(&keyed) {
-                        Some(record) => self.outcome(&keyed, Status::Cached, "up to date", record),
-                        None => Outcome {
-                            key: Some(keyed.key),
-                            ..Outcome::new(step, Status::Stale, self.reason(&keyed))
-                        },
-                    },
-                },
-            );
+            let mut outcome = self.predict(index, Inputs::gather(step, &outcomes));
+            if let (Status::Stale, Some(key)) = (outcome.status, outcome.key) {
+                let maker = *makers.entry(key).or_insert(&step.name);
+                if maker != step.name && !self.options.force.contains(&index) {
+                    outcome.status = Status::Waiting;
+                    outcome.reason = format!("it is the same as `{maker}`");
+                }
+            }
+            outcomes[index] = Some(outcome);
         }
         order.into_iter().filter_map(|index| outcomes[index].take()).collect()
+    }
+
+    fn predict(&self, index: usize, inputs: Result<Inputs, String>) -> Outcome {
+        let step = &self.workflow.steps[index];
+        let stale = |reason: String| Outcome::new(step, Status::Stale, reason);
+        match inputs.map(|inputs| self.key(index, &inputs, Fetch::Never)) {
+            Err(_) if self.options.force.contains(&index) => stale("forced".to_owned()),
+            Err(missing) => Outcome::new(step, Status::Waiting, format!("waits for {missing}")),
+            Ok(Err(error)) => match error.downcast_ref() {
+                Some(NotFetched(source)) => stale(format!("{source} has not been downloaded")),
+                None => stale(format!("{error:#}")),
+            },
+            Ok(Ok(keyed)) => match self.stored(&keyed) {
+                Some(record) => self.outcome(&keyed, Status::Cached, "up to date", record),
+                None => Outcome { key: Some(keyed.key), ..stale(self.reason(&keyed)) },
+            },
+        }
     }
 
     pub fn table(&self, name: &str, artifact: &Artifact) -> Result<Table> {

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use indexmap::IndexSet;
 use serde_json::Value;
 
 use super::workflow::Wire;
@@ -73,10 +74,13 @@ impl Recipe {
         let changed = names
             .into_iter()
             .filter(|name| keyed(before.get(*name)) != keyed(self.facts.get(*name)));
-        let mut changes: Vec<String> =
-            changed.map(|name| self.change(name, before.get(name))).collect();
+        let mut changes: Vec<String> = changed
+            .map(|name| self.change(name, before))
+            .collect::<IndexSet<_>>()
+            .into_iter()
+            .collect();
         if self.facts.get(OPERATOR) != before.get(OPERATOR) {
-            return self.change(OPERATOR, before.get(OPERATOR));
+            return self.change(OPERATOR, before);
         }
         if changes.len() > MOST_NAMED {
             changes[MOST_NAMED - 1] = format!("and {} more", changes.len() + 1 - MOST_NAMED);
@@ -85,8 +89,14 @@ impl Recipe {
         changes.join(", ")
     }
 
-    fn change(&self, name: &str, before: Option<&Fact>) -> String {
+    fn change(&self, name: &str, earlier: &Facts) -> String {
+        let (before, now) = (earlier.get(name), self.facts.get(name));
+        let has_moved =
+            |(other, fact): (&String, &Fact)| other.starts_with(SOURCE) && Some(fact) == now;
         match (self.labels.get(name), before) {
+            (Some(_), _) if name.starts_with(SOURCE) && earlier.iter().any(has_moved) => {
+                "the source files come in another order".to_owned()
+            }
             (Some(label), Some(_)) => format!("{label} changed"),
             (Some(label), None) => format!("{label} was added"),
             _ if name.starts_with(INPUT) => {
@@ -94,8 +104,7 @@ impl Recipe {
             }
             _ if name.starts_with(SOURCE) => "a source file was removed".to_owned(),
             _ => {
-                let [old, new] = [before, self.facts.get(name)]
-                    .map(|fact| fact.map_or("unset", |fact| &fact.value));
+                let [old, new] = [before, now].map(|fact| fact.map_or("unset", |fact| &fact.value));
                 let [old, new] = around_difference(old, new);
                 format!("{}: {old} → {new}", name.strip_prefix("the ").unwrap_or(name))
             }

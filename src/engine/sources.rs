@@ -40,14 +40,16 @@ impl Source {
         }
     }
 
-    /// What another program would call the model that this file is part of.
-    pub fn home(&self) -> Option<String> {
+    /// What another program would call the model that this file is part of, and its commit.
+    pub fn home(&self) -> Option<(String, Option<String>)> {
         match &self.origin {
             Origin::File(path, _) => {
-                Some(std::fs::canonicalize(path.parent()?).ok()?.display().to_string())
+                Some((std::fs::canonicalize(path.parent()?).ok()?.display().to_string(), None))
             }
             Origin::Url(_) => None,
-            Origin::Hub(snapshot, _) => Some(snapshot.repo.id.clone()),
+            Origin::Hub(snapshot, _) => {
+                Some((snapshot.repo.id.clone(), Some(snapshot.commit.clone())))
+            }
         }
     }
 

@@ -111,12 +111,14 @@ impl Adapter {
         Ok(Self { rank, alpha, tensors })
     }
 
-    /// Writes PEFT's two files. `base` names the base model, where a name is wanted.
-    pub fn write(&self, folder: &Path, base: Option<&str>) -> Result<()> {
+    /// Writes PEFT's two files. `base` is the base model's name and commit, where those are wanted.
+    pub fn write(&self, folder: &Path, base: Option<(String, Option<String>)>) -> Result<()> {
+        let (name, commit) = base.unzip();
         let config = json!({
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": base,
+            "base_model_name_or_path": name,
+            "revision": commit.flatten(),
             "r": self.rank,
             "lora_alpha": self.alpha,
             "lora_dropout": 0.0,

@@ -64,6 +64,7 @@ pub struct Loss<'a> {
 }
 
 /// A further term that reads some targets' whole distributions, and gives its gradient by their logits.
+/// It must be the same for targets that share a row.
 pub type WholeLoss<'a> = &'a dyn Fn(&[Target], &Tensor) -> Result<Tensor>;
 
 /// Dropout on the input of each LoRA pair.

@@ -44,7 +44,15 @@ pub struct Target {
 /// A batch that holds all of its own context: segment `n` fills slot `n`.
 pub struct Pack {
     pub batch: Batch,
+    /// By row and then by token, which keeps each sequence's in order.
     pub targets: Vec<Target>,
+}
+
+impl Pack {
+    /// The targets in groups that predict one token from one row, as samples that begin alike do.
+    pub fn predictions(&self) -> Vec<&[Target]> {
+        self.targets.chunk_by(|a, b| (a.row, a.token) == (b.row, b.token)).collect()
+    }
 }
 
 /// Packs of at most `most_tokens` tokens, unless one sequence alone has more.
@@ -91,5 +99,6 @@ fn pack(sequences: &[&Sequence], group: &[usize]) -> Pack {
             index,
         }));
     }
+    targets.sort_by_key(|target| (target.row, target.token));
     Pack { batch, targets }
 }

@@ -266,6 +266,9 @@ fn apply(
     let name = &set.path[0];
     if set.path.len() == 1 {
         let hint = || {
+            if name == "seed" {
+                return "declare `seed` under `params`, and write `seed: ${seed}`".to_owned();
+            }
             format!("{}; a stage's own values are set as STAGE.KEY", suggest(name, params.names()))
         };
         let declared = params.names().any(|declared| declared == name);

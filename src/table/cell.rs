@@ -88,8 +88,12 @@ fn as_integer(value: &Value) -> Option<i64> {
 }
 
 pub fn as_integers(value: &Value) -> Option<Vec<i64>> {
-    let spelt: Option<Vec<Value>> = value.as_str().and_then(|text| serde_json::from_str(text).ok());
-    spelt.as_ref().or(value.as_array())?.iter().map(as_integer).collect()
+    let Some(text) = value.as_str() else {
+        return value.as_array()?.iter().map(as_integer).collect();
+    };
+    // As JSON, NumPy or a person spells a list.
+    let items = text.split(|c: char| c.is_whitespace() || "[](),".contains(c));
+    items.filter(|item| !item.is_empty()).map(|item| as_integer(&item.into())).collect()
 }
 
 fn wrong<T>(column: &str, value: &Value, wanted: &str) -> Result<T> {

@@ -1,6 +1,6 @@
 //! When two rows are about the same thing: for excluding, grouping and pairing them.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::{Row, Table, cell};
@@ -22,6 +22,12 @@ impl Identity {
         }
         let mut bytes = [0; 16];
         hasher.finalize_xof().fill(&mut bytes);
+        ensure!(
+            columns.is_empty() || columns.iter().any(|column| !row[column].is_null()),
+            "it has no value for {}, so it cannot be told from other rows; filter such rows out, \
+             or match on other columns",
+            quoted(columns)
+        );
         Ok(Self(bytes))
     }
 }
@@ -37,7 +43,10 @@ pub fn columns(chosen: &[String], tables: &[&Table]) -> Result<Vec<String>> {
         |names: &&[&str]| firsts.iter().all(|row| names.iter().all(|name| row.contains_key(*name)));
     let found = USUAL.into_iter().find(shared).with_context(|| {
         let names = quoted(tables.iter().map(|table| &table.name));
-        format!("no usual column (`nums` and `target`, `question`, `prompt`, `messages`, `text`) tells the rows of {names} apart; name one in `on`")
+        format!(
+            "no usual column (`nums` and `target`, `question`, `prompt`, `messages`, `text`) is in \
+             all of {names}; name one that they share in `on`"
+        )
     })?;
     Ok(found.iter().map(|&name| name.to_owned()).collect())
 }
@@ -53,6 +62,10 @@ fn canonical(column: &str, value: &Value) -> String {
         Value::Number(number) if number.is_f64() => number.as_f64().unwrap_or_default().to_string(),
         Value::Array(_) | Value::Object(_) => {
             let mut value = value.clone();
+            // The last reply is an answer, and no part of the question.
+            if let Some(turns) = value.as_array_mut().filter(|_| column == "messages") {
+                turns.pop_if(|last| last["role"] == "assistant");
+            }
             value.sort_all_objects();
             value.to_string()
         }

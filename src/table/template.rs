@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use anyhow::{Result, anyhow, bail};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
+use minijinja::value::{Serde, ValueKind};
 use minijinja::{Environment, ErrorKind, UndefinedBehavior};
 use serde_json::Value;
 
@@ -13,6 +13,8 @@ use crate::text::suggest;
 
 /// Instructions that one row may cost.
 const FUEL: u64 = 1_000_000;
+/// The filter that is put before each comparison with a number.
+const NUMBER: &str = "_number";
 
 static JINJA: LazyLock<Environment<'static>> = LazyLock::new(|| {
     let mut environment = Environment::new();
@@ -22,6 +24,15 @@ static JINJA: LazyLock<Environment<'static>> = LazyLock::new(|| {
     environment.set_undefined_behavior(UndefinedBehavior::Strict);
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.set_fuel(Some(FUEL));
+    environment.add_filter(NUMBER, number);
+    environment.set_formatter(|out, state, value| {
+        if value.is_none() {
+            return Err(refusal(
+                "a null would be written as `None`; add `| default('', true)`".into(),
+            ));
+        }
+        minijinja::escape_formatter(out, state, value)
+    });
     environment
 });
 
@@ -33,7 +44,7 @@ pub enum Template<'a> {
 impl<'a> Template<'a> {
     /// Text with `{{ … }}` in it. A lone `{{ … }}` gives its value, of whatever type.
     pub fn new(source: &'a str) -> Result<Self> {
-        match lone(source).map(|inner| jinja().compile_expression(inner)) {
+        match lone(source).map(|inner| jinja().compile_expression_owned(guarded(inner))) {
             Some(Ok(expression)) => Ok(Self::Expression(expression)),
             _ => Ok(Self::Text(jinja().template_from_str(source).map_err(plain)?)),
         }
@@ -42,7 +53,9 @@ impl<'a> Template<'a> {
     /// An expression, with or without braces around it.
     pub fn expression(source: &'a str) -> Result<Self> {
         Ok(Self::Expression(
-            jinja().compile_expression(lone(source.trim()).unwrap_or(source)).map_err(plain)?,
+            jinja()
+                .compile_expression_owned(guarded(lone(source.trim()).unwrap_or(source)))
+                .map_err(plain)?,
         ))
     }
 
@@ -60,7 +73,7 @@ impl<'a> Template<'a> {
             Self::Expression(expression) => expression.eval(Serde(row)),
         };
         let error = match result {
-            Ok(value) if !value.is_undefined() => return Ok(value),
+            Ok(value) if is_defined(&value) => return Ok(value),
             Ok(_) => minijinja::Error::from(ErrorKind::UndefinedError),
             Err(error) => error,
         };
@@ -72,6 +85,7 @@ impl<'a> Template<'a> {
             row.contains_key(name) || JINJA.globals().any(|(global, _)| global == name)
         };
         match read.iter().filter(|name| !is_known(name)).min() {
+            Some(name) if name == "len" => bail!("Jinja has no `len(x)`; write `x | length`"),
             Some(name) => bail!("there is no column `{name}`; {}", suggest(name, row.keys())),
             None => Err(plain(error)),
         }
@@ -80,6 +94,50 @@ impl<'a> Template<'a> {
 
 fn jinja<'a>() -> &'a Environment<'a> {
     &JINJA
+}
+
+fn is_defined(value: &minijinja::Value) -> bool {
+    let mut items = value.try_iter().into_iter().flatten();
+    match value.kind() {
+        ValueKind::Seq => items.all(|item| is_defined(&item)),
+        ValueKind::Map => items.all(|key| value.get_item(&key).is_ok_and(|item| is_defined(&item))),
+        kind => kind != ValueKind::Undefined,
+    }
+}
+
+/// minijinja puts all text above all numbers, so `score >= 0.7` would hold for `n/a` and for `"0.1"`.
+fn guarded(expression: &str) -> String {
+    let (mut guarded, mut quote, mut previous) = (String::new(), None, ' ');
+    for (place, c) in expression.char_indices() {
+        if quote.is_none() && "<>".contains(c) {
+            let right = expression[place + 1..].trim_start_matches(['=', ' ', '-']);
+            if right.starts_with(|c: char| c.is_ascii_digit()) {
+                guarded += &format!("|{NUMBER} ");
+            }
+        } else if "'\"".contains(c) && previous != '\\' && quote.is_none_or(|open| open == c) {
+            quote = quote.xor(Some(c));
+        }
+        guarded.push(c);
+        previous = c;
+    }
+    guarded
+}
+
+fn number(value: minijinja::Value) -> Result<minijinja::Value, minijinja::Error> {
+    if !matches!(value.kind(), ValueKind::String | ValueKind::None) {
+        return Ok(value);
+    }
+    let spelt = value.as_str().and_then(|text| text.trim().parse::<f64>().ok());
+    spelt.filter(|number| number.is_finite()).map(Into::into).ok_or_else(|| {
+        refusal(format!(
+            "{value:?} is compared with a number; correct it, or give it a value with \
+             `| default(0, true)` if it is empty"
+        ))
+    })
+}
+
+fn refusal(message: String) -> minijinja::Error {
+    minijinja::Error::new(ErrorKind::InvalidOperation, message)
 }
 
 fn lone(source: &str) -> Option<&str> {
@@ -93,7 +151,38 @@ fn plain(error: minijinja::Error) -> anyhow::Error {
         (ErrorKind::OutOfFuel, _) => {
             anyhow!("the template takes more than {FUEL} steps for one row")
         }
+        (ErrorKind::InvalidOperation, Some(detail)) => anyhow!("{detail}"),
         (kind, Some(detail)) => anyhow!("{kind}: {detail}"),
         (kind, None) => anyhow!("{kind}"),
+    }
+}
+
+/// A value of any shape, in which every text is a template.
+pub enum Shape<'a> {
+    Text(Template<'a>),
+    List(Vec<Self>),
+    Map(Vec<(&'a String, Self)>),
+    Constant(&'a Value),
+}
+
+impl<'a> Shape<'a> {
+    pub fn new(value: &'a Value) -> Result<Self> {
+        Ok(match value {
+            Value::String(text) => Self::Text(Template::new(text)?),
+            Value::Array(items) => Self::List(items.iter().map(Self::new).collect::<Result<_>>()?),
+            Value::Object(map) => Self::Map(
+                map.iter().map(|(key, item)| Ok((key, Self::new(item)?))).collect::<Result<_>>()?,
+            ),
+            constant => Self::Constant(constant),
+        })
+    }
+
+    pub fn value(&self, row: &Row) -> Result<Value> {
+        match self {
+            Self::Text(template) => template.value(row),
+            Self::List(items) => items.iter().map(|item| item.value(row)).collect(),
+            Self::Map(map) => map.iter().map(|(key, item)| Ok((*key, item.value(row)?))).collect(),
+            Self::Constant(value) => Ok((*value).clone()),
+        }
     }
 }

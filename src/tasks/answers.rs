@@ -2,10 +2,10 @@
 
 fn words(text: &str) -> Vec<String> {
     let bare = text.to_lowercase().replace(|c: char| c.is_ascii_punctuation(), "");
-    bare.split_whitespace()
-        .filter(|word| !["a", "an", "the"].contains(word))
-        .map(str::to_owned)
-        .collect()
+    let all = Vec::from_iter(bare.split_whitespace());
+    // Alone, an article is the answer, as `A` is to a question with choices.
+    let counts = |word: &&&str| all.len() == 1 || !["a", "an", "the"].contains(word);
+    all.iter().filter(counts).map(|word| (*word).to_owned()).collect()
 }
 
 pub fn exact(answer: &str, gold: &str) -> f64 {
@@ -33,6 +33,7 @@ mod tests {
     fn case_articles_and_punctuation_do_not_count() {
         assert_eq!(exact("The  Eiffel Tower.", "eiffel tower"), 1.0);
         assert_eq!(exact("Eiffel", "eiffel tower"), 0.0);
+        assert_eq!([exact("", "A"), exact("a.", "A"), f1("A", "A")], [0.0, 1.0, 1.0]);
     }
 
     #[test]

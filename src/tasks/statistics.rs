@@ -33,7 +33,10 @@ pub fn variance(values: &[f64]) -> f64 {
 /// Wilson's interval if every value is 0 or 1, and otherwise Student's.
 pub fn estimate(values: &[f64]) -> Estimate {
     if !values.iter().all(|&value| value == 0.0 || value == 1.0) {
-        return student(values);
+        let Estimate { mean, low, high } = student(values);
+        let are_shares = values.iter().all(|value| (0.0..=1.0).contains(value));
+        let [low, high] = [low, high].map(|end| if are_shares { end.clamp(0.0, 1.0) } else { end });
+        return Estimate { mean, low, high };
     }
     let (mean, count) = (mean(values.iter().copied()), values.len() as f64);
     let centre = (mean * count + Z * Z / 2.0) / (count + Z * Z);

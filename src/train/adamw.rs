@@ -36,19 +36,20 @@ impl AdamW {
         Self { settings, steps: 0, moments: vec![] }
     }
 
-    /// Updates `groups`, which are the same at every step. Returns the gradient's norm before clipping.
+    /// Updates `groups`, which are the same at every step. Each one's gradient is clipped by its own
+    /// norm, and the first's is returned.
     pub fn step<'a>(
         &mut self,
         groups: impl IntoIterator<Item = Group<'a>>,
         mut gradients: Tensors,
     ) -> Result<f64> {
-        let named = groups.into_iter().flat_map(|Group { weights, lr }| {
-            weights.iter_mut().map(move |(name, weight)| (name, (weight, lr)))
+        let named = groups.into_iter().enumerate().flat_map(|(group, Group { weights, lr })| {
+            weights.iter_mut().map(move |(name, weight)| (name, (weight, lr, group)))
         });
         let (names, weights): (Vec<_>, Vec<_>) = named.unzip();
         if self.steps == 0 {
             self.moments =
-                weights.iter().map(|(weight, _)| vec![[0.0; 2]; weight.elem_count()]).collect();
+                weights.iter().map(|(weight, ..)| vec![[0.0; 2]; weight.elem_count()]).collect();
         }
         let take = |name: &String| {
             values(&gradients.remove(name).with_context(|| format!("`{name}` got no gradient"))?)
@@ -57,19 +58,24 @@ impl AdamW {
         let square = |gradient: &Vec<f32>| gradient.iter().map(|&g| f64::from(g).powi(2)).sum();
         // Collected first, so that the order of the sum does not depend on the threads.
         let squares: Vec<f64> = gradients.par_iter().map(square).collect();
-        let norm = squares.iter().sum::<f64>().sqrt();
-        ensure!(norm.is_finite(), "the gradient is not a number; lower `lr`");
+        let mut norms = vec![0.0; weights.last().map_or(1, |(.., group)| group + 1)];
+        weights.iter().zip(squares).for_each(|((.., group), square)| norms[*group] += square);
+        norms.iter_mut().for_each(|norm| *norm = norm.sqrt());
+        ensure!(
+            norms.iter().all(|norm| norm.is_finite()),
+            "the gradient is not a number; lower `lr`"
+        );
 
         let Settings { betas, weight_decay, max_grad_norm } = self.settings;
         self.steps += 1;
-        let clip =
-            if max_grad_norm > 0.0 { (max_grad_norm / (norm + 1e-6)).min(1.0) as f32 } else { 1.0 };
+        let most = if max_grad_norm > 0.0 { max_grad_norm } else { f64::INFINITY };
         let [mean_bias, square_bias] = betas.map(|beta| 1.0 - beta.powi(self.steps));
         let root_bias = square_bias.sqrt() as f32;
         let [mean_rate, square_rate] = betas.map(|beta| (1.0 - beta) as f32);
 
         (weights, gradients, &mut self.moments).into_par_iter().try_for_each(
-            |((weight, lr), gradient, moments)| {
+            |((weight, lr, group), gradient, moments)| {
+                let clip = (most / (norms[group] + 1e-6)).min(1.0) as f32;
                 let rate = (lr / mean_bias) as f32;
                 // Gains and biases do not decay, as in transformers' trainer.
                 let kept = if weight.rank() > 1 { (1.0 - lr * weight_decay) as f32 } else { 1.0 };
@@ -86,7 +92,7 @@ impl AdamW {
                 anyhow::Ok(())
             },
         )?;
-        Ok(norm)
+        Ok(norms[0])
     }
 }
 

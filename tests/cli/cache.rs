@@ -190,3 +190,10 @@ fn a_failure_stops_the_run_unless_it_is_to_keep_going() {
         assert_says(&error, &["row 1 of `rows`", "there is no column `m`"]);
     }
 }
+
+#[test]
+fn of_two_stages_that_are_the_same_the_plan_calls_only_one_stale() {
+    let project = Project::new("a: {op: countdown.generate}\nb: {op: countdown.generate}");
+    assert_eq!(project.plan("").with("stale"), "a");
+    assert_eq!(project.run("--jobs 1").ran(), "a");
+}

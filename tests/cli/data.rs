@@ -126,3 +126,38 @@ fn text_in_a_csv_export_is_not_a_formula() {
     let project = run_on([json!({"text": "=1+1", "n": -3})], "");
     assert_eq!(project.succeed("show p.yaml rows --format csv").lines().nth(1), Some("'=1+1,-3"));
 }
+
+#[test]
+fn templates_may_be_nested_and_refuse_what_would_silently_be_wrong() {
+    let project = run_on(
+        [json!({"q": "a < 1", "s": "0.1", "gap": null}), json!({"q": "b", "s": "0.9", "gap": null})],
+        "kept: {op: data.filter, inputs: {data: rows}, with: {where: \"s >= 0.7 or q == 'b < 1'\"}}
+         chat: {op: data.map, inputs: {data: kept}, with: {columns: {messages: [{role: user, content: '{{ q }}'}]}}}",
+    );
+    assert_eq!(project.column("chat", "messages"), json!([[{"role": "user", "content": "b"}]]));
+    for (setting, words) in [
+        ("kept.where=q>1", "compared with a number"),
+        ("kept.where=gap<1", "compared with a number"),
+        ("chat.columns.x='{{[{1:missing}]}}'", "no column `missing`"),
+        ("chat.columns.x='id{{gap}}'", "null"),
+    ] {
+        assert_says(&project.fail(&format!("run p.yaml --set {setting}"), 1), &[words]);
+    }
+}
+
+#[test]
+fn rows_match_by_their_question_however_it_is_spelt() {
+    let chat =
+        |reply| json!([{"role": "user", "content": "q"}, {"role": "assistant", "content": reply}]);
+    let project = run_on(
+        [json!({"nums": [3, 1, 2], "target": 6, "messages": chat("a"), "empty": null})],
+        &format!(
+            "other: {{op: data.map, inputs: {{data: rows}}, with: {{columns: {{nums: '[1 2 3]', messages: {}}}}}}}
+             left: {{op: data.exclude, inputs: {{data: rows, other: other}}}}",
+            chat("b")
+        ),
+    );
+    assert_eq!(project.run("").metric("left", "rows"), 0.0);
+    assert_eq!(project.run("--set left.on=messages").metric("left", "rows"), 0.0);
+    assert_says(&project.fail("run p.yaml --set left.on=empty", 1), &["no value for `empty`"]);
+}

@@ -51,3 +51,14 @@ fn strategies_share_samples_and_do_not_depend_on_each_other() {
         .map(|name| report.metric("all", &format!("{name}/tokens")));
     assert!(report.metric("all", "tokens") < 3.0 * alone.iter().sum::<f64>());
 }
+
+#[test]
+fn a_grader_leaves_no_verdict_of_an_earlier_one() {
+    let project = Project::new(
+        "rows: {op: data.load, with: {source: rows.jsonl}}
+         graded: {op: eval.grade, inputs: {data: rows}, with: {grader: f1}}",
+    );
+    project.write_rows("rows.jsonl", [json!({"answer": "x", "completion": "y", "correct": true})]);
+    project.run("");
+    assert_eq!(project.rows("graded"), [json!({"answer": "x", "completion": "y", "score": 0.0})]);
+}

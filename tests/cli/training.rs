@@ -165,3 +165,11 @@ fn a_reward_model_learns_from_the_answer_on_the_datas_scale_and_can_be_a_grader(
     );
     assert!(report.metric("rloo", "reward") > 1.0);
 }
+
+#[test]
+fn a_last_rl_update_that_ruins_the_model_fails_the_stage() {
+    let project = reinforcing();
+    let error = project
+        .fail("run p.yaml ppo --set ppo.lr=1e30 --set ppo.steps=1 --set ppo.ppo_epochs=1", 1);
+    assert_says(&error, &["step 1 of 1", "lower `lr`"]);
+}

@@ -143,7 +143,8 @@ def ppo():
         near = values.clamp(old_values - 0.2, old_values + 0.2)
         value_loss = 0.5 * torch.max((values - returns) ** 2, (near - returns) ** 2).mean()
         (policy_loss + 0.1 * value_loss).backward()
-        norm = torch.nn.utils.clip_grad_norm_([*trainable(policy), *head.values()], MAX_NORM)
+        norm = torch.nn.utils.clip_grad_norm_(trainable(policy), MAX_NORM)
+        torch.nn.utils.clip_grad_norm_(head.values(), MAX_NORM)
         optimiser.step()
         optimiser.zero_grad()
         figures.append(

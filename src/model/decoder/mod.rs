@@ -2,6 +2,7 @@
 
 mod layer;
 mod linear;
+mod output;
 
 use std::collections::btree_map::Entry;
 
@@ -15,7 +16,7 @@ use super::backend::{Attention, Backend, Limits, Precision};
 use super::batch::Batch;
 use super::checkpoint::Tensors;
 use super::config::{Config, EMBEDDING, FINAL_NORM, HEAD};
-use super::network::{Dropout, Learning, Loss, Network, Session, TensorSource};
+use super::network::{Dropout, Learning, Network, Session, TensorSource};
 use super::pack::{Pack, Target};
 
 pub struct Decoder<B: Backend> {
@@ -106,79 +107,6 @@ impl<B: Backend> Decoder<B> {
             .iter()
             .try_fold(embedded, |x, layer| Ok(layer.forward(pass, attention, x)?.0))
     }
-
-    /// Scores a few targets at a time, so that the logits of all of them never exist together.
-    fn chunks<'a>(
-        &'a self,
-        pass: &'a Pass<B>,
-        hidden: &'a B::Matrix,
-        targets: &'a [Target],
-        temperature: f32,
-    ) -> impl Iterator<Item = Result<Chunk<'a, B>>> {
-        let count = targets.len().div_ceil(self.backend.limits().logit_rows).max(1);
-        targets.chunks(targets.len().div_ceil(count).max(1)).map(move |targets| {
-            let (rows, tokens): (Vec<_>, Vec<_>) = targets.iter().map(|t| (t.row, t.token)).unzip();
-            let states = self.norm.forward(pass, &self.backend.select_rows(hidden, &rows)?)?;
-            let logits = self.backend.linear(&states, self.head().1, None)?;
-            let (log_probs, probabilities) =
-                self.backend.log_probs(logits, &tokens, temperature.recip())?;
-            Ok(Chunk { targets, rows, tokens, states, log_probs, probabilities })
-        })
-    }
-
-    /// Adds the output layer's gradient, and returns the targets' log-probabilities with the
-    /// gradient of the final norm's output.
-    fn head_backward(
-        &self,
-        pass: &Pass<B>,
-        hidden: &B::Matrix,
-        targets: &[Target],
-        loss: Loss,
-        gradients: &mut Tensors,
-    ) -> Result<(Vec<f32>, B::Matrix)> {
-        let (backend, (head_name, head)) = (&self.backend, self.head());
-        let mut d_states = backend.zeros(pass.batch.tokens.len(), self.config.hidden)?;
-        let mut log_probs = Vec::with_capacity(targets.len());
-        for chunk in self.chunks(pass, hidden, targets, loss.temperature) {
-            let chunk = chunk?;
-            let scored = chunk.targets.iter().zip(&chunk.log_probs);
-            let slopes: Vec<f32> = scored
-                .map(|(target, &log_prob)| (loss.slope)(target, log_prob) / loss.temperature)
-                .collect();
-            let whole = loss
-                .whole
-                .map(|whole| whole(chunk.targets, &backend.tensor(&chunk.probabilities)?))
-                .transpose()?;
-            let mut d_logits =
-                backend.log_probs_backward(chunk.probabilities, &chunk.tokens, &slopes)?;
-            if let Some(whole) = whole {
-                d_logits = backend.matrix(&(backend.tensor(&d_logits)? + whole)?)?;
-            }
-            if pass.all_weights {
-                accumulate(
-                    gradients,
-                    head_name.to_owned(),
-                    backend.weight_gradient(&d_logits, &chunk.states)?,
-                )?;
-            }
-            d_states = backend.add_rows(
-                &backend.linear_backward(&d_logits, head, None)?,
-                &chunk.rows,
-                d_states,
-            )?;
-            log_probs.extend(chunk.log_probs);
-        }
-        Ok((log_probs, d_states))
-    }
-}
-
-struct Chunk<'a, B: Backend> {
-    targets: &'a [Target],
-    rows: Vec<usize>,
-    tokens: Vec<u32>,
-    states: B::Matrix,
-    log_probs: Vec<f32>,
-    probabilities: B::Matrix,
 }
 
 impl<B: Backend> Network for Decoder<B> {
@@ -198,13 +126,12 @@ impl<B: Backend> Network for Decoder<B> {
     ) -> Result<()> {
         let pass = self.inference(&pack.batch);
         let hidden = self.run(&pass, &mut self.attention(), self.layers.len())?;
-        self.chunks(&pass, &hidden, &pack.targets, temperature).try_for_each(|chunk| {
-            let Chunk { targets, states, log_probs, .. } = chunk?;
-            self.backend.read(&states, &mut |states, stride| {
-                for ((target, &log_prob), state) in
-                    targets.iter().zip(&log_probs).zip(states.chunks(stride))
-                {
-                    visit(target, log_prob, &state[..self.config.hidden]);
+        self.chunks(&pass, &hidden, &pack.predictions(), temperature).try_for_each(|chunk| {
+            let chunk = chunk?;
+            self.backend.read(&chunk.states, &mut |states, stride| {
+                for ((targets, log_prob), state) in chunk.scored().zip(states.chunks(stride)) {
+                    let state = &state[..self.config.hidden];
+                    targets.iter().for_each(|target| visit(target, log_prob, state));
                 }
             })
         })
@@ -231,7 +158,7 @@ impl<B: Backend> Network for Decoder<B> {
         }
 
         let (log_probs, d_states) =
-            self.head_backward(&pass, &hidden, &pack.targets, loss, gradients)?;
+            self.head_backward(&pass, &hidden, &pack.predictions(), loss, gradients)?;
         let zeros = backend.zeros(batch.tokens.len(), self.config.hidden)?;
         let mut dy = self.norm.backward(&pass, &hidden, &d_states, zeros, gradients)?;
         while let Some((layer, tape)) = tapes.pop() {

@@ -21,6 +21,9 @@ use super::batch::{Batch, Slots};
 use super::cpu::rows::{log_sum_exp, mean_logit};
 use crate::random::Seed;
 
+/// Each sample may come to need a row of logits, so a step has at most this many times the usual rows.
+const MOST_BRANCHING: usize = 8;
+
 pub struct Request<'a> {
     /// Not empty.
     pub prompt: &'a [u32],
@@ -179,7 +182,7 @@ impl Model {
         let (mut batch, mut slots, mut rows) = (Batch::default(), Slots::default(), vec![]);
         let (mut branches, mut next): (Vec<Branch>, Vec<Branch>) = (vec![], vec![]);
         let mut completions = vec![Completion::default(); requests.len()];
-        let mut claimed = 0;
+        let (mut claimed, mut live) = (0, 0);
         loop {
             batch.clear();
             let mut progress = Progress::default();
@@ -187,11 +190,12 @@ impl Model {
                 let needed = claimed + group.len() * claim(group[0]);
                 let full = branches.len() >= limits.sequences
                     || batch.tokens.len() >= limits.tokens
-                    || needed > most_tokens;
+                    || needed > most_tokens
+                    || live + group.len() > MOST_BRANCHING * limits.sequences;
                 if full && !branches.is_empty() {
                     break;
                 }
-                claimed = needed;
+                (claimed, live) = (needed, live + group.len());
                 progress.read_prompts = true;
                 let prompt = requests[group[0]].prompt;
                 let samples = group
@@ -242,6 +246,7 @@ impl Model {
                         claimed -= claim(sample.request);
                         completions[sample.request] = sample.completion;
                         progress.finished += 1;
+                        live -= 1;
                     }
                 }
                 branch.advance(&mut slots, &mut next);

@@ -38,6 +38,8 @@ pub struct Load {
     header_row: Option<usize>,
     /// For CSV and TSV: columns that stay text although they look like numbers.
     text_columns: Vec<String>,
+    /// For CSV and TSV: double quotes are part of the text, and do not enclose cells.
+    literal_quotes: bool,
 }
 
 fn is_url(source: &str) -> bool {
@@ -154,7 +156,9 @@ impl Operator for Load {
 
     fn run(&self, job: &mut Job) -> Result<()> {
         let (mut writer, mut columns) = (job.writer("data")?, IndexSet::new());
+        let mut is_nested = false;
         let mut sink = |row: Row| {
+            is_nested = row.values().any(|value| value.is_object() || value[1].is_object());
             if self.rename.is_empty() {
                 return writer.write(&row);
             }
@@ -168,6 +172,7 @@ impl Operator for Load {
             separator: self.separator,
             header_row: self.header_row,
             text_columns: &self.text_columns,
+            literal_quotes: self.literal_quotes,
             field: self.field.as_deref(),
         };
         for source in job.sources {
@@ -180,7 +185,16 @@ impl Operator for Load {
         {
             bail!("there is no column `{old}` to rename; {}", suggest(old, &columns));
         }
-        job.metric("rows", writer.finish()? as f64);
+        let rows = writer.finish()?;
+        if rows == 0 {
+            job.note("there are no rows");
+        } else if rows == 1 && is_nested && self.field.is_none() {
+            job.note(
+                "this is one row; if the rows are inside it, set `field`, or save them from pandas \
+                 with orient=\"records\"",
+            );
+        }
+        job.metric("rows", rows as f64);
         Ok(())
     }
 }

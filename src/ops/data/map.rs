@@ -1,13 +1,13 @@
 use std::collections::BTreeMap;
 
 use crate::ops::prelude::*;
-use crate::table::template::Template;
+use crate::table::template::Shape;
 
 /// Adds columns that are computed from each row.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Map {
-    /// Names to Jinja templates, which read the input row. A lone `{{ … }}` keeps its type, and what is not text is a constant.
+    /// Names to Jinja templates, which read the input row. A lone `{{ … }}` keeps its type. A list or a map may hold templates.
     columns: BTreeMap<String, Value>,
     /// The input's columns to keep beside the new ones. Unset, all are kept.
     keep: Option<Vec<String>>,
@@ -20,7 +20,7 @@ impl Operator for Map {
 
     fn check(&self, checker: &mut Checker) {
         for (name, value) in &self.columns {
-            if let Some(Err(error)) = value.as_str().map(Template::new) {
+            if let Err(error) = Shape::new(value) {
                 checker.fail(
                     &format!("columns.{name}"),
                     error.to_string(),
@@ -40,17 +40,12 @@ impl Operator for Map {
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
-        let templates = self
-            .columns
-            .values()
-            .map(|value| value.as_str().map(Template::new).transpose())
-            .collect::<Result<Vec<_>>>()?;
+        let shapes = self.columns.values().map(Shape::new).collect::<Result<Vec<_>>>()?;
         let map = |mut row: Row| {
-            let added = self.columns.iter().zip(&templates).map(|((name, constant), template)| {
-                let value = template
-                    .as_ref()
-                    .map_or_else(|| Ok(constant.clone()), |template| template.value(&row));
-                Ok((name.clone(), value.with_context(|| format!("the template of `{name}`"))?))
+            let added = self.columns.keys().zip(&shapes).map(|(name, shape)| {
+                let value =
+                    shape.value(&row).with_context(|| format!("the template of `{name}`"))?;
+                Ok((name.clone(), value))
             });
             let added = added.collect::<Result<Row>>()?;
             row.extend(added);

@@ -61,7 +61,11 @@ impl Operator for Grade {
                     }
                 }
                 row.insert("score".to_owned(), score.into());
-                row.extend(correct.map(|correct| ("correct".to_owned(), correct.into())));
+                match correct {
+                    Some(correct) => row.insert("correct".to_owned(), correct.into()),
+                    // An earlier grader's verdict would be taken for this one's.
+                    None => row.shift_remove("correct"),
+                };
                 writer.write(&row)?;
             }
         }

@@ -11,7 +11,7 @@ use crate::train::reward::RewardModel;
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Grading {
-    /// `exact` and `f1` compare with `answer`. Unset, it is `reward` if that input is given, and otherwise `countdown`.
+    /// `exact` and `f1` compare with `answer` as HotpotQA does, without case, punctuation or articles. Unset, it is `reward` if that input is given, and otherwise `countdown`.
     grader: Option<Method>,
     /// What the `countdown` grader gives.
     scores: Scores,

@@ -142,6 +142,8 @@ impl<T: Trainer> Operator for Reinforce<T> {
         let tasks = questions.iter().map(|question| {
             let answer =
                 cell::optional(&question.row, "answer").filter(|_| self.trainer.uses_gold());
+            let answer =
+                answer.and_then(|answer| answer.as_array().map_or(Some(answer), |all| all.first()));
             let gold = answer.map(|answer| {
                 model.tokenizer.example(&answered(question.prompt.clone(), &cell::display(answer)))
             });

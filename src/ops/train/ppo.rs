@@ -32,7 +32,7 @@ pub struct Ppo {
     /// How far a value may move within one rollout.
     #[schemars(range(min = 0))]
     value_clip: f64,
-    /// The weight of the value loss.
+    /// The weight of the value loss. The value head shares no weights with the policy, so `value_lr` matters more.
     #[schemars(range(min = 0))]
     value_weight: f64,
     /// The value head's own learning rate, which is constant.

@@ -1,15 +1,17 @@
-//! CSV and TSV. A column is typed only if all of its cells are: `007` or `NA` keeps it text.
+//! CSV and TSV, as spreadsheets and people save them.
 
-use std::io::{BufReader, Read};
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use csv::{ReaderBuilder, StringRecord};
-use serde_json::Value;
+use anyhow::{Result, bail, ensure};
+use csv::StringRecord;
 
+use super::cells::Kind;
+use super::records::{filled, is_blank, line, records, start, stray_quote};
 use super::{Options, Sink};
-use crate::text::{self, shorten, suggest};
+use crate::text::{shorten, suggest};
 
+/// Columns that a model or a grader reads as text, in which `3.10` must not become `3.1`.
+const TEXTS: [&str; 5] = ["prompt", "completion", "text", "question", "answer"];
 /// The header is looked for in this many rows.
 const HEADER_SEARCH: usize = 20;
 
@@ -21,10 +23,31 @@ pub fn read(path: &Path, usual: u8, options: Options, sink: Sink) -> Result<()> 
             suggest(unknown, &layout.names)
         );
     }
+    if layout.quoting
+        && let Some(place) = stray_quote(path, layout.separator)?
+    {
+        bail!(
+            "line {} opens a quote that does not enclose a whole cell; close it, or set \
+             `literal_quotes: true` if quotes are part of the text",
+            line(path, place)
+        );
+    }
     let initial = |name| if options.text_columns.contains(name) { Kind::Text } else { Kind::Empty };
     let mut kinds: Vec<Kind> = layout.names.iter().map(initial).collect();
     for record in layout.body(path)? {
         kinds.iter_mut().zip(&record?).for_each(|(kind, cell)| *kind = kind.with(cell));
+    }
+    for (index, (name, kind)) in layout.names.iter().zip(&mut kinds).enumerate() {
+        // pandas leaves its first column, the index, without a name.
+        ensure!(
+            index == 0 || !name.is_empty() || *kind == Kind::Empty || options.header_row.is_some(),
+            "column {} has values but no name on line {}; name it, or set `header_row`",
+            index + 1,
+            line(path, layout.header_start)
+        );
+        if *kind == Kind::Number && TEXTS.contains(&name.as_str()) {
+            *kind = Kind::Text;
+        }
     }
     for record in layout.body(path)? {
         let record = record?;
@@ -42,6 +65,7 @@ pub fn read(path: &Path, usual: u8, options: Options, sink: Sink) -> Result<()> 
 
 struct Layout {
     separator: u8,
+    quoting: bool,
     header_start: u64,
     names: Vec<String>,
 }
@@ -55,11 +79,12 @@ impl Layout {
             Some(separator) => bail!("`separator` is {separator}, and must be an ASCII character"),
             None => vec![usual, b';', b'\t', b','],
         };
+        let quoting = !options.literal_quotes;
         let first_line = options.header_row.unwrap_or(1) as u64;
         let mut found: Option<(StringRecord, u8)> = None;
         let mut lone = None;
         for separator in separators {
-            let from_header = records(path, separator)?.skip_while(|record| {
+            let from_header = records(path, separator, quoting)?.skip_while(|record| {
                 record.as_ref().is_ok_and(|record| line(path, start(record)) < first_line)
             });
             let top = from_header.take(HEADER_SEARCH).collect::<Result<Vec<_>>>()?;
@@ -73,7 +98,11 @@ impl Layout {
             let fits = |record: &&StringRecord| record.len() == top[place].len();
             let below = &top[place + 1..];
             let is_header = place == 0
-                || (!below.is_empty() && below.iter().filter(fits).count() * 10 >= below.len() * 9);
+                || (!is_name(
+                    &top[0],
+                    line(path, start(&top[0])) + 1 == line(path, start(&top[1])),
+                ) && !below.is_empty()
+                    && below.iter().filter(fits).count() * 10 >= below.len() * 9);
             if is_header
                 && found.as_ref().is_none_or(|(earlier, _)| {
                     line(path, start(&top[place])) < line(path, start(earlier))
@@ -94,7 +123,7 @@ impl Layout {
                 line(path, start(&header))
             );
         }
-        Ok(Some(Self { separator, header_start: start(&header), names }))
+        Ok(Some(Self { separator, quoting, header_start: start(&header), names }))
     }
 
     fn body(&self, path: &Path) -> Result<impl Iterator<Item = Result<StringRecord>>> {
@@ -103,12 +132,13 @@ impl Layout {
         };
         let width = self.names.len();
         let named = self.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
-        Ok(records(path, self.separator)?.filter(below).map(move |record| {
+        Ok(records(path, self.separator, self.quoting)?.filter(below).map(move |record| {
             let record = record?;
             ensure!(
                 record.len() >= named && record.iter().skip(width).all(is_blank),
-                "line {} has {} cells, but the header on line {} has {width}; put text that holds `{}` in double quotes, \
-                 or set `separator` or `header_row`. The line begins: {}",
+                "line {} has {} cells, but the header on line {} has {width}; give every row that \
+                 many, with double quotes around text that holds `{}`, or set `separator` or \
+                 `header_row`. Its first cell is: {}",
                 line(path, start(&record)),
                 record.len(),
                 line(path, self.header_start),
@@ -120,94 +150,7 @@ impl Layout {
     }
 }
 
-/// The rows that are not blank.
-fn records(path: &Path, separator: u8) -> Result<impl Iterator<Item = Result<StringRecord>>> {
-    let reader = ReaderBuilder::new()
-        .delimiter(separator)
-        .has_headers(false)
-        .flexible(true)
-        .from_reader(text::open(path)?);
-    let records = reader
-        .into_records()
-        .filter(|record| !record.as_ref().is_ok_and(|record| filled(record) == 0));
-    Ok(records.map(|record| match record {
-        Err(error) if matches!(error.kind(), csv::ErrorKind::Utf8 { .. }) => Err(anyhow!(
-            "line {} is not UTF-8; save the file as \"CSV UTF-8\"",
-            line(path, error.position().map_or(0, csv::Position::byte))
-        )),
-        other => other.context("it cannot be read as CSV"),
-    }))
-}
-
-fn start(record: &StringRecord) -> u64 {
-    record.position().map_or(0, csv::Position::byte)
-}
-
-/// The line of the record that starts at a byte. csv's own count stops short of the line breaks before
-/// a record, which are blank lines and the second half of a CRLF.
-fn line(path: &Path, start: u64) -> u64 {
-    let bytes = text::open(path).into_iter().flat_map(|text| BufReader::new(text).bytes());
-    let (mut line, mut previous) = (1, 0);
-    for (byte, place) in bytes.map_while(Result::ok).zip(0..) {
-        if place >= start && !b"\r\n".contains(&byte) {
-            break;
-        }
-        line += u64::from(byte == b'\r' || (byte == b'\n' && previous != b'\r'));
-        previous = byte;
-    }
-    line
-}
-
-fn is_blank(cell: &str) -> bool {
-    cell.trim().is_empty()
-}
-
-fn filled(record: &StringRecord) -> usize {
-    record.iter().filter(|cell| !is_blank(cell)).count()
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    Empty,
-    Number,
-    Flag,
-    Nested,
-    Text,
-}
-
-impl Kind {
-    fn with(self, cell: &str) -> Self {
-        if self == Self::Text || is_blank(cell) {
-            return self;
-        }
-        let own = match typed(cell) {
-            Some(Value::Number(_)) => Self::Number,
-            Some(Value::Bool(_)) => Self::Flag,
-            Some(_) => Self::Nested,
-            None => Self::Text,
-        };
-        if self == Self::Empty || self == own { own } else { Self::Text }
-    }
-
-    fn value(self, cell: &str) -> Value {
-        match self {
-            Self::Empty | Self::Text => cell.replace("\r\n", "\n").into(),
-            _ => typed(cell).unwrap_or(Value::Null),
-        }
-    }
-}
-
-fn typed(cell: &str) -> Option<Value> {
-    let cell = cell.trim();
-    if let Some(flag) =
-        [false, true].into_iter().find(|flag| cell.eq_ignore_ascii_case(&flag.to_string()))
-    {
-        return Some(flag.into());
-    }
-    match serde_json::from_str(cell).ok()? {
-        Value::Null | Value::String(_) => None,
-        // An id too long for an integer would lose digits as a float.
-        Value::Number(number) if number.is_f64() && !cell.contains(['.', 'e', 'E']) => None,
-        value => Some(value),
-    }
+/// One word, with no empty cells beside it and no gap below, heads a column and is no title.
+fn is_name(record: &StringRecord, touches_next: bool) -> bool {
+    touches_next && record.len() == 1 && !record[0].trim().contains(' ')
 }

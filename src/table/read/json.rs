@@ -25,6 +25,9 @@ pub fn read(path: &Path, field: Option<&str>, sink: Sink) -> Result<()> {
                 None if error.to_string().starts_with("invalid unicode") => {
                     bail!("{error}; save the file as UTF-8")
                 }
+                None if error.is_syntax() => {
+                    bail!("{error}; JSON allows no NaN, comments, single quotes or text around it")
+                }
                 None => bail!(error),
             }
         }

@@ -1,8 +1,10 @@
 //! Reading users' data files.
 
+mod cells;
 mod delimited;
 mod json;
 mod parquet;
+mod records;
 
 use std::path::Path;
 
@@ -54,6 +56,8 @@ pub struct Options<'a> {
     /// Counted from 1.
     pub header_row: Option<usize>,
     pub text_columns: &'a [String],
+    /// Whether a double quote is a character like any other.
+    pub literal_quotes: bool,
     /// The key of a JSON object under which the rows are.
     pub field: Option<&'a str>,
 }

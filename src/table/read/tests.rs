@@ -81,10 +81,31 @@ fn a_damaged_file_is_refused_with_its_line() {
         (Format::Csv, b"a,b\n1,2\n3,4,5\n", "line 3 has 3 cells"),
         (Format::Csv, b"a,b\r\n1,2\r\n\r\n3,4,5\r\n", "line 4 has 3 cells"),
         (Format::Csv, b"a,b\n1,caf\xe9\n", "line 2 is not UTF-8"),
+        (Format::Csv, b"prompt\nHello, world\nYes, please\n", "line 2 has 2 cells"),
+        (Format::Csv, b"a,b\n\"open,x\nb,c\n", "line 2 opens a quote"),
+        (Format::Tsv, b"a\tb\n\"Hamlet\" author\tx\n", "literal_quotes"),
+        (Format::Csv, b"Details,,Values\na,b,c\n1,2,3\n", "column 2 has values but no name"),
         (Format::Csv, b"a,a\n1,2\n", "`a` twice"),
         (Format::Parquet, b"a,b\n1,2\n", "not a whole Parquet file"),
     ] {
         let error = format!("{:#}", rows_with(format, Options::default(), bytes).unwrap_err());
         assert!(error.contains(expected), "{error}");
     }
+}
+
+#[test]
+fn text_that_looks_like_something_else_stays_as_it_was_written() {
+    assert_eq!(
+        rows(Format::Csv, "text\na; b\nc; d\n"),
+        json!([{"text": "a; b"}, {"text": "c; d"}])
+    );
+    assert_eq!(
+        rows(Format::Csv, "answer,score\n3.10,0.50\n"),
+        json!([{"answer": "3.10", "score": 0.5}])
+    );
+    let literal = Options { literal_quotes: true, ..Options::default() };
+    assert_eq!(
+        rows_with(Format::Tsv, literal, "q\n\"Hamlet\" author\n").unwrap(),
+        json!([{"q": "\"Hamlet\" author"}])
+    );
 }

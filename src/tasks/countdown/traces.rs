@@ -118,7 +118,7 @@ fn spell(term: &Term) -> String {
             .map(|parts| parts.1)
             .or((!side.value.is_integer()).then_some(Operation::Divide));
         let needs_brackets = inner.map_or(is_right && *side.value.numer() < 0, |inner| {
-            inner.binds_tightly() < operation.binds_tightly()
+            (operation.binds_tightly() && !inner.binds_tightly())
                 || (is_right && inner.binds_tightly() == operation.binds_tightly())
         });
         if needs_brackets { format!("({})", spell(side)) } else { spell(side) }

@@ -10,15 +10,15 @@ pub mod rloo;
 #[cfg(test)]
 pub mod tests;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rand::seq::SliceRandom;
 use serde::Serialize;
 
-use super::learner::{Frozen, Learner};
+use super::learner::{Frozen, Learner, total};
 use super::schedule::Rate;
 use crate::model::generate::{self, Completion, Request, Sampling};
 use crate::model::pack::Sequence;
-use crate::model::score::{Keep, Scores};
+use crate::model::score::{Keep, Scores, score};
 use crate::random::Seed;
 use crate::tasks::statistics::mean;
 
@@ -134,6 +134,12 @@ pub fn train(
             learner,
             &Rollout { episodes: &episodes, tasks, reference: &reference, settings, lr, seed },
         )?;
+        if step == settings.steps {
+            // No later rollout would notice if this update ruined the weights.
+            let after =
+                score(&*learner.model.network, &[&episodes[0].sequence], 1.0, Keep::LogProbs)?;
+            ensure!(total(&after[0].log_probs).is_finite(), "the model has diverged; lower `lr`");
+        }
         let line = Step {
             step,
             reward: mean(episodes.iter().map(|episode| episode.score)),
