@@ -4,8 +4,8 @@ seed: 0
 
 params:
   model: HuggingFaceTB/SmolLM2-135M
-  examples: 2000     # traces to fine-tune on
-  lr: 2e-3
+  examples: 2500     # traces to fine-tune on
+  lr: 1e-3
   rl_steps: 40
   rl_seed: 0
   held_out: test     # `validation` while you choose settings
@@ -45,6 +45,7 @@ stages:
   traces:
     op: countdown.traces
     inputs: {data: examples}
+    with: {order: varied, miss_rate: 0.3}
 
   candidates:
     op: data.load
@@ -84,6 +85,9 @@ stages:
     with:
       <<: *answer
       steps: ${rl_steps}
+      batch_size: 16
+      samples: 8
+      temperature: 1
       lr: 1e-4
       kl: 0
   eval_rloo:
