@@ -4,7 +4,7 @@ seed: 0
 
 params:
   model: HuggingFaceTB/SmolLM2-135M
-  examples: 2500     # traces to fine-tune on
+  examples: 2100     # traces to fine-tune on
   lr: 1e-3
   rl_steps: 40
   rl_seed: 0
@@ -45,7 +45,6 @@ stages:
   traces:
     op: countdown.traces
     inputs: {data: examples}
-    with: {order: varied, miss_rate: 0.3}
 
   candidates:
     op: data.load
@@ -72,6 +71,7 @@ stages:
     inputs: {model: base, data: traces}
     with:
       lr: ${lr}
+      batch_size: 4
       lora: {rank: 16, alpha: 32, targets: all-linear}
   eval_sft:
     op: eval.strategies

@@ -34,17 +34,17 @@ stages:
   examples:
     op: data.sample
     inputs: {data: train}
-    with: {count: 2500}
+    with: {count: 2100}
   traces:
     op: countdown.traces
     inputs: {data: examples}
-    with: {order: varied, miss_rate: 0.3}
 
   sft:
     op: train.sft
     inputs: {model: base, data: traces}
     with:
       lr: 1e-3
+      batch_size: 4
       lora: {rank: 16, alpha: 32, targets: all-linear}
 
   ppo:

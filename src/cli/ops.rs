@@ -25,7 +25,8 @@ pub fn ops(Arguments { op, markdown }: Arguments) -> Result<(), Failure> {
     if markdown {
         writeln!(
             out,
-            "# Operators\n\nThis page is the output of `tunegraph ops --markdown`. One item may stand for a list of it."
+            "# Operators\n\nThis page is the output of `tunegraph ops --markdown`. \
+                 One item may stand for a list of it."
         )?;
         for definition in REGISTRY.iter() {
             writeln!(out, "\n## {}\n\n{}\n", definition.spec.name, description(definition))?;
@@ -122,7 +123,12 @@ fn parameters(schema: &Value, prefix: &str) -> anyhow::Result<Vec<Row>> {
         if property.get(EXECUTION_ONLY).is_some() {
             meaning += " It is not itself in the cache key.";
         }
-        rows.push(to_row(json!({"parameter": format!("{prefix}{name}"), "default": default, "takes": schema::describe(property), "meaning": meaning}))?);
+        rows.push(to_row(json!({
+            "parameter": format!("{prefix}{name}"),
+            "default": default,
+            "takes": schema::describe(property),
+            "meaning": meaning,
+        }))?);
         if let Some(nested) = nested {
             rows.extend(parameters(
                 nested,

@@ -102,5 +102,11 @@ pub fn stored(workflow: &Workflow, engine: &Engine, reference: &str) -> Result<S
         Some(Stored { step, output, record: outcome.record.clone()?, outcome })
     });
     let path = workflow.pipeline.path.display();
-    Ok(found.ok_or_else(|| anyhow!("`{stage}` has no up-to-date result ({}); run `tunegraph run {path} {stage}` first, with the same --set", stale.unwrap_or_default()))?)
+    Ok(found.ok_or_else(|| {
+        anyhow!(
+            "`{stage}` has no up-to-date result ({}); \
+         run `tunegraph run {path} {stage}` first, with the same --set",
+            stale.unwrap_or_default()
+        )
+    })?)
 }

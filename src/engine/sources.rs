@@ -191,7 +191,8 @@ impl Finder<'_> {
         };
         ensure!(
             hash == source.hash,
-            "{} is no longer what it was when first downloaded; to accept it, --force the stage that loads it",
+            "{} is no longer what it was when first downloaded; \
+                 to accept it, --force the stage that loads it",
             source.label()
         );
         Ok(path)

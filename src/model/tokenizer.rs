@@ -180,6 +180,7 @@ fn template_source(files: &ModelFiles, settings: &Value) -> Result<String> {
     let named = written.as_array().and_then(|all| all.iter().find(|one| one["name"] == "default"));
     let source = named.map_or(written, |named| &named["template"]).as_str();
     source.map(str::to_owned).context(
-        "the model has no chat template, so it cannot read messages; use an instruct model, or give `prompt` as text",
+        "the model has no chat template, so it cannot read messages; \
+             use an instruct model, or give `prompt` as text",
     )
 }

@@ -50,7 +50,8 @@ fn explain(error: &serde_yaml::Error, text: &str) -> Mistake {
     } else {
         (
             message.as_str(),
-            "check the indentation and brackets here, and put text that holds `: ` or starts with a symbol in quotes",
+            "check the indentation and brackets here, and put text that holds `: \
+                 ` or starts with a symbol in quotes",
         )
     };
     Mistake {

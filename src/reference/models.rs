@@ -56,7 +56,14 @@ fn agrees(source: &str, is_random: bool) {
     std::fs::write(path("rows.json"), json!(rows).to_string()).unwrap();
     std::fs::write(path("p.yaml"), PIPELINE).unwrap();
 
-    let request = json!({"job": "train", "source": source, "random": is_random, "folder": folder.path(), "text": TEXT, "rows": rows});
+    let request = json!({
+        "job": "train",
+        "source": source,
+        "random": is_random,
+        "folder": folder.path(),
+        "text": TEXT,
+        "rows": rows,
+    });
     let theirs = python("models.py", &request);
     assert_within("logits", logits(&[&path("base")]), &theirs["base"], 1e-3);
     assert_within(

@@ -78,7 +78,12 @@ impl FixedBatch {
             .iter()
             .map(|episode| episode.sequence.tokens.split_at(episode.sequence.targets[0]));
         let (prompts, completions): (Vec<_>, Vec<_>) = parts.unzip();
-        request["batch"] = json!({"folder": self.tiny.folder(), "prompts": prompts, "completions": completions, "scores": SCORES});
+        request["batch"] = json!({
+            "folder": self.tiny.folder(),
+            "prompts": prompts,
+            "completions": completions,
+            "scores": SCORES,
+        });
         python("reinforcement.py", &request)
     }
 

@@ -71,7 +71,8 @@ impl Repo {
         });
         let Revision { sha: commit } = asked.map_err(|error| match error.downcast_ref() {
             Some(Refusal(status)) if status.is_client_error() => error.context(format!(
-                "the hub has no `{}` at revision `{revision}` that you may read; check the name, or set HF_TOKEN if it is private or gated",
+                "the hub has no `{}` at revision `{revision}` that you may read; \
+                     check the name, or set HF_TOKEN if it is private or gated",
                 self.id
             )),
             _ => error,

@@ -14,7 +14,7 @@ pub fn exact(answer: &str, gold: &str) -> f64 {
 
 pub fn f1(answer: &str, gold: &str) -> f64 {
     let (answer, mut gold) = (words(answer), words(gold));
-    let is_verdict = |words: &[String]| matches!(words, [word] if ["yes", "no", "noanswer"].contains(&word.as_str()));
+    let is_verdict = |words: &[String]| ["yes", "no", "noanswer"].contains(&&*words.join(" "));
     if answer != gold && (is_verdict(&answer) || is_verdict(&gold)) {
         return 0.0;
     }

@@ -49,15 +49,18 @@ impl Shape {
     fn columns(self, row: &Row) -> Result<Value> {
         let question = |question: &str, answer: &str, kind: &str| -> Result<Value> {
             let kind = cell::optional(row, "type").cloned().unwrap_or(kind.into());
-            Ok(
-                json!({"question": cell::text(row, question)?, "answer": cell::text(row, answer)?, "type": kind}),
-            )
+            Ok(json!({
+                "question": cell::text(row, question)?,
+                "answer": cell::text(row, answer)?,
+                "type": kind,
+            }))
         };
         let output = || cell::text(row, "instruction").and(cell::text(row, "output"));
         match self {
-            Self::Alpaca => Ok(
-                json!({"prompt": paragraphs(row, &["system", "instruction", "input"]) + "\n\n", "completion": output()?}),
-            ),
+            Self::Alpaca => Ok(json!({
+                "prompt": paragraphs(row, &["system", "instruction", "input"]) + "\n\n",
+                "completion": output()?,
+            })),
             Self::AlpacaChat => {
                 let turns = [
                     message("user", &paragraphs(row, &["instruction", "input"])),
@@ -70,9 +73,9 @@ impl Shape {
                 let turns = turns.map(|(turn, number)| {
                     sharegpt_turn(turn).with_context(|| format!("turn {number}"))
                 });
-                Ok(
-                    json!({"messages": system(row).map(Ok).into_iter().chain(turns).collect::<Result<Vec<_>>>()?}),
-                )
+                Ok(json!({
+                    "messages": system(row).map(Ok).into_iter().chain(turns).collect::<Result<Vec<_>>>()?,
+                }))
             }
             Self::Hotpotqa => question("question", "answer", "bridge"),
             Self::Sciq => question(

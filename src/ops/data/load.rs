@@ -117,7 +117,8 @@ impl Operator for Load {
             }
             Some(source) if !is_url(source) && on_hub(source).is_none() => {
                 if let Err(error) = matches(source, |text| checker.path("source", text)) {
-                    let hint = "name a file, or a glob such as data/*.jsonl; a path is relative to the pipeline file, or with --set to the working directory";
+                    let hint = "name a file, or a glob such as data/*.jsonl; \
+                         a path is relative to the pipeline file, or with --set to the working directory";
                     checker.fail("source", error.to_string(), hint);
                 }
             }

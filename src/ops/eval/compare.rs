@@ -121,7 +121,12 @@ impl Operator for Compare {
             let (differences, bases): (Vec<f64>, Vec<f64>) =
                 pairs.filter(|_| index != baseline).map(|(own, base)| (own - base, base)).unzip();
             if index != baseline && differences.len() < group.problems.len().max(others.len()) {
-                job.note(format!("`{name}` shares {} of its {} problems with the baseline, and its difference is on those", differences.len(), group.problems.len()));
+                job.note(format!(
+                    "`{name}` shares {} of its {} problems with the baseline, \
+                     and its difference is on those",
+                    differences.len(),
+                    group.problems.len()
+                ));
             }
             let difference = student(&differences);
             let mut figures = Vec::from(

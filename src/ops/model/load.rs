@@ -119,7 +119,12 @@ impl Operator for Load {
     fn check(&self, checker: &mut Checker) {
         let folder = checker.path("source", &self.source);
         if !folder.is_dir() && (folder.exists() || !Repo::is_id(&self.source)) {
-            checker.fail("source", format!("{} is not a folder", folder.display()), "name the folder that holds config.json, or a hub id such as HuggingFaceTB/SmolLM2-135M");
+            checker.fail(
+                "source",
+                format!("{} is not a folder", folder.display()),
+                "name the folder that holds config.json, or a hub id such \
+                 as HuggingFaceTB/SmolLM2-135M",
+            );
         }
     }
 

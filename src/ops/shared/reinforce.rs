@@ -180,9 +180,16 @@ impl<T: Trainer> Operator for Reinforce<T> {
         let (start, mut tokens, mut rollouts) = (Instant::now(), 0, vec![]);
         let mut report = |line: &Step, episodes: &[Episode]| {
             tokens += episodes.iter().map(|episode| episode.completion.tokens.len()).sum::<usize>();
-            rollouts.extend(episodes[..self.samples].iter().map(|Episode { task, completion, score, .. }| {
-                json!({"step": line.step, "prompt": questions[*task].prompt, "completion": completion.text, "score": score})
-            }));
+            rollouts.extend(episodes[..self.samples].iter().map(
+                |Episode { task, completion, score, .. }| {
+                    json!({
+                        "step": line.step,
+                        "prompt": questions[*task].prompt,
+                        "completion": completion.text,
+                        "score": score,
+                    })
+                },
+            ));
             let rate = tokens as f64 / start.elapsed().as_secs_f64();
             job.advance(
                 line.step,

@@ -113,7 +113,10 @@ impl Lora {
                     given.alpha,
                     quoted(given.targets())
                 );
-                job.note(format!("the model's own adapter ({shape}) was continued, and not one as `lora` describes"));
+                job.note(format!(
+                    "the model's own adapter ({shape}) was continued, and \
+                     not one as `lora` describes"
+                ));
             }
             adapter = given.clone();
         }

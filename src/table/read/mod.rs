@@ -35,7 +35,12 @@ impl Format {
             "parquet" | "pq" => Some(Self::Parquet),
             _ => None,
         });
-        format.with_context(|| format!("the name {name} does not say its format; set `format` to jsonl, json, csv, tsv or parquet"))
+        format.with_context(|| {
+            format!(
+                "the name {name} does not say its format; \
+             set `format` to jsonl, json, csv, tsv or parquet"
+            )
+        })
     }
 
     /// Formats with the same reader have the same name here.

@@ -67,17 +67,15 @@ fn generated_problems_are_distinct_and_every_line_of_their_traces_is_true() {
                 .unwrap()
                 .unwrap();
             assert_eq!(problem.verdict(answer(&text)), Verdict::Right, "{text}");
-            assert!(text.lines().count() <= 5);
-            for (working, check) in text.lines().filter_map(|line| line.split_once(' ')) {
+            assert!(text.matches(" no\n").count() <= 3);
+            for line in text.lines().filter(|line| line.contains('=')) {
+                let (working, check) = line.split_once(' ').unwrap_or((line, ""));
                 let values = Vec::from_iter(
                     working.split('=').map(|stage| expression::evaluate(stage).unwrap().value),
                 );
                 assert!(values.iter().all(|value| *value == values[0]), "{text}");
-                assert_eq!(
-                    check == "yes",
-                    values[0] == expression::whole(problem.target),
-                    "{text}"
-                );
+                let is_target = values[0] == expression::whole(problem.target);
+                assert!(check.is_empty() || (check == "yes") == is_target, "{text}");
             }
             all += &text;
         }

@@ -1,5 +1,5 @@
-//! Worked solutions to learn from. Each line tries one expression, works it out a step at a time and
-//! checks it against the target. After a `no` the search goes back to the numbers.
+//! Worked solutions to learn from. Each line is one operation, and one that uses up the numbers is
+//! checked against the target. After a `no` the search goes back to an earlier result.
 
 use anyhow::{Result, ensure};
 use rand::Rng;
@@ -64,11 +64,15 @@ pub fn trace(problem: &Problem, style: Style, seed: Seed) -> Result<Option<Strin
     }
     let failed =
         attempts.iter().take_while(|attempt| attempt.value != target).take(style.dead_ends);
-    let lines: String = failed.map(|attempt| working(attempt) + " no\n").collect();
-    Ok(Some(format!("{lines}{} yes\n<answer>{}</answer>", working(&solution), spell(&solution))))
+    let mut lines = vec![];
+    for (attempt, check) in failed.map(|attempt| (attempt, "no")).chain([(&solution, "yes")]) {
+        work_out(attempt, Some(check), &mut lines);
+    }
+    Ok(Some(format!("{}<answer>{}</answer>", lines.concat(), spell(&solution))))
 }
 
-/// Every way to add or subtract each number in turn, never going below zero.
+/// Every way to subtract or add each number in turn, never going below zero. Differences come first:
+/// they solve more problems, and a small model needs more practice at them.
 fn sums(terms: &[Term]) -> Vec<Term> {
     let Some((last, before)) = terms.split_last().filter(|(_, before)| !before.is_empty()) else {
         return terms.to_vec();
@@ -77,7 +81,7 @@ fn sums(terms: &[Term]) -> Vec<Term> {
         let difference = sum
             .join(Operation::Subtract, last, Steps::Whole)
             .or_else(|| last.join(Operation::Subtract, &sum, Steps::Whole));
-        [sum.join(Operation::Add, last, Steps::Whole), difference]
+        [difference, sum.join(Operation::Add, last, Steps::Whole)]
     };
     sums(before).into_iter().flat_map(both).flatten().collect()
 }
@@ -90,21 +94,19 @@ fn wander(mut terms: Vec<Term>, rng: &mut ChaCha8Rng) -> Option<Term> {
     terms.pop().filter(|term| spell(term).contains(['*', '/']))
 }
 
-/// Such as `(9-5)*6=4*6=24`.
-fn working(term: &Term) -> String {
-    let mut stages: Vec<String> =
-        std::iter::successors(Some(term.clone()), simplified).map(|stage| spell(&stage)).collect();
-    // A division that leaves a fraction reads the same before and after.
-    stages.dedup();
-    stages.join("=")
-}
-
-/// With its first innermost operation carried out.
-fn simplified(term: &Term) -> Option<Term> {
-    let (left, operation, right) = &**term.parts.as_ref()?;
-    let parts = simplified(left).map(|left| (left, *operation, right.clone()));
-    let parts = parts.or_else(|| simplified(right).map(|right| (left.clone(), *operation, right)));
-    Some(Term { value: term.value, parts: parts.map(Into::into) })
+/// Adds lines such as `9-5=4` and `4*6=24 yes`, but for results that are there already.
+fn work_out(term: &Term, check: Option<&str>, lines: &mut Vec<String>) {
+    let Some((left, operation, right)) = term.parts.as_deref() else { return };
+    let [left, right] = [left, right].map(|side| {
+        work_out(side, None, lines);
+        Term { value: side.value, parts: None }
+    });
+    let step = Term { value: term.value, parts: Some((left, *operation, right).into()) };
+    let ending = check.map(|check| format!(" {check}")).unwrap_or_default();
+    let line = format!("{}={}{ending}\n", spell(&step), term.value);
+    if check.is_some() || !lines.contains(&line) {
+        lines.push(line);
+    }
 }
 
 fn spell(term: &Term) -> String {
