@@ -20,11 +20,9 @@ impl Isa {
         #[cfg(target_arch = "x86_64")]
         {
             use super::x86::{AVX2_BF16, AVX2_F32, AVX512_BF16, AVX512_F32};
-            let avx512 =
-                is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bf16");
             let avx2 = has_avx2().then_some(Self { f32: &AVX2_F32, bf16: &AVX2_BF16 });
             avx2.into_iter()
-                .chain(avx512.then_some(Self { f32: &AVX512_F32, bf16: &AVX512_BF16 }))
+                .chain(has_avx512().then_some(Self { f32: &AVX512_F32, bf16: &AVX512_BF16 }))
                 .collect()
         }
         #[cfg(not(target_arch = "x86_64"))]
@@ -44,17 +42,32 @@ fn has_avx2() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")
 }
 
-/// Runs `work` compiled for AVX2 if the CPU has it. Mark the closure `#[inline(always)]`.
+#[cfg(target_arch = "x86_64")]
+fn has_avx512() -> bool {
+    is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bf16")
+}
+
+/// Runs `work` compiled for the CPU's widest vectors. Mark the closure `#[inline(always)]`.
 #[inline(always)]
 pub fn vectorised<T>(work: impl FnOnce() -> T) -> T {
     #[cfg(target_arch = "x86_64")]
-    if has_avx2() {
+    {
+        #[target_feature(enable = "avx512f,avx512bf16")]
+        fn with_avx512<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
         #[target_feature(enable = "avx2,fma")]
         fn with_avx2<T>(work: impl FnOnce() -> T) -> T {
             work()
         }
-        // SAFETY: the CPU has just been asked.
-        return unsafe { with_avx2(work) };
+        if has_avx512() {
+            // SAFETY: the CPU has just been asked.
+            return unsafe { with_avx512(work) };
+        }
+        if has_avx2() {
+            // SAFETY: the CPU has just been asked.
+            return unsafe { with_avx2(work) };
+        }
     }
     work()
 }

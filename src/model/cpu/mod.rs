@@ -34,10 +34,7 @@ pub struct Cpu(Isa);
 
 impl Cpu {
     pub fn fastest() -> Self {
-        // AVX-512 must be asked for until its kernel has been tested on a CPU that has it.
-        let wants_avx512 = std::env::var_os("TUNEGRAPH_AVX512").is_some_and(|value| value == "1");
-        let mut allowed = Isa::extensions().into_iter().take(if wants_avx512 { 2 } else { 1 });
-        Self(allowed.next_back().unwrap_or(Isa::PLAIN))
+        Self(Isa::extensions().pop().unwrap_or(Isa::PLAIN))
     }
 
     #[cfg(test)]
