@@ -12,6 +12,7 @@ use rayon::prelude::*;
 
 use super::matrix::{LANES, Matrix};
 use super::product::{Left, Product};
+use super::spread::Spread;
 use super::strip::{Columns, Rows};
 use super::tile::Kernel;
 use super::{attention_backward, rows};
@@ -45,16 +46,14 @@ impl TiledAttention {
         let strips = &mut self.cache[layer];
         strips.resize_with(self.writers.len() * keys, Default::default);
         let least = if batch.tokens.len() < 8 { usize::MAX } else { 1 };
-        strips.par_iter_mut().with_min_len(least).enumerate().for_each(
-            |(index, (columns, rows))| {
-                let Some(writer) = self.writers[index / keys] else { return };
-                let segment = &batch.segments[writer];
-                for (row, token) in segment.rows.clone().zip(segment.stored..) {
-                    columns.set(token, head(k.row(row), index % keys, width));
-                    rows.set(token, head(v.row(row), index % keys, width));
-                }
-            },
-        );
+        strips.par_iter_mut().with_min_len(least).enumerate().spread(|(index, (columns, rows))| {
+            let Some(writer) = self.writers[index / keys] else { return };
+            let segment = &batch.segments[writer];
+            for (row, token) in segment.rows.clone().zip(segment.stored..) {
+                columns.set(token, head(k.row(row), index % keys, width));
+                rows.set(token, head(v.row(row), index % keys, width));
+            }
+        });
     }
 
     /// One row for each of `tokens` and each query head of `key_head`.
@@ -180,9 +179,9 @@ impl Attention<Matrix> for TiledAttention {
     fn forward(&mut self, batch: &Batch, layer: usize, [q, k, v]: &[Matrix; 3]) -> Result<Matrix> {
         self.store(batch, layer, k, v);
         let out = Mutex::new(Matrix::scratch(q.rows(), q.columns()));
-        (0..self.tiles.len() * self.heads.keys).into_par_iter().for_each(|task| {
+        (0..self.tiles.len() * self.heads.keys).into_par_iter().spread(|task| {
             let (key_head, (segment, tokens)) =
-                (task / self.tiles.len(), &self.tiles[task % self.tiles.len()]);
+                (task % self.heads.keys, &self.tiles[task / self.heads.keys]);
             let attended =
                 self.attend(batch, layer, &batch.segments[*segment], tokens.clone(), key_head, q);
             scatter(&attended, &self.heads, tokens.start, key_head, &out);

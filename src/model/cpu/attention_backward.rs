@@ -8,6 +8,7 @@ use super::attention::{causal_softmax, gather, head, scatter, tiles};
 use super::matrix::Matrix;
 use super::product::{Left, Product, Right};
 use super::rows;
+use super::spread::Spread;
 use super::strip::{Columns, Rows};
 use super::tile::Kernel;
 use crate::model::batch::{Batch, Segment};
@@ -45,11 +46,10 @@ pub fn gradients(
     // Tasks share keys, so each sums its own gradients, and those are added in a fixed order.
     // Taking the tasks in waves bounds how many such sums exist at once.
     for wave in tasks.chunks(16 * rayon::current_num_threads()) {
-        let sums: Vec<_> = wave
-            .par_iter()
-            .with_max_len(1)
-            .map(|task| task.run(kernel, heads, batch, qkv, dy, &dq))
-            .collect();
+        let mut sums = vec![[vec![], vec![]]; wave.len()];
+        (wave, &mut sums)
+            .into_par_iter()
+            .spread(|(task, sums)| *sums = task.run(kernel, heads, batch, qkv, dy, &dq));
         for (task, sums) in wave.iter().zip(sums) {
             for (total, sum) in [&mut dk, &mut dv].into_iter().zip(sums) {
                 for (row, sum) in task.context(batch).zip(sum.chunks_exact(heads.width)) {

@@ -3,43 +3,39 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
-use bytemuck::{Pod, Zeroable};
 use rayon::prelude::*;
+
+use super::pages::Pages;
+use super::spread::Spread;
 
 /// The kernels work on this many columns at once.
 pub const LANES: usize = 16;
 /// With fewer elements than this, waking another thread costs more than it saves.
 const WORTH_A_THREAD: usize = 4096;
 
-/// One cache line of floats.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(64))]
-pub struct Line(pub [f32; LANES]);
-
 thread_local! {
     /// Buffers by the width that they were made for, so that a wide one is not spent on a narrow matrix.
-    static SPARE: RefCell<BTreeMap<usize, Vec<Vec<Line>>>> = const { RefCell::new(BTreeMap::new()) };
+    static SPARE: RefCell<BTreeMap<usize, Vec<Pages>>> = const { RefCell::new(BTreeMap::new()) };
 }
 
-/// Rows are padded to whole lines. The padding holds leftovers, and never reaches a result.
+/// Rows are padded to whole panels. The padding holds leftovers, and never reaches a result.
 #[derive(Default)]
 pub struct Matrix {
     rows: usize,
     columns: usize,
-    lines: Vec<Line>,
+    pages: Pages,
 }
 
 impl Matrix {
     /// A matrix of leftovers, for the caller to overwrite.
     pub fn scratch(rows: usize, columns: usize) -> Self {
-        let needed = rows * columns.div_ceil(LANES);
-        let mut lines = SPARE
-            .with_borrow_mut(|spare| spare.get_mut(&size_class(columns))?.pop())
-            .unwrap_or_default();
-        if lines.len() < needed {
-            lines = vec![Line::zeroed(); needed];
-        }
-        Self { rows, columns, lines }
+        let needed = rows * columns.next_multiple_of(LANES);
+        let spare = SPARE.with_borrow_mut(|spare| spare.get_mut(&size_class(columns))?.pop());
+        // With room to spare, a slightly larger batch needs no new pages.
+        let pages = spare
+            .filter(|pages| pages.floats().len() >= needed)
+            .unwrap_or_else(|| Pages::zeroed(needed + needed / 2));
+        Self { rows, columns, pages }
     }
 
     pub fn zeros(rows: usize, columns: usize) -> Self {
@@ -62,12 +58,12 @@ impl Matrix {
     }
 
     pub fn data(&self) -> &[f32] {
-        &bytemuck::cast_slice(&self.lines)[..self.rows * self.stride()]
+        &self.pages.floats()[..self.rows * self.stride()]
     }
 
     pub fn data_mut(&mut self) -> &mut [f32] {
         let length = self.rows * self.stride();
-        &mut bytemuck::cast_slice_mut(&mut self.lines)[..length]
+        &mut self.pages.floats_mut()[..length]
     }
 
     pub fn row(&self, row: usize) -> &[f32] {
@@ -94,7 +90,7 @@ impl Matrix {
     }
 
     pub fn each_row(mut self, change: impl Fn(usize, &mut [f32]) + Sync) -> Self {
-        self.par_rows().enumerate().for_each(|(index, row)| change(index, row));
+        self.par_rows().enumerate().spread(|(index, row)| change(index, row));
         self
     }
 }
@@ -112,10 +108,10 @@ impl Clone for Matrix {
 
 impl Drop for Matrix {
     fn drop(&mut self) {
-        let lines = std::mem::take(&mut self.lines);
+        let pages = std::mem::take(&mut self.pages);
         // A thread that is ending has no use for spares.
         let _ = SPARE.try_with(|spare| {
-            spare.borrow_mut().entry(size_class(self.columns)).or_default().push(lines)
+            spare.borrow_mut().entry(size_class(self.columns)).or_default().push(pages)
         });
     }
 }

@@ -8,8 +8,10 @@ mod attention_backward;
 mod emulated;
 mod isa;
 mod matrix;
+mod pages;
 mod product;
 pub mod rows;
+pub mod spread;
 mod strip;
 mod tile;
 mod weight;
@@ -25,6 +27,7 @@ use self::attention::TiledAttention;
 use self::isa::Isa;
 use self::matrix::Matrix;
 use self::product::{Left, Product, Right};
+use self::spread::Spread;
 use self::weight::Weight;
 use super::backend::{Backend, Limits, Mask, Precision};
 use super::config::Heads;
@@ -168,7 +171,7 @@ impl Backend for Cpu {
         dy: &Matrix,
     ) -> Result<[Matrix; 2]> {
         let pairs = gate.par_rows().zip(up.par_rows()).enumerate();
-        pairs.for_each(|(index, (gate, up))| rows::swiglu_backward(gate, up, dy.row(index)));
+        pairs.spread(|(index, (gate, up))| rows::swiglu_backward(gate, up, dy.row(index)));
         Ok([gate, up])
     }
 
@@ -178,11 +181,12 @@ impl Backend for Cpu {
         tokens: &[u32],
         sharpness: f32,
     ) -> Result<(Vec<f32>, Matrix)> {
-        let chosen = logits.par_rows().zip(tokens).map(|(row, &token)| {
+        let mut chosen = vec![0.0; tokens.len()];
+        logits.par_rows().zip(tokens).zip(&mut chosen).spread(|((row, &token), chosen)| {
             let logit = row[token as usize];
-            logit * sharpness - rows::softmax(row, sharpness)
+            *chosen = logit * sharpness - rows::softmax(row, sharpness);
         });
-        Ok((chosen.collect(), logits))
+        Ok((chosen, logits))
     }
 
     fn log_probs_backward(

@@ -7,6 +7,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::matrix::{LANES, Matrix};
+use super::spread::Spread;
 use super::tile::{Join, Kernel, Tile};
 
 /// A block of the left side, this many rows by `BLOCK_STEPS`, stays in the second-level cache.
@@ -135,12 +136,12 @@ impl<'a> Product<'a> {
         let (rows, panels) = (self.left.rows, self.right.panels);
         let blocks = rows.div_ceil(BLOCK_ROWS);
         let pairs = panels.div_ceil(2);
-        let wanted = (4 * rayon::current_num_threads()).div_ceil(blocks.max(1));
+        let wanted = (8 * rayon::current_num_threads()).div_ceil(blocks.max(1));
         let columns = wanted.min(rows * panels * self.left.steps / TASK_WORK).clamp(1, pairs);
-        (0..blocks * columns).into_par_iter().for_each(|task| {
-            let pairs = share(pairs, columns, task / blocks);
+        (0..blocks * columns).into_par_iter().spread(|task| {
+            let pairs = share(pairs, columns, task % columns);
             self.block(
-                share(rows, blocks, task % blocks),
+                share(rows, blocks, task / columns),
                 2 * pairs.start..panels.min(2 * pairs.end),
             );
         });

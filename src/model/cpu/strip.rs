@@ -2,7 +2,8 @@
 
 use bytemuck::Zeroable;
 
-use super::matrix::{LANES, Line};
+use super::matrix::LANES;
+use super::pages::Line;
 use super::product::Right;
 
 /// Tokens as columns, sixteen to a panel: for scoring a query against each of them.

@@ -2,12 +2,13 @@
 
 use std::sync::OnceLock;
 
-use bytemuck::Zeroable;
 use rayon::prelude::*;
 
 use super::isa::vectorised;
-use super::matrix::{LANES, Line, Matrix};
+use super::matrix::{LANES, Matrix};
+use super::pages::Pages;
 use super::product::{Left, Product, Right};
+use super::spread::Spread;
 use super::tile::{Format, Kernel};
 
 pub struct Weight {
@@ -28,9 +29,10 @@ impl Weight {
     }
 
     pub fn rows(&self, outputs: &[u32]) -> Matrix {
+        let get = self.forward.reader();
         Matrix::scratch(outputs.len(), self.forward.inner).each_row(|index, row| {
             for (input, value) in row.iter_mut().enumerate() {
-                *value = self.forward.get(outputs[index] as usize, input);
+                *value = get(outputs[index] as usize, input);
             }
         })
     }
@@ -40,10 +42,7 @@ impl Weight {
     }
 
     pub fn backward(&self, dy: &Matrix, onto: Option<Matrix>) -> Matrix {
-        let Panels { kernel, columns, inner, .. } = self.forward;
-        let transpose =
-            || Panels::new(kernel, inner, columns, |input, output| self.forward.get(output, input));
-        self.backward.get_or_init(transpose).multiply(dy, onto)
+        self.backward.get_or_init(|| self.forward.transposed()).multiply(dy, onto)
     }
 }
 
@@ -51,7 +50,7 @@ struct Panels {
     kernel: &'static Kernel,
     columns: usize,
     inner: usize,
-    lines: Vec<Line>,
+    pages: Pages,
 }
 
 impl Panels {
@@ -64,38 +63,49 @@ impl Panels {
         let format = kernel.format;
         let panel_words = format.steps(inner) * format.words_per_step();
         let words = columns.div_ceil(LANES) * panel_words;
-        let mut lines = vec![Line::zeroed(); words.div_ceil(LANES)];
-        let panels =
-            bytemuck::cast_slice_mut::<_, u32>(&mut lines)[..words].par_chunks_mut(panel_words);
-        panels.enumerate().for_each(|(panel, words)| {
-            for (step, words) in words.chunks_exact_mut(format.words_per_step()).enumerate() {
-                let at = |lane: usize, index: usize| {
-                    let column = panel * LANES + lane;
-                    if column < columns && index < inner { value(column, index) } else { 0.0 }
-                };
-                for (lane, word) in words.iter_mut().enumerate() {
-                    *word = match format {
-                        Format::F32 => at(lane, step).to_bits(),
-                        Format::Bf16Columns => pair(at(lane, step), at(lane + 8, step)),
-                        Format::Bf16Pairs => pair(at(lane, 2 * step), at(lane, 2 * step + 1)),
-                    };
+        let mut pages = Pages::zeroed(words);
+        let panels = pages.floats_mut()[..words].par_chunks_mut(panel_words);
+        panels.enumerate().spread(|(panel, words)| {
+            let at = |lane: usize, index: usize| {
+                let column = panel * LANES + lane;
+                if column < columns && index < inner { value(column, index) } else { 0.0 }
+            };
+            let words = bytemuck::cast_slice_mut(words);
+            match format {
+                Format::F32 => fill::<LANES>(words, |lane, step| at(lane, step).to_bits()),
+                Format::Bf16Columns => {
+                    fill::<8>(words, |lane, step| pair(at(lane, step), at(lane + 8, step)));
                 }
+                Format::Bf16Pairs => fill::<LANES>(words, |lane, step| {
+                    pair(at(lane, 2 * step), at(lane, 2 * step + 1))
+                }),
             }
         });
-        Self { kernel, columns, inner, lines }
+        Self { kernel, columns, inner, pages }
     }
 
+    fn transposed(&self) -> Self {
+        let (&Self { kernel, columns, inner, .. }, get) = (self, self.reader());
+        Self::new(kernel, inner, columns, move |index, column| get(column, index))
+    }
+
+    /// A function from a column and an inner index to that element.
     #[inline(always)]
-    fn get(&self, column: usize, index: usize) -> f32 {
-        let words: &[u32] = bytemuck::cast_slice(&self.lines);
+    fn reader(&self) -> impl Fn(usize, usize) -> f32 + Sync {
+        let words: &[u32] = bytemuck::cast_slice(self.pages.floats());
         let format = self.kernel.format;
-        let (first_step, lane) = (column / LANES * format.steps(self.inner), column % LANES);
-        let half = |word: u32, which: usize| word >> (16 * which) << 16;
-        f32::from_bits(match format {
-            Format::F32 => words[(first_step + index) * LANES + lane],
-            Format::Bf16Columns => half(words[(first_step + index) * 8 + lane % 8], lane / 8),
-            Format::Bf16Pairs => half(words[(first_step + index / 2) * LANES + lane], index % 2),
-        })
+        let steps = format.steps(self.inner);
+        move |column, index| {
+            let (first_step, lane) = (column / LANES * steps, column % LANES);
+            let half = |word: u32, which: usize| word >> (16 * which) << 16;
+            f32::from_bits(match format {
+                Format::F32 => words[(first_step + index) * LANES + lane],
+                Format::Bf16Columns => half(words[(first_step + index) * 8 + lane % 8], lane / 8),
+                Format::Bf16Pairs => {
+                    half(words[(first_step + index / 2) * LANES + lane], index % 2)
+                }
+            })
+        }
     }
 
     fn multiply(&self, x: &Matrix, onto: Option<Matrix>) -> Matrix {
@@ -104,17 +114,21 @@ impl Panels {
         let paired = (format == Format::Bf16Pairs).then(|| in_pairs(x));
         let left = Left::of(paired.as_ref().unwrap_or(x));
         let panels = self.columns.div_ceil(LANES);
-        let right = Right::packed(
-            bytemuck::cast_slice(&self.lines),
-            panels,
-            left.steps,
-            format.words_per_step(),
-        );
+        let right = Right::packed(self.pages.floats(), panels, left.steps, format.words_per_step());
         let adds = onto.is_some();
         let mut out = onto.unwrap_or_else(|| Matrix::scratch(x.rows(), self.columns));
         let product = Product::into_matrix(self.kernel, left, right, &mut out);
         if adds { product.adding() } else { product }.run_parallel();
         out
+    }
+}
+
+#[inline(always)]
+fn fill<const WORDS: usize>(panel: &mut [u32], word: impl Fn(usize, usize) -> u32) {
+    for (step, words) in panel.as_chunks_mut::<WORDS>().0.iter_mut().enumerate() {
+        for (lane, place) in words.iter_mut().enumerate() {
+            *place = word(lane, step);
+        }
     }
 }
 

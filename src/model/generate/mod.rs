@@ -7,6 +7,8 @@ mod queue;
 mod sampling;
 mod stop;
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use anyhow::{Result, ensure};
 use rand::Rng;
 use rand_chacha::ChaCha8Rng;
@@ -19,6 +21,7 @@ use self::stop::StopTexts;
 use super::Model;
 use super::batch::{Batch, Slots};
 use super::cpu::rows::{log_sum_exp, mean_logit};
+use super::cpu::spread::Spread;
 use crate::random::Seed;
 
 /// Each sample may come to need a row of logits, so a step has at most this many times the usual rows.
@@ -220,15 +223,17 @@ impl Model {
                     .iter()
                     .map(|branch| batch.push(&mut slots, branch.slot, &[branch.unread]).start),
             );
-            let mut drawn = false;
+            let drawn = AtomicBool::new(true);
             session.step(&batch, &rows, &mut |logits, stride| {
                 let pairs = branches.par_iter_mut().zip(logits.par_chunks(stride));
-                drawn = pairs.all(|(branch, logits)| {
-                    branch.draw(&logits[..vocabulary], spoken, requests, settings.record_draws)
+                pairs.spread(|(branch, logits)| {
+                    let logits = &logits[..vocabulary];
+                    let could = branch.draw(logits, spoken, requests, settings.record_draws);
+                    drawn.fetch_and(could, Ordering::Relaxed);
                 });
             })?;
             ensure!(
-                drawn,
+                drawn.into_inner(),
                 "the model's logits are not numbers: its weights are damaged, or its training diverged"
             );
 
