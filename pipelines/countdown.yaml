@@ -78,17 +78,25 @@ stages:
     inputs: {model: sft, data: test}
     with: *answer
 
+  # Problems that need × or ÷ are rarely solved, so they cost many tokens and teach little.
+  within_reach:
+    op: data.filter
+    inputs: {data: train}
+    with:
+      where: (nums | sum - target) / 2 in nums + [0] or (nums | sum + target) / 2 in nums
   rloo:
     op: train.rloo
     seed: ${rl_seed}
-    inputs: {model: sft, data: train}
+    inputs: {model: sft, data: within_reach}
     with:
       <<: *answer
+      max_new_tokens: 80   # room for every sum and difference
       steps: ${rl_steps}
-      batch_size: 16
-      samples: 8
+      scores: {right: 1, wrong: 0, missing: 0}
+      batch_size: 32
+      samples: 4
       temperature: 1
-      lr: 1e-4
+      lr: 7e-5
       kl: 0
   eval_rloo:
     op: eval.strategies

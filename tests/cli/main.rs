@@ -9,6 +9,7 @@ mod downloads;
 mod evaluation;
 mod mistakes;
 mod models;
+mod precision;
 mod real_data;
 mod shipped;
 mod training;

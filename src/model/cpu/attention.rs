@@ -12,7 +12,7 @@ use rayon::prelude::*;
 
 use super::matrix::{LANES, Matrix};
 use super::product::{Left, Product};
-use super::spread::Spread;
+use super::spread::{Spread, lock_awake};
 use super::strip::{Columns, Rows};
 use super::tile::Kernel;
 use super::{attention_backward, rows};
@@ -134,7 +134,7 @@ pub fn scatter(
     into: &Mutex<Matrix>,
 ) {
     let (group, width) = (heads.group(), heads.width);
-    let mut into = into.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut into = lock_awake(into);
     for index in 0..gathered.rows() {
         let row = into.row_mut(first_token + index / group);
         row[(key_head * group + index % group) * width..][..width]

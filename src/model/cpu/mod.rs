@@ -56,7 +56,7 @@ impl Backend for Cpu {
     type Attention = TiledAttention;
 
     fn limits(&self) -> Limits {
-        Limits { tokens: 1024, logit_rows: 192, sequences: 64, cache_bytes: 2 << 30 }
+        Limits { tokens: 768, logit_rows: 192, sequences: 64, cache_bytes: 2 << 30 }
     }
 
     fn weight(&self, tensor: &Tensor, precision: Precision) -> Result<Weight> {

@@ -5,7 +5,7 @@
 //! same share of every loop, so the rows that it wrote last are still in its own cache.
 
 use std::cell::Cell;
-use std::sync::{Mutex, PoisonError, RwLock};
+use std::sync::{Mutex, MutexGuard, RwLock, TryLockError};
 use std::time::{Duration, Instant};
 
 use rayon::Yield;
@@ -25,6 +25,17 @@ pub trait Spread: IndexedParallelIterator {
 
 impl<I: IndexedParallelIterator> Spread for I {}
 
+/// Takes a lock that is only ever held for a moment, without going to sleep for it.
+pub fn lock_awake<T>(lock: &Mutex<T>) -> MutexGuard<'_, T> {
+    loop {
+        match lock.try_lock() {
+            Ok(guard) => return guard,
+            Err(TryLockError::Poisoned(poisoned)) => return poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => std::thread::yield_now(),
+        }
+    }
+}
+
 struct Loop<F> {
     length: usize,
     work: F,
@@ -38,7 +49,7 @@ struct Share<P: Producer> {
 
 impl<P: Producer> Share<P> {
     fn take(&self, is_owner: bool, most: usize) -> Option<P> {
-        let mut left = self.left.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut left = lock_awake(&self.left);
         let (items, count) = left.take()?;
         if count <= most {
             return Some(items);
