@@ -34,10 +34,13 @@ impl Pages {
         if floats < WORTH_MAPPING {
             return Self::Heap(vec![Line::zeroed(); floats.div_ceil(LANES)]);
         }
-        match MmapMut::map_anon(floats * size_of::<f32>()) {
-            Ok(pages) => Self::Mapped(pages),
-            Err(_) => handle_alloc_error(Layout::array::<f32>(floats).expect("a possible size")),
-        }
+        let Ok(pages) = MmapMut::map_anon(floats * size_of::<f32>()) else {
+            handle_alloc_error(Layout::array::<f32>(floats).expect("a possible size"))
+        };
+        // Huge pages mean fewer faults and address misses. A kernel without them refuses, harmlessly.
+        #[cfg(target_os = "linux")]
+        let _ = pages.advise(memmap2::Advice::HugePage);
+        Self::Mapped(pages)
     }
 
     #[inline(always)]
