@@ -6,7 +6,7 @@ params:
   model: HuggingFaceTB/SmolLM2-135M
   examples: 2100     # traces to fine-tune on
   lr: 1e-3
-  rl_steps: 40
+  rl_steps: 35       # 90 for a clear gain
   rl_seed: 0
   held_out: test     # `validation` while you choose settings
   test_file: null    # a table of `nums` and `target`, in place of the held-out problems
@@ -96,7 +96,7 @@ stages:
       batch_size: 32
       samples: 4
       temperature: 1
-      lr: 7e-5
+      lr: 1e-4
       kl: 0
   eval_rloo:
     op: eval.strategies

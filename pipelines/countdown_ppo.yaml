@@ -47,18 +47,26 @@ stages:
       batch_size: 4
       lora: {rank: 16, alpha: 32, targets: all-linear}
 
+  within_reach:
+    op: data.filter
+    inputs: {data: train}
+    with:
+      where: (nums | sum - target) / 2 in nums + [0] or (nums | sum + target) / 2 in nums
   ppo:
     op: train.ppo
-    inputs: {model: sft, data: train}
+    inputs: {model: sft, data: within_reach}
     with:
       <<: *answer
-      steps: 16
-      batch_size: 16
-      samples: 8
+      max_new_tokens: 80
+      steps: 70
+      scores: {right: 1, wrong: 0, missing: 0}
+      batch_size: 32
+      samples: 4
       temperature: 1
-      ppo_epochs: 2
+      ppo_epochs: 1      # fresh samples cost less than a second pass
+      minibatches: 2
       gae_lambda: 1
-      lr: 1e-4
+      lr: 7e-5
       kl: 0
 
   chosen:
