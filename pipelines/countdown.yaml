@@ -6,7 +6,7 @@ params:
   model: HuggingFaceTB/SmolLM2-135M
   examples: 2100     # traces to fine-tune on
   lr: 1e-3
-  rl_steps: 30       # 90 for a clear gain
+  rl_steps: 35       # 90 for a clear gain
   rl_seed: 0
   held_out: test     # `validation` while you choose settings
   test_file: null    # a table of `nums` and `target`, in place of the held-out problems
