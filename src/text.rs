@@ -49,3 +49,8 @@ pub fn shorten(text: &str, most: usize) -> String {
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
+
+/// Such as `a table` and `an index`.
+pub fn one(noun: &str) -> String {
+    format!("a{} {noun}", if noun.starts_with(['a', 'e', 'i', 'o']) { "n" } else { "" })
+}

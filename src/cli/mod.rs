@@ -1,5 +1,6 @@
 //! The command line. Data goes to standard output, and progress to standard error.
 
+mod ask;
 mod check;
 mod display;
 mod export;
@@ -26,6 +27,7 @@ enum Command {
     Show(show::Arguments),
     Ops(ops::Arguments),
     Export(export::Arguments),
+    Ask(ask::Arguments),
 }
 
 /// Does what the `tunegraph` binary does. The first argument is the program's name.
@@ -39,6 +41,7 @@ pub fn run_command_line(
         Ok(Command::Show(arguments)) => show::show(arguments),
         Ok(Command::Ops(arguments)) => ops::ops(arguments),
         Ok(Command::Export(arguments)) => export::export(arguments),
+        Ok(Command::Ask(arguments)) => ask::ask(arguments),
         Err(error) => Err(failure::Failure::Arguments(error)),
     };
     result.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)

@@ -50,7 +50,7 @@ pub fn ops(Arguments { op, markdown }: Arguments) -> Result<(), Failure> {
             let description = description(definition);
             writeln!(
                 out,
-                "{:20}{}",
+                "{:22}{}",
                 definition.spec.name,
                 description
                     .split(". ")
@@ -84,8 +84,8 @@ fn description(definition: &Definition) -> String {
 
 fn ports(definition: &Definition) -> [String; 2] {
     let inputs = definition.spec.inputs.iter().map(|input| match input.arity {
-        Arity::One => format!("`{}` ({})", input.name, input.kind.0),
-        Arity::Optional => format!("`{}` ({}, optional)", input.name, input.kind.0),
+        Arity::One => format!("`{}` ({})", input.name, input.kinds()),
+        Arity::Optional => format!("`{}` ({}, optional)", input.name, input.kinds()),
         Arity::List => format!("`{}` (one or more {}s)", input.name, input.kind.0),
     });
     let outputs = definition

@@ -14,6 +14,8 @@ use crate::engine::{Advance, Observer, Outcome, Status, Step, Workflow};
 const BETWEEN_DRAWS: Duration = Duration::from_millis(200);
 const BETWEEN_LINES: Duration = Duration::from_secs(15);
 const MOST_METRICS: usize = 4;
+/// Counts that are worth a mention only if they are not 0.
+const MISHAPS: [&str; 5] = ["dropped", "unusable", "cut_off", "shortened", "found_nothing"];
 
 pub struct Progress {
     bars: MultiProgress,
@@ -142,7 +144,7 @@ impl Observer for Progress {
         let detail = match outcome.status {
             Status::Ran => {
                 let is_headline = |(name, value): &(String, String)| {
-                    !name.contains('/') && (name != "dropped" || value != "0")
+                    !name.contains('/') && (!MISHAPS.contains(&&**name) || value != "0")
                 };
                 let metrics = display::metrics(&outcome.metrics)
                     .into_iter()

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use anyhow::anyhow;
 
 use super::failure::Failure;
-use crate::engine::{Engine, Outcome, Workflow};
+use crate::engine::{Engine, Options, Outcome, Workflow};
+use crate::model::network::Device;
 use crate::ops::REGISTRY;
 use crate::pipeline::overrides::Override;
 use crate::pipeline::{read_text, split_reference};
@@ -74,6 +75,31 @@ impl Selection {
         };
         let force = find(&self.force)?;
         Ok(([targets, force.clone()].concat(), force.into_iter().collect()))
+    }
+}
+
+/// Where models run, and what may be reached.
+#[derive(clap::Args)]
+pub struct Reach {
+    /// Where models run: auto, cpu, cuda:N, or portable (the GPU's code on the CPU)
+    #[arg(long, default_value = "auto")]
+    device: Device,
+    /// Let the pipeline send rows to this host. OpenAI, Tavily and this machine need no permission
+    #[arg(long = "allow-host", value_name = "HOST")]
+    allowed_hosts: Vec<String>,
+    /// Download nothing, and call no other machine
+    #[arg(long)]
+    offline: bool,
+}
+
+impl Reach {
+    pub fn options(&self) -> Options {
+        Options {
+            device: self.device.to_string(),
+            allowed_hosts: self.allowed_hosts.clone(),
+            offline: self.offline,
+            ..Options::default()
+        }
     }
 }
 

@@ -2,14 +2,16 @@ use std::io::Write;
 use std::num::NonZeroUsize;
 use std::time::Instant;
 
-use anyhow::anyhow;
+use anyhow::{Result, anyhow};
+use indexmap::IndexMap;
+use serde_json::json;
 
 use super::display;
 use super::failure::Failure;
 use super::progress::Progress;
-use super::project::{Project, Selection};
-use crate::engine::{Engine, Options, Status};
-use crate::model::network::Device;
+use super::project::{Project, Reach, Selection};
+use crate::engine::{Engine, Options, Outcome, Status, Workflow};
+use crate::table::{Row, to_row};
 
 /// Run the stages that are stale
 #[derive(clap::Args)]
@@ -24,24 +26,20 @@ pub struct Arguments {
     /// Threads for all stages together [default: one for each core]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
-    /// Where models run: auto, cpu, cuda:N, or portable (the GPU's code on the CPU)
-    #[arg(long, default_value = "auto")]
-    device: Device,
     /// After a stage fails, still run those that do not need it
     #[arg(long, short)]
     keep_going: bool,
-    /// Download nothing
-    #[arg(long)]
-    offline: bool,
+    #[command(flatten)]
+    reach: Reach,
 }
 
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
-    let Arguments { project, selection, jobs, threads, device, keep_going, offline } = arguments;
+    let Arguments { project, selection, jobs, threads, keep_going, reach } = arguments;
     let (workflow, store, start) = (project.workflow()?, project.store()?, Instant::now());
     let (targets, force) = selection.resolve(&workflow)?;
     let progress = Progress::new(&workflow);
     progress.exit_on_interrupt();
-    let options = Options { force, jobs, threads, keep_going, offline, device: device.to_string() };
+    let options = Options { force, jobs, threads, keep_going, ..reach.options() };
     let engine = Engine::new(&workflow, &store, &progress, options);
     let outcomes = engine.run(&targets)?;
 
@@ -57,15 +55,42 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let mut out = std::io::stdout();
     if selection.json {
         writeln!(out, "{}", display::json(&outcomes))?;
+    } else {
+        for (title, rows) in summaries(&workflow, &engine, &outcomes)? {
+            writeln!(out, "\n{title}\n{}", display::table(&rows))?;
+        }
     }
-    for outcome in outcomes.iter().filter(|_| !selection.json) {
-        let step = &workflow.steps[workflow.find(&outcome.name).map_err(Failure::Usage)?];
+    if has_failed { Err(anyhow!(summary).into()) } else { Ok(()) }
+}
+
+/// The short tables that are worth printing. Those of one row each, from one operator, are joined.
+fn summaries(
+    workflow: &Workflow,
+    engine: &Engine,
+    outcomes: &[Outcome],
+) -> Result<Vec<(String, Vec<Row>)>> {
+    let mut groups: IndexMap<&str, Vec<(&str, Vec<Row>)>> = IndexMap::new();
+    for outcome in outcomes {
+        let step = &workflow.steps[workflow.find(&outcome.name).map_err(anyhow::Error::msg)?];
         for (output, record) in
             step.outputs.iter().filter(|output| output.is_summary).zip(&outcome.record)
         {
             let rows = engine.table(&step.name, &record.outputs[&*output.name])?.collect(Ok)?;
-            writeln!(out, "\n{}\n{}", step.name, display::table(&rows))?;
+            let group = if rows.len() == 1 { outcome.op } else { &step.name };
+            groups.entry(group).or_default().push((&step.name, rows));
         }
     }
-    if has_failed { Err(anyhow!(summary).into()) } else { Ok(()) }
+    let joined = groups.into_iter().map(|(group, mut tables)| {
+        if let [(stage, rows)] = &mut tables[..] {
+            return Ok((stage.to_string(), std::mem::take(rows)));
+        }
+        let rows = tables.into_iter().map(|(stage, rows)| {
+            Ok(to_row(json!({"stage": stage}))?
+                .into_iter()
+                .chain(rows.into_iter().flatten())
+                .collect())
+        });
+        Ok((group.to_owned(), rows.collect::<Result<_>>()?))
+    });
+    joined.collect()
 }

@@ -8,7 +8,7 @@ use super::project::{Project, Stored, stored};
 use crate::engine::{Engine, Kind, Options};
 use crate::table::Table;
 use crate::table::export::{write_csv, write_jsonl};
-use crate::text::counted;
+use crate::text::{counted, one};
 
 const USUAL_ROWS: usize = 20;
 
@@ -54,7 +54,12 @@ pub fn show(Arguments { project, stage, format, limit }: Arguments) -> Result<()
     if artifact.kind == Kind::TABLE.0 {
         print_rows(&mut out, &engine.table(&stage, artifact)?, limit, false)?;
     } else {
-        writeln!(out, "{stage} is a {}, in {}", artifact.kind, outcome.outputs[&output].display())?;
+        writeln!(
+            out,
+            "{stage} is {}, in {}",
+            one(&artifact.kind),
+            outcome.outputs[&output].display()
+        )?;
         for (name, artifact) in
             record.outputs.iter().filter(|(_, artifact)| artifact.kind == Kind::TABLE.0)
         {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -11,6 +11,7 @@ use anyhow::{Context, Result};
 use super::budget::Share;
 use super::job::{Done, ROWS};
 use super::key::Recipe;
+use super::outcome::{Host, Touches};
 use super::sources::{Fetch, Known, NotFetched};
 use super::workflow::Wire;
 use super::{Finder, Job, Kind, Observer, Outcome, Source, Status, Step, Workflow};
@@ -29,6 +30,8 @@ pub struct Options {
     pub threads: Option<NonZeroUsize>,
     pub keep_going: bool,
     pub offline: bool,
+    pub allowed_hosts: Vec<String>,
+    /// As given to `--device`.
     pub device: String,
 }
 
@@ -93,6 +96,7 @@ impl<'a> Engine<'a> {
         for &index in &order {
             let step = &self.workflow.steps[index];
             let mut outcome = self.predict(index, Inputs::gather(step, &outcomes));
+            outcome.touches = Some(self.touches(index));
             if let (Status::Stale, Some(key)) = (outcome.status, outcome.key) {
                 let maker = *makers.entry(key).or_insert(&step.name);
                 if maker != step.name && !self.options.force.contains(&index) {
@@ -103,6 +107,27 @@ impl<'a> Engine<'a> {
             outcomes[index] = Some(outcome);
         }
         order.into_iter().filter_map(|index| outcomes[index].take()).collect()
+    }
+
+    fn touches(&self, index: usize) -> Touches {
+        let (steps, finder) = (&self.workflow.steps, self.finder(index, Fetch::Never));
+        let (step, mut touches) = (&steps[index], Touches::default());
+        match step.operator.sources(&finder) {
+            Ok(sources) => touches.files.extend(sources.iter().map(Source::label)),
+            Err(error) => touches.files.extend(error.downcast().map(|NotFetched(source)| source)),
+        }
+        // A stage with no inputs only describes a service, for others to call.
+        let callers =
+            step.wires().map(|wire| &steps[wire.step]).filter(|other| other.inputs.is_empty());
+        let callers = callers.chain(Some(step).filter(|step| !step.inputs.is_empty()));
+        for endpoint in callers.filter_map(|step| step.operator.endpoint()) {
+            touches.hosts.push(Host {
+                host: endpoint.host().to_owned(),
+                needs_permission: endpoint.needs_permission(),
+                key_env: endpoint.key_env,
+            });
+        }
+        touches
     }
 
     fn predict(&self, index: usize, inputs: Result<Inputs, String>) -> Outcome {
@@ -133,6 +158,15 @@ impl<'a> Engine<'a> {
     /// Where each file of a result that `plan` found can be read.
     pub fn files(&self, index: usize, artifact: &Artifact) -> Result<BTreeMap<String, PathBuf>> {
         self.finder(index, self.fetch()).open(artifact, &self.known)
+    }
+
+    /// Shows `work` what an up-to-date stage saw when it ran. Nothing that it writes is kept.
+    pub fn visit<T>(&self, index: usize, work: impl FnOnce(&Job) -> Result<T>) -> Result<T> {
+        let order = self.workflow.pipeline.graph.order([index]);
+        let planned = order.into_iter().zip(self.plan(&[index]));
+        let inputs =
+            Inputs(planned.filter_map(|(step, outcome)| Some((step, outcome.record?))).collect());
+        work(&self.job(index, &inputs, &[], tempfile::tempdir()?.path()))
     }
 
     pub fn source(&self, hash: Hash) -> Option<Source> {
@@ -185,21 +219,12 @@ impl<'a> Engine<'a> {
             ));
         }
         // Only work on a model has a use for more than one thread.
-        let is_heavy = step.wires().any(|wire| wire.kind != Kind::TABLE);
+        let is_here = |wire: &Wire| self.workflow.steps[wire.step].operator.endpoint().is_none();
+        let is_heavy = step.wires().any(|wire| wire.kind != Kind::TABLE && is_here(wire));
         let record = share.run(&step.stage.resources, is_heavy, || {
             self.observer.started(step, &attempt.reason);
             let start = Instant::now();
-            let (finder, known, scratch) =
-                (self.finder(keyed.index, self.fetch()), &self.known, claim.scratch());
-            let mut job = Job {
-                finder,
-                inputs,
-                known,
-                scratch,
-                done: Done::default(),
-                sources: &keyed.sources,
-                device: &self.options.device,
-            };
+            let mut job = self.job(keyed.index, inputs, &keyed.sources, claim.scratch());
             let result = step.operator.run(&mut job);
             attempt.seconds = start.elapsed().as_secs_f64();
             result?;
@@ -210,6 +235,18 @@ impl<'a> Engine<'a> {
             seconds: attempt.seconds,
             ..self.outcome(keyed, Status::Ran, &attempt.reason, record)
         })
+    }
+
+    fn job<'j>(
+        &'j self,
+        index: usize,
+        inputs: &'j Inputs,
+        sources: &'j [Source],
+        scratch: &'j Path,
+    ) -> Job<'j> {
+        let (finder, steps) = (self.finder(index, self.fetch()), &self.workflow.steps[..]);
+        let (known, options) = (&self.known, &self.options);
+        Job { finder, inputs, known, scratch, steps, done: Done::default(), sources, options }
     }
 
     fn key(&self, index: usize, inputs: &Inputs, fetch: Fetch) -> Result<Keyed<'a>> {

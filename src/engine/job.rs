@@ -2,29 +2,34 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicUsize;
 
 use anyhow::{Context, Result, ensure};
 use indexmap::IndexMap;
+use serde_json::Value;
 
 use super::execute::Inputs;
 use super::sources::Known;
-use super::{Advance, Finder, Kind, Source};
+use super::{Advance, Finder, Kind, Options, Source, Step};
 use crate::random::Seed;
-use crate::store::{Artifact, Facts, Metrics, Record, StoredFile};
+use crate::services::endpoint::Endpoint;
+use crate::services::requests::{Access, Replies};
+use crate::store::{Artifact, Facts, Hash, Metrics, Record, Store, StoredFile};
 use crate::table::{Row, Table, Writer};
 
 /// The one file of a table.
 pub const ROWS: &str = "rows.jsonl";
+const REPLIES: &str = "replies";
 
 pub struct Job<'a> {
     pub(super) finder: Finder<'a>,
     pub(super) inputs: &'a Inputs,
     pub(super) known: &'a Known,
     pub(super) scratch: &'a Path,
+    pub(super) steps: &'a [Step],
     pub(super) done: Done,
     pub sources: &'a [Source],
-    /// As given to `--device`.
-    pub device: &'a str,
+    pub options: &'a Options,
 }
 
 #[derive(Default)]
@@ -33,6 +38,17 @@ pub(super) struct Done {
     kept: BTreeMap<String, BTreeMap<String, StoredFile>>,
     metrics: Metrics,
     notes: Vec<String>,
+    requests: AtomicUsize,
+}
+
+impl Replies for Store {
+    fn get(&self, request: [&str; 3]) -> Option<Value> {
+        self.recall(REPLIES, Hash::of_parts(request))
+    }
+
+    fn put(&self, request: [&str; 3], reply: &Value) -> Result<()> {
+        self.preserve(REPLIES, Hash::of_parts(request), reply)
+    }
 }
 
 impl Finder<'_> {
@@ -87,6 +103,21 @@ impl<'a> Job<'a> {
     /// Where each file of an input can be read.
     pub fn files(&self, input: &str) -> Result<BTreeMap<String, PathBuf>> {
         self.finder.open(self.artifact(input)?, self.known)
+    }
+
+    /// The service behind an input, if it is one. A stored result does not hold its address.
+    pub fn endpoint_of(&self, input: &str) -> Option<Endpoint> {
+        self.steps[self.finder.step.inputs.get(input)?.first()?.step].operator.endpoint()
+    }
+
+    pub fn access(&self) -> Access<'_> {
+        Access {
+            allowed_hosts: &self.options.allowed_hosts,
+            is_offline: self.options.offline,
+            replies: self.finder.store,
+            asked: &self.done.requests,
+            report: Box::new(|done, total, trouble| self.advance(done, total, "replies", trouble)),
+        }
     }
 
     pub fn locate(&self, source: &Source) -> Result<PathBuf> {
@@ -217,7 +248,9 @@ impl<'a> Job<'a> {
                 Artifact { kind: output.kind.0.to_owned(), files },
             );
         }
-        let Done { metrics, notes, .. } = self.done;
+        let Done { mut metrics, notes, requests, .. } = self.done;
+        let requests = Some(requests.into_inner()).filter(|&count| count > 0);
+        metrics.extend(requests.map(|count| ("requests".to_owned(), count as f64)));
         Ok(Record {
             op: step.definition.spec.name.to_owned(),
             facts,

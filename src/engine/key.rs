@@ -14,6 +14,7 @@ use crate::text::shorten;
 // A parameter's name has no space outside quotes, so it cannot be taken for one of these.
 const OPERATOR: &str = "the operator";
 const SEED: &str = "the seed";
+const SERVICE: &str = "the service";
 const INPUT: &str = "input ";
 const NAME: &str = "the name of ";
 const SOURCE: &str = "source ";
@@ -39,6 +40,9 @@ impl Recipe {
         }
         if step.operator.uses_seed() {
             recipe.add(SEED, step.stage.seed);
+        }
+        if let Some(endpoint) = step.operator.endpoint() {
+            recipe.add(SERVICE, endpoint.id);
         }
         for (port, wires) in &step.inputs {
             for (index, wire) in wires.iter().enumerate() {

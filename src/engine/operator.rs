@@ -13,6 +13,7 @@ use serde_json::Value;
 use super::{Finder, Job, Source};
 use crate::pipeline::mistake::{Mistake, Place};
 use crate::pipeline::{self, Pipeline, Stage, schema};
+use crate::services::endpoint::Endpoint;
 
 /// Marks a parameter that is left out of the key: `#[schemars(extend("x-execution-only" = true))]`.
 pub const EXECUTION_ONLY: &str = "x-execution-only";
@@ -37,6 +38,11 @@ pub trait Operator: Send + Sync {
     /// Whether the names of the stages in a list of inputs reach the result, and so count in the key.
     fn uses_names(&self) -> bool {
         false
+    }
+
+    /// The service that it, or whatever uses its output, sends rows to. Its `id` counts in the key.
+    fn endpoint(&self) -> Option<Endpoint> {
+        None
     }
 
     /// Every file that `run` reads, other than its inputs.
@@ -73,15 +79,15 @@ impl Kind {
     pub const TABLE: Self = Self("table");
 
     pub const fn input(self, name: &'static str) -> Input {
-        Input { name, kind: self, arity: Arity::One }
+        Input { name, kind: self, other_kind: None, arity: Arity::One }
     }
 
     pub const fn optional(self, name: &'static str) -> Input {
-        Input { name, kind: self, arity: Arity::Optional }
+        Input { name, kind: self, other_kind: None, arity: Arity::Optional }
     }
 
     pub const fn list(self, name: &'static str) -> Input {
-        Input { name, kind: self, arity: Arity::List }
+        Input { name, kind: self, other_kind: None, arity: Arity::List }
     }
 
     pub fn output(self, name: impl Into<Cow<'static, str>>) -> Output {
@@ -100,7 +106,24 @@ pub enum Arity {
 pub struct Input {
     pub name: &'static str,
     pub kind: Kind,
+    pub other_kind: Option<Kind>,
     pub arity: Arity,
+}
+
+impl Input {
+    /// Accepts `kind` too.
+    pub const fn or(self, kind: Kind) -> Self {
+        Self { other_kind: Some(kind), ..self }
+    }
+
+    pub fn accepts(&self, kind: Kind) -> bool {
+        self.kind == kind || self.other_kind == Some(kind)
+    }
+
+    /// Such as `model or remote model`.
+    pub fn kinds(&self) -> String {
+        Vec::from_iter([self.kind].iter().chain(&self.other_kind).map(|kind| kind.0)).join(" or ")
+    }
 }
 
 #[derive(Clone)]

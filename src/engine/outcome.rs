@@ -38,8 +38,26 @@ pub struct Outcome {
     pub notes: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+    /// In a plan.
+    #[serde(flatten)]
+    pub touches: Option<Touches>,
     #[serde(skip)]
     pub record: Option<Arc<Record>>,
+}
+
+/// What a stage reads from outside the pipeline, and where it sends rows.
+#[derive(Clone, Default, Serialize)]
+pub struct Touches {
+    pub files: Vec<String>,
+    pub hosts: Vec<Host>,
+}
+
+#[derive(Clone, Serialize, PartialEq, Eq, Hash)]
+pub struct Host {
+    pub host: String,
+    /// The variable whose value is sent to it.
+    pub key_env: Option<String>,
+    pub needs_permission: bool,
 }
 
 impl Outcome {
@@ -55,6 +73,7 @@ impl Outcome {
             outputs: IndexMap::new(),
             notes: vec![],
             error: None,
+            touches: None,
             record: None,
         }
     }

@@ -9,7 +9,7 @@ use super::{Arity, Checker, Definition, Input, Kind, Operator, Output};
 use crate::pipeline::mistake::{Mistake, Spot};
 use crate::pipeline::overrides::Override;
 use crate::pipeline::{Link, Pipeline, Stage};
-use crate::text::{quoted, suggest};
+use crate::text::{one, quoted, suggest};
 
 pub struct Workflow {
     pub pipeline: Pipeline,
@@ -194,7 +194,8 @@ fn connect(
         let (name, kind) = (port.name, port.kind.0);
         let links = stage.inputs.get(name).map_or(&[][..], Vec::as_slice);
         if links.is_empty() && port.arity != Arity::Optional && unknown.is_empty() {
-            let hint = format!("under `inputs`, add `{name}:` with a stage that gives a {kind}");
+            let hint =
+                format!("under `inputs`, add `{name}:` with a stage that gives {}", one(kind));
             mistakes.push(place.wrong_key(format!("`{op}` needs the input `{name}`")).hint(hint));
         } else if links.len() > 1 && port.arity != Arity::List {
             mistakes.push(
@@ -227,25 +228,27 @@ fn wire(
             let is_main =
                 draft.definition.spec.outputs.first().is_some_and(|main| main.name == output.name);
             let name = if is_main { stage.clone() } else { format!("{stage}.{}", output.name) };
-            if output.kind == port.kind {
+            if port.accepts(output.kind) {
                 return Ok(Wire { step, output: output.name.to_string(), kind: output.kind, name });
             }
             let givers = pipeline.stages.keys().zip(drafts).filter(|(_, draft)| {
                 draft
                     .as_ref()
                     .and_then(|draft| draft.outputs.as_ref()?.first())
-                    .is_some_and(|main| main.kind == port.kind)
+                    .is_some_and(|main| port.accepts(main.kind))
             });
             let givers = quoted(givers.map(|(name, _)| name).take(8));
             let hint = if givers.is_empty() {
-                format!("add a stage that gives a {}", port.kind.0)
+                format!("add a stage that gives {}", one(&port.kinds()))
             } else {
-                format!("these give a {}: {givers}", port.kind.0)
+                format!("these give {}: {givers}", one(&port.kinds()))
             };
             Err((
                 format!(
-                    "`{}` takes a {}, but `{name}` is a {}",
-                    port.name, port.kind.0, output.kind.0
+                    "`{}` takes {}, but `{name}` is {}",
+                    port.name,
+                    one(&port.kinds()),
+                    one(output.kind.0)
                 ),
                 hint,
             ))

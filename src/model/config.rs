@@ -78,6 +78,10 @@ impl Config {
     pub fn parse(json: &Value) -> Result<Self> {
         let family = json["model_type"].as_str().context("it has no `model_type`")?;
         ensure!(
+            family != super::classifier::FAMILY,
+            "a DistilBERT classifier can only be the `sentiment` of a gate; use a `llama` or `qwen2` model here"
+        );
+        ensure!(
             matches!(family, "llama" | "qwen2"),
             "the architecture `{family}` is not supported; use a `llama` or `qwen2` model"
         );

@@ -10,6 +10,7 @@ pub const CONFIG: &str = "config.json";
 pub const GENERATION_CONFIG: &str = "generation_config.json";
 pub const TOKENIZER: &str = "tokenizer.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub const VOCABULARY: &str = "vocab.txt";
 pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
 pub const WEIGHTS: &str = "model.safetensors";
 pub const WEIGHT_INDEX: &str = "model.safetensors.index.json";

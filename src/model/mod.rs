@@ -5,6 +5,7 @@ mod backend;
 mod batch;
 mod chat;
 pub mod checkpoint;
+pub mod classifier;
 pub mod config;
 mod cpu;
 mod decoder;

@@ -97,6 +97,18 @@ impl Tokenizer {
         Ok(sequence)
     }
 
+    /// A prompt with `text` as its targets, and no end token.
+    pub fn continued(&self, prompt: &Prompt, text: &str) -> Result<Sequence> {
+        let mut sequence = Sequence::default();
+        sequence.push(&self.prompt(prompt)?, false);
+        sequence.push(&self.encode(text, false)?, true);
+        Ok(sequence)
+    }
+
+    pub fn reads_messages(&self) -> bool {
+        self.template.is_ok()
+    }
+
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
         self.inner.decode(tokens, false).map_err(anyhow::Error::from_boxed)
     }

@@ -14,14 +14,28 @@ mod data {
     pub mod sample;
     pub mod split;
 }
+mod distill {
+    pub mod comments;
+    pub mod examples;
+}
 mod eval {
     pub mod compare;
     pub mod grade;
     pub mod strategies;
+    pub mod threshold_sweep;
 }
 mod model {
     pub mod generate;
     pub mod load;
+    pub mod remote;
+}
+mod qa {
+    pub mod confidence;
+    pub mod system;
+}
+mod search {
+    pub mod index;
+    pub mod query;
 }
 mod train {
     pub mod ppo;
@@ -31,19 +45,27 @@ mod train {
 }
 /// What several operators have in common.
 mod shared {
+    pub mod gate;
     pub mod grader;
     pub mod models;
     pub mod prompts;
+    pub mod rating;
     pub mod reinforce;
+    pub mod remote;
+    pub mod search;
+    pub mod speaker;
     pub mod tuning;
+    pub mod wording;
 }
 #[cfg(test)]
 mod tests;
 
 use std::sync::LazyLock;
 
-pub use self::shared::models::MODEL;
+pub use self::qa::system::{Answer, SYSTEM, System};
+pub use self::shared::models::{MODEL, REMOTE_MODEL};
 use self::shared::reinforce::Reinforce;
+pub use self::shared::speaker::{Speaker, Speech};
 use crate::engine::Definition;
 
 pub static REGISTRY: LazyLock<Vec<Definition>> = LazyLock::new(|| {
@@ -59,13 +81,21 @@ pub static REGISTRY: LazyLock<Vec<Definition>> = LazyLock::new(|| {
         Definition::of::<countdown::generate::Generate>(),
         Definition::of::<countdown::traces::Traces>(),
         Definition::of::<model::load::Load>(),
+        Definition::of::<model::remote::Remote>(),
         Definition::of::<model::generate::Generate>(),
         Definition::of::<train::sft::Sft>(),
         Definition::of::<Reinforce<train::rloo::Rloo>>(),
         Definition::of::<Reinforce<train::ppo::Ppo>>(),
         Definition::of::<train::reward::Reward>(),
+        Definition::of::<distill::comments::Comments>(),
+        Definition::of::<distill::examples::Examples>(),
+        Definition::of::<search::index::Index>(),
+        Definition::of::<search::query::Query>(),
+        Definition::of::<qa::confidence::Confidence>(),
+        Definition::of::<qa::system::System>(),
         Definition::of::<eval::grade::Grade>(),
         Definition::of::<eval::strategies::Strategies>(),
+        Definition::of::<eval::threshold_sweep::ThresholdSweep>(),
         Definition::of::<eval::compare::Compare>(),
     ]
 });
@@ -77,7 +107,7 @@ mod prelude {
     pub use serde::{Deserialize, Serialize};
     pub use serde_json::{Value, json};
 
-    pub use super::shared::models::{MODEL, REWARD_MODEL};
+    pub use super::shared::models::{MODEL, REMOTE_MODEL, REWARD_MODEL};
     pub use crate::engine::{Checker, Job, Kind, Operator, Spec};
     pub use crate::table::{Row, cell, to_row};
 

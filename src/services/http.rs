@@ -7,23 +7,21 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use reqwest::StatusCode;
-use reqwest::blocking::{Client, Response};
+use reqwest::blocking::{Client, ClientBuilder, Response};
 
 const ATTEMPTS: u32 = 4;
 /// How long a server may stay silent.
 const PATIENCE: Duration = Duration::from_secs(120);
 
-static CLIENT: LazyLock<reqwest::Result<Client>> = LazyLock::new(|| {
+static CLIENT: LazyLock<reqwest::Result<Client>> = LazyLock::new(|| client().build());
+
+pub fn client() -> ClientBuilder {
     // This fails only if a provider is installed already.
     #[allow(deprecated, reason = "the other provider needs CMake and minutes to build")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let agent = concat!("tunegraph/", env!("CARGO_PKG_VERSION"));
-    Client::builder()
-        .user_agent(agent)
-        .connect_timeout(Duration::from_secs(20))
-        .timeout(PATIENCE)
-        .build()
-});
+    Client::builder().user_agent(agent).connect_timeout(Duration::from_secs(20)).timeout(PATIENCE)
+}
 
 /// Hears of the bytes received so far, and of the total if the server gave one.
 pub type Watcher<'a> = &'a dyn Fn(u64, Option<u64>);

@@ -89,6 +89,11 @@ impl Store {
         self.write_json(&self.path(shelf, name), note, false)
     }
 
+    /// As `remember`, for what could not be had again for nothing.
+    pub fn preserve(&self, shelf: &str, name: Hash, note: &impl Serialize) -> Result<()> {
+        self.write_json(&self.path(shelf, name), note, true)
+    }
+
     fn path(&self, shelf: &str, name: Hash) -> PathBuf {
         let hex = name.to_string();
         self.root.join(FORMAT).join(shelf).join(&hex[..2]).join(&hex[2..])

@@ -33,6 +33,11 @@ pub fn number(row: &Row, column: &str) -> Result<f64> {
     as_number(value).map_or_else(|| wrong(column, value, "a number"), Ok)
 }
 
+/// A number in a column that must be there, but may be null.
+pub fn nullable_number(row: &Row, column: &str) -> Result<Option<f64>> {
+    (!any(row, column)?.is_null()).then(|| number(row, column)).transpose()
+}
+
 pub fn integer(row: &Row, column: &str) -> Result<i64> {
     let value = any(row, column)?;
     as_integer(value).map_or_else(|| wrong(column, value, "a whole number"), Ok)

@@ -1,5 +1,6 @@
 //! Jinja templates and expressions over a row. A row's text is never itself read as a template.
 
+use std::collections::HashSet;
 use std::sync::LazyLock;
 
 use anyhow::{Result, anyhow, bail};
@@ -67,6 +68,14 @@ impl<'a> Template<'a> {
         Ok(self.evaluate(row)?.is_true())
     }
 
+    /// The names that it reads.
+    pub fn columns(&self) -> HashSet<String> {
+        match self {
+            Self::Text(template) => template.undeclared_variables(false),
+            Self::Expression(expression) => expression.undeclared_variables(false),
+        }
+    }
+
     fn evaluate(&self, row: &Row) -> Result<minijinja::Value> {
         let result = match self {
             Self::Text(template) => template.render(Serde(row)).map(minijinja::Value::from),
@@ -77,14 +86,10 @@ impl<'a> Template<'a> {
             Ok(_) => minijinja::Error::from(ErrorKind::UndefinedError),
             Err(error) => error,
         };
-        let read = match self {
-            Self::Text(template) => template.undeclared_variables(false),
-            Self::Expression(expression) => expression.undeclared_variables(false),
-        };
         let is_known = |name: &String| {
             row.contains_key(name) || JINJA.globals().any(|(global, _)| global == name)
         };
-        match read.iter().filter(|name| !is_known(name)).min() {
+        match self.columns().iter().filter(|name| !is_known(name)).min() {
             Some(name) if name == "len" => bail!("Jinja has no `len(x)`; write `x | length`"),
             Some(name) => bail!("there is no column `{name}`; {}", suggest(name, row.keys())),
             None => Err(plain(error)),

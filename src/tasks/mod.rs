@@ -1,5 +1,5 @@
 //! What is asked of a model, and how its answers are judged.
 
-pub mod answers;
 pub mod countdown;
+pub mod qa;
 pub mod statistics;

@@ -5,7 +5,7 @@ use crate::ops::prelude::*;
 use crate::table::Table;
 use crate::table::identity::{self, Identity};
 use crate::tasks::statistics::{estimate, mean, student};
-use crate::text::suggest;
+use crate::text::{counted, suggest};
 
 /// Puts means side by side, with 95% intervals and each group's paired difference from a baseline.
 ///
@@ -29,6 +29,7 @@ struct Group {
     /// The columns that name it.
     heading: Row,
     problems: IndexMap<Identity, Vec<f64>>,
+    unscored: usize,
     tokens: Vec<f64>,
     uses_verifier: Option<Value>,
 }
@@ -57,11 +58,12 @@ impl Compare {
                     uses_verifier: row.get("uses_verifier").cloned(),
                     ..Group::default()
                 });
-                group
-                    .problems
-                    .entry(Identity::of(&row, &on)?)
-                    .or_default()
-                    .push(cell::number(&row, column)?);
+                match cell::nullable_number(&row, column)? {
+                    Some(value) => {
+                        group.problems.entry(Identity::of(&row, &on)?).or_default().push(value)
+                    }
+                    None => group.unscored += 1,
+                }
                 group.tokens.extend(cell::number(&row, "tokens").ok());
                 Ok(())
             })?;
@@ -113,6 +115,12 @@ impl Operator for Compare {
 
         let mut rows = vec![];
         for (index, (name, group)) in groups.iter().enumerate() {
+            if group.unscored > 0 {
+                job.note(format!(
+                    "`{name}` has {} with no score, left out",
+                    counted(group.unscored, "row")
+                ));
+            }
             let others = &groups[baseline].problems;
             let pairs = group
                 .problems

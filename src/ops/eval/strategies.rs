@@ -1,6 +1,7 @@
 use std::collections::BTreeSet;
 
 use crate::model::Model;
+use crate::model::generate::Settings;
 use crate::ops::prelude::*;
 use crate::ops::shared::models;
 use crate::ops::shared::prompts::{Question, complete, questions};
@@ -98,8 +99,9 @@ impl Strategies {
                 Vec::from_iter(wanted.iter().map(|(index, ticket)| {
                     questions[*index].request(ticket.sampling, ticket.index)
                 }));
-            let completions =
-                complete(job, model, &requests, self.max_new_tokens, &self.stop)?.completions;
+            let (seed, max_new_tokens) = (job.seed("samples")?, self.max_new_tokens);
+            let settings = Settings { seed, max_new_tokens, stop: &self.stop, record_draws: false };
+            let completions = complete(job, model, &requests, &settings)?.completions;
             let pairs =
                 Vec::from_iter(wanted.iter().zip(&completions).map(|((index, _), completion)| {
                     (&questions[*index].prompt, completion.text.as_str())

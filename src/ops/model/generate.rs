@@ -1,15 +1,18 @@
 use std::time::Instant;
 
-use crate::model::generate::Sampling;
+use crate::model::generate::{Sampling, Settings};
 use crate::ops::prelude::*;
-use crate::ops::shared::models;
-use crate::ops::shared::prompts::{Generated, complete, questions};
+use crate::ops::shared::prompts::{Generated, complete, prompt, questions};
+use crate::ops::shared::rating::{count_unusable, marked};
+use crate::ops::shared::remote::Remote;
+use crate::ops::shared::speaker::{Speaker, Speech};
 
 /// Continues each row's `prompt` or `messages`, and gives one row for each sample.
 ///
 /// It adds `sample` (from 0), `completion`, `logprob` (of the whole completion, at temperature 1) and
 /// `finish_reason` (`stop` or `length`). The metric `decoding_tokens_per_second` leaves out the time
-/// spent reading prompts.
+/// spent reading prompts. A remote model also adds `trace`, and gives a `logprob` only if its `options` ask
+/// for `logprobs`. Where it refuses or says nothing, `completion` is null and `completion_error` says why.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Generate {
@@ -45,11 +48,31 @@ impl Default for Generate {
     }
 }
 
+fn on_server(job: &mut Job, model: &Remote, speech: &Speech) -> Result<()> {
+    let (data, start) = (job.table("data")?, Instant::now());
+    let said = model.say(job, &data.collect(|row| prompt(&row))?, speech)?;
+    let given = data.collect(Ok)?;
+    let rows = said.iter().enumerate().map(|(index, said)| {
+        let mut row = given[index / speech.samples].clone();
+        row.insert("sample".to_owned(), (index % speech.samples).into());
+        row.extend(marked("completion", &said.text));
+        let reason = if said.cut_off { "length" } else { "stop" };
+        cell::with(
+            &row,
+            json!({"trace": said.trace, "logprob": said.log_prob, "finish_reason": reason}),
+        )
+    });
+    job.write("data", rows)?;
+    job.tokens(said.iter().map(|said| said.tokens).sum(), start.elapsed().as_secs_f64());
+    count_unusable(job, "completion", said.iter().map(|said| said.text.as_ref().err()));
+    Ok(())
+}
+
 impl Operator for Generate {
     fn spec() -> Spec {
         Spec::new(
             "model.generate",
-            [MODEL.input("model"), TABLE.input("data")],
+            [MODEL.input("model").or(REMOTE_MODEL), TABLE.input("data")],
             [TABLE.output("data")],
         )
     }
@@ -59,11 +82,20 @@ impl Operator for Generate {
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
-        let model = models::load(job, "model")?;
+        let Self { samples, max_new_tokens, temperature, top_k, top_p, ref stop } = *self;
+        let (sampling, seed) = (Sampling { temperature, top_k, top_p }, job.seed("samples")?);
+        let model = match Speaker::open(job, "model")? {
+            Speaker::Local(model) => model,
+            Speaker::Remote(remote) => {
+                return on_server(
+                    job,
+                    &remote,
+                    &Speech { samples, sampling, max_new_tokens, stop, seed },
+                );
+            }
+        };
         let start = Instant::now();
         let questions = questions(&model, &job.table("data")?)?;
-        let sampling =
-            Sampling { temperature: self.temperature, top_k: self.top_k, top_p: self.top_p };
         let wanted = || {
             questions
                 .iter()
@@ -71,8 +103,8 @@ impl Operator for Generate {
         };
         let requests =
             Vec::from_iter(wanted().map(|(question, sample)| question.request(sampling, sample)));
-        let Generated { completions, decoding_rate } =
-            complete(job, &model, &requests, self.max_new_tokens, &self.stop)?;
+        let settings = Settings { seed, max_new_tokens, stop, record_draws: false };
+        let Generated { completions, decoding_rate } = complete(job, &model, &requests, &settings)?;
         let seconds = start.elapsed().as_secs_f64();
 
         let rows = wanted().zip(&completions).map(|((question, sample), completion)| {

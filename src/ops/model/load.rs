@@ -3,9 +3,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::engine::{Finder, Source};
+use crate::model::classifier::Classifier;
 use crate::model::files::{
-    self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, ModelFiles, TEXT_FILES, TOKENIZER, WEIGHT_INDEX,
-    WEIGHTS,
+    self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, ModelFiles, TEXT_FILES, TOKENIZER, VOCABULARY,
+    WEIGHT_INDEX, WEIGHTS,
 };
 use crate::model::{Precision, StoredModel};
 use crate::ops::prelude::*;
@@ -13,6 +14,8 @@ use crate::ops::shared::models;
 use crate::services::hub::{Repo, Snapshot};
 
 /// A Llama or Qwen2 model in safetensors, or a PEFT adapter with its base. Its files stay where they are.
+///
+/// It also loads a DistilBERT sentiment classifier, for a gate.
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Load {
     /// A hub id or a folder.
@@ -149,6 +152,9 @@ impl Operator for Load {
         wanted.extend(TEXT_FILES.into_iter().filter_map(|name| {
             Some(([text, base].into_iter().find(|place| place.has(name))?, name))
         }));
+        if !base.has(TOKENIZER) && base.has(VOCABULARY) {
+            wanted.push((base, VOCABULARY));
+        }
         wanted.extend(weights.iter().map(|name| (base, name.as_str())));
         wanted.extend(
             [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
@@ -161,17 +167,15 @@ impl Operator for Load {
 
     fn run(&self, job: &mut Job) -> Result<()> {
         let files = job.sources.iter().map(|source| Ok((source.name.clone(), job.locate(source)?)));
-        let model = StoredModel::open(&ModelFiles(files.collect::<Result<_>>()?))
-            .with_context(|| format!("could not load `{}`", self.source))?;
-        job.metric(
-            "parameters",
-            model
-                .config
-                .tensors()
-                .iter()
-                .map(|(_, shape)| shape.iter().product::<usize>() as f64)
-                .sum(),
-        );
+        let files = ModelFiles(files.collect::<Result<_>>()?);
+        let failed = || format!("could not load `{}`", self.source);
+        if Classifier::is_in(&files).with_context(failed)? {
+            Classifier::load(&files).with_context(failed)?;
+        } else {
+            let tensors = StoredModel::open(&files).with_context(failed)?.config.tensors();
+            let sizes = tensors.iter().map(|(_, shape)| shape.iter().product::<usize>() as f64);
+            job.metric("parameters", sizes.sum());
+        }
         job.sources.iter().for_each(|source| job.refer("model", source));
         models::write_precision(&job.folder("model")?, self.precision)
     }

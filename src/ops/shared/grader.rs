@@ -3,15 +3,15 @@
 use super::{models, prompts};
 use crate::model::tokenizer::Prompt;
 use crate::ops::prelude::*;
-use crate::tasks::answers;
 use crate::tasks::countdown::Problem;
 use crate::tasks::countdown::verifier::{self, Scores, Verdict};
+use crate::tasks::qa::answers;
 use crate::train::reward::RewardModel;
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Grading {
-    /// `exact` and `f1` compare with `answer` as HotpotQA does, without case, punctuation or articles. Unset, it is `reward` if that input is given, and otherwise `countdown`.
+    /// `exact` and `f1` compare with `answer` as HotpotQA does, without case, punctuation or articles. Unset, it is `reward` or `judge` if that input is given, and otherwise `countdown`.
     grader: Option<Method>,
     /// What the `countdown` grader gives.
     scores: Scores,
@@ -23,6 +23,7 @@ enum Method {
     Countdown,
     Exact,
     F1,
+    Judge,
     Reward,
 }
 
@@ -47,19 +48,31 @@ pub struct Mark {
 
 impl Grading {
     pub fn check(&self, checker: &mut Checker) {
-        match (self.grader, checker.connected("reward") > 0) {
-            (Some(Method::Reward), false) => checker.fail(
-                "grader",
-                "this grader needs a reward model",
-                "under `inputs`, add `reward:` with a `train.reward` stage",
-            ),
-            (Some(method), true) if method != Method::Reward => checker.fail(
-                "grader",
-                "this grader would not use the input `reward`",
-                "set `grader: reward`, or remove the input",
-            ),
-            _ => {}
+        let inputs = [
+            (Method::Reward, "reward", "a reward model", "a `train.reward` stage"),
+            (Method::Judge, "judge", "a judge", "a `model.remote` or `model.load` stage"),
+        ];
+        let implied = inputs.iter().find(|(_, input, ..)| checker.connected(input) > 0);
+        let chosen = self.grader.or(implied.map(|(method, ..)| *method));
+        for (method, input, what, giver) in inputs {
+            match (chosen == Some(method), checker.connected(input) > 0) {
+                (true, false) => checker.fail(
+                    "grader",
+                    format!("this grader needs {what}"),
+                    format!("under `inputs`, add `{input}:` with {giver}"),
+                ),
+                (false, true) => checker.fail(
+                    "grader",
+                    format!("this grader would not use the input `{input}`"),
+                    format!("set `grader: {input}`, or remove the input"),
+                ),
+                _ => {}
+            }
         }
+    }
+
+    pub fn is_judge(&self) -> bool {
+        self.grader == Some(Method::Judge)
     }
 
     pub fn open(&self, job: &Job) -> Result<Grader> {
@@ -72,17 +85,20 @@ impl Grading {
     }
 }
 
+/// The answers that are accepted: `answer` is one, or a list.
+pub fn golds(row: &Row) -> Result<Vec<String>> {
+    Ok(match row.get("answer") {
+        Some(Value::Array(all)) => all.iter().map(|one| cell::display(one).into_owned()).collect(),
+        _ => vec![cell::text(row, "answer")?.into_owned()],
+    })
+}
+
 impl Grader {
     pub fn key(&self, row: &Row) -> Result<Key> {
-        Ok(match (self.method, row.get("answer")) {
-            (Method::Countdown, _) => {
-                Key::Countdown(Problem::of(row).context("`grader` is countdown")?)
-            }
-            (Method::Reward, _) => Key::Prompt(prompts::prompt(row)?),
-            (_, Some(Value::Array(answers))) => Key::Answers(
-                answers.iter().map(|answer| cell::display(answer).into_owned()).collect(),
-            ),
-            _ => Key::Answers(vec![cell::text(row, "answer")?.into_owned()]),
+        Ok(match self.method {
+            Method::Countdown => Key::Countdown(Problem::of(row).context("`grader` is countdown")?),
+            Method::Reward => Key::Prompt(prompts::prompt(row)?),
+            Method::Exact | Method::F1 | Method::Judge => Key::Answers(golds(row)?),
         })
     }
 

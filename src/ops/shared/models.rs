@@ -9,6 +9,7 @@ use crate::ops::prelude::*;
 use crate::train::reward::RewardModel;
 
 pub const MODEL: Kind = Kind("model");
+pub const REMOTE_MODEL: Kind = Kind("remote model");
 pub const REWARD_MODEL: Kind = Kind("reward model");
 
 const SETTINGS: &str = "tunegraph.json";
@@ -22,12 +23,15 @@ pub fn precision(files: &ModelFiles) -> Result<Precision> {
 }
 
 pub fn device(job: &Job) -> Result<Device> {
-    job.device.parse().map_err(anyhow::Error::msg)
+    job.options.device.parse().map_err(anyhow::Error::msg)
 }
 
 pub fn load(job: &Job, input: &str) -> Result<Model> {
-    let files = ModelFiles(job.files(input)?);
-    StoredModel::open(&files)?.load(device(job)?, precision(&files)?)
+    load_files(job, &ModelFiles(job.files(input)?))
+}
+
+pub fn load_files(job: &Job, files: &ModelFiles) -> Result<Model> {
+    StoredModel::open(files)?.load(device(job)?, precision(files)?)
 }
 
 /// The input `reward`, if it is given.

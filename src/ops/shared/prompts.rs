@@ -47,6 +47,14 @@ pub fn prompt(row: &Row) -> Result<Prompt> {
     Ok(Prompt::Chat(messages))
 }
 
+/// A server takes only messages, so plain text goes to it as the user's.
+pub fn messages_of(prompt: &Prompt) -> Vec<Value> {
+    match prompt {
+        Prompt::Plain(text) => vec![json!({"role": "user", "content": text})],
+        Prompt::Chat(messages) => messages.clone(),
+    }
+}
+
 pub fn answered(prompt: Prompt, completion: &str) -> Example {
     match prompt {
         Prompt::Plain(prompt) => Example::Pair { prompt, completion: completion.to_owned() },
@@ -83,6 +91,12 @@ pub struct Question {
 }
 
 impl Question {
+    pub fn new(model: &Model, row: Row, prompt: Prompt) -> Result<Self> {
+        let tokens = model.tokenizer.prompt(&prompt)?;
+        model.check_prompt(&tokens)?;
+        Ok(Self { row, ends: model.tokenizer.ends(&prompt).to_vec(), prompt, tokens, repeat: 0 })
+    }
+
     pub fn request(&self, sampling: Sampling, sample: usize) -> Request<'_> {
         Request {
             prompt: &self.tokens,
@@ -97,10 +111,10 @@ pub fn questions(model: &Model, data: &Table) -> Result<Vec<Question>> {
     let mut seen: HashMap<Vec<u32>, usize> = HashMap::new();
     data.collect(|row| {
         let prompt = prompt(&row)?;
-        let tokens = model.tokenizer.prompt(&prompt)?;
-        model.check_prompt(&tokens)?;
-        let repeat = *seen.entry(tokens.clone()).and_modify(|count| *count += 1).or_default();
-        Ok(Question { row, ends: model.tokenizer.ends(&prompt).to_vec(), prompt, tokens, repeat })
+        let question = Question::new(model, row, prompt)?;
+        let repeat =
+            seen.entry(question.tokens.clone()).and_modify(|count| *count += 1).or_default();
+        Ok(Question { repeat: *repeat, ..question })
     })
 }
 
@@ -115,14 +129,11 @@ pub fn complete(
     job: &Job,
     model: &Model,
     requests: &[Request],
-    max_new_tokens: usize,
-    stop: &[String],
+    settings: &Settings,
 ) -> Result<Generated> {
-    let settings =
-        Settings { seed: job.seed("samples")?, max_new_tokens, stop, record_draws: false };
     let (start, mut done, mut tokens) = (Instant::now(), 0, 0);
     let (mut seconds, mut decoded, mut decoding_seconds) = (0.0, 0, 0.0);
-    let completions = model.generate(requests, &settings, &mut |pass| {
+    let completions = model.generate(requests, settings, &mut |pass| {
         let before = std::mem::replace(&mut seconds, start.elapsed().as_secs_f64());
         (done, tokens) = (done + pass.finished, tokens + pass.tokens);
         if !pass.read_prompts {

@@ -117,7 +117,14 @@ impl<T: Trainer> Operator for Reinforce<T> {
     }
 
     fn check(&self, checker: &mut Checker) {
-        self.grading.check(checker);
+        match self.grading.is_judge() {
+            true => checker.fail(
+                "grader",
+                "a judge does not grade during training",
+                "fit `train.reward` to its scores, and give that as `reward`",
+            ),
+            false => self.grading.check(checker),
+        }
         if self.samples < T::LEAST_SAMPLES {
             checker.fail(
                 "samples",

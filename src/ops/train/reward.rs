@@ -85,7 +85,7 @@ impl Operator for Reward {
             Ok((
                 prompts::prompt(&row)?,
                 cell::text(&row, "completion")?.into_owned(),
-                cell::number(&row, "score")?,
+                cell::nullable_number(&row, "score")?,
             ))
         })?;
         let shares = [1.0 - self.validation, self.validation];
@@ -96,6 +96,12 @@ impl Operator for Reward {
             &[],
             job.seed("validation")?,
         )?;
+        let given = rows.len();
+        let (rows, parts): (Vec<_>, Vec<_>) = (rows.into_iter().zip(parts))
+            .filter_map(|((prompt, completion, score), part)| {
+                Some(((prompt, completion, score?), part))
+            })
+            .unzip();
         ensure!(
             parts.contains(&0) && parts.contains(&1),
             "`{}` has too few distinct questions to hold some out; add more, or change `validation`",
@@ -111,7 +117,8 @@ impl Operator for Reward {
             job.advance(states.len(), rows.len(), "rows", "encoding");
         }
         let mut dealt = [vec![], vec![]];
-        for ((state, (.., score)), part) in states.into_iter().zip(rows).zip(parts) {
+        for ((state, (.., score)), part) in states.into_iter().zip(rows).zip(parts.iter().copied())
+        {
             dealt[part].push(Scored { state, score });
         }
         let Self { lr, epochs, batch_size, patience, dropout, max_length, .. } = *self;
@@ -147,6 +154,7 @@ impl Operator for Reward {
         ] {
             job.metric(name, value);
         }
+        job.dropped(given - parts.len(), "with no score");
         job.write("log", log.iter().map(to_row))?;
         model.write(&job.folder("reward")?)?;
         job.inherit("reward", "model", |_| true)

@@ -1,0 +1,252 @@
+# Reflection-gated question answering: a generator answers, an evaluator comments, and where the
+# comment is unfavourable the system searches. docs/qa.md explains it. It needs no key and no server.
+version: 1
+seed: 0
+
+params:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  questions: data/questions.jsonl   # a file or glob with `question`, `answer` and `type`
+  corpus: data/corpus.jsonl         # with `text`, and perhaps `title`
+  mixture: null                     # equal shares of each type; or {bridge: 4, comparison: 1, factual: 1}
+  train_count: 1000
+  held_out_count: 480
+  ppo_steps: 16
+  max_search_rate: 0.7
+
+  prompt: "Question: {{ question }}\nShort answer:"
+  search_prompt: "{% for passage in passages %}{{ passage.title }}: {{ passage.text }}\n{% endfor %}\nQuestion: {{ question }}\nShort answer:"
+
+x-short: &short {max_new_tokens: 16, stop: ["\n"]}
+x-greedy: &greedy {<<: *short, temperature: 0}
+x-f1: &f1 {grader: f1, by: [type]}
+x-gold: &gold {columns: {completion: " {{ answer }}", score: 1}}
+x-lora: &lora {rank: 16, alpha: 32, targets: all-linear}
+x-gate: &gate {samples: 32, max_new_tokens: 48}
+x-sweep: &sweep {max_search_rate: "${max_search_rate}", validation: 0.25}
+
+stages:
+  base:
+    op: model.load
+    with: {source: "${model}"}
+
+  # The questions are split before they are mixed. The generator learns from half of the training
+  # questions, so that its answers to the other half show how it does on new ones.
+  questions:
+    op: data.load
+    with: {source: "${questions}"}
+  asked:
+    op: data.map
+    inputs: {data: questions}
+    with:
+      columns: {prompt: "${prompt}"}
+      keep: [question, answer, type]
+  split:
+    op: data.split
+    inputs: {data: asked}
+    with: {parts: {train: 0.7, held_out: 0.3}, group_by: [question], stratify: [type]}
+  train_mix:
+    op: data.mix
+    inputs: {data: [split.train]}
+    with: &mixture {by: type, weights: "${mixture}"}
+  train:
+    op: data.sample
+    inputs: {data: train_mix}
+    with: {count: "${train_count}"}
+  halves:
+    op: data.split
+    inputs: {data: train}
+    with: {parts: {sft: 0.5, feedback: 0.5}, group_by: [question], stratify: [type]}
+  held_out_mix:
+    op: data.mix
+    inputs: {data: [split.held_out]}
+    with: *mixture
+  held_out:
+    op: data.sample
+    inputs: {data: held_out_mix}
+    with: {count: "${held_out_count}"}
+
+  corpus:
+    op: data.load
+    with: {source: "${corpus}"}
+  index:
+    op: search.index
+    inputs: {data: corpus}
+
+  # SFT: the base model's good answers, the gold ones, and some gold ones after a search.
+  attempts:
+    op: model.generate
+    inputs: {model: base, data: halves.sft}
+    with: {<<: *short, temperature: 0.7}
+  attempts_graded:
+    op: eval.grade
+    inputs: {data: attempts}
+    with: *f1
+  good_attempts:
+    op: data.filter
+    inputs: {data: attempts_graded}
+    with: {where: score is not none and score >= 0.7}
+  gold:
+    op: data.map
+    inputs: {data: halves.sft}
+    with: *gold
+  to_look_up:
+    op: data.sample
+    inputs: {data: gold}
+    with: {count: 160}
+  looked_up:
+    op: search.query
+    inputs: {data: to_look_up, index: index}
+  gold_with_passages:
+    op: data.map
+    inputs: {data: looked_up}
+    with: &with_passages
+      columns: {prompt: "${search_prompt}"}
+  examples:
+    op: data.mix
+    inputs: {data: [good_attempts, gold, gold_with_passages]}
+  sft:
+    op: train.sft
+    inputs: {model: base, data: examples}
+    with: {lr: 5e-4, lora: *lora}
+
+  # A reward model from the graded samples and the gold answers, and PPO against it.
+  samples:
+    op: model.generate
+    inputs: {model: sft, data: halves.feedback}
+    with: {<<: *short, temperature: 0.7, samples: 4}
+  samples_graded:
+    op: eval.grade
+    inputs: {data: samples}
+    with: *f1
+  feedback_gold:
+    op: data.map
+    inputs: {data: halves.feedback}
+    with: *gold
+  scored:
+    op: data.mix
+    inputs: {data: [samples_graded, feedback_gold]}
+  reward:
+    op: train.reward
+    inputs: {model: sft, data: scored}
+  ppo:
+    op: train.ppo
+    inputs: {model: sft, data: train, reward: reward}
+    with:
+      <<: *short
+      steps: ${ppo_steps}
+      batch_size: 16
+      ppo_epochs: 1
+      gae_lambda: 1
+      lr: 5e-5
+
+  # The three generators on the held-out questions, by F1 and by the reward model.
+  base_answers: {op: model.generate, inputs: {model: base, data: held_out}, with: *greedy}
+  sft_answers: {op: model.generate, inputs: {model: sft, data: held_out}, with: *greedy}
+  ppo_answers: {op: model.generate, inputs: {model: ppo, data: held_out}, with: *greedy}
+  eval_base: {op: eval.grade, inputs: {data: base_answers}, with: *f1}
+  eval_sft: {op: eval.grade, inputs: {data: sft_answers}, with: *f1}
+  eval_ppo: {op: eval.grade, inputs: {data: ppo_answers}, with: *f1}
+  reward_sft: {op: eval.grade, inputs: {data: sft_answers, reward: reward}}
+  reward_ppo: {op: eval.grade, inputs: {data: ppo_answers, reward: reward}}
+
+  # Every held-out question is searched for once. All thresholds are worked out from that.
+  search:
+    op: search.query
+    inputs: {data: held_out, index: index}
+  search_prompts:
+    op: data.map
+    inputs: {data: search}
+    with: *with_passages
+  searched_answers: {op: model.generate, inputs: {model: ppo, data: search_prompts}, with: *greedy}
+  eval_searched: {op: eval.grade, inputs: {data: searched_answers}, with: *f1}
+
+  sft_gain:
+    op: eval.compare
+    inputs: {results: [eval_base, eval_sft]}
+  ppo_gain:
+    op: eval.compare
+    inputs: {results: [eval_sft, eval_ppo]}
+  reward_gain:
+    op: eval.compare
+    inputs: {results: [reward_sft, reward_ppo]}
+  search_gain:
+    op: eval.compare
+    inputs: {results: [eval_ppo, eval_searched]}
+
+  # The evaluator learns comments on the generator's answers and on some gold ones. No teacher is
+  # connected, so the comments are written by rule from the grades.
+  own_answers: {op: model.generate, inputs: {model: ppo, data: halves.feedback}, with: *greedy}
+  own_graded: {op: eval.grade, inputs: {data: own_answers}, with: *f1}
+  some_gold:
+    op: data.sample
+    inputs: {data: feedback_gold}
+    with: {count: 60}
+  to_comment:
+    op: data.mix
+    inputs: {data: [own_graded, some_gold]}
+  comments:
+    op: distill.comments
+    inputs: {data: to_comment}
+  comment_examples:
+    op: distill.examples
+    inputs: {data: comments, model: base}
+  evaluator:
+    op: train.sft
+    inputs: {model: base, data: comment_examples}
+    with: &evaluator {lr: 5e-4, epochs: 2, lora: *lora}
+  trace_examples:
+    op: distill.examples
+    inputs: {data: comments, model: base}
+    with: {thinking: true}
+  thinking_evaluator:
+    op: train.sft
+    inputs: {model: base, data: trace_examples}
+    with: *evaluator
+
+  # The paper's gate, and the system that `tunegraph ask` runs.
+  confidence:
+    op: qa.confidence
+    inputs: {data: eval_ppo, evaluator: evaluator, sentiment: base}
+    with: *gate
+  sweep:
+    op: eval.threshold_sweep
+    inputs: {direct: confidence, searched: eval_searched}
+    with: *sweep
+  system:
+    op: qa.system
+    inputs: {generator: ppo, choice: sweep.choice, evaluator: evaluator, sentiment: base, index: index}
+    with:
+      <<: *short
+      prompt: ${prompt}
+      search_prompt: ${search_prompt}
+      gate: *gate
+
+  # Other gates, to compare it with.
+  classifier:
+    op: model.load
+    with: {source: distilbert/distilbert-base-uncased-finetuned-sst-2-english}
+  by_classifier:
+    op: qa.confidence
+    inputs: {data: eval_ppo, evaluator: evaluator, sentiment: classifier}
+    with: *gate
+  by_thinking:
+    op: qa.confidence
+    inputs: {data: eval_ppo, evaluator: thinking_evaluator, sentiment: base}
+    with: {<<: *gate, samples: 8}
+  by_judge:
+    op: qa.confidence
+    inputs: {data: eval_ppo, evaluator: base}
+    with: {method: judge}
+  by_logprob:
+    op: qa.confidence
+    inputs: {data: eval_ppo}
+    with: {method: logprob}
+  by_type:
+    op: qa.confidence
+    inputs: {data: eval_ppo, graded: own_graded}
+    with: {method: prior}
+  sweep_classifier: {op: eval.threshold_sweep, inputs: {direct: by_classifier, searched: eval_searched}, with: *sweep}
+  sweep_thinking: {op: eval.threshold_sweep, inputs: {direct: by_thinking, searched: eval_searched}, with: *sweep}
+  sweep_judge: {op: eval.threshold_sweep, inputs: {direct: by_judge, searched: eval_searched}, with: *sweep}
+  sweep_logprob: {op: eval.threshold_sweep, inputs: {direct: by_logprob, searched: eval_searched}, with: *sweep}
+  sweep_type: {op: eval.threshold_sweep, inputs: {direct: by_type, searched: eval_searched}, with: *sweep}

@@ -1,0 +1,52 @@
+//! The prompts that are used where a pipeline gives none. Each is a Jinja template over a row.
+//!
+//! These are not parameters' defaults, so a change here needs a new version of the operators.
+
+pub const ANSWER: &str = "Question: {{ question }}\nShort answer:";
+
+pub const ANSWER_FROM_PASSAGES: &str = "{% for passage in passages %}\
+    {{ passage.title }}: {{ passage.text }}\n{% endfor %}\nQuestion: {{ question }}\nShort answer:";
+
+pub const TEACHER: &str = "Question: {{ question }}\nProposed answer: {{ completion | trim }}\n\n\
+    Comment on the proposed answer in a sentence or two, and say whether it is right or wrong.";
+
+pub const EVALUATOR: &str = "Comment on whether this answer is right.\n\
+    Question: {{ question }}\nAnswer: {{ completion | trim }}\nComment:\n";
+
+/// A way to get a number from 0 to 1 out of a model.
+pub struct Rubric {
+    pub subject: &'static str,
+    /// What follows the subject for a model on a server, which is to write the number.
+    pub for_number: &'static str,
+    /// What follows it for a local one, whose odds on the two labels are read.
+    pub for_label: &'static str,
+    /// The label for 1, and that for 0.
+    pub labels: [&'static str; 2],
+}
+
+pub const JUDGE: Rubric = Rubric {
+    subject: "Question: {{ question }}\n\
+        Reference answer: {{ answer | join(' or ') if answer is sequence else answer }}\n\
+        Proposed answer: {{ completion | trim }}\n",
+    for_number: "\nHow well does the proposed answer agree with the reference answer? \
+        Reply with only a number from 0 (wrong) to 1 (fully right).",
+    for_label: "Does the proposed answer agree with the reference answer, yes or no?\nVerdict:",
+    labels: ["yes", "no"],
+};
+
+/// A judge as a gate, and so with no reference.
+pub const BLIND_JUDGE: Rubric = Rubric {
+    subject: "Question: {{ question }}\nProposed answer: {{ completion | trim }}\n",
+    for_number: "\nHow likely is the proposed answer to be right? \
+        Reply with only a number from 0 (surely wrong) to 1 (surely right).",
+    for_label: "Is the proposed answer right, yes or no?\nVerdict:",
+    labels: ["yes", "no"],
+};
+
+pub const SENTIMENT: Rubric = Rubric {
+    subject: "A reviewer wrote: \"{{ comment }}\"\n",
+    for_number: "\nHow favourable is this review? \
+        Reply with only a number from 0 (highly negative) to 1 (highly positive).",
+    for_label: "The sentiment of this review is",
+    labels: ["positive", "negative"],
+};
