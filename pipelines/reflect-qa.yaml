@@ -11,6 +11,7 @@ params:
   train_count: 1000
   held_out_count: 480
   ppo_steps: 16
+  comment_samples: 32               # comments drawn for each answer; the confidence is their mean
   max_search_rate: 0.7
 
   prompt: "Question: {{ question }}\nShort answer:"
@@ -21,7 +22,7 @@ x-greedy: &greedy {<<: *short, temperature: 0}
 x-f1: &f1 {grader: f1, by: [type]}
 x-gold: &gold {columns: {completion: " {{ answer }}", score: 1}}
 x-lora: &lora {rank: 16, alpha: 32, targets: all-linear}
-x-gate: &gate {samples: 32, max_new_tokens: 48}
+x-gate: &gate {samples: "${comment_samples}", max_new_tokens: 48}
 x-sweep: &sweep {max_search_rate: "${max_search_rate}", validation: 0.25}
 
 stages:

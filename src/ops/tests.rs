@@ -3,23 +3,20 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::REGISTRY;
-use crate::engine::{Arity, Definition, EXECUTION_ONLY, Kind, Recipe, Workflow};
+use crate::engine::{Arity, Definition, EXECUTION_ONLY, Recipe, Workflow};
 use crate::pipeline::schema;
 use crate::store::Hash;
 
 /// `None` if the parameters are refused.
 fn key(definition: &Definition, with: &Value) -> Option<Hash> {
-    let wanted = definition
-        .spec
-        .inputs
-        .iter()
-        .filter(|input| input.arity != Arity::Optional || input.name == "fallback");
-    let inputs = Value::from_iter(
-        wanted.map(|input| (input.name, if input.kind == Kind::TABLE { "table" } else { "model" })),
-    );
+    let optional = ["fallback", "index", "evaluator"];
+    let inputs = definition.spec.inputs.iter();
+    let wanted = inputs.filter(|input| input.arity != Arity::Optional || optional.contains(&input.name));
+    let inputs = Value::from_iter(wanted.map(|input| (input.name, input.kind.0)));
     let stages = json!({
         "tested": {"op": definition.spec.name, "inputs": inputs, "with": with},
         "table": {"op": "countdown.generate"},
+        "index": {"op": "search.index", "inputs": {"data": "table"}},
         "model": {"op": "model.load", "with": {"source": "owner/name"}},
     });
     let workflow =
@@ -32,8 +29,9 @@ fn key(definition: &Definition, with: &Value) -> Option<Hash> {
 fn candidates(property: &Value) -> Vec<Value> {
     let described = schema::describe(property);
     let choices = described.split('`').skip(1).step_by(2).map(Value::from);
-    let a_file = "https://example.org/rows.csv";
-    let others = json!([3, 5, 0.25, true, false, "x", [0.5, 0.6], [3, 4], {"x": 1}, {"x": "y"}, {"use": "rerank"}, {"wrong": 0}, {"rank": 2}, a_file]);
+    // On the host that `model.remote` is given below: another host would be another key.
+    let a_file = "http://localhost:2/rows.csv";
+    let others = json!([3, 5, 0.25, true, false, "x", [0.5, 0.6], [3, 4], {"x": 1}, {"x": "y"}, {"use": "rerank"}, {"wrong": 0}, {"rank": 2}, ["x", "y"], {"samples": 2}, "TUNEGRAPH_KEY_X", a_file]);
     choices.chain(others.as_array().unwrap().clone()).collect()
 }
 
@@ -68,6 +66,7 @@ fn every_parameter_changes_the_key_unless_it_is_execution_only() {
             "data.split" => json!({"parts": {"a": 1}}),
             "data.format" => json!({"from": "alpaca"}),
             "model.load" => json!({"source": "owner/name"}),
+            "model.remote" => json!({"model": "m", "url": "http://localhost:1"}),
             "eval.strategies" => json!({"strategies": {"use": "confidence"}}),
             _ => json!({}),
         };

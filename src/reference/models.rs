@@ -6,6 +6,8 @@ use serde_json::{Value, json};
 
 use super::{assert_within, python};
 use crate::model::Precision;
+use crate::model::classifier::Classifier;
+use crate::model::files::ModelFiles;
 use crate::model::network::Device;
 use crate::model::score::{Keep, score};
 use crate::model::tests::{Tiny, open, sequence, values};
@@ -102,4 +104,16 @@ fn a_random_qwen2_agrees_with_transformers_and_peft() {
     let tiny = Tiny::new("qwen2");
     let real = std::env::var("TUNEGRAPH_DATA").map(|data| format!("{data}/qwen2.5-0.5b"));
     agrees(&real.unwrap_or(tiny.folder().display().to_string()), true);
+}
+
+#[test]
+#[ignore = "needs Python and the hub"]
+fn the_sentiment_classifier_agrees_with_transformers() {
+    let texts = ["Good: this answer is correct.", "It's WRONG, naïve — 你好!", "", "Perhaps 1,204."];
+    let source = "distilbert/distilbert-base-uncased-finetuned-sst-2-english";
+    let theirs = python("models.py", &json!({"job": "classify", "folder": source, "texts": texts}));
+    let files = serde_json::from_value(theirs["files"].clone()).unwrap();
+    let classifier = Classifier::load(&ModelFiles(files)).unwrap();
+    let ours = texts.map(|text| classifier.positivity(text).unwrap());
+    assert_within("sentiments", ours, &theirs["positive"], 1e-3);
 }

@@ -5,9 +5,9 @@ use crate::common::*;
 #[test]
 fn every_shipped_pipeline_has_no_mistakes() {
     let project = Project::new("");
-    for entry in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/pipelines")).unwrap() {
+    for entry in glob::glob(concat!(env!("CARGO_MANIFEST_DIR"), "/pipelines/**/*.yaml")).unwrap() {
         assert_says(
-            &finish(project.command("check").arg(entry.unwrap().path()), 0).0,
+            &finish(project.command("check").arg(entry.unwrap()), 0).0,
             &["no mistakes"],
         );
     }

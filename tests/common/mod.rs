@@ -2,6 +2,7 @@
 
 #![allow(dead_code, reason = "the tests and the benchmark each use a part")]
 
+pub mod server;
 pub mod tiny;
 
 use std::collections::BTreeMap;
@@ -52,6 +53,12 @@ impl Project {
 
     pub fn read(&self, name: impl AsRef<Path>) -> Vec<u8> {
         std::fs::read(self.path(name)).unwrap()
+    }
+
+    /// Every file under `folder`, hidden ones too.
+    pub fn files(&self, folder: &str) -> Vec<PathBuf> {
+        let found = glob::glob(self.path(folder).join("**/*").to_str().unwrap()).unwrap();
+        found.map(Result::unwrap).filter(|path| path.is_file()).collect()
     }
 
     /// `arguments` are split at spaces.

@@ -6,9 +6,16 @@ import sys
 from pathlib import Path
 
 import torch
+from huggingface_hub import hf_hub_download
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TokenizersBackend
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    TokenizersBackend,
+    pipeline,
+)
 
 request = json.loads(sys.argv[1])
 folder = Path(request["folder"])
@@ -94,4 +101,14 @@ def load():
     }
 
 
-print(json.dumps({"train": train, "load": load}[request["job"]]()))
+def classify():
+    source = request["folder"]
+    names = ["config.json", "model.safetensors", "tokenizer_config.json", "vocab.txt"]
+    verdicts = pipeline("text-classification", source, top_k=None)(request["texts"])
+    return {
+        "files": {name: hf_hub_download(source, name) for name in names},
+        "positive": [one["score"] for row in verdicts for one in row if one["label"] == "POSITIVE"],
+    }
+
+
+print(json.dumps({"train": train, "load": load, "classify": classify}[request["job"]]()))

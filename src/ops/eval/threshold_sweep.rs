@@ -72,18 +72,16 @@ fn with_estimates<const N: usize>(row: Value, estimates: [(&str, Estimate); N]) 
 }
 
 fn curve(points: &[Point]) -> Vec<Result<Row>> {
-    let gates: [(&str, fn(&Point) -> Estimate); 3] =
-        [("given", |at| at.accuracy), ("random", |at| at.random), ("oracle", |at| at.oracle)];
-    let rows = gates.into_iter().flat_map(|(gate, accuracy)| {
+    let rows = ["given", "random", "oracle"].into_iter().enumerate().flat_map(|(index, gate)| {
         points.iter().map(move |point| {
-            let Point { threshold, search_rate, .. } = *point;
+            let Point { threshold, search_rate, accuracy, random, oracle, .. } = *point;
             let row = json!({
                 "gate": gate,
                 "threshold": threshold,
                 "search_rate": search_rate,
                 "efficiency": 1.0 - search_rate,
             });
-            with_estimates(row, [("accuracy", accuracy(point))])
+            with_estimates(row, [("accuracy", [accuracy, random, oracle][index])])
         })
     });
     rows.collect()
