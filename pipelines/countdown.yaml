@@ -11,10 +11,10 @@ params:
   held_out: test     # `validation` while you choose settings
   test_file: null    # a table of `nums` and `target`, in place of the held-out problems
   test_count: 200
+  prompt: "Make {{ target }} from {{ nums | sort | reverse | join(', ') }}.\n"
 
 x-prompt: &prompt
-  columns:
-    prompt: "Make {{ target }} from {{ nums | sort | reverse | join(', ') }}.\n"
+  columns: {prompt: "${prompt}"}
   keep: [nums, target]
 
 x-answer: &answer

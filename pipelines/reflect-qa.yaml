@@ -10,8 +10,8 @@ params:
   mixture: null                     # equal shares of each type; or {bridge: 4, comparison: 1, factual: 1}
   train_count: 1000
   held_out_count: 480
-  ppo_steps: 16
-  comment_samples: 32               # comments drawn for each answer; the confidence is their mean
+  ppo_steps: 24
+  comment_samples: 128              # comments drawn for each answer; the confidence is their mean
   max_search_rate: 0.7
 
   prompt: "Question: {{ question }}\nShort answer:"
@@ -22,7 +22,7 @@ x-greedy: &greedy {<<: *short, temperature: 0}
 x-f1: &f1 {grader: f1, by: [type]}
 x-gold: &gold {columns: {completion: " {{ answer }}", score: 1}}
 x-lora: &lora {rank: 16, alpha: 32, targets: all-linear}
-x-gate: &gate {samples: "${comment_samples}", max_new_tokens: 48}
+x-gate: &gate {samples: "${comment_samples}", temperature: 0.6, max_new_tokens: 48}
 x-sweep: &sweep {max_search_rate: "${max_search_rate}", validation: 0.25}
 
 stages:
@@ -110,22 +110,27 @@ stages:
     inputs: {model: base, data: examples}
     with: {lr: 5e-4, lora: *lora}
 
-  # A reward model from the graded samples and the gold answers, and PPO against it.
+  # A reward model from the graded samples and some gold answers, and PPO against it. With every gold
+  # answer it would learn that an unlikely answer is a right one.
   samples:
     op: model.generate
     inputs: {model: sft, data: halves.feedback}
-    with: {<<: *short, temperature: 0.7, samples: 4}
+    with: &sampled {<<: *short, temperature: 0.7, samples: 4}
   samples_graded:
     op: eval.grade
     inputs: {data: samples}
     with: *f1
-  feedback_gold:
-    op: data.map
+  some_questions:
+    op: data.sample
     inputs: {data: halves.feedback}
+    with: {count: 40}
+  some_gold:
+    op: data.map
+    inputs: {data: some_questions}
     with: *gold
   scored:
     op: data.mix
-    inputs: {data: [samples_graded, feedback_gold]}
+    inputs: {data: [samples_graded, some_gold]}
   reward:
     op: train.reward
     inputs: {model: sft, data: scored}
@@ -136,19 +141,28 @@ stages:
       <<: *short
       steps: ${ppo_steps}
       batch_size: 16
+      samples: 8
       ppo_epochs: 1
       gae_lambda: 1
-      lr: 5e-5
+      lr: 1e-4
+      kl: 0.05
 
-  # The three generators on the held-out questions, by F1 and by the reward model.
+  # The three generators on the held-out questions.
   base_answers: {op: model.generate, inputs: {model: base, data: held_out}, with: *greedy}
   sft_answers: {op: model.generate, inputs: {model: sft, data: held_out}, with: *greedy}
   ppo_answers: {op: model.generate, inputs: {model: ppo, data: held_out}, with: *greedy}
   eval_base: {op: eval.grade, inputs: {data: base_answers}, with: *f1}
   eval_sft: {op: eval.grade, inputs: {data: sft_answers}, with: *f1}
   eval_ppo: {op: eval.grade, inputs: {data: ppo_answers}, with: *f1}
-  reward_sft: {op: eval.grade, inputs: {data: sft_answers, reward: reward}}
-  reward_ppo: {op: eval.grade, inputs: {data: ppo_answers, reward: reward}}
+
+  # What PPO did to the reward model's score, on the kind of samples that it trained on, beside their F1.
+  drawn:
+    op: model.generate
+    matrix: {generator: [sft, ppo]}
+    inputs: {model: "${generator}", data: held_out}
+    with: *sampled
+  drawn_reward: {op: eval.grade, inputs: {data: drawn, reward: reward}}
+  drawn_f1: {op: eval.grade, inputs: {data: drawn}, with: *f1}
 
   # Every held-out question is searched for once. All thresholds are worked out from that.
   search:
@@ -161,27 +175,16 @@ stages:
   searched_answers: {op: model.generate, inputs: {model: ppo, data: search_prompts}, with: *greedy}
   eval_searched: {op: eval.grade, inputs: {data: searched_answers}, with: *f1}
 
-  sft_gain:
-    op: eval.compare
-    inputs: {results: [eval_base, eval_sft]}
-  ppo_gain:
-    op: eval.compare
-    inputs: {results: [eval_sft, eval_ppo]}
-  reward_gain:
-    op: eval.compare
-    inputs: {results: [reward_sft, reward_ppo]}
-  search_gain:
-    op: eval.compare
-    inputs: {results: [eval_ppo, eval_searched]}
+  sft_gain: {op: eval.compare, inputs: {results: [eval_base, eval_sft]}}
+  ppo_gain: {op: eval.compare, inputs: {results: [eval_sft, eval_ppo]}}
+  reward_gain: {op: eval.compare, inputs: {results: drawn_reward}}
+  drawn_f1_gain: {op: eval.compare, inputs: {results: drawn_f1}}
+  search_gain: {op: eval.compare, inputs: {results: [eval_ppo, eval_searched]}}
 
   # The evaluator learns comments on the generator's answers and on some gold ones. No teacher is
   # connected, so the comments are written by rule from the grades.
   own_answers: {op: model.generate, inputs: {model: ppo, data: halves.feedback}, with: *greedy}
   own_graded: {op: eval.grade, inputs: {data: own_answers}, with: *f1}
-  some_gold:
-    op: data.sample
-    inputs: {data: feedback_gold}
-    with: {count: 60}
   to_comment:
     op: data.mix
     inputs: {data: [own_graded, some_gold]}
@@ -194,7 +197,7 @@ stages:
   evaluator:
     op: train.sft
     inputs: {model: base, data: comment_examples}
-    with: &evaluator {lr: 5e-4, epochs: 2, lora: *lora}
+    with: &evaluator {lr: 1e-3, epochs: 3, lora: *lora}
   trace_examples:
     op: distill.examples
     inputs: {data: comments, model: base}
@@ -233,7 +236,7 @@ stages:
   by_thinking:
     op: qa.confidence
     inputs: {data: eval_ppo, evaluator: thinking_evaluator, sentiment: base}
-    with: {<<: *gate, samples: 8}
+    with: {<<: *gate, samples: 12}   # each has a trace of its own, and so costs far more
   by_judge:
     op: qa.confidence
     inputs: {data: eval_ppo, evaluator: base}
@@ -246,8 +249,8 @@ stages:
     op: qa.confidence
     inputs: {data: eval_ppo, graded: own_graded}
     with: {method: prior}
-  sweep_classifier: {op: eval.threshold_sweep, inputs: {direct: by_classifier, searched: eval_searched}, with: *sweep}
-  sweep_thinking: {op: eval.threshold_sweep, inputs: {direct: by_thinking, searched: eval_searched}, with: *sweep}
-  sweep_judge: {op: eval.threshold_sweep, inputs: {direct: by_judge, searched: eval_searched}, with: *sweep}
-  sweep_logprob: {op: eval.threshold_sweep, inputs: {direct: by_logprob, searched: eval_searched}, with: *sweep}
-  sweep_type: {op: eval.threshold_sweep, inputs: {direct: by_type, searched: eval_searched}, with: *sweep}
+  other_sweeps:
+    op: eval.threshold_sweep
+    matrix: {by: [classifier, thinking, judge, logprob, type]}
+    inputs: {direct: "by_${by}", searched: eval_searched}
+    with: *sweep

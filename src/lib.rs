@@ -10,6 +10,7 @@ mod pipeline;
 mod random;
 #[cfg(test)]
 mod reference;
+mod report;
 mod services;
 mod store;
 mod table;

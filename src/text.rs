@@ -37,6 +37,15 @@ pub fn quoted<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
     names.join(", ")
 }
 
+/// As `quoted`, but a long list is cut short.
+pub fn some_of<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
+    const MOST_NAMED: usize = 4;
+    match Vec::from_iter(names) {
+        all if all.len() <= MOST_NAMED => quoted(all),
+        all => format!("{} and {} more", quoted(&all[..2]), all.len() - 2),
+    }
+}
+
 /// At most `most` characters of `text`, with an ellipsis where it was cut.
 pub fn shorten(text: &str, most: usize) -> String {
     match text.char_indices().nth(most) {

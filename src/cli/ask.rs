@@ -5,7 +5,7 @@ use console::style;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::display::{number, printable};
+use super::display::printable;
 use super::failure::Failure;
 use super::project::{Project, Reach, Stored, stored};
 use crate::engine::{Engine, Job};
@@ -13,6 +13,7 @@ use crate::model::files::ModelFiles;
 use crate::model::tokenizer::Prompt;
 use crate::ops::{Answer, MODEL, REMOTE_MODEL, SYSTEM, Speaker, Speech, System};
 use crate::random::Seed;
+use crate::report::format::number;
 use crate::table::cell;
 use crate::text::{one, shorten};
 
@@ -47,6 +48,11 @@ pub fn ask(arguments: Arguments) -> Result<(), Failure> {
     let Stored { step: index, output, record, .. } = stored(&workflow, &engine, stage)?;
     let (step, artifact) = (&workflow.steps[index], &record.outputs[&output]);
     if artifact.kind == SYSTEM.0 {
+        if step.stage.pin.is_some() {
+            let message =
+                format!("`{stage}` is pinned, and answers with its inputs; pin those in its place");
+            return Err(Failure::Usage(message));
+        }
         let system = System::deserialize(&step.parameters)?;
         return Ok(engine.visit(index, |job| {
             let answerer = system.open(job)?;

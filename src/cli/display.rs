@@ -1,17 +1,18 @@
-//! Numbers, tables and stages as people read them.
+//! Tables and stages as a terminal shows them.
 
-use comfy_table::{CellAlignment, ContentArrangement, Table, TableComponent, presets};
-use console::{StyledObject, style};
-use indexmap::{IndexMap, IndexSet};
-use serde_json::Value;
+use comfy_table::{
+    CellAlignment, ColumnConstraint, ContentArrangement, Table, TableComponent, presets,
+};
+use console::{StyledObject, measure_text_width, style};
 
 use crate::engine::{Outcome, Status, Workflow};
-use crate::store::Metrics;
-use crate::table::{Row, cell};
-use crate::text::shorten;
+use crate::report::format::{self, Column};
+use crate::table::Row;
 
-const MOST_IN_A_CELL: usize = 400;
-const WIDTH_WITH_NO_TERMINAL: u16 = 140;
+const WIDTH_WITH_NO_TERMINAL: usize = 140;
+/// Text is wrapped, but no narrower than this.
+const LEAST_FOR_TEXT: usize = 24;
+const GAP: usize = 2;
 
 /// Users' text must not reach the terminal as commands.
 pub fn printable(text: &str) -> String {
@@ -20,102 +21,84 @@ pub fn printable(text: &str) -> String {
         .replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
 }
 
-pub fn number(value: f64) -> String {
-    match value.abs() {
-        size if size >= 100.0 || size.fract() == 0.0 => format!("{value:.0}"),
-        _ => fraction(value),
-    }
+fn terminal_width() -> usize {
+    let given = std::env::var("COLUMNS").ok().and_then(|width| width.parse::<u16>().ok());
+    let width = console::Term::stdout().size_checked().map(|(_, width)| width).or(given);
+    width.map_or(WIDTH_WITH_NO_TERMINAL, usize::from)
 }
 
-fn fraction(value: f64) -> String {
-    match value.abs() {
-        size if size >= 10.0 => format!("{value:.1}"),
-        size if size >= 0.001 || size == 0.0 => format!("{value:.3}"),
-        _ => format!("{value:.1e}"),
-    }
+fn widest(column: &Column) -> usize {
+    let lines = column.cells.iter().chain([&column.name]).flat_map(|cell| cell.lines());
+    lines.map(measure_text_width).max().unwrap_or(0)
 }
 
-pub fn duration(seconds: f64) -> String {
-    match seconds.round() as u64 {
-        0..10 => format!("{seconds:.1}s"),
-        whole @ 10..60 => format!("{whole}s"),
-        whole @ 60..3600 => format!("{}m {:02}s", whole / 60, whole % 60),
-        whole => format!("{}h {:02}m", whole / 3600, whole / 60 % 60),
-    }
+fn least_width(column: &Column) -> usize {
+    GAP + if column.is_numeric { widest(column) } else { widest(column).min(LEAST_FOR_TEXT) }
 }
 
-/// Whether `name` is `X_low` or `X_high` for an `X` that exists, and so is shown with that.
-fn is_bound(name: &str, exists: impl Fn(&str) -> bool) -> bool {
-    let stem = name.strip_suffix("_low").or(name.strip_suffix("_high"));
-    stem.is_some_and(|stem| {
-        ["", "_low", "_high"].iter().all(|suffix| exists(&format!("{stem}{suffix}")))
-    })
-}
-
-fn interval(name: &str, value: impl Fn(&str) -> Option<f64>) -> String {
-    let bounds = value(&format!("{name}_low")).zip(value(&format!("{name}_high")));
-    bounds.map(|(low, high)| format!(" [{low:.3}, {high:.3}]")).unwrap_or_default()
-}
-
-pub fn metrics(metrics: &Metrics) -> Vec<(String, String)> {
-    let shown =
-        metrics.iter().filter(|(name, _)| !is_bound(name, |name| metrics.contains_key(name)));
-    shown
-        .map(|(name, &value)| {
-            (printable(name), number(value) + &interval(name, |name| metrics.get(name).copied()))
-        })
-        .collect()
-}
-
+/// What is too wide comes as a block for each row if it is prose, and otherwise as several tables.
 pub fn table(rows: &[Row]) -> String {
-    let all: IndexSet<&str> = rows.iter().flat_map(Row::keys).map(String::as_str).collect();
-    let is_numeric =
-        |name: &str| rows.iter().filter_map(|row| cell::optional(row, name)).all(Value::is_number);
-    let columns = Vec::from_iter(
-        all.iter()
-            .copied()
-            .filter(|name| !is_bound(name, |name| all.contains(name) && is_numeric(name))),
-    );
+    let (columns, width) = (format::columns(rows), terminal_width());
+    let fits =
+        |columns: &[&Column]| columns.iter().copied().map(least_width).sum::<usize>() <= width;
+    if !fits(&Vec::from_iter(&columns))
+        && columns.iter().any(|column| widest(column) > 2 * LEAST_FOR_TEXT)
+    {
+        let block = |row: usize| {
+            let filled = columns.iter().filter(|column| !column.cells[row].is_empty());
+            pairs(filled.map(|column| (&column.name, &column.cells[row])))
+        };
+        return Vec::from_iter((0..rows.len()).map(block)).join("\n\n");
+    }
+    let (mut parts, mut part) = (vec![], vec![]);
+    for column in &columns {
+        part.push(column);
+        if part.len() > 2 && !fits(&part) {
+            parts.push(grid(&part[..part.len() - 1], true));
+            part = vec![&columns[0], column];
+        }
+    }
+    parts.push(grid(&part, true));
+    parts.join("\n\n")
+}
+
+/// Names beside their values.
+pub fn pairs(pairs: impl IntoIterator<Item = (impl ToString, impl ToString)>) -> String {
+    let (names, values) =
+        pairs.into_iter().map(|(name, value)| (name.to_string(), value.to_string())).unzip();
+    let column = |cells| Column { name: String::new(), is_numeric: false, cells };
+    grid(&[&column(names), &column(values)], false)
+}
+
+fn grid(columns: &[&Column], has_header: bool) -> String {
     let mut table = Table::new();
-    let width =
-        console::Term::stdout().size_checked().map_or(WIDTH_WITH_NO_TERMINAL, |(_, width)| width);
     table
         .load_preset(presets::NOTHING)
         .set_style(TableComponent::HeaderLines, '─')
         .set_content_arrangement(ContentArrangement::Dynamic)
-        .set_width(width);
-    table.set_header(columns.iter().map(|name| printable(name)));
-    for row in rows {
-        table.add_row(columns.iter().map(|&name| {
-            let value = row.get(name).unwrap_or(&Value::Null);
-            let text = value.as_f64().filter(|_| value.is_f64()).map_or_else(
-                || printable(&shorten(cell::display(value).trim_end(), MOST_IN_A_CELL)),
-                fraction,
-            );
-            text + &interval(name, |name| row.get(name)?.as_f64())
-        }));
+        .set_width(terminal_width() as u16);
+    if has_header {
+        table.set_header(columns.iter().map(|column| printable(&column.name)));
     }
-    for (column, name) in table.column_iter_mut().zip(columns) {
-        column.set_padding((0, 2));
-        if is_numeric(name) {
-            column.set_cell_alignment(CellAlignment::Right);
-            column.set_constraint(comfy_table::ColumnConstraint::ContentWidth);
+    for row in 0..columns.first().map_or(0, |column| column.cells.len()) {
+        table.add_row(columns.iter().map(|column| printable(&column.cells[row])));
+    }
+    for (drawn, column) in table.column_iter_mut().zip(columns) {
+        drawn.set_padding((0, GAP as u16));
+        if column.is_numeric {
+            drawn.set_cell_alignment(CellAlignment::Right);
+        }
+        if least_width(column) >= widest(column) + GAP {
+            drawn.set_constraint(ColumnConstraint::ContentWidth);
         }
     }
     table.trim_fmt()
 }
 
-pub fn json(outcomes: &[Outcome]) -> String {
-    format!("{:#}", serde_json::json!({"stages": outcomes}))
-}
-
-fn word(status: Status) -> String {
-    format!("{status:?}").to_lowercase()
-}
-
-pub fn status(status: Status) -> StyledObject<String> {
-    let word = style(word(status)).force_styling(true);
-    match status {
+pub fn status(outcome: &Outcome) -> StyledObject<String> {
+    let word = style(outcome.word()).force_styling(true);
+    match outcome.status {
+        _ if outcome.pinned => word.magenta().bold(),
         Status::Ran => word.green(),
         Status::Failed => word.red().bold(),
         Status::Stale => word.yellow(),
@@ -124,16 +107,9 @@ pub fn status(status: Status) -> StyledObject<String> {
 }
 
 pub fn name_width(workflow: &Workflow) -> usize {
-    workflow.steps.iter().map(|step| step.name.chars().count()).max().unwrap_or(0).min(24)
+    workflow.steps.iter().map(|step| step.name.chars().count()).max().unwrap_or(0).min(32)
 }
 
 pub fn stage_line(word: StyledObject<String>, name: &str, width: usize, detail: &str) -> String {
     format!("{word:>7}  {name:width$}  {}", printable(detail)).trim_end().to_owned()
-}
-
-/// Such as `2 ran, 5 cached`.
-pub fn tally(outcomes: &[Outcome]) -> String {
-    let mut counts: IndexMap<String, usize> = IndexMap::new();
-    outcomes.iter().for_each(|outcome| *counts.entry(word(outcome.status)).or_default() += 1);
-    Vec::from_iter(counts.iter().map(|(word, count)| format!("{count} {word}"))).join(", ")
 }

@@ -1,13 +1,14 @@
 //! Every way that a command can fail, with its message and its exit status.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use annotate_snippets::{AnnotationKind, Level, Origin, Renderer, Snippet};
 use console::style;
 
 use super::display::printable;
+use crate::pipeline::layers::Layers;
 use crate::pipeline::locate;
 use crate::pipeline::mistake::{Mistake, Spot};
 
@@ -17,7 +18,7 @@ const MOST_SHOWN: usize = 50;
 pub enum Failure {
     Arguments(clap::Error),
     Usage(String),
-    Mistakes { path: PathBuf, text: String, mistakes: Vec<Mistake> },
+    Mistakes(Arc<Layers>, Vec<Mistake>),
     Error(anyhow::Error),
 }
 
@@ -38,9 +39,7 @@ impl Failure {
                 return ExitCode::from(error.exit_code() as u8);
             }
             Self::Usage(message) => (2, plain(&message)),
-            Self::Mistakes { path, text, mistakes } => {
-                (2, render(&path.to_string_lossy(), &text, &mistakes))
-            }
+            Self::Mistakes(layers, mistakes) => (2, render(&layers, &mistakes)),
             // The reader, such as `head`, has all that it wanted.
             Self::Error(error) if error.chain().any(is_broken_pipe) => return ExitCode::SUCCESS,
             Self::Error(error) => (1, plain(&format!("{error:#}"))),
@@ -59,19 +58,21 @@ fn is_broken_pipe(error: &(dyn std::error::Error + 'static)) -> bool {
         .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
-fn render(path: &str, text: &str, mistakes: &[Mistake]) -> String {
-    let mut located = Vec::from_iter(
-        mistakes
-            .iter()
-            .take(MOST_SHOWN)
-            .map(|mistake| (locate::span(text, &mistake.spot), mistake)),
-    );
-    located.sort_by_key(|(span, _)| span.as_ref().map(|span| span.start));
-    located.dedup_by(|(span, mistake), (other_span, other)| {
-        span == other_span && mistake.message == other.message
+fn render(layers: &Layers, mistakes: &[Mistake]) -> String {
+    let mut located = Vec::from_iter(mistakes.iter().take(MOST_SHOWN).map(|mistake| {
+        let file = match &mistake.spot {
+            Spot::Key(place) | Spot::Value(place) => layers.writer(place),
+            _ => layers.top(),
+        };
+        let position = (file.path.to_string_lossy(), locate::span(&file.text, &mistake.spot));
+        (position, &file.text, mistake)
+    }));
+    located.sort_by_key(|((path, span), ..)| (path.clone(), span.as_ref().map(|span| span.start)));
+    located.dedup_by(|(position, _, mistake), (other_position, _, other)| {
+        position == other_position && mistake.message == other.message
     });
-    let mut reports =
-        Vec::from_iter(located.into_iter().map(|(span, Mistake { spot, message, hint })| {
+    let mut reports = Vec::from_iter(located.into_iter().map(
+        |((path, span), text, Mistake { spot, message, hint })| {
             let title = Level::ERROR.primary_title(message);
             let group = match (spot, span) {
                 (Spot::Argument(argument), _) => {
@@ -85,7 +86,8 @@ fn render(path: &str, text: &str, mistakes: &[Mistake]) -> String {
             Renderer::styled().render(&[
                 group.elements(hint.iter().map(|hint| Level::HELP.message(printable(hint))))
             ])
-        }));
+        },
+    ));
     reports.extend(
         (mistakes.len() > MOST_SHOWN).then(|| format!("and {} more", mistakes.len() - MOST_SHOWN)),
     );

@@ -6,6 +6,7 @@ use super::display;
 use super::failure::Failure;
 use super::project::{Project, Selection};
 use crate::engine::{Engine, Options, Outcome};
+use crate::report::format;
 
 /// Say what would run and why, and run nothing
 #[derive(clap::Args)]
@@ -23,21 +24,39 @@ pub fn plan(Arguments { project, selection }: Arguments) -> Result<(), Failure> 
         Engine::new(&workflow, &store, &(), Options { force, ..Options::default() }).plan(&targets);
     let mut out = anstream::stdout();
     if selection.json {
-        return Ok(writeln!(out, "{}", display::json(&outcomes))?);
+        return Ok(writeln!(out, "{:#}", serde_json::json!({"stages": outcomes}))?);
     }
     let width = display::name_width(&workflow);
     for outcome in &outcomes {
-        let reason = if outcome.record.is_some() { "" } else { &outcome.reason };
+        let took = outcome
+            .last_seconds
+            .map(|seconds| format!(" ({} last time)", format::duration(seconds)));
+        let detail = match outcome.record {
+            Some(_) if outcome.pinned => outcome.notes.last().cloned().unwrap_or_default(),
+            Some(_) => String::new(),
+            None => format!("{}{}", outcome.reason, took.unwrap_or_default()),
+        };
         writeln!(
             out,
             "{}",
-            display::stage_line(display::status(outcome.status), &outcome.name, width, reason)
+            display::stage_line(display::status(outcome), &outcome.name, width, &detail)
         )?;
     }
     for line in reach(&outcomes) {
         writeln!(out, "{}", display::printable(&line))?;
     }
-    Ok(writeln!(out, "{}", display::tally(&outcomes))?)
+    Ok(writeln!(out, "{}{}", format::statuses(&outcomes), forecast(&outcomes))?)
+}
+
+fn forecast(outcomes: &[Outcome]) -> String {
+    let open = outcomes.iter().filter(|outcome| outcome.record.is_none());
+    let times = Vec::from_iter(open.clone().filter_map(|outcome| outcome.last_seconds));
+    let total = format::duration(times.iter().sum());
+    match times.len() {
+        0 => String::new(),
+        known if known == open.count() => format!("; these took {total} last time"),
+        known => format!("; {known} of these took {total} last time"),
+    }
 }
 
 /// The files that a run would read, and the hosts that it would send rows to.

@@ -10,6 +10,7 @@ use indicatif::{HumanBytes, MultiProgress, ProgressBar, ProgressStyle};
 
 use super::display;
 use crate::engine::{Advance, Observer, Outcome, Status, Step, Workflow};
+use crate::report::format;
 
 const BETWEEN_DRAWS: Duration = Duration::from_millis(200);
 const BETWEEN_LINES: Duration = Duration::from_secs(15);
@@ -117,7 +118,7 @@ impl Observer for Progress {
         );
         let left = total.filter(|_| done > work.first.1).map(|total| {
             let each = (now - work.first.0).as_secs_f64() / (done - work.first.1) as f64;
-            format!("{} left", display::duration(each * total.saturating_sub(done) as f64))
+            format!("{} left", format::duration(each * total.saturating_sub(done) as f64))
         });
         let message = Vec::from_iter(
             [count.trim(), detail]
@@ -146,11 +147,11 @@ impl Observer for Progress {
                 let is_headline = |(name, value): &(String, String)| {
                     !name.contains('/') && (!MISHAPS.contains(&&**name) || value != "0")
                 };
-                let metrics = display::metrics(&outcome.metrics)
+                let metrics = format::metrics(&outcome.metrics)
                     .into_iter()
                     .filter(is_headline)
                     .take(MOST_METRICS);
-                metrics.fold(display::duration(outcome.seconds), |line, (name, value)| {
+                metrics.fold(format::duration(outcome.seconds), |line, (name, value)| {
                     format!("{line}, {name} {value}")
                 })
             }
@@ -158,7 +159,7 @@ impl Observer for Progress {
             _ => outcome.error.clone().unwrap_or(outcome.reason.clone()),
         };
         self.say(&display::stage_line(
-            display::status(outcome.status),
+            display::status(outcome),
             &outcome.name,
             self.width,
             &detail,

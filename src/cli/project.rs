@@ -1,59 +1,118 @@
 //! The arguments that name a pipeline and its cache, and what commands do with them first.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::anyhow;
 
 use super::failure::Failure;
-use crate::engine::{Engine, Options, Outcome, Workflow};
+use crate::engine::{Engine, Options, Outcome, Workflow, hide_secrets};
 use crate::model::network::Device;
 use crate::ops::REGISTRY;
+use crate::pipeline::layers::{Layers, read_text};
 use crate::pipeline::overrides::Override;
-use crate::pipeline::{read_text, split_reference};
-use crate::store::{Record, Store};
+use crate::pipeline::reference::Reference;
+use crate::store::{FORMAT, Record, Store};
+
+#[derive(clap::Args)]
+pub struct Cache {
+    /// Where results are kept [default: cache/ at the git root above the pipeline, else beside it]
+    #[arg(long, env = "TUNEGRAPH_CACHE", value_name = "DIR")]
+    cache_dir: Option<PathBuf>,
+}
+
+/// The git root above `file`, or else its folder. With no file, the same for the working directory.
+pub fn project_folder(file: Option<&Path>) -> std::io::Result<PathBuf> {
+    let folder =
+        fs_err::canonicalize(file.and_then(Path::parent).unwrap_or(Path::new("")).join("."))?;
+    Ok(folder.ancestors().find(|folder| folder.join(".git").exists()).unwrap_or(&folder).to_owned())
+}
+
+impl Cache {
+    pub fn store(&self, file: Option<&Path>) -> Result<Store, Failure> {
+        if let Some(folder) = &self.cache_dir {
+            return Ok(Store::new(folder.clone()));
+        }
+        let cache = project_folder(file)?.join("cache");
+        Ok(Store::new(cache.strip_prefix(std::env::current_dir()?).unwrap_or(&cache).to_owned()))
+    }
+
+    /// For a command that is about the cache itself, and should not take a wrong folder for an empty one.
+    pub fn existing(&self, file: Option<&Path>) -> Result<Store, Failure> {
+        let store = self.store(file)?;
+        let message = format!(
+            "nothing has been stored in {}; run a pipeline first, go to its folder, or give --cache-dir",
+            store.root().display()
+        );
+        if store.root().join(FORMAT).is_dir() { Ok(store) } else { Err(Failure::Usage(message)) }
+    }
+}
 
 #[derive(clap::Args)]
 pub struct Project {
     /// The pipeline file
     pub file: PathBuf,
-    /// Set a parameter, or a value under a stage's `with`: lr=1e-3, sft.lora.rank=16
+    /// Set a parameter, an axis, or a value under a stage's `with`: lr=1e-3, sft.lora.rank=16
     #[arg(long = "set", value_name = "NAME=VALUE")]
     overrides: Vec<Override>,
-    /// Where results are kept [default: cache/ at the git root above FILE, else beside it]
-    #[arg(long, env = "TUNEGRAPH_CACHE", value_name = "DIR")]
-    cache_dir: Option<PathBuf>,
+    #[command(flatten)]
+    cache: Cache,
+}
+
+pub fn read_workflow(file: &Path, overrides: &[Override]) -> Result<Workflow, Failure> {
+    let text = read_text(file).map_err(|error| Failure::Usage(format!("{error:#}")))?;
+    let (layers, mistake) = Layers::read(file, text);
+    let layers = Arc::new(layers);
+    mistake
+        .map_or_else(
+            || Workflow::new(layers.clone(), overrides, &REGISTRY),
+            |mistake| Err(vec![mistake]),
+        )
+        .map_err(|mistakes| Failure::Mistakes(layers, mistakes))
 }
 
 impl Project {
     pub fn workflow(&self) -> Result<Workflow, Failure> {
-        let text = read_text(&self.file).map_err(|error| Failure::Usage(format!("{error:#}")))?;
-        Workflow::new(&self.file, &text, &self.overrides, &REGISTRY)
-            .map_err(|mistakes| Failure::Mistakes { path: self.file.clone(), text, mistakes })
+        read_workflow(&self.file, &self.overrides)
     }
 
     pub fn store(&self) -> Result<Store, Failure> {
-        if let Some(folder) = &self.cache_dir {
-            return Ok(Store::new(folder.clone()));
-        }
-        let folder = fs_err::canonicalize(self.file.parent().unwrap_or(Path::new("")).join("."))?;
-        let cache = folder
-            .ancestors()
-            .find(|folder| folder.join(".git").exists())
-            .unwrap_or(&folder)
-            .join("cache");
-        Ok(Store::new(cache.strip_prefix(std::env::current_dir()?).unwrap_or(&cache).to_owned()))
+        self.cache.store(Some(&self.file))
+    }
+
+    /// Each `--set`, as it may be stored or shown to others.
+    pub fn public_overrides(&self) -> Vec<String> {
+        let public = |set: &Override| {
+            let mut value = set.value.clone();
+            hide_secrets(&mut value);
+            if value == set.value {
+                set.text.clone()
+            } else {
+                format!("{}={value}", set.path.join("."))
+            }
+        };
+        self.overrides.iter().map(public).collect()
+    }
+
+    /// That of the git repository that holds the pipeline.
+    pub fn commit(&self) -> Option<String> {
+        let folder =
+            project_folder(Some(&self.file)).ok().filter(|folder| folder.join(".git").exists())?;
+        let mut git = std::process::Command::new("git");
+        let output =
+            git.args(["rev-parse", "--verify", "HEAD"]).current_dir(folder).output().ok()?;
+        output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
     }
 }
 
 #[derive(clap::Args)]
 pub struct Selection {
-    /// The stages, with all that they need [default: all]
-    stages: Vec<String>,
-    /// Run this stage although it is cached. One that downloads asks again what its source holds
+    /// The stages, with all that they need: names, globs such as 'eval_*', or arms such as sft@lr=0.001 [default: all]
+    pub stages: Vec<String>,
+    /// Run these stages although they are cached. One that downloads asks again what its source holds
     #[arg(long, value_name = "STAGE")]
-    force: Vec<String>,
+    pub force: Vec<String>,
     /// Print one JSON object
     #[arg(long)]
     pub json: bool,
@@ -63,10 +122,8 @@ impl Selection {
     /// The stages to bring up to date, and those of them that are forced.
     pub fn resolve(&self, workflow: &Workflow) -> Result<(Vec<usize>, BTreeSet<usize>), Failure> {
         let find = |names: &[String]| {
-            names
-                .iter()
-                .map(|name| workflow.find(name).map_err(Failure::Usage))
-                .collect::<Result<Vec<_>, _>>()
+            let found = names.iter().map(|name| workflow.select(&Reference::parse(name)));
+            found.collect::<Result<Vec<_>, _>>().map(|found| found.concat()).map_err(Failure::Usage)
         };
         let targets = if self.stages.is_empty() {
             (0..workflow.steps.len()).collect()
@@ -74,6 +131,14 @@ impl Selection {
             find(&self.stages)?
         };
         let force = find(&self.force)?;
+        if let Some(step) =
+            force.iter().map(|&index| &workflow.steps[index]).find(|step| step.stage.pin.is_some())
+        {
+            return Err(Failure::Usage(format!(
+                "`{}` is pinned; remove its `pin` to run it",
+                step.name
+            )));
+        }
         Ok(([targets, force.clone()].concat(), force.into_iter().collect()))
     }
 }
@@ -111,28 +176,45 @@ pub struct Stored {
     pub record: Arc<Record>,
 }
 
+/// The one result that `reference` names.
 pub fn stored(workflow: &Workflow, engine: &Engine, reference: &str) -> Result<Stored, Failure> {
-    let (stage, output) = split_reference(reference);
-    let step = workflow.find(stage).map_err(Failure::Usage)?;
-    let output = workflow.steps[step]
-        .output(output)
-        .map_err(|(message, hint)| Failure::Usage(format!("{message}; {hint}")))?
-        .name
-        .to_string();
-    let mut outcomes = engine.plan(&[step]);
-    let stale = outcomes
-        .iter()
-        .find(|outcome| outcome.record.is_none())
-        .map(|outcome| format!("`{}`: {}", outcome.name, outcome.reason));
-    let found = outcomes.pop().and_then(|outcome| {
-        Some(Stored { step, output, record: outcome.record.clone()?, outcome })
-    });
-    let path = workflow.pipeline.path.display();
-    Ok(found.ok_or_else(|| {
-        anyhow!(
-            "`{stage}` has no up-to-date result ({}); \
-         run `tunegraph run {path} {stage}` first, with the same --set",
-            stale.unwrap_or_default()
+    let steps = workflow.select(&Reference::parse(reference)).map_err(Failure::Usage)?;
+    if steps.len() > 1 {
+        let (count, first) = (steps.len(), &workflow.steps[steps[0]].name);
+        return Err(Failure::Usage(format!(
+            "`{reference}` stands for {count} results; name one, such as `{first}`"
+        )));
+    }
+    Ok(all_stored(workflow, engine, reference)?.remove(0))
+}
+
+/// Those of the results that `reference` names that are up to date. There is at least one.
+pub fn all_stored(
+    workflow: &Workflow,
+    engine: &Engine,
+    reference: &str,
+) -> Result<Vec<Stored>, Failure> {
+    let wanted = Reference::parse(reference);
+    let steps = workflow.select(&wanted).map_err(Failure::Usage)?;
+    let outcomes = engine.plan(&steps);
+    let by_name: HashMap<&str, &Outcome> =
+        outcomes.iter().map(|outcome| (&*outcome.name, outcome)).collect();
+    let mut found = vec![];
+    for step in steps {
+        let output = workflow.steps[step].output(wanted.output);
+        let output =
+            output.map_err(|(message, hint)| Failure::Usage(format!("{message}; {hint}")))?;
+        let (output, outcome) =
+            (output.name.to_string(), by_name[&*workflow.steps[step].name].clone());
+        found.extend(outcome.record.clone().map(|record| Stored { step, output, outcome, record }));
+    }
+    match outcomes.iter().find(|outcome| outcome.record.is_none()) {
+        Some(Outcome { name, reason, .. }) if found.is_empty() => Err(anyhow!(
+            "`{reference}` has no up-to-date result (`{name}`: {reason}); \
+             run `tunegraph run {} {reference}` first, with the same --set",
+            workflow.pipeline.path().display()
         )
-    })?)
+        .into()),
+        _ => Ok(found),
+    }
 }

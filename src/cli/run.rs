@@ -1,6 +1,6 @@
 use std::io::Write;
 use std::num::NonZeroUsize;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use anyhow::{Result, anyhow};
 use indexmap::IndexMap;
@@ -11,6 +11,8 @@ use super::failure::Failure;
 use super::progress::Progress;
 use super::project::{Project, Reach, Selection};
 use crate::engine::{Engine, Options, Outcome, Status, Workflow};
+use crate::report::format;
+use crate::store::runs::Start;
 use crate::table::{Row, to_row};
 
 /// Run the stages that are stale
@@ -40,21 +42,34 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let progress = Progress::new(&workflow);
     progress.exit_on_interrupt();
     let options = Options { force, jobs, threads, keep_going, ..reach.options() };
+    let _attending = store.attend(|| progress.say("waiting for `tunegraph cache gc` to end"));
+    let mut journal = store.begin_run(&Start {
+        pipeline: store.path_from_here(&project.file).to_string_lossy().into_owned(),
+        started: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
+        targets: selection.stages.clone(),
+        set: project.public_overrides(),
+        force: selection.force.clone(),
+        device: options.device.clone(),
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        commit: project.commit(),
+    });
     let engine = Engine::new(&workflow, &store, &progress, options);
-    let outcomes = engine.run(&targets)?;
+    let outcomes = engine.run(&targets, &mut journal)?;
 
-    let summary = format!(
-        "{} in {}",
-        display::tally(&outcomes),
-        display::duration(start.elapsed().as_secs_f64())
-    );
+    let seconds = start.elapsed().as_secs_f64();
+    let number = journal.end(seconds);
+    let number =
+        number.map_err(|error| progress.say(&format!("this run left no record: {error:#}"))).ok();
+    let named = number.map(|number| format!(" (run {number})")).unwrap_or_default();
+    let summary =
+        format!("{} in {}{named}", format::statuses(&outcomes), format::duration(seconds));
     let has_failed = outcomes.iter().any(|outcome| outcome.status == Status::Failed);
     if !has_failed {
         progress.say(&summary);
     }
     let mut out = std::io::stdout();
     if selection.json {
-        writeln!(out, "{}", display::json(&outcomes))?;
+        writeln!(out, "{:#}", json!({"run": number, "stages": outcomes}))?;
     } else {
         for (title, rows) in summaries(&workflow, &engine, &outcomes)? {
             writeln!(out, "\n{title}\n{}", display::table(&rows))?;
@@ -71,7 +86,7 @@ fn summaries(
 ) -> Result<Vec<(String, Vec<Row>)>> {
     let mut groups: IndexMap<&str, Vec<(&str, Vec<Row>)>> = IndexMap::new();
     for outcome in outcomes {
-        let step = &workflow.steps[workflow.find(&outcome.name).map_err(anyhow::Error::msg)?];
+        let Some(step) = workflow.step(&outcome.name) else { continue };
         for (output, record) in
             step.outputs.iter().filter(|output| output.is_summary).zip(&outcome.record)
         {

@@ -11,13 +11,12 @@ use anyhow::{Context, Result};
 use super::budget::Share;
 use super::job::{Done, ROWS};
 use super::key::Recipe;
-use super::outcome::{Host, Touches};
-use super::sources::{Fetch, Known, NotFetched};
+use super::sources::{Fetch, Known};
 use super::workflow::Wire;
 use super::{Finder, Job, Kind, Observer, Outcome, Source, Status, Step, Workflow};
-use crate::store::{Artifact, Hash, Record, Store};
+use crate::store::{Artifact, Hash, Metrics, Record, Store};
 use crate::table::Table;
-use crate::text::quoted;
+use crate::text::some_of;
 
 /// For each stage of each pipeline, the key that it had last: what a change is explained against.
 const HISTORY: &str = "history";
@@ -39,10 +38,11 @@ pub struct Engine<'a> {
     pub(super) workflow: &'a Workflow,
     pub(super) observer: &'a dyn Observer,
     pub(super) options: Options,
-    store: &'a Store,
-    known: Known,
-    /// The pipeline's path from the cache, which stays the same when a project is moved whole.
-    identity: PathBuf,
+    pub(super) store: &'a Store,
+    pub(super) known: Known,
+    /// The paths from the cache to the pipeline and to those that it extends. They stay the same when a
+    /// project is moved whole.
+    pub(super) identities: Vec<PathBuf>,
 }
 
 /// The results of the stages that one stage reads.
@@ -50,17 +50,23 @@ pub struct Inputs(HashMap<usize, Arc<Record>>);
 
 impl Inputs {
     /// An error lists the stages that have no result.
-    pub(super) fn gather(step: &Step, outcomes: &[Option<Outcome>]) -> Result<Self, String> {
-        let record = |wire: &Wire| outcomes[wire.step].as_ref()?.record.clone();
-        let missing: BTreeSet<&str> = step
-            .wires()
-            .filter(|wire| record(wire).is_none())
-            .filter_map(|wire| wire.name.split('.').next())
-            .collect();
+    pub(super) fn gather(
+        workflow: &Workflow,
+        index: usize,
+        outcomes: &[Option<Outcome>],
+    ) -> Result<Self, String> {
+        let record = |input: usize| Some((input, outcomes[input].as_ref()?.record.clone()?));
+        let missing = BTreeSet::from_iter(
+            workflow.graph.inputs(index).filter(|&input| record(input).is_none()),
+        );
         if !missing.is_empty() {
-            return Err(quoted(missing));
+            return Err(some_of(missing.into_iter().map(|input| &workflow.steps[input].name)));
         }
-        Ok(Self(step.wires().filter_map(|wire| Some((wire.step, record(wire)?))).collect()))
+        Ok(Self(workflow.graph.inputs(index).filter_map(record).collect()))
+    }
+
+    pub(super) fn metrics(&self, wire: &Wire) -> &Metrics {
+        &self.0[&wire.step].metrics
     }
 
     pub(super) fn artifact(&self, wire: &Wire) -> &Artifact {
@@ -69,12 +75,12 @@ impl Inputs {
 }
 
 /// A stage whose key is known.
-struct Keyed<'a> {
+pub(super) struct Keyed<'a> {
     index: usize,
     step: &'a Step,
     sources: Vec<Source>,
     recipe: Recipe,
-    key: Hash,
+    pub(super) key: Hash,
 }
 
 impl<'a> Engine<'a> {
@@ -84,67 +90,9 @@ impl<'a> Engine<'a> {
         observer: &'a dyn Observer,
         options: Options,
     ) -> Self {
-        let identity = store.path_from_here(&workflow.pipeline.path);
-        Self { workflow, store, observer, options, known: Known::default(), identity }
-    }
-
-    /// What a run of `targets` would do. It downloads nothing and runs nothing.
-    pub fn plan(&self, targets: &[usize]) -> Vec<Outcome> {
-        let order = self.workflow.pipeline.graph.order(targets.iter().copied());
-        let mut outcomes = vec![None; self.workflow.steps.len()];
-        let mut makers: HashMap<Hash, &str> = HashMap::new();
-        for &index in &order {
-            let step = &self.workflow.steps[index];
-            let mut outcome = self.predict(index, Inputs::gather(step, &outcomes));
-            outcome.touches = Some(self.touches(index));
-            if let (Status::Stale, Some(key)) = (outcome.status, outcome.key) {
-                let maker = *makers.entry(key).or_insert(&step.name);
-                if maker != step.name && !self.options.force.contains(&index) {
-                    outcome.status = Status::Waiting;
-                    outcome.reason = format!("it is the same as `{maker}`");
-                }
-            }
-            outcomes[index] = Some(outcome);
-        }
-        order.into_iter().filter_map(|index| outcomes[index].take()).collect()
-    }
-
-    fn touches(&self, index: usize) -> Touches {
-        let (steps, finder) = (&self.workflow.steps, self.finder(index, Fetch::Never));
-        let (step, mut touches) = (&steps[index], Touches::default());
-        match step.operator.sources(&finder) {
-            Ok(sources) => touches.files.extend(sources.iter().map(Source::label)),
-            Err(error) => touches.files.extend(error.downcast().map(|NotFetched(source)| source)),
-        }
-        // A stage with no inputs only describes a service, for others to call.
-        let callers =
-            step.wires().map(|wire| &steps[wire.step]).filter(|other| other.inputs.is_empty());
-        let callers = callers.chain(Some(step).filter(|step| !step.inputs.is_empty()));
-        for endpoint in callers.filter_map(|step| step.operator.endpoint()) {
-            touches.hosts.push(Host {
-                host: endpoint.host().to_owned(),
-                needs_permission: endpoint.needs_permission(),
-                key_env: endpoint.key_env,
-            });
-        }
-        touches
-    }
-
-    fn predict(&self, index: usize, inputs: Result<Inputs, String>) -> Outcome {
-        let step = &self.workflow.steps[index];
-        let stale = |reason: String| Outcome::new(step, Status::Stale, reason);
-        match inputs.map(|inputs| self.key(index, &inputs, Fetch::Never)) {
-            Err(_) if self.options.force.contains(&index) => stale("forced".to_owned()),
-            Err(missing) => Outcome::new(step, Status::Waiting, format!("waits for {missing}")),
-            Ok(Err(error)) => match error.downcast_ref() {
-                Some(NotFetched(source)) => stale(format!("{source} has not been downloaded")),
-                None => stale(format!("{error:#}")),
-            },
-            Ok(Ok(keyed)) => match self.stored(&keyed) {
-                Some(record) => self.outcome(&keyed, Status::Cached, "up to date", record),
-                None => Outcome { key: Some(keyed.key), ..stale(self.reason(&keyed)) },
-            },
-        }
+        let identities =
+            workflow.pipeline.layers.paths().map(|path| store.path_from_here(path)).collect();
+        Self { workflow, store, observer, options, known: Known::default(), identities }
     }
 
     pub fn table(&self, name: &str, artifact: &Artifact) -> Result<Table> {
@@ -162,7 +110,7 @@ impl<'a> Engine<'a> {
 
     /// Shows `work` what an up-to-date stage saw when it ran. Nothing that it writes is kept.
     pub fn visit<T>(&self, index: usize, work: impl FnOnce(&Job) -> Result<T>) -> Result<T> {
-        let order = self.workflow.pipeline.graph.order([index]);
+        let order = self.workflow.graph.order([index]);
         let planned = order.into_iter().zip(self.plan(&[index]));
         let inputs =
             Inputs(planned.filter_map(|(step, outcome)| Some((step, outcome.record?))).collect());
@@ -173,10 +121,6 @@ impl<'a> Engine<'a> {
         self.known.get(hash)
     }
 
-    pub(super) fn sweep(&self) {
-        self.store.sweep();
-    }
-
     pub(super) fn execute(&self, index: usize, inputs: &Inputs, share: &mut Share) -> Outcome {
         let step = &self.workflow.steps[index];
         let mut outcome = Outcome::new(step, Status::Failed, "its sources could not be read");
@@ -185,12 +129,14 @@ impl<'a> Engine<'a> {
         } else {
             self.fetch()
         };
-        let result = self.key(index, inputs, fetch).and_then(|keyed| {
-            outcome.key = Some(keyed.key);
-            let finished = self.find_or_make(&keyed, inputs, share, &mut outcome)?;
-            self.name(&keyed, &finished);
-            Ok(finished)
-        });
+        let result = match self.pinned(index) {
+            Some(pinned) => pinned.inspect_err(|_| outcome.reason = "pinned".to_owned()),
+            None => self.key(index, inputs, fetch).and_then(|keyed| {
+                outcome.key = Some(keyed.key);
+                self.find_or_make(&keyed, inputs, share, &mut outcome)
+            }),
+        };
+        let result = result.inspect(|finished| self.name(step, finished));
         result.unwrap_or_else(|error| Outcome { error: Some(format!("{error:#}")), ..outcome })
     }
 
@@ -204,7 +150,7 @@ impl<'a> Engine<'a> {
     ) -> Result<Outcome> {
         let step = keyed.step;
         if let Some(record) = self.stored(keyed) {
-            return Ok(self.outcome(keyed, Status::Cached, "up to date", record));
+            return Ok(self.outcome(step, keyed.key, Status::Cached, "up to date", record));
         }
         attempt.reason = self.reason(keyed);
         let claim = self.store.claim(keyed.key, || {
@@ -212,7 +158,8 @@ impl<'a> Engine<'a> {
         })?;
         if let Some(record) = self.stored(keyed) {
             return Ok(self.outcome(
-                keyed,
+                step,
+                keyed.key,
                 Status::Cached,
                 "made meanwhile by another run",
                 record,
@@ -233,7 +180,7 @@ impl<'a> Engine<'a> {
         self.store.put_record(keyed.key, &record)?;
         Ok(Outcome {
             seconds: attempt.seconds,
-            ..self.outcome(keyed, Status::Ran, &attempt.reason, record)
+            ..self.outcome(step, keyed.key, Status::Ran, &attempt.reason, record)
         })
     }
 
@@ -249,15 +196,16 @@ impl<'a> Engine<'a> {
         Job { finder, inputs, known, scratch, steps, done: Done::default(), sources, options }
     }
 
-    fn key(&self, index: usize, inputs: &Inputs, fetch: Fetch) -> Result<Keyed<'a>> {
+    pub(super) fn key(&self, index: usize, inputs: &Inputs, fetch: Fetch) -> Result<Keyed<'a>> {
         let step = &self.workflow.steps[index];
         let sources = step.operator.sources(&self.finder(index, fetch))?;
         self.known.add(&sources);
-        let recipe = Recipe::new(step, &sources, |wire| inputs.artifact(wire).hash());
+        let mut recipe = Recipe::new(step, &sources, |wire| inputs.artifact(wire).hash());
+        recipe.add_metrics(step, |wire, name| inputs.metrics(wire).get(name).copied());
         Ok(Keyed { index, step, sources, key: recipe.key(), recipe })
     }
 
-    fn stored(&self, keyed: &Keyed) -> Option<Record> {
+    pub(super) fn stored(&self, keyed: &Keyed) -> Option<Record> {
         let is_whole = |record: &Record| {
             keyed.step.outputs.iter().all(|output| record.outputs.contains_key(&*output.name))
         };
@@ -266,8 +214,15 @@ impl<'a> Engine<'a> {
             .filter(is_whole)
     }
 
-    fn reason(&self, keyed: &Keyed) -> String {
-        let last: Option<Hash> = self.store.recall(HISTORY, self.history_name(keyed.step));
+    /// The key that a stage had when it last ran in this pipeline, or else in one that this extends.
+    pub(super) fn last_key(&self, step: &Step) -> Option<Hash> {
+        self.identities
+            .iter()
+            .find_map(|pipeline| self.store.recall(HISTORY, history_name(pipeline, step)))
+    }
+
+    pub(super) fn reason(&self, keyed: &Keyed) -> String {
+        let last = self.last_key(keyed.step);
         if self.options.force.contains(&keyed.index) {
             "forced".to_owned()
         } else if last == Some(keyed.key) || self.store.record(keyed.key).is_some() {
@@ -278,9 +233,16 @@ impl<'a> Engine<'a> {
         }
     }
 
-    fn outcome(&self, keyed: &Keyed, status: Status, reason: &str, record: Record) -> Outcome {
+    pub(super) fn outcome(
+        &self,
+        step: &Step,
+        key: Hash,
+        status: Status,
+        reason: &str,
+        record: Record,
+    ) -> Outcome {
         Outcome {
-            key: Some(keyed.key),
+            key: Some(key),
             metrics: record.metrics.clone(),
             outputs: record
                 .outputs
@@ -289,18 +251,18 @@ impl<'a> Engine<'a> {
                 .collect(),
             notes: record.notes.clone(),
             record: Some(Arc::new(record)),
-            ..Outcome::new(keyed.step, status, reason)
+            ..Outcome::new(step, status, reason)
         }
     }
 
     /// Notes that this is the stage's newest result. The result is good even if that fails.
-    fn name(&self, keyed: &Keyed, outcome: &Outcome) {
-        let (stage, history) = (&keyed.step.name, self.history_name(keyed.step));
+    fn name(&self, step: &Step, outcome: &Outcome) {
+        let (stage, history) = (&step.name, history_name(&self.identities[0], step));
         let pipeline =
-            self.workflow.pipeline.path.file_stem().unwrap_or_default().to_string_lossy();
+            self.workflow.pipeline.path().file_stem().unwrap_or_default().to_string_lossy();
         let named = outcome.record.iter().try_for_each(|record| {
-            if self.store.recall(HISTORY, history) != Some(keyed.key) {
-                self.store.remember(HISTORY, history, &keyed.key)?;
+            if self.store.recall(HISTORY, history) != outcome.key {
+                self.store.remember(HISTORY, history, &outcome.key)?;
             }
             self.store.name(&pipeline, stage, record, |hash| self.known.get(hash)?.outside())
         });
@@ -309,15 +271,11 @@ impl<'a> Engine<'a> {
         }
     }
 
-    fn history_name(&self, step: &Step) -> Hash {
-        Hash::of_parts([self.identity.as_os_str().as_encoded_bytes(), step.name.as_bytes()])
-    }
-
     fn fetch(&self) -> Fetch {
         if self.options.offline { Fetch::Offline } else { Fetch::IfMissing }
     }
 
-    fn finder(&self, index: usize, fetch: Fetch) -> Finder<'a> {
+    pub(super) fn finder(&self, index: usize, fetch: Fetch) -> Finder<'a> {
         Finder {
             pipeline: &self.workflow.pipeline,
             step: &self.workflow.steps[index],
@@ -326,4 +284,8 @@ impl<'a> Engine<'a> {
             fetch,
         }
     }
+}
+
+fn history_name(pipeline: &Path, step: &Step) -> Hash {
+    Hash::of_parts([pipeline.as_os_str().as_encoded_bytes(), step.name.as_bytes()])
 }

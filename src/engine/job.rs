@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::execute::Inputs;
 use super::sources::Known;
-use super::{Advance, Finder, Kind, Options, Source, Step};
+use super::{Advance, Finder, Kind, Options, Source, Step, Wire};
 use crate::random::Seed;
 use crate::services::endpoint::Endpoint;
 use crate::services::requests::{Access, Replies};
@@ -59,11 +59,9 @@ impl Finder<'_> {
         known: &Known,
     ) -> Result<BTreeMap<String, PathBuf>> {
         let locate = |name: &str, file: &StoredFile| match file.external {
-            true => self.locate(
-                &known
-                    .get(file.hash)
-                    .with_context(|| format!("no stage before this one loads {name}"))?,
-            ),
+            true => self.locate(&known.get(file.hash).with_context(|| {
+                format!("no stage before this one loads the {name} that this result was made with")
+            })?),
             false => Ok(self.store.blob(file.hash)),
         };
         artifact.files.iter().map(|(name, file)| Ok((name.clone(), locate(name, file)?))).collect()
@@ -98,6 +96,17 @@ impl<'a> Job<'a> {
             })
         };
         self.artifacts(input).filter_map(table).collect()
+    }
+
+    /// What feeds `input`, each with the metrics of its stage. Only those of `reads_metric` may be used.
+    pub fn wires(&self, input: &str) -> Vec<(&'a Wire, &'a Metrics)> {
+        let wires = self.finder.step.inputs.get(input).into_iter().flatten();
+        wires.map(|wire| (wire, self.inputs.metrics(wire))).collect()
+    }
+
+    /// Makes `output` the very result that `wire` carries.
+    pub fn hand_on(&mut self, output: &str, wire: &Wire) {
+        self.done.kept.insert(output.to_owned(), self.inputs.artifact(wire).files.clone());
     }
 
     /// Where each file of an input can be read.

@@ -17,7 +17,9 @@ const SEED: &str = "the seed";
 const SERVICE: &str = "the service";
 const INPUT: &str = "input ";
 const NAME: &str = "the name of ";
-const SOURCE: &str = "source ";
+const ARMS: &str = "the arms of ";
+const METRIC: &str = "the metric of ";
+pub const SOURCE: &str = "source ";
 
 /// All that a stage's result depends on.
 pub struct Recipe {
@@ -45,21 +47,43 @@ impl Recipe {
             recipe.add(SERVICE, endpoint.id);
         }
         for (port, wires) in &step.inputs {
-            for (index, wire) in wires.iter().enumerate() {
+            let is_named = spec.gathers && wires.iter().any(|wire| wire.position > 0);
+            for wire in wires {
+                let slot = Self::slot(port, wire);
                 recipe.add_content(
-                    format!("{INPUT}{port} {index}"),
+                    format!("{INPUT}{slot}"),
                     content(wire),
                     format!("`{}`", wire.name),
                 );
-                if wires.len() > 1 && step.operator.uses_names() {
-                    recipe.add(&format!("{NAME}{port} {index}"), &wire.name);
+                if is_named {
+                    recipe.add(&format!("{NAME}{port} {}", wire.position), &wire.title);
                 }
+            }
+            if wires.iter().any(|wire| !wire.gathered.0.is_empty()) {
+                // Their order, and their values as a table shows them.
+                let arms =
+                    wires.iter().map(|wire| Value::from_iter(wire.gathered.columns()).to_string());
+                recipe.add(&format!("{ARMS}{port}"), Hash::of_parts(arms));
             }
         }
         for source in sources {
             recipe.add_content(format!("{SOURCE}{}", source.name), source.hash, source.label());
         }
         recipe
+    }
+
+    /// Two results with the same bytes may yet have other metrics.
+    pub fn add_metrics(&mut self, step: &Step, metric: impl Fn(&Wire, &str) -> Option<f64>) {
+        let Some((port, name)) = step.operator.reads_metric() else { return };
+        for wire in &step.inputs[port] {
+            let fact = format!("{METRIC}{}", Self::slot(port, wire));
+            self.add(&fact, Value::from(metric(wire, name)));
+            self.labels.insert(fact, format!("`{}`", wire.name));
+        }
+    }
+
+    fn slot(port: &str, wire: &Wire) -> String {
+        format!("{port} {}{}", wire.position, wire.gathered)
     }
 
     /// Defaults are left out, so that spelling one out, or a release that adds one, changes no key.
@@ -78,11 +102,13 @@ impl Recipe {
         let changed = names
             .into_iter()
             .filter(|name| keyed(before.get(*name)) != keyed(self.facts.get(*name)));
-        let mut changes: Vec<String> = changed
-            .map(|name| self.change(name, before))
-            .collect::<IndexSet<_>>()
-            .into_iter()
-            .collect();
+        // These two follow from most other changes, and are news only when alone.
+        let (following, own): (Vec<_>, Vec<_>) =
+            changed.partition(|name| name.starts_with(ARMS) || name.starts_with(METRIC));
+        let named = if own.is_empty() { following } else { own };
+        let changes: IndexSet<String> =
+            named.into_iter().map(|name| self.change(name, before)).collect();
+        let mut changes = Vec::from_iter(changes);
         if self.facts.get(OPERATOR) != before.get(OPERATOR) {
             return self.change(OPERATOR, before);
         }
@@ -103,6 +129,7 @@ impl Recipe {
             }
             (Some(label), Some(_)) => format!("{label} changed"),
             (Some(label), None) => format!("{label} was added"),
+            _ if name.starts_with(ARMS) => "the arms have another order or other names".to_owned(),
             _ if name.starts_with(INPUT) => {
                 format!("an input to `{}` was removed", name.split(' ').nth(1).unwrap_or(name))
             }

@@ -1,17 +1,24 @@
 //! Runs a pipeline's stages, or finds their results in the store.
 
 mod budget;
+mod editor;
 mod execute;
 mod job;
+mod journal;
 mod key;
 mod operator;
 mod outcome;
+mod pin;
+mod plan;
 mod schedule;
 mod sources;
+mod wiring;
 mod workflow;
 
+pub use self::editor::editor_schema;
 pub use self::execute::{Engine, Options};
 pub use self::job::Job;
+pub use self::journal::hide_secrets;
 #[cfg(test)]
 pub use self::key::Recipe;
 pub use self::operator::{
@@ -19,4 +26,4 @@ pub use self::operator::{
 };
 pub use self::outcome::{Advance, Observer, Outcome, Status};
 pub use self::sources::{Finder, Source};
-pub use self::workflow::{Step, Workflow};
+pub use self::workflow::{Step, Wire, Workflow};

@@ -12,6 +12,7 @@ use serde_json::Value;
 
 use super::{Finder, Job, Source};
 use crate::pipeline::mistake::{Mistake, Place};
+use crate::pipeline::reference::Arm;
 use crate::pipeline::{self, Pipeline, Stage, schema};
 use crate::services::endpoint::Endpoint;
 
@@ -35,9 +36,9 @@ pub trait Operator: Send + Sync {
         false
     }
 
-    /// Whether the names of the stages in a list of inputs reach the result, and so count in the key.
-    fn uses_names(&self) -> bool {
-        false
+    /// An input, and the metric of the stages behind it that `run` reads. Its values count in the key.
+    fn reads_metric(&self) -> Option<(&'static str, &str)> {
+        None
     }
 
     /// The service that it, or whatever uses its output, sends rows to. Its `id` counts in the key.
@@ -60,6 +61,8 @@ pub struct Spec {
     pub inputs: Vec<Input>,
     /// The first is the main one.
     pub outputs: Vec<Output>,
+    /// Whether it takes all the arms of its inputs at once. It can then see their names, which count in the key.
+    pub gathers: bool,
 }
 
 impl Spec {
@@ -68,7 +71,7 @@ impl Spec {
         inputs: impl Into<Vec<Input>>,
         outputs: impl Into<Vec<Output>>,
     ) -> Self {
-        Self { name, version: 1, inputs: inputs.into(), outputs: outputs.into() }
+        Self { name, version: 1, inputs: inputs.into(), outputs: outputs.into(), gathers: false }
     }
 }
 
@@ -77,17 +80,19 @@ pub struct Kind(pub &'static str);
 
 impl Kind {
     pub const TABLE: Self = Self("table");
+    /// For an output that hands on what the first input got.
+    pub const AS_GIVEN: Self = Self("the kind of the first input");
 
     pub const fn input(self, name: &'static str) -> Input {
-        Input { name, kind: self, other_kind: None, arity: Arity::One }
+        Input { name, kind: self, other_kinds: &[], arity: Arity::One }
     }
 
     pub const fn optional(self, name: &'static str) -> Input {
-        Input { name, kind: self, other_kind: None, arity: Arity::Optional }
+        Input { name, kind: self, other_kinds: &[], arity: Arity::Optional }
     }
 
     pub const fn list(self, name: &'static str) -> Input {
-        Input { name, kind: self, other_kind: None, arity: Arity::List }
+        Input { name, kind: self, other_kinds: &[], arity: Arity::List }
     }
 
     pub fn output(self, name: impl Into<Cow<'static, str>>) -> Output {
@@ -106,23 +111,22 @@ pub enum Arity {
 pub struct Input {
     pub name: &'static str,
     pub kind: Kind,
-    pub other_kind: Option<Kind>,
+    pub other_kinds: &'static [Kind],
     pub arity: Arity,
 }
 
 impl Input {
-    /// Accepts `kind` too.
-    pub const fn or(self, kind: Kind) -> Self {
-        Self { other_kind: Some(kind), ..self }
+    pub const fn or(self, other_kinds: &'static [Kind]) -> Self {
+        Self { other_kinds, ..self }
     }
 
     pub fn accepts(&self, kind: Kind) -> bool {
-        self.kind == kind || self.other_kind == Some(kind)
+        self.kind == kind || self.other_kinds.contains(&kind)
     }
 
     /// Such as `model or remote model`.
     pub fn kinds(&self) -> String {
-        Vec::from_iter([self.kind].iter().chain(&self.other_kind).map(|kind| kind.0)).join(" or ")
+        Vec::from_iter([self.kind].iter().chain(self.other_kinds).map(|kind| kind.0)).join(" or ")
     }
 }
 
@@ -178,6 +182,17 @@ impl Checker<'_> {
     /// How many stages feed `input`.
     pub fn connected(&self, input: &str) -> usize {
         self.stage.inputs.get(input).map_or(0, Vec::len)
+    }
+
+    /// For each stage that feeds `input`, the axes that are gathered from it. `None` after a mistake there.
+    pub fn axes(&self, input: &str) -> Option<Vec<Vec<String>>> {
+        let axes = |arm: &Arm| arm.0.iter().map(|setting| setting.axis.clone()).collect();
+        self.stage.inputs.get(input)?.iter().map(|link| Some(axes(&link.arms.first()?.1))).collect()
+    }
+
+    /// A mistake in what feeds `input`.
+    pub fn fail_input(&mut self, input: &str, message: impl Into<String>, hint: impl Into<String>) {
+        self.mistakes.push(self.stage.place.join("inputs").join(input).mistake(message).hint(hint));
     }
 
     /// The path that `parameter` spells as `text`.

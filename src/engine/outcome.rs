@@ -22,6 +22,12 @@ pub enum Status {
     Waiting,
 }
 
+impl std::fmt::Display for Status {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
 /// One element of `stages` in the output of `--json`.
 #[derive(Clone, Serialize)]
 pub struct Outcome {
@@ -38,6 +44,12 @@ pub struct Outcome {
     pub notes: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+    /// Whether the result is the one that `pin` names.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub pinned: bool,
+    /// In a plan: how long the stage's last result took to make.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_seconds: Option<f64>,
     /// In a plan.
     #[serde(flatten)]
     pub touches: Option<Touches>,
@@ -61,6 +73,11 @@ pub struct Host {
 }
 
 impl Outcome {
+    /// The status as people are told it.
+    pub fn word(&self) -> String {
+        if self.pinned { "pinned".to_owned() } else { self.status.to_string() }
+    }
+
     pub fn new(step: &Step, status: Status, reason: impl Into<String>) -> Self {
         Self {
             name: step.name.clone(),
@@ -73,6 +90,8 @@ impl Outcome {
             outputs: IndexMap::new(),
             notes: vec![],
             error: None,
+            pinned: false,
+            last_seconds: None,
             touches: None,
             record: None,
         }

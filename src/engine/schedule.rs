@@ -11,12 +11,13 @@ use rayon::ThreadPoolBuilder;
 use super::budget::{BUG, Budget, STOPPED};
 use super::execute::Inputs;
 use super::{Engine, Outcome, Status};
+use crate::store::runs::Journal;
 
 impl Engine<'_> {
     /// Runs `targets` with all that they need. Outcomes come in the order of a plan.
-    pub fn run(&self, targets: &[usize]) -> Result<Vec<Outcome>> {
-        self.sweep();
-        let (graph, steps) = (&self.workflow.pipeline.graph, &self.workflow.steps);
+    pub fn run(&self, targets: &[usize], journal: &mut Journal) -> Result<Vec<Outcome>> {
+        self.store.sweep();
+        let (graph, steps) = (&self.workflow.graph, &self.workflow.steps);
         let order = graph.order(targets.iter().copied());
         let threads = self
             .options
@@ -32,8 +33,8 @@ impl Engine<'_> {
         order
             .iter()
             .enumerate()
-            .for_each(|(turn, &index)| waiting[index] = Some((turn, steps[index].wires().count())));
-        let is_ready = |&(_, index): &(usize, usize)| steps[index].wires().next().is_none();
+            .for_each(|(turn, &index)| waiting[index] = Some((turn, graph.inputs(index).count())));
+        let is_ready = |&(_, index): &(usize, usize)| graph.inputs(index).next().is_none();
         let mut ready: BTreeMap<usize, usize> =
             order.iter().copied().enumerate().filter(is_ready).collect();
         let mut outcomes: Vec<Option<Outcome>> = vec![None; steps.len()];
@@ -46,7 +47,7 @@ impl Engine<'_> {
                     && let Some((_, index)) = ready.pop_first()
                 {
                     let (inputs, sender) =
-                        (Inputs::gather(&steps[index], &outcomes), sender.clone());
+                        (Inputs::gather(self.workflow, index, &outcomes), sender.clone());
                     scope.spawn(move |_| {
                         drop(sender.send((index, self.attempt(index, inputs, budget))))
                     });
@@ -54,6 +55,7 @@ impl Engine<'_> {
                 }
                 let (index, outcome) = receiver.recv()?;
                 running -= 1;
+                journal.add(&self.entry(index, &outcome));
                 outcomes[index] = Some(outcome);
                 for reader in graph.readers(index) {
                     if let Some((turn, missing)) = &mut waiting[reader] {

@@ -131,7 +131,7 @@ pub struct Finder<'a> {
 pub(super) fn resolve(pipeline: &Pipeline, stage: &Stage, parameter: &str, text: &str) -> PathBuf {
     match text.strip_prefix("~/").zip(std::env::home_dir()) {
         Some((rest, home)) => home.join(rest),
-        None => pipeline.folder_of(&stage.place.join("with").join(parameter)).join(text),
+        None => pipeline.folder_of(stage, parameter).join(text),
     }
 }
 

@@ -1,23 +1,34 @@
 //! A pipeline with its operators looked up, its parameters parsed and its inputs connected.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::sync::Arc;
 
+use indexmap::IndexSet;
 use serde_json::Value;
 
-use super::{Arity, Checker, Definition, Input, Kind, Operator, Output};
+use super::wiring::{self, Draft};
+use super::{Definition, Kind, Operator, Output};
+use crate::pipeline::graph::Graph;
+use crate::pipeline::layers::Layers;
 use crate::pipeline::mistake::{Mistake, Spot};
 use crate::pipeline::overrides::Override;
-use crate::pipeline::{Link, Pipeline, Stage};
-use crate::text::{one, quoted, suggest};
+use crate::pipeline::reference::{Arm, Reference, spells};
+use crate::pipeline::{Pipeline, Stage};
+use crate::text::{quoted, suggest};
+
+/// Finding whether a `--set` is to blame takes a pass over the stages.
+const MOST_BLAMED: usize = 100;
 
 pub struct Workflow {
     pub pipeline: Pipeline,
     /// In the order of the file.
     pub steps: Vec<Step>,
+    /// What each step needs before it can run.
+    pub graph: Graph,
 }
 
 pub struct Step {
+    /// In full, as in `sft@lr=0.001`.
     pub name: String,
     pub stage: Stage,
     pub definition: &'static Definition,
@@ -32,8 +43,14 @@ pub struct Wire {
     pub step: usize,
     pub output: String,
     pub kind: Kind,
-    /// `STAGE` for a main output, and otherwise `STAGE.OUTPUT`.
+    /// `STAGE` for a main output and otherwise `STAGE.OUTPUT`, with the whole arm after it.
     pub name: String,
+    /// The same, with only the axes that the file gives values for.
+    pub title: String,
+    /// Which item of the input's list it is from.
+    pub position: usize,
+    /// Its values on the axes that are gathered.
+    pub gathered: Arm,
 }
 
 impl Step {
@@ -43,215 +60,110 @@ impl Step {
 
     /// The output called `name`, or the main one. An error is a message and a hint.
     pub fn output(&self, name: Option<&str>) -> Result<&Output, (String, String)> {
-        find_output(&self.name, self.definition, &self.outputs, name)
+        wiring::find_output(&self.stage.name, self.definition, &self.outputs, name)
     }
-}
-
-fn find_output<'a>(
-    stage: &str,
-    definition: &Definition,
-    outputs: &'a [Output],
-    name: Option<&str>,
-) -> Result<&'a Output, (String, String)> {
-    let names = outputs.iter().map(|output| &output.name);
-    let Some(name) = name.or(definition.spec.outputs.first().map(|main| &*main.name)) else {
-        let all = quoted(names.map(|name| format!("{stage}.{name}")));
-        return Err((format!("`{stage}` has no main output"), format!("name one of {all}")));
-    };
-    outputs
-        .iter()
-        .find(|output| output.name == name)
-        .ok_or_else(|| (format!("`{stage}` has no output `{name}`"), suggest(name, names)))
-}
-
-/// As much of a stage as could be understood.
-struct Draft {
-    definition: &'static Definition,
-    parsed: Option<(Box<dyn Operator>, Value)>,
-    outputs: Option<Vec<Output>>,
 }
 
 impl Workflow {
     pub fn new(
-        path: &Path,
-        text: &str,
+        layers: Arc<Layers>,
         overrides: &[Override],
         registry: &'static [Definition],
     ) -> Result<Self, Vec<Mistake>> {
         let mut mistakes = vec![];
-        let Some(mut pipeline) = Pipeline::parse(path, text, overrides, &mut mistakes) else {
+        let gathers = |op: &str| registry.iter().any(|one| one.spec.gathers && one.spec.name == op);
+        let Some(mut pipeline) = Pipeline::parse(layers, overrides, gathers, &mut mistakes) else {
             return Err(mistakes);
         };
-        let stages = pipeline.stages.values();
-        let drafts: Vec<_> = stages
-            .clone()
-            .map(|stage| Draft::new(&pipeline, stage.as_ref()?, registry, &mut mistakes))
-            .collect();
-        let connected = stages.zip(&drafts).map(|(stage, draft)| {
-            Some(connect(
-                &pipeline,
-                stage.as_ref()?,
-                draft.as_ref()?.definition,
-                &drafts,
-                &mut mistakes,
-            ))
-        });
-        let inputs: Vec<_> = connected.collect();
-        for mistake in &mut mistakes {
+        let drafts = wiring::drafts(&pipeline, registry, &mut mistakes);
+        // The arms of a stage repeat its mistakes.
+        let mut mistakes = Vec::from_iter(IndexSet::<Mistake>::from_iter(mistakes));
+        for mistake in mistakes.iter_mut().take(MOST_BLAMED) {
             if let Some(argument) = pipeline.blame(&mistake.spot) {
                 mistake.spot = Spot::Argument(argument.to_owned());
             }
         }
 
-        let steps = pipeline.stages.iter_mut().zip(drafts).zip(inputs).map(
-            |(((name, stage), draft), inputs)| {
-                let Draft { definition, parsed, outputs } = draft?;
-                let (operator, parameters) = parsed?;
-                Some(Step {
-                    name: name.clone(),
-                    stage: stage.take()?,
-                    definition,
-                    operator,
-                    parameters,
-                    outputs: outputs?,
-                    inputs: inputs?,
-                })
-            },
-        );
+        let steps = pipeline.stages.iter_mut().zip(drafts).map(|((name, stage), draft)| {
+            let Draft { definition, parsed, outputs, inputs } = draft?;
+            let ((operator, parameters), name) = (parsed?, name.clone());
+            let (stage, outputs) = (stage.take()?, outputs?);
+            Some(Step { name, stage, definition, operator, parameters, outputs, inputs })
+        });
         match steps.collect::<Option<Vec<Step>>>() {
-            Some(steps) if mistakes.is_empty() => Ok(Self { pipeline, steps }),
+            Some(steps) if mistakes.is_empty() => {
+                Ok(Self { pipeline, graph: needs(&steps), steps })
+            }
             _ => Err(mistakes),
         }
     }
 
-    pub fn find(&self, name: &str) -> Result<usize, String> {
-        let stages = &self.pipeline.stages;
-        stages.get_index_of(name).ok_or_else(|| {
-            format!(
-                "{} has no stage `{name}`; {}",
-                self.pipeline.path.display(),
-                suggest(name, stages.keys())
-            )
-        })
+    /// The step of this full name.
+    pub fn step(&self, name: &str) -> Option<&Step> {
+        self.steps.get(self.pipeline.stages.get_index_of(name)?)
     }
-}
 
-impl Draft {
-    fn new(
-        pipeline: &Pipeline,
-        stage: &Stage,
-        registry: &'static [Definition],
-        mistakes: &mut Vec<Mistake>,
-    ) -> Option<Self> {
-        let Some(definition) = registry.iter().find(|definition| definition.spec.name == stage.op)
-        else {
-            let hint = suggest(&stage.op, registry.iter().map(|definition| definition.spec.name));
-            mistakes.push(
-                stage
-                    .place
-                    .join("op")
-                    .mistake(format!("there is no operator `{}`", stage.op))
-                    .hint(hint),
-            );
-            return None;
-        };
-        let parsed = definition.parse(stage.with.clone(), &stage.place.join("with"), mistakes);
-        let operator = parsed.as_ref().map(|(operator, _)| operator);
-        if let Some(operator) = operator {
-            operator.check(&mut Checker { pipeline, stage, mistakes });
+    /// The steps whose stage matches a name or a glob, and that have the values that `wanted` fixes.
+    pub fn select(&self, wanted: &Reference) -> Result<Vec<usize>, String> {
+        let pattern =
+            if wanted.stage.is_empty() && !wanted.fixed.is_empty() { "*" } else { wanted.stage };
+        let glob = glob::Pattern::new(pattern)
+            .map_err(|error| format!("`{pattern}` is not a glob: {error}"))?;
+        let stage = |index: &usize| &self.steps[*index].stage;
+        let mut found =
+            Vec::from_iter((0..self.steps.len()).filter(|index| glob.matches(&stage(index).name)));
+        if found.is_empty() {
+            let known =
+                IndexSet::<&String>::from_iter(self.steps.iter().map(|step| &step.stage.name));
+            let path = self.pipeline.path().display();
+            return Err(format!("{path} has no stage `{pattern}`; {}", suggest(pattern, known)));
         }
-        let fixed = Some(definition.spec.outputs.clone()).filter(|outputs| !outputs.is_empty());
-        Some(Self {
-            definition,
-            outputs: operator.and_then(|operator| operator.outputs()).or(fixed),
-            parsed,
-        })
-    }
-}
-
-fn connect(
-    pipeline: &Pipeline,
-    stage: &Stage,
-    definition: &Definition,
-    drafts: &[Option<Draft>],
-    mistakes: &mut Vec<Mistake>,
-) -> BTreeMap<&'static str, Vec<Wire>> {
-    let (op, ports, place) =
-        (definition.spec.name, &definition.spec.inputs, stage.place.join("inputs"));
-    let unknown: Vec<&String> =
-        stage.inputs.keys().filter(|name| ports.iter().all(|port| port.name != *name)).collect();
-    for name in &unknown {
-        let hint = if ports.is_empty() {
-            "it takes no inputs".to_owned()
-        } else {
-            suggest(name, ports.iter().map(|port| port.name))
-        };
-        mistakes
-            .push(place.join(name).wrong_key(format!("`{op}` has no input `{name}`")).hint(hint));
-    }
-    let mut inputs = BTreeMap::new();
-    for port in ports {
-        let (name, kind) = (port.name, port.kind.0);
-        let links = stage.inputs.get(name).map_or(&[][..], Vec::as_slice);
-        if links.is_empty() && port.arity != Arity::Optional && unknown.is_empty() {
-            let hint =
-                format!("under `inputs`, add `{name}:` with a stage that gives {}", one(kind));
-            mistakes.push(place.wrong_key(format!("`{op}` needs the input `{name}`")).hint(hint));
-        } else if links.len() > 1 && port.arity != Arity::List {
-            mistakes.push(
-                place
-                    .join(name)
-                    .mistake(format!("`{name}` takes one {kind}, not a list"))
-                    .hint("name one stage; `data.mix` joins tables"),
-            );
-        }
-        let wires = links.iter().filter_map(|link| {
-            wire(pipeline, link, port, drafts)?.map_err(|mistake| mistakes.push(mistake)).ok()
-        });
-        inputs.insert(name, wires.collect());
-    }
-    inputs
-}
-
-/// `None` if the stage at the other end has a mistake of its own.
-fn wire(
-    pipeline: &Pipeline,
-    link: &Link,
-    port: &Input,
-    drafts: &[Option<Draft>],
-) -> Option<Result<Wire, Mistake>> {
-    let step = link.stage?;
-    let (stage, draft) = (&pipeline.stages.keys()[step], drafts[step].as_ref()?);
-    let outputs = draft.outputs.as_ref()?;
-    let found =
-        find_output(stage, draft.definition, outputs, link.output.as_deref()).and_then(|output| {
-            let is_main =
-                draft.definition.spec.outputs.first().is_some_and(|main| main.name == output.name);
-            let name = if is_main { stage.clone() } else { format!("{stage}.{}", output.name) };
-            if port.accepts(output.kind) {
-                return Ok(Wire { step, output: output.name.to_string(), kind: output.kind, name });
-            }
-            let givers = pipeline.stages.keys().zip(drafts).filter(|(_, draft)| {
-                draft
-                    .as_ref()
-                    .and_then(|draft| draft.outputs.as_ref()?.first())
-                    .is_some_and(|main| port.accepts(main.kind))
+        for &(axis, typed) in &wanted.fixed {
+            let arms = Vec::from_iter(found.iter().map(|index| &stage(index).arm));
+            found.retain(|index| {
+                stage(index).arm.get(axis).is_some_and(|own| spells(typed, &own.label))
             });
-            let givers = quoted(givers.map(|(name, _)| name).take(8));
-            let hint = if givers.is_empty() {
-                format!("add a stage that gives {}", one(&port.kinds()))
-            } else {
-                format!("these give {}: {givers}", one(&port.kinds()))
-            };
-            Err((
-                format!(
-                    "`{}` takes {}, but `{name}` is {}",
-                    port.name,
-                    one(&port.kinds()),
-                    one(output.kind.0)
-                ),
-                hint,
-            ))
-        });
-    Some(found.map_err(|(message, hint)| link.place.mistake(message).hint(hint)))
+            if found.is_empty() {
+                let labels = IndexSet::<&String>::from_iter(
+                    arms.iter().filter_map(|arm| Some(&arm.get(axis)?.label)),
+                );
+                let axes = IndexSet::<&String>::from_iter(
+                    arms.iter().flat_map(|arm| &arm.0).map(|own| &own.axis),
+                );
+                return Err(match labels.is_empty() {
+                    true => format!("`{pattern}` has no axis `{axis}`; {}", suggest(axis, axes)),
+                    false => format!(
+                        "`{pattern}` has no arm with `{axis}={typed}`; choose from {}, or add --set {axis}={typed}",
+                        quoted(labels.iter().take(24))
+                    ),
+                });
+            }
+        }
+        Ok(found)
+    }
+}
+
+/// A pinned step does without its inputs. It needs only the models that are loaded before it, since
+/// its result may refer to their files.
+fn needs(steps: &[Step]) -> Graph {
+    let edges = || {
+        steps
+            .iter()
+            .enumerate()
+            .flat_map(|(index, step)| step.wires().map(move |wire| (index, wire.step)))
+    };
+    let whole = Graph::new(steps.len(), edges());
+    let is_loader = |index: &usize| {
+        steps[*index].inputs.is_empty()
+            && steps[*index].outputs.iter().any(|output| output.kind != Kind::TABLE)
+    };
+    let pinned = (0..steps.len()).filter(|&index| steps[index].stage.pin.is_some());
+    let loaders = pinned.flat_map(|index| {
+        let before = whole.order([index]).into_iter().filter(move |&other| other != index);
+        before.filter(is_loader).map(move |loader| (index, loader))
+    });
+    Graph::new(
+        steps.len(),
+        edges().filter(|&(index, _)| steps[index].stage.pin.is_none()).chain(loaders),
+    )
 }

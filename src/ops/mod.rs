@@ -37,6 +37,9 @@ mod search {
     pub mod index;
     pub mod query;
 }
+mod select {
+    pub mod best;
+}
 mod train {
     pub mod ppo;
     pub mod reward;
@@ -45,6 +48,7 @@ mod train {
 }
 /// What several operators have in common.
 mod shared {
+    pub mod arms;
     pub mod gate;
     pub mod grader;
     pub mod models;
@@ -97,6 +101,7 @@ pub static REGISTRY: LazyLock<Vec<Definition>> = LazyLock::new(|| {
         Definition::of::<eval::strategies::Strategies>(),
         Definition::of::<eval::threshold_sweep::ThresholdSweep>(),
         Definition::of::<eval::compare::Compare>(),
+        Definition::of::<select::best::Best>(),
     ]
 });
 

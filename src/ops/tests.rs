@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::REGISTRY;
 use crate::engine::{Arity, Definition, EXECUTION_ONLY, Recipe, Workflow};
+use crate::pipeline::layers::Layers;
 use crate::pipeline::schema;
 use crate::store::Hash;
 
@@ -11,17 +12,17 @@ use crate::store::Hash;
 fn key(definition: &Definition, with: &Value) -> Option<Hash> {
     let optional = ["fallback", "index", "evaluator"];
     let inputs = definition.spec.inputs.iter();
-    let wanted = inputs.filter(|input| input.arity != Arity::Optional || optional.contains(&input.name));
+    let wanted =
+        inputs.filter(|input| input.arity != Arity::Optional || optional.contains(&input.name));
     let inputs = Value::from_iter(wanted.map(|input| (input.name, input.kind.0)));
     let stages = json!({
         "tested": {"op": definition.spec.name, "inputs": inputs, "with": with},
-        "table": {"op": "countdown.generate"},
+        "table": {"op": "countdown.generate", "matrix": {"x": [1, 2]}, "seed": "${x}"},
         "index": {"op": "search.index", "inputs": {"data": "table"}},
         "model": {"op": "model.load", "with": {"source": "owner/name"}},
     });
-    let workflow =
-        Workflow::new(Path::new("p.yaml"), &json!({"stages": stages}).to_string(), &[], &REGISTRY)
-            .ok()?;
+    let (layers, _) = Layers::read(Path::new("p.yaml"), json!({"stages": stages}).to_string());
+    let workflow = Workflow::new(layers.into(), &[], &REGISTRY).ok()?;
     Some(Recipe::new(&workflow.steps[0], &[], |_| Hash::of_parts(["content"])).key())
 }
 
@@ -67,6 +68,7 @@ fn every_parameter_changes_the_key_unless_it_is_execution_only() {
             "data.format" => json!({"from": "alpaca"}),
             "model.load" => json!({"source": "owner/name"}),
             "model.remote" => json!({"model": "m", "url": "http://localhost:1"}),
+            "select.best" => json!({"metric": "rows"}),
             "eval.strategies" => json!({"strategies": {"use": "confidence"}}),
             _ => json!({}),
         };

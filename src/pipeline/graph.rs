@@ -41,6 +41,11 @@ impl Graph {
         order
     }
 
+    /// Once for each time that `stage` reads them.
+    pub fn inputs(&self, stage: usize) -> impl Iterator<Item = usize> {
+        self.0.neighbors(NodeIndex::new(stage)).map(NodeIndex::index)
+    }
+
     /// Once for each input that reads `stage`.
     pub fn readers(&self, stage: usize) -> impl Iterator<Item = usize> {
         self.0.neighbors_directed(NodeIndex::new(stage), Direction::Incoming).map(NodeIndex::index)

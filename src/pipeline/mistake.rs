@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// The keys and list positions that lead from the top of the file to a value.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Place(pub Vec<String>);
 
 impl Place {
@@ -36,7 +36,7 @@ impl fmt::Display for Place {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Spot {
     Key(Place),
     Value(Place),
@@ -46,7 +46,7 @@ pub enum Spot {
     Argument(String),
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Mistake {
     pub spot: Spot,
     pub message: String,

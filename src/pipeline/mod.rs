@@ -1,81 +1,68 @@
 //! YAML text to a checked graph of stages. Reading goes on after a mistake, to find the others.
 
-mod graph;
+mod declared;
+mod expand;
+pub mod graph;
+pub mod layers;
 pub mod locate;
+mod matrix;
 pub mod mistake;
 pub mod overrides;
 mod params;
+pub mod reference;
 pub mod schema;
-mod written;
+pub mod written;
 mod yaml;
 
-use std::io::Read;
-use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
+use std::path::Path;
+use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
 use indexmap::IndexMap;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use self::graph::Graph;
+use self::declared::Declared;
+use self::expand::{Common, Expansion};
+use self::layers::Layers;
 use self::mistake::{Mistake, Place, Spot};
 use self::overrides::Override;
-use self::params::Params;
+use self::params::{Origin, Origins, Params};
+use self::reference::Arm;
+pub use self::reference::{NAME_RULE, is_name};
 pub use self::written::Resources;
-use crate::text::{self, quoted, suggest};
-
-const MOST_BYTES: u64 = 16 << 20;
-pub const NAME_RULE: &str = "use up to 100 letters, digits, `_` and `-`, and do not start with `-`";
+use crate::text::suggest;
 
 pub struct Pipeline {
-    pub path: PathBuf,
-    /// In the order of the file. A stage that is too wrong to be read is `None`.
+    pub layers: Arc<Layers>,
+    /// By their full names, in the order of the file. A stage that is too wrong to be read is `None`.
     pub stages: IndexMap<String, Option<Stage>>,
-    pub graph: Graph,
-    /// The places whose value came from a `--set`, with that argument.
-    set: Vec<(Place, String)>,
+    /// The places in matrices whose values came from elsewhere.
+    origins: Origins,
 }
 
+/// A stage of the file, or one arm of one.
 pub struct Stage {
+    /// As the file has it, with no `@AXIS=VALUE`.
+    pub name: String,
+    pub arm: Arm,
     pub place: Place,
     pub op: String,
     pub with: Value,
     pub inputs: IndexMap<String, Vec<Link>>,
     pub seed: u64,
     pub resources: Resources,
+    pub pin: Option<String>,
+    origins: Origins,
 }
 
-/// `STAGE` or `STAGE.OUTPUT`, as an input.
+/// One reference under `inputs`.
 pub struct Link {
     pub place: Place,
-    /// `None` if there is no such stage.
-    pub stage: Option<usize>,
     pub output: Option<String>,
-}
-
-/// Whether a stage or an output may be called this. Such a name is safe in a path and in a shell.
-pub fn is_name(name: &str) -> bool {
-    (1..=100).contains(&name.len())
-        && !name.starts_with('-')
-        && name.chars().all(|c| c.is_alphanumeric() || "_-".contains(c))
-}
-
-pub fn split_reference(reference: &str) -> (&str, Option<&str>) {
-    reference.split_once('.').map_or((reference, None), |(stage, output)| (stage, Some(output)))
-}
-
-pub fn read_text(path: &Path) -> Result<String> {
-    let mut bytes = vec![];
-    text::open(path)?.take(MOST_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(
-        bytes.len() as u64 <= MOST_BYTES,
-        "{} is over 16 MB; is it a pipeline?",
-        path.display()
-    );
-    String::from_utf8(bytes)
-        .ok()
-        .with_context(|| format!("{} is not UTF-8 text; save it as UTF-8", path.display()))
+    /// The axes that the reference itself gives values for.
+    pub fixed: Arm,
+    /// The stages that it leads to, each with its values on the axes that are gathered. None, after a mistake.
+    pub arms: Vec<(usize, Arm)>,
 }
 
 /// Checks `value` against `schema`, and converts it if it passes.
@@ -94,88 +81,75 @@ pub fn convert<T: DeserializeOwned>(
 }
 
 impl Pipeline {
-    /// `None` if there is no telling what the stages are.
+    /// `gathers` says which operators take all the arms of an input at once. `None` if there is no
+    /// telling what the stages are.
     pub fn parse(
-        path: &Path,
-        text: &str,
+        layers: Arc<Layers>,
         overrides: &[Override],
+        gathers: impl Fn(&str) -> bool,
         mistakes: &mut Vec<Mistake>,
     ) -> Option<Self> {
         let top = Place::default();
-        let file = yaml::parse(text).map_err(|mistake| mistakes.push(mistake)).ok()?;
-        let mut file = read_top(file, mistakes)?;
-        let mut params = Params::new(file.params.unwrap_or_default(), overrides, mistakes);
-        params.substitute(&mut file.seed, &top.join("seed"), mistakes);
+        let mut file = read_top(layers.merged(mistakes), mistakes)?;
+        let params = Params::new(file.params.unwrap_or_default(), overrides, mistakes);
+        params.scope(vec![]).substitute(&mut file.seed, &top.join("seed"), mistakes);
         let seed: Option<Option<u64>> =
             convert(&schema::schema_of::<Option<u64>>(), file.seed, &top.join("seed"), mistakes);
 
-        let written = file.stages.unwrap_or_default();
-        let mut stages: IndexMap<String, Option<Stage>> =
-            written.keys().map(|name| (name.clone(), None)).collect();
-        for (index, (name, stage)) in written.into_iter().enumerate() {
+        let mut declared = IndexMap::new();
+        for (name, stage) in file.stages.unwrap_or_default() {
             let place = top.join("stages").join(&name);
             if !is_name(&name) {
                 mistakes.push(
                     place.wrong_key(format!("a stage cannot be called `{name}`")).hint(NAME_RULE),
                 );
             }
-            stages[index] = read_stage(
-                place,
-                stage,
-                seed.flatten().unwrap_or(0),
-                &stages,
-                &mut params,
-                mistakes,
+            let gathers = stage["op"].as_str().is_some_and(&gathers);
+            // An `@` here could give two stages one full name.
+            let name = name.replace('@', "\u{fffd}");
+            declared.insert(
+                name,
+                Declared::read(place, stage, gathers, (&params, overrides), mistakes),
             );
         }
-        for set in overrides {
-            mistakes.extend(apply(set, &mut stages, &mut params).err());
-        }
-
-        let links =
-            |index: usize| stages[index].iter().flat_map(|stage| stage.inputs.values().flatten());
-        let reads = (0..stages.len())
-            .flat_map(|index| links(index).filter_map(move |link| Some((index, link.stage?))));
-        let graph = Graph::new(stages.len(), reads);
-        for cycle in graph.cycles() {
-            let names = quoted(cycle.iter().map(|&index| stages.keys()[index].clone()));
-            let link =
-                links(cycle[0]).find(|link| link.stage.is_some_and(|stage| cycle.contains(&stage)));
-            let message = if cycle.len() == 1 {
-                format!("{names} is its own input: a cycle")
-            } else {
-                format!("{names} form a cycle")
-            };
-            mistakes.extend(link.map(|link| {
-                link.place
-                    .mistake(message)
-                    .hint("a stage cannot depend on its own result; change one of these inputs")
-            }));
-        }
-        Some(Self { path: path.to_owned(), stages, graph, set: params.set })
+        let common = Common { params: &params, overrides, seed: seed.flatten().unwrap_or(0) };
+        let stages = Expansion::new(&declared, mistakes).stages(&common, mistakes);
+        mistakes
+            .extend(overrides.iter().filter_map(|set| check_name(set, &declared, &params).err()));
+        let origins = declared.into_values().flatten().flat_map(|stage| stage.origins.0).collect();
+        Some(Self { layers, stages, origins: Origins(origins) })
     }
 
-    /// The `--set` that gave the value at `place`, if one did.
-    pub fn set_by(&self, place: &Place) -> Option<&str> {
-        self.set.iter().rfind(|(set, _)| place.0.starts_with(&set.0)).map(|(_, text)| text.as_str())
+    pub fn path(&self) -> &Path {
+        &self.layers.top().path
     }
 
     /// The `--set` that a mistake is due to, if there is one.
     pub fn blame(&self, spot: &Spot) -> Option<&str> {
-        match spot {
-            Spot::Value(place) => self.set_by(place),
-            Spot::Key(place) => self
-                .set
-                .iter()
-                .rfind(|(set, _)| set.0.starts_with(&place.0) && place.0.len() > 3)
-                .map(|(_, text)| text.as_str()),
+        let origins = self.stages.values().flatten().map(|stage| &stage.origins);
+        let mut set = origins.chain([&self.origins]).flat_map(|origins| &origins.0).filter_map(
+            |(place, origin)| match origin {
+                Origin::Argument(text) => Some((&place.0, text.as_str())),
+                Origin::File(_) => None,
+            },
+        );
+        let found = match spot {
+            Spot::Value(place) => set.rfind(|(set, _)| place.0.starts_with(set)),
+            Spot::Key(place) => {
+                set.rfind(|(set, _)| set.starts_with(&place.0) && place.0.len() > 3)
+            }
             _ => None,
-        }
+        };
+        found.map(|(_, text)| text)
     }
 
-    /// The folder that a path at `place` is relative to.
-    pub fn folder_of(&self, place: &Place) -> &Path {
-        self.path.parent().filter(|_| self.set_by(place).is_none()).unwrap_or(Path::new(""))
+    /// The folder that a path in one of a stage's parameters is relative to.
+    pub fn folder_of(&self, stage: &Stage, parameter: &str) -> &Path {
+        let file = match stage.origins.of(&stage.place.join("with").join(parameter)) {
+            Origin::Argument(_) => None,
+            Origin::File(place) => Some(&self.layers.writer(&place).path),
+        };
+        file.and_then(|file| file.parent()).unwrap_or(Path::new(""))
     }
 }
 
@@ -209,82 +183,28 @@ fn read_top(mut file: Value, mistakes: &mut Vec<Mistake>) -> Option<written::Fil
     convert(&schema, file, &top, mistakes)
 }
 
-fn read_stage(
-    place: Place,
-    mut value: Value,
-    seed: u64,
-    stages: &IndexMap<String, Option<Stage>>,
-    params: &mut Params,
-    mistakes: &mut Vec<Mistake>,
-) -> Option<Stage> {
-    static SCHEMA: LazyLock<Value> = LazyLock::new(schema::schema_of::<written::Stage>);
-    let before = mistakes.len();
-    for key in ["inputs", "with", "seed", "resources"] {
-        if let Some(value) = value.get_mut(key) {
-            params.substitute(value, &place.join(key), mistakes);
-        }
-    }
-    let substituted = mistakes.len() == before;
-    let written: written::Stage =
-        convert(&SCHEMA, value, &place, mistakes).filter(|_| substituted)?;
-
-    let mut inputs = IndexMap::new();
-    for (name, references) in written.inputs.unwrap_or_default() {
-        let (references, at) = (references.unwrap_or_default(), place.join("inputs").join(&name));
-        let links = references.iter().enumerate().map(|(index, reference)| {
-            let place = if references.len() == 1 { at.clone() } else { at.join(index) };
-            let (name, output) = split_reference(reference);
-            let stage = stages.get_index_of(name);
-            if stage.is_none() {
-                mistakes.push(
-                    place
-                        .mistake(format!("there is no stage `{name}`"))
-                        .hint(suggest(name, stages.keys())),
-                );
-            }
-            Link { place, stage, output: output.map(str::to_owned) }
-        });
-        inputs.insert(name, links.collect());
-    }
-    let (with, resources) =
-        (written.with.unwrap_or_default().into(), written.resources.unwrap_or_default());
-    Some(Stage {
-        place,
-        op: written.op,
-        with,
-        inputs,
-        seed: written.seed.unwrap_or(seed),
-        resources,
-    })
-}
-
-fn apply(
+/// Whether a `--set` names a parameter, an axis or a stage.
+fn check_name(
     set: &Override,
-    stages: &mut IndexMap<String, Option<Stage>>,
-    params: &mut Params,
+    declared: &IndexMap<String, Option<Declared>>,
+    params: &Params,
 ) -> Result<(), Mistake> {
-    let name = &set.path[0];
-    if set.path.len() == 1 {
-        let hint = || {
-            if name == "seed" {
-                return "declare `seed` under `params`, and write `seed: ${seed}`".to_owned();
-            }
-            format!("{}; a stage's own values are set as STAGE.KEY", suggest(name, params.names()))
+    let name = set.path[0].as_str();
+    if set.path.len() > 1 {
+        let missing = || {
+            set.mistake(format!("there is no stage `{name}`")).hint(suggest(name, declared.keys()))
         };
-        let declared = params.names().any(|declared| declared == name);
-        return if declared {
-            Ok(())
-        } else {
-            Err(set.mistake(format!("`params` declares no `{name}`")).hint(hint()))
-        };
+        return declared.get(name).map(drop).ok_or_else(missing);
     }
-    if !stages.contains_key(name) {
-        return Err(set
-            .mistake(format!("there is no stage `{name}`"))
-            .hint(suggest(name, stages.keys())));
+    let axes = declared.values().flatten().flat_map(|stage| &stage.own.0);
+    let known =
+        indexmap::IndexSet::<&str>::from_iter(params.names().chain(axes.map(|axis| &*axis.name)));
+    if known.contains(name) || declared.values().any(Option::is_none) {
+        return Ok(());
     }
-    let Some(stage) = &mut stages[name] else { return Ok(()) };
-    let place = set.path[1..].iter().fold(stage.place.join("with"), |place, step| place.join(step));
-    params.set.push((place, set.text.clone()));
-    set.apply(&mut stage.with)
+    let hint = match name {
+        "seed" => "declare `seed` under `params`, and write `seed: ${seed}`".to_owned(),
+        _ => format!("{}; a stage's own values are set as STAGE.KEY", suggest(name, known)),
+    };
+    Err(set.mistake(format!("`params` declares no `{name}`")).hint(hint))
 }

@@ -5,6 +5,7 @@ use std::str::FromStr;
 use serde_json::{Map, Value};
 
 use super::mistake::{Mistake, Spot};
+use super::params::{Binding, Origin};
 use super::yaml;
 
 #[derive(Clone, Debug)]
@@ -34,6 +35,12 @@ impl FromStr for Override {
 }
 
 impl Override {
+    /// What the last `--set NAME=…` gives, if there is one.
+    pub(super) fn binding(all: &[Self], name: &str) -> Option<Binding> {
+        let set = all.iter().rfind(|set| set.path == [name])?;
+        Some(Binding { value: set.value.clone(), origin: Origin::Argument(set.text.clone()) })
+    }
+
     pub fn mistake(&self, message: impl Into<String>) -> Mistake {
         Mistake { spot: Spot::Argument(self.text.clone()), message: message.into(), hint: None }
     }

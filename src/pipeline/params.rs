@@ -1,89 +1,164 @@
-//! A pipeline's `params`, and putting them in place of `${name}`.
+//! A pipeline's `params`, and putting them and the axes of a matrix in place of `${name}`.
+
+use std::cell::Cell;
 
 use indexmap::IndexMap;
 use serde_json::{Map, Value};
 
+use super::graph::Graph;
 use super::mistake::{Mistake, Place};
 use super::overrides::Override;
 use crate::table::cell;
-use crate::text::suggest;
+use crate::text::{quoted, suggest};
 
 /// Bytes that substitution may add to one file: parameters built on parameters can double each time.
 const MOST_BYTES: usize = 64 << 20;
 
-#[derive(Default)]
-pub struct Params<'a> {
-    values: IndexMap<String, (Value, Option<&'a Override>)>,
-    added_bytes: usize,
-    /// The places whose value, or the start of it, came from a `--set`, with that argument.
-    pub set: Vec<(Place, String)>,
+/// Where a value was written. That decides what a path is relative to, and where a mistake is shown.
+#[derive(Clone)]
+pub enum Origin {
+    Argument(String),
+    File(Place),
 }
 
-impl<'a> Params<'a> {
-    /// A parameter may use those above it.
+/// The places whose value, or the start of it, was written elsewhere.
+#[derive(Default)]
+pub struct Origins(pub Vec<(Place, Origin)>);
+
+impl Origins {
+    pub fn of(&self, place: &Place) -> Origin {
+        let found = self.0.iter().rfind(|(above, _)| place.0.starts_with(&above.0));
+        found.map_or_else(|| Origin::File(place.clone()), |(_, origin)| origin.clone())
+    }
+}
+
+pub struct Binding {
+    pub value: Value,
+    pub origin: Origin,
+}
+
+#[derive(Default)]
+pub struct Params {
+    values: IndexMap<String, Binding>,
+    added_bytes: Cell<usize>,
+}
+
+/// The names that one stage can use. An axis hides a parameter of the same name.
+pub struct Scope<'a> {
+    params: &'a Params,
+    axes: Vec<(&'a str, &'a Binding)>,
+    pub origins: Origins,
+}
+
+/// The names in every `${name}` within `value`.
+pub fn mentions(value: &Value) -> Vec<&str> {
+    match value {
+        Value::String(text) => text
+            .match_indices("${")
+            .filter(|(start, _)| !text[..*start].ends_with('$'))
+            .filter_map(|(start, _)| {
+                Some(
+                    text[start + 2..].split_inclusive(['}', '{']).next()?.strip_suffix('}')?.trim(),
+                )
+            })
+            .collect(),
+        Value::Array(items) => items.iter().flat_map(mentions).collect(),
+        Value::Object(map) => map.values().flat_map(mentions).collect(),
+        _ => vec![],
+    }
+}
+
+impl Params {
+    /// Parameters may use one another, in any order.
     pub fn new(
         declared: Map<String, Value>,
-        overrides: &'a [Override],
+        overrides: &[Override],
         mistakes: &mut Vec<Mistake>,
     ) -> Self {
-        let mut params = Self::default();
-        for (name, mut value) in declared {
-            let own = overrides.iter().rfind(|set| set.path == [name.as_str()]);
-            let inherited = match own {
-                Some(set) => {
-                    value = set.value.clone();
-                    None
-                }
-                None => params.substitute(
-                    &mut value,
-                    &Place::default().join("params").join(&name),
-                    mistakes,
-                ),
-            };
-            params.values.insert(name, (value, own.or(inherited)));
+        let declared: IndexMap<String, Value> = declared.into_iter().collect();
+        let place = |index: usize| Place::default().join("params").join(&declared.keys()[index]);
+        let uses = declared.values().enumerate().flat_map(|(index, value)| {
+            let declared = &declared;
+            mentions(value)
+                .into_iter()
+                .filter_map(move |name| Some((index, declared.get_index_of(name)?)))
+        });
+        let graph = Graph::new(declared.len(), uses);
+        for cycle in graph.cycles() {
+            let names = quoted(cycle.iter().map(|&index| declared.keys()[index].clone()));
+            mistakes.push(
+                place(cycle[0])
+                    .mistake(format!("the parameters form a cycle: {names}"))
+                    .hint("a parameter cannot be built on itself; give one of them a plain value"),
+            );
+        }
+        let written = declared.iter().enumerate().map(|(index, (name, value))| {
+            (name.clone(), Binding { value: value.clone(), origin: Origin::File(place(index)) })
+        });
+        let mut params = Self { values: written.collect(), ..Self::default() };
+        for index in graph.order(0..declared.len()) {
+            let mut value = declared[index].clone();
+            params.values[index] = Override::binding(overrides, &declared.keys()[index])
+                .unwrap_or_else(|| {
+                    let mut scope = params.scope(vec![]);
+                    scope.substitute(&mut value, &place(index), mistakes);
+                    Binding { value, origin: scope.origins.of(&place(index)) }
+                });
         }
         params
     }
 
-    pub fn names(&self) -> impl Iterator<Item = &String> {
-        self.values.keys()
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.values.keys().map(String::as_str)
     }
 
-    /// Returns the `--set` that a text now starts with, if there is one.
-    pub fn substitute(
-        &mut self,
-        value: &mut Value,
-        place: &Place,
-        mistakes: &mut Vec<Mistake>,
-    ) -> Option<&'a Override> {
-        let children: Vec<(String, &mut Value)> = match value {
-            Value::String(text) if text.contains("${") => {
-                let (expanded, set) =
-                    self.expand(text, place).map_err(|mistake| mistakes.push(mistake)).ok()?;
-                *value = expanded;
-                self.set.extend(set.map(|set| (place.clone(), set.text.clone())));
-                return set;
-            }
+    pub fn scope<'a>(&'a self, axes: Vec<(&'a str, &'a Binding)>) -> Scope<'a> {
+        Scope { params: self, axes, origins: Origins::default() }
+    }
+
+    /// Counts what an expansion at `place` adds.
+    pub fn spend(&self, bytes: usize, place: &Place) -> Result<(), Mistake> {
+        self.added_bytes.set(self.added_bytes.get().saturating_add(bytes));
+        match self.added_bytes.get() {
+            ..=MOST_BYTES => Ok(()),
+            _ => Err(place.mistake("the parameters and matrices expand to more than 64 MB")),
+        }
+    }
+}
+
+impl<'a> Scope<'a> {
+    pub fn substitute(&mut self, value: &mut Value, place: &Place, mistakes: &mut Vec<Mistake>) {
+        match value {
+            Value::String(text) if text.contains("${") => match self.expand(text, place) {
+                Ok(expanded) => *value = expanded,
+                Err(mistake) => mistakes.push(mistake),
+            },
             Value::Array(items) => items
                 .iter_mut()
                 .enumerate()
-                .map(|(index, item)| (index.to_string(), item))
-                .collect(),
-            Value::Object(map) => map.iter_mut().map(|(key, item)| (key.clone(), item)).collect(),
-            _ => vec![],
-        };
-        for (step, child) in children {
-            self.substitute(child, &place.join(step), mistakes);
+                .for_each(|(index, item)| self.substitute(item, &place.join(index), mistakes)),
+            Value::Object(map) => map
+                .iter_mut()
+                .for_each(|(key, item)| self.substitute(item, &place.join(key), mistakes)),
+            _ => {}
         }
-        None
     }
 
-    fn expand(
-        &mut self,
-        text: &str,
-        place: &Place,
-    ) -> Result<(Value, Option<&'a Override>), Mistake> {
-        let (mut expanded, mut leading, mut rest) = (String::new(), None, text);
+    fn find(&self, name: &str, place: &Place) -> Result<&'a Binding, Mistake> {
+        let axis = self.axes.iter().find(|(axis, _)| *axis == name).map(|(_, binding)| *binding);
+        axis.or(self.params.values.get(name)).ok_or_else(|| {
+            let known =
+                Vec::from_iter(self.axes.iter().map(|(axis, _)| *axis).chain(self.params.names()));
+            let hint = match known.is_empty() {
+                true => "declare it under `params`, or write `$${` for a literal `${`".to_owned(),
+                false => suggest(name, known),
+            };
+            place.mistake(format!("there is no parameter `{name}`")).hint(hint)
+        })
+    }
+
+    fn expand(&mut self, text: &str, place: &Place) -> Result<Value, Mistake> {
+        let (mut expanded, mut rest) = (String::new(), text);
         while let Some((before, after)) = rest.split_once("${") {
             expanded.push_str(before);
             if before.ends_with('$') {
@@ -91,26 +166,18 @@ impl<'a> Params<'a> {
                 rest = after;
                 continue;
             }
-            let literal = "write `$${` for a literal `${`";
-            let (name, after) = after
-                .split_once('}')
-                .ok_or_else(|| place.mistake("`${` is never closed").hint(literal))?;
-            let (value, set) = self.values.get(name.trim()).ok_or_else(|| {
-                let hint = if self.values.is_empty() {
-                    format!("declare it under `params`, or {literal}")
-                } else {
-                    suggest(name, self.names())
-                };
-                place.mistake(format!("there is no parameter `{name}`")).hint(hint)
+            let (name, after) = after.split_once('}').ok_or_else(|| {
+                place.mistake("`${` is never closed").hint("write `$${` for a literal `${`")
             })?;
+            let Binding { value, origin } = self.find(name.trim(), place)?;
+            self.params.spend(0, place)?;
             let spelt = cell::display(value);
-            self.added_bytes += spelt.len();
-            if self.added_bytes > MOST_BYTES {
-                return Err(place.mistake("the parameters expand to more than 64 MB"));
-            }
-            let is_first = rest.len() == text.len() && before.is_empty();
-            if is_first && after.is_empty() {
-                return Ok((value.clone(), *set));
+            self.params.spend(spelt.len(), place)?;
+            if rest.len() == text.len() && before.is_empty() {
+                self.origins.0.push((place.clone(), origin.clone()));
+                if after.is_empty() {
+                    return Ok(value.clone());
+                }
             }
             if value.is_null() || value.is_array() || value.is_object() {
                 let hint = "only text, numbers and booleans can be part of a longer text";
@@ -118,10 +185,9 @@ impl<'a> Params<'a> {
                     .mistake(format!("`{name}` is {value}, which cannot be spliced in"))
                     .hint(hint));
             }
-            leading = leading.or(set.filter(|_| is_first));
             expanded.push_str(&spelt);
             rest = after;
         }
-        Ok(((expanded + rest).into(), leading))
+        Ok((expanded + rest).into())
     }
 }

@@ -109,7 +109,8 @@ fn a_random_qwen2_agrees_with_transformers_and_peft() {
 #[test]
 #[ignore = "needs Python and the hub"]
 fn the_sentiment_classifier_agrees_with_transformers() {
-    let texts = ["Good: this answer is correct.", "It's WRONG, naïve — 你好!", "", "Perhaps 1,204."];
+    let texts =
+        ["Good: this answer is correct.", "It's WRONG, naïve — 你好!", "", "Perhaps 1,204."];
     let source = "distilbert/distilbert-base-uncased-finetuned-sst-2-english";
     let theirs = python("models.py", &json!({"job": "classify", "folder": source, "texts": texts}));
     let files = serde_json::from_value(theirs["files"].clone()).unwrap();

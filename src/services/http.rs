@@ -103,7 +103,8 @@ pub fn download(url: &str, token: Option<&str>, path: &Path, watcher: Watcher) -
 
 /// A URL without its password and query, either of which may be a credential.
 pub fn without_secrets(url: &str) -> String {
-    let Ok(mut url) = reqwest::Url::parse(url) else { return url.to_owned() };
+    let parsed = reqwest::Url::parse(url).ok().filter(|url| url.scheme().starts_with("http"));
+    let Some(mut url) = parsed else { return url.to_owned() };
     let _ = url.set_password(None);
     url.set_query(None);
     url.set_fragment(None);

@@ -35,19 +35,32 @@ impl Store {
                 self.root.display()
             )
         })?;
-        match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => {
-                waiting();
-                lock.lock()?;
-            }
-            other => other?,
-        }
+        let lock = take(lock, waiting)?;
         let scratch = self.scratch_folders().join(key.to_string());
         if scratch.exists() {
             fs_err::remove_dir_all(&scratch)?;
         }
         fs_err::create_dir_all(&scratch)?;
         Ok(Claim { scratch, _lock: lock })
+    }
+
+    /// Keeps `occupy` waiting until the returned file is dropped. A cache that cannot be written needs no guard.
+    pub fn attend(&self, waiting: impl FnOnce()) -> Option<std::fs::File> {
+        let lock = self.presence().ok()?;
+        if let Err(TryLockError::WouldBlock) = lock.try_lock_shared() {
+            waiting();
+            lock.lock_shared().ok()?;
+        }
+        Some(lock)
+    }
+
+    /// Waits until no run attends, and keeps others out until the returned file is dropped.
+    pub fn occupy(&self, waiting: impl FnOnce()) -> Result<std::fs::File> {
+        take(self.presence()?, waiting)
+    }
+
+    fn presence(&self) -> Result<std::fs::File> {
+        open(&self.create_ignored(FORMAT)?.join("in-use"))
     }
 
     /// Removes the scratch folders of processes that died.
@@ -70,6 +83,21 @@ impl Store {
         self.create_ignored(FORMAT)?;
         let path = self.path("locks", key);
         self.create_parent(&path)?;
-        Ok(fs_err::OpenOptions::new().create(true).append(true).open(path)?.into_file())
+        open(&path)
     }
+}
+
+fn open(path: &Path) -> Result<std::fs::File> {
+    Ok(fs_err::OpenOptions::new().create(true).read(true).append(true).open(path)?.into_file())
+}
+
+fn take(lock: std::fs::File, waiting: impl FnOnce()) -> Result<std::fs::File> {
+    match lock.try_lock() {
+        Err(TryLockError::WouldBlock) => {
+            waiting();
+            lock.lock()?;
+        }
+        other => other?,
+    }
+    Ok(lock)
 }

@@ -3,10 +3,14 @@
 //! Everything is built under another name, synced and renamed, and a record goes in after its
 //! blobs. A reader therefore sees a whole result or none, whenever a writer died.
 
+mod gc;
 mod hash;
 mod lock;
 mod record;
+pub mod runs;
 mod stamp;
+pub mod usage;
+mod verify;
 mod view;
 
 use std::io::Write;
@@ -34,13 +38,19 @@ impl Store {
         Self { root }
     }
 
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// The folder that holds the cache.
+    pub fn here(&self) -> Option<PathBuf> {
+        std::fs::canonicalize(std::path::absolute(&self.root).ok()?.parent()?).ok()
+    }
+
     /// `path` as seen from the folder that holds the cache if it is inside that, and otherwise in full.
     pub fn path_from_here(&self, path: &Path) -> PathBuf {
         let full = std::fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
-        let here = std::path::absolute(&self.root)
-            .ok()
-            .and_then(|root| std::fs::canonicalize(root.parent()?).ok());
-        here.and_then(|here| Some(full.strip_prefix(here).ok()?.to_owned())).unwrap_or(full)
+        self.here().and_then(|here| Some(full.strip_prefix(here).ok()?.to_owned())).unwrap_or(full)
     }
 
     /// The result for `key`, unless there is none or part of it is gone or damaged.
@@ -51,6 +61,17 @@ impl Store {
     /// The record for `key`, whether or not its blobs are still there.
     pub fn record(&self, key: Hash) -> Option<Record> {
         self.recall("records", key)
+    }
+
+    /// The keys of the records that start with these hexadecimal digits.
+    pub fn keys_from(&self, start: &str) -> Vec<Hash> {
+        let folder = self.root.join(FORMAT).join("records").join(start.get(..2).unwrap_or(start));
+        names_in(&folder).filter(|key| key.to_string().starts_with(start)).collect()
+    }
+
+    /// The names of all that is on a shelf.
+    fn shelved(&self, shelf: &str) -> impl Iterator<Item = Hash> + use<> {
+        gc::entries(&self.root.join(FORMAT).join(shelf)).flat_map(|folder| names_in(&folder))
     }
 
     pub fn put_record(&self, key: Hash, record: &Record) -> Result<()> {
@@ -127,4 +148,13 @@ impl Store {
         file.persist(path)?;
         Ok(())
     }
+}
+
+/// The hashes in one folder of a shelf, whose own name is their first two digits.
+fn names_in(folder: &Path) -> impl Iterator<Item = Hash> + use<> {
+    gc::entries(folder).filter_map(|path| {
+        let [start, rest] = [path.parent()?, &path]
+            .map(|part| part.file_name().unwrap_or_default().to_string_lossy());
+        Hash::try_from(format!("{start}{rest}")).ok()
+    })
 }

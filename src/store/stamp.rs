@@ -74,6 +74,10 @@ impl Store {
         Ok(())
     }
 
+    pub(super) fn forget_stamp(&self, path: &Path) {
+        let _ = Self::memo_name(path).map(|name| std::fs::remove_file(self.path("stamps", name)));
+    }
+
     fn memo_name(path: &Path) -> Result<Hash> {
         Ok(Hash::of_parts([std::path::absolute(path)?.as_os_str().as_encoded_bytes()]))
     }

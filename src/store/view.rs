@@ -60,7 +60,7 @@ impl Store {
 }
 
 /// By content, not by key: a rerun that gives other bytes gets other views.
-fn view_name(record: &Record) -> String {
+pub(super) fn view_name(record: &Record) -> String {
     let parts = record
         .outputs
         .iter()

@@ -59,6 +59,17 @@ impl Table {
         self.rows()?.next().transpose()
     }
 
+    /// Up to `most` rows, evenly spaced from the first to the last.
+    pub fn spread(&self, most: usize) -> Result<Vec<Row>> {
+        let total = self.count()?;
+        let taken = most.min(total);
+        let places =
+            Vec::from_iter((0..taken).map(|index| index * (total - 1) / (taken - 1).max(1)));
+        let rows =
+            self.rows()?.enumerate().filter(|(index, _)| places.binary_search(index).is_ok());
+        rows.map(|(_, row)| row).collect()
+    }
+
     pub fn count(&self) -> Result<usize> {
         let mut lines = BufReader::new(fs_err::File::open(&self.path)?).split(b'\n');
         Ok(lines.try_fold(0, |count, line| line.map(|_| count + 1))?)

@@ -11,6 +11,14 @@ pub struct Estimate {
 }
 
 impl Estimate {
+    /// Keeps the interval between 0 and 1 if all of `values` are.
+    pub fn within_range_of(self, values: &[f64]) -> Self {
+        let are_shares = values.iter().all(|value| (0.0..=1.0).contains(value));
+        let [low, high] =
+            [self.low, self.high].map(|end| if are_shares { end.clamp(0.0, 1.0) } else { end });
+        Self { low, high, ..self }
+    }
+
     /// As `NAME`, `NAME_low` and `NAME_high`.
     pub fn named(self, name: &str) -> [(String, f64); 3] {
         [("", self.mean), ("_low", self.low), ("_high", self.high)]
@@ -33,10 +41,7 @@ pub fn variance(values: &[f64]) -> f64 {
 /// Wilson's interval if every value is 0 or 1, and otherwise Student's.
 pub fn estimate(values: &[f64]) -> Estimate {
     if !values.iter().all(|&value| value == 0.0 || value == 1.0) {
-        let Estimate { mean, low, high } = student(values);
-        let are_shares = values.iter().all(|value| (0.0..=1.0).contains(value));
-        let [low, high] = [low, high].map(|end| if are_shares { end.clamp(0.0, 1.0) } else { end });
-        return Estimate { mean, low, high };
+        return student(values).within_range_of(values);
     }
     let (mean, count) = (mean(values.iter().copied()), values.len() as f64);
     let centre = (mean * count + Z * Z / 2.0) / (count + Z * Z);
@@ -52,6 +57,26 @@ pub fn student(values: &[f64]) -> Estimate {
     let mean = mean(values.iter().copied());
     let margin = t_quantile(values.len().saturating_sub(1))
         * (variance(values) / values.len() as f64).sqrt();
+    Estimate { mean, low: mean - margin, high: mean + margin }
+}
+
+/// The mean of `problems`, with an interval that allows for their luck and for that of each set of `runs`:
+/// the same scores, averaged the other way. The degrees of freedom are Satterthwaite's. Noise within one
+/// run and problem is counted twice, so the interval errs on the wide side.
+pub fn across_runs(problems: &[f64], runs: &[&[f64]]) -> Estimate {
+    let varied = Vec::from_iter(runs.iter().copied().filter(|runs| variance(runs) > 0.0));
+    if varied.is_empty() {
+        return student(problems);
+    }
+    let parts = varied
+        .into_iter()
+        .chain([problems])
+        .map(|values| (variance(values) / values.len() as f64, values.len() as f64 - 1.0));
+    let total: f64 = parts.clone().map(|(variance, _)| variance).sum();
+    let freedom =
+        total.powi(2) / parts.map(|(variance, freedom)| variance.powi(2) / freedom).sum::<f64>();
+    let (mean, margin) =
+        (mean(problems.iter().copied()), t_quantile((freedom + 1e-9) as usize) * total.sqrt());
     Estimate { mean, low: mean - margin, high: mean + margin }
 }
 
@@ -99,6 +124,15 @@ mod tests {
         let scores = estimate(&(1..=10).map(f64::from).collect::<Vec<_>>());
         assert_eq!(rounded([scores.mean, scores.low, scores.high]), [5.5, 3.334, 7.666]);
         assert!(student(&[0.5]).low.is_nan());
+    }
+
+    #[test]
+    fn runs_that_disagree_widen_an_interval_and_runs_that_agree_do_not() {
+        let problems = Vec::from_iter((1..=10).map(f64::from));
+        let width = |runs: &[f64]| across_runs(&problems, &[runs]).high - 5.5;
+        assert!((width(&[5.5; 3]) - 2.166).abs() < 1e-3);
+        // Variances of 0.917 and 3 on 9 and 2 degrees of freedom, which pool to 3.
+        assert!((width(&[2.5, 5.5, 8.5]) - 3.182 * 3.9167f64.sqrt()).abs() < 1e-3);
     }
 
     #[test]

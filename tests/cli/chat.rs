@@ -113,7 +113,10 @@ fn a_score_and_a_comment_come_only_from_after_the_trace() {
     project.run("--jobs 1");
     assert_eq!(project.column("graded", "score"), json!([0.9; 6].to_vec()));
     assert_eq!(project.column("comments", "comment"), json!(["0.9"; 6].to_vec()));
-    assert_eq!(project.column("comments", "trace"), json!(["0.1?", "0.1?", "0.1?", "0.1?", "0.1?", ""]));
+    assert_eq!(
+        project.column("comments", "trace"),
+        json!(["0.1?", "0.1?", "0.1?", "0.1?", "0.1?", ""])
+    );
     let shown_gold = server.heard().iter().filter(|one| one.prompt().contains("gold")).count();
     assert_eq!(shown_gold, 6, "the judge sees the gold answer, and the teacher does not");
 }
@@ -239,5 +242,7 @@ fn a_model_on_a_server_generates_and_is_asked() {
     let said = project.column("said", "completion");
     assert!(said[0] != said[1] && said[0].as_str().unwrap().ends_with('.'), "{said}");
     assert_eq!(project.succeed("ask p.yaml far hello"), "null. More\n");
-    assert!(server.heard().iter().all(|one| one.body["effort"] == "low" && one.body["n"].is_null()));
+    assert!(
+        server.heard().iter().all(|one| one.body["effort"] == "low" && one.body["n"].is_null())
+    );
 }

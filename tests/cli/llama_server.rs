@@ -25,7 +25,12 @@ fn a_real_server_judges_and_teaches() {
     // So small a model seldom keeps to the form of a score unless a grammar holds it to that.
     assert_eq!(report.metric("graded", "unusable"), 0.0);
     assert!((0.1..=0.9).contains(&report.metric("graded", "score")));
-    assert!(project.rows("free").iter().all(|row| row["score"].is_null() != row["score_error"].is_null()));
+    assert!(
+        project
+            .rows("free")
+            .iter()
+            .all(|row| row["score"].is_null() != row["score_error"].is_null())
+    );
     assert!(project.rows("comments").iter().all(|row| row["comment"].as_str().unwrap().len() > 3));
     assert!(report.metric("comments", "tokens") > 2.0);
     assert_says(project.rows("said")[0]["completion"].as_str().unwrap(), &["Paris"]);

@@ -1,19 +1,27 @@
 //! The binary, used as people use it. One test program, since linking is most of their time.
 
-mod cache;
-mod chat;
 #[path = "../common/mod.rs"]
 mod common;
+
+mod cache;
+mod chat;
 mod crashes;
 mod data;
 mod downloads;
+mod editing;
 mod evaluation;
+mod gc;
+mod history;
 mod llama_server;
+mod matrix;
 mod mistakes;
 mod models;
 mod precision;
 mod qa;
 mod real_data;
+mod report;
 mod search;
 mod shipped;
+mod staleness;
 mod training;
+mod variants;

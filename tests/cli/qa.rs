@@ -13,8 +13,16 @@ fn each_data_set_gives_a_question_an_answer_and_a_type() {
         "{LOAD}\nasked: {{op: data.format, inputs: {{data: rows}}, with: {{from: sciq}}}}"
     ));
     for (shape, row, kind) in [
-        ("hotpotqa", json!({"_id": "1", "question": "q", "answer": "a", "type": "comparison", "context": [["T", ["s"]]]}), "comparison"),
-        ("hotpotqa", json!({"id": "1", "question": "q", "answer": "a", "type": "bridge", "context": {"title": ["T"]}}), "bridge"),
+        (
+            "hotpotqa",
+            json!({"_id": "1", "question": "q", "answer": "a", "type": "comparison", "context": [["T", ["s"]]]}),
+            "comparison",
+        ),
+        (
+            "hotpotqa",
+            json!({"id": "1", "question": "q", "answer": "a", "type": "bridge", "context": {"title": ["T"]}}),
+            "bridge",
+        ),
         ("sciq", json!({"question": "q", "correct_answer": "a", "distractor1": "b"}), "factual"),
         ("sciqag", json!({"Q": "q", "A": "a"}), "factual"),
     ] {
@@ -32,8 +40,16 @@ fn a_long_trace_is_shortened_and_a_comment_never() {
         "{LOAD}\nexamples: {{op: distill.examples, inputs: {{data: rows, model: base}}, \
          with: {{thinking: true, prompt: 'Q:', max_length: 30}}}}"
     ));
-    let rows = [("ab", json!("Good")), ("abcdefghijklm", json!("Bad")), ("", json!("x".repeat(40))), ("a", Value::Null)];
-    project.write_rows("rows.jsonl", rows.map(|(trace, comment)| json!({"trace": trace, "comment": comment})));
+    let rows = [
+        ("ab", json!("Good")),
+        ("abcdefghijklm", json!("Bad")),
+        ("", json!("x".repeat(40))),
+        ("a", Value::Null),
+    ];
+    project.write_rows(
+        "rows.jsonl",
+        rows.map(|(trace, comment)| json!({"trace": trace, "comment": comment})),
+    );
     let report = project.run("");
     assert_eq!(["shortened", "dropped"].map(|name| report.metric("examples", name)), [1.0, 2.0]);
     assert_eq!(
@@ -41,7 +57,10 @@ fn a_long_trace_is_shortened_and_a_comment_never() {
         json!(["<think>\nab\n</think>\nGood", "<think>\nabcdef\n</think>\nBad"])
     );
     project.run("--set examples.thinking=false");
-    assert_eq!(project.column("examples --set examples.thinking=false", "completion"), json!(["Good", "Bad"]));
+    assert_eq!(
+        project.column("examples --set examples.thinking=false", "completion"),
+        json!(["Good", "Bad"])
+    );
 }
 
 #[test]
@@ -77,9 +96,13 @@ fn swept() -> Project {
          searched: {{op: data.load, with: {{source: searched.jsonl}}}}
          sweep: {{op: eval.threshold_sweep, inputs: {{direct: rows, searched: searched}}, with: {{thresholds: [0, 0.25, 0.75]}}}}"
     ));
-    let direct = |n: usize| json!({"question": n, "score": 1 - n % 2, "confidence": ([0.75, 0.25][n % 2])});
+    let direct =
+        |n: usize| json!({"question": n, "score": 1 - n % 2, "confidence": ([0.75, 0.25][n % 2])});
     project.write_rows("rows.jsonl", (0..200).map(direct));
-    project.write_rows("searched.jsonl", (0..200).rev().map(|n| json!({"question": n, "score": n % 2})));
+    project.write_rows(
+        "searched.jsonl",
+        (0..200).rev().map(|n| json!({"question": n, "score": n % 2})),
+    );
     project
 }
 
@@ -89,9 +112,14 @@ fn a_sweep_searches_below_the_threshold_beside_random_and_oracle_gates() {
     let report = project.run("");
     let curve = |gate: &str| {
         let rows = project.rows("sweep").into_iter().filter(|row| row["gate"] == gate);
-        Value::from_iter(rows.map(|row| json!([row["threshold"], row["search_rate"], row["accuracy"]])))
+        Value::from_iter(
+            rows.map(|row| json!([row["threshold"], row["search_rate"], row["accuracy"]])),
+        )
     };
-    assert_eq!(curve("given"), json!([[0.0, 0.0, 0.5], [0.25, 0.0, 0.5], [0.75, 0.5, 1.0], [null, 1.0, 0.5]]));
+    assert_eq!(
+        curve("given"),
+        json!([[0.0, 0.0, 0.5], [0.25, 0.0, 0.5], [0.75, 0.5, 1.0], [null, 1.0, 0.5]])
+    );
     assert_eq!([&curve("random")[2][2], &curve("oracle")[2][2]], [0.5, 1.0]);
     let figures = ["threshold", "n", "validation/n", "accuracy", "auroc"];
     assert_eq!(figures.map(|name| report.metric("sweep", name)), [0.75, 140.0, 60.0, 1.0, 1.0]);
@@ -112,25 +140,39 @@ fn the_shipped_pipeline_runs_whole_and_its_system_answers_as_its_stages_did() {
     let project = Project::with_model("");
     // The classifier would need the hub; a language model takes its place.
     let pipeline = include_str!("../../pipelines/reflect-qa.yaml");
-    project.write("p.yaml", pipeline.replace("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "./model"));
+    project.write(
+        "p.yaml",
+        pipeline.replace("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "./model"),
+    );
     let types = ["factual", "bridge", "comparison"];
     let question = |n: usize| json!({"question": format!("Is w{n} so?"), "answer": n % 2, "type": types[n % 3]});
     project.write_rows("data/questions.jsonl", (0..60).map(question));
-    project.write_rows("data/corpus.jsonl", (0..60).map(|n| json!({"title": "T", "text": format!("w{n} is.")})));
+    project.write_rows(
+        "data/corpus.jsonl",
+        (0..60).map(|n| json!({"title": "T", "text": format!("w{n} is.")})),
+    );
     let small = "--set model=./model --set ppo_steps=1 --set comment_samples=2";
     let report = project.run(small);
     assert!(report.metric("eval_sft", "bridge/score").is_finite());
     assert_eq!(project.rows(&format!("comments {small}"))[0]["comment_by"], "rule");
 
-    let always = format!("{small} --set max_search_rate=1 --set sweep.thresholds=[2] --set sweep.validation=0.5");
-    assert!(project.run(&always).ran().split(' ').all(|name| name.starts_with("s") && name != "search"));
-    let [first, second] = ["confidence", "eval_searched"].map(|stage| project.rows(&format!("{stage} {small}")).remove(0));
+    let always = format!(
+        "{small} --set max_search_rate=1 --set sweep.thresholds=[2] --set sweep.validation=0.5"
+    );
+    assert!(
+        project.run(&always).ran().split(' ').all(|name| name.starts_with("s") && name != "search")
+    );
+    let [first, second] = ["confidence", "eval_searched"]
+        .map(|stage| project.rows(&format!("{stage} {small}")).remove(0));
     let mut ask = project.command(&format!("ask p.yaml system --json {always}"));
     let answer: Value = finish(ask.arg(first["question"].as_str().unwrap()), 0).0.parse().unwrap();
     let trimmed = |row: &Value| row["completion"].as_str().unwrap().trim().to_owned();
     assert_eq!([&answer["first_answer"], &answer["answer"]], [&trimmed(&first), &trimmed(&second)]);
     assert_eq!([&answer["comment"], &answer["sources"]], [&first["comment"], &second["passages"]]);
-    assert!((answer["confidence"].as_f64().unwrap() - first["confidence"].as_f64().unwrap()).abs() < 1e-4);
+    assert!(
+        (answer["confidence"].as_f64().unwrap() - first["confidence"].as_f64().unwrap()).abs()
+            < 1e-4
+    );
 
     project.write("questions.txt", "\u{feff}Is w1 so?\r\n\r\nIs w2 so?\r\n");
     let mut many = project.command(&format!("ask p.yaml system {always}"));

@@ -20,7 +20,10 @@ fn the_index_finds_by_words_and_takes_no_query_as_syntax() {
     let report = project.run("");
     let titles = project.rows("found").into_iter().map(|row| row["passages"][0]["title"].clone());
     assert_eq!(Value::from_iter(titles), json!(["Otter", "Kite", null, null]));
-    assert_eq!([report.metric("index", "dropped"), report.metric("found", "found_nothing")], [1.0, 2.0]);
+    assert_eq!(
+        [report.metric("index", "dropped"), report.metric("found", "found_nothing")],
+        [1.0, 2.0]
+    );
     assert_eq!(project.run("--force index --threads 1").ran(), "index", "it gave the same bytes");
 }
 
@@ -32,7 +35,10 @@ fn tavily(server: &Server, questions: &[&str], status: i32) -> (Project, String)
     project.write_rows("rows.jsonl", questions.iter().map(|text| json!({"question": text})));
     let run = |arguments| {
         let mut command = project.command(arguments);
-        finish(command.env("TAVILY_BASE_URL", &server.url).env("TAVILY_API_KEY", "tvly-dummy"), status)
+        finish(
+            command.env("TAVILY_BASE_URL", &server.url).env("TAVILY_API_KEY", "tvly-dummy"),
+            status,
+        )
     };
     let (_, said) = run("run p.yaml");
     let shown = (status == 0).then(|| run("show p.yaml found --format jsonl").0);
@@ -41,7 +47,8 @@ fn tavily(server: &Server, questions: &[&str], status: i32) -> (Project, String)
 
 #[test]
 fn tavily_is_asked_once_for_each_question() {
-    let results = json!([{"title": "T", "url": "u", "content": "C", "score": 0.5}, {"content": "D"}]);
+    let results =
+        json!([{"title": "T", "url": "u", "content": "C", "score": 0.5}, {"content": "D"}]);
     let server = Server::replying(vec![
         Reply::new(429, json!({"error": "too many"})).header("retry-after", "0"),
         Reply::new(500, "").header("retry-after", "0"),
@@ -51,8 +58,14 @@ fn tavily_is_asked_once_for_each_question() {
     let long = "é".repeat(500);
     let (project, shown) = tavily(&server, &["why?", " ", "why?", &long], 0);
     let rows = Vec::from_iter(shown.lines().map(|line| line.parse::<Value>().unwrap()));
-    assert_eq!(rows[2]["passages"][0], json!({"title": "T", "text": "C", "score": 0.5, "url": "u"}));
-    assert_eq!((&rows[0]["passages"][1]["text"], &rows[0]["search_answer"]), (&json!("D"), &json!("A")));
+    assert_eq!(
+        rows[2]["passages"][0],
+        json!({"title": "T", "text": "C", "score": 0.5, "url": "u"})
+    );
+    assert_eq!(
+        (&rows[0]["passages"][1]["text"], &rows[0]["search_answer"]),
+        (&json!("D"), &json!("A"))
+    );
     assert_eq!([&rows[1]["passages"], &rows[3]["passages"]], [&json!([]); 2]);
 
     let heard = server.heard();
@@ -67,7 +80,9 @@ fn tavily_is_asked_once_for_each_question() {
 
 #[test]
 fn a_plan_limit_of_tavily_is_final() {
-    for (status, body) in [(432, json!({"detail": {"error": "plan limit"}})), (433, json!({"error": "plan limit"}))] {
+    for (status, body) in
+        [(432, json!({"detail": {"error": "plan limit"}})), (433, json!({"error": "plan limit"}))]
+    {
         let server = Server::replying(vec![Reply::new(status, body)]);
         assert_says(&tavily(&server, &["a", "b"], 1).1, &[&format!("{status}: plan limit")]);
         assert_eq!(server.heard().len(), 1);

@@ -6,10 +6,7 @@ use crate::common::*;
 fn every_shipped_pipeline_has_no_mistakes() {
     let project = Project::new("");
     for entry in glob::glob(concat!(env!("CARGO_MANIFEST_DIR"), "/pipelines/**/*.yaml")).unwrap() {
-        assert_says(
-            &finish(project.command("check").arg(entry.unwrap()), 0).0,
-            &["no mistakes"],
-        );
+        assert_says(&finish(project.command("check").arg(entry.unwrap()), 0).0, &["no mistakes"]);
     }
 }
 

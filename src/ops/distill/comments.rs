@@ -84,7 +84,7 @@ impl Comments {
 
 impl Operator for Comments {
     fn spec() -> Spec {
-        let inputs = [TABLE.input("data"), MODEL.optional("teacher").or(REMOTE_MODEL)];
+        let inputs = [TABLE.input("data"), MODEL.optional("teacher").or(&[REMOTE_MODEL])];
         Spec::new("distill.comments", inputs, [TABLE.output("data")])
     }
 

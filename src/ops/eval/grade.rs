@@ -114,7 +114,7 @@ impl Operator for Grade {
         let inputs = [
             TABLE.input("data"),
             REWARD_MODEL.optional("reward"),
-            MODEL.optional("judge").or(REMOTE_MODEL),
+            MODEL.optional("judge").or(&[REMOTE_MODEL]),
         ];
         Spec::new("eval.grade", inputs, [TABLE.output("data")])
     }

@@ -72,7 +72,7 @@ impl Operator for Generate {
     fn spec() -> Spec {
         Spec::new(
             "model.generate",
-            [MODEL.input("model").or(REMOTE_MODEL), TABLE.input("data")],
+            [MODEL.input("model").or(&[REMOTE_MODEL]), TABLE.input("data")],
             [TABLE.output("data")],
         )
     }

@@ -26,8 +26,8 @@ impl Operator for Confidence {
     fn spec() -> Spec {
         let inputs = [
             TABLE.input("data"),
-            MODEL.optional("evaluator").or(REMOTE_MODEL),
-            MODEL.optional("sentiment").or(REMOTE_MODEL),
+            MODEL.optional("evaluator").or(&[REMOTE_MODEL]),
+            MODEL.optional("sentiment").or(&[REMOTE_MODEL]),
             TABLE.optional("graded"),
         ];
         Spec::new("qa.confidence", inputs, [TABLE.output("data")])

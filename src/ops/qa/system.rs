@@ -158,10 +158,10 @@ impl Answerer<'_> {
 impl Operator for System {
     fn spec() -> Spec {
         let inputs = [
-            MODEL.input("generator").or(REMOTE_MODEL),
+            MODEL.input("generator").or(&[REMOTE_MODEL]),
             TABLE.input("choice"),
-            MODEL.optional("evaluator").or(REMOTE_MODEL),
-            MODEL.optional("sentiment").or(REMOTE_MODEL),
+            MODEL.optional("evaluator").or(&[REMOTE_MODEL]),
+            MODEL.optional("sentiment").or(&[REMOTE_MODEL]),
             INDEX.optional("index"),
         ];
         Spec::new("qa.system", inputs, [SYSTEM.output("system")])

@@ -1,0 +1,25 @@
+# reflect-qa.yaml, with the evaluator distilled from a teacher's comments. For a teacher on a server,
+# make `teacher` a model.remote stage: docs/qa.md shows how.
+extends: reflect-qa.yaml
+
+params:
+  comment_samples: 4   # free comments differ, so each must be written and scored in full
+
+stages:
+  teacher:
+    op: model.load
+    with: {source: HuggingFaceTB/SmolLM2-360M-Instruct}
+  comments:
+    inputs: {teacher: teacher}
+    with: {max_new_tokens: 40}
+  evaluator:
+    with: {epochs: 1}
+  by_judge:
+    inputs: {evaluator: teacher}
+
+  # This teacher writes no traces.
+  trace_examples: null
+  thinking_evaluator: null
+  by_thinking: null
+  other_sweeps:
+    matrix: {by: [classifier, judge, logprob, type]}

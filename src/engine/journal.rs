@@ -1,0 +1,63 @@
+//! What a run's record says of a stage.
+
+use serde_json::Value;
+
+use super::key::SOURCE;
+use super::{Engine, Outcome, Step};
+use crate::services::http::without_secrets;
+use crate::store::Hash;
+use crate::store::runs::Entry;
+
+/// Takes the password and the query out of every URL in `value`.
+pub fn hide_secrets(value: &mut Value) {
+    match value {
+        Value::String(text) if text.contains(['@', '?', '#']) => *text = without_secrets(text),
+        Value::Array(items) => items.iter_mut().for_each(hide_secrets),
+        Value::Object(map) => map.values_mut().for_each(hide_secrets),
+        _ => {}
+    }
+}
+
+impl Step {
+    /// Its parameters, as they may be stored or shown to others.
+    pub fn public_parameters(&self) -> Value {
+        let mut parameters = self.parameters.clone();
+        hide_secrets(&mut parameters);
+        parameters
+    }
+}
+
+impl Engine<'_> {
+    pub(super) fn entry(&self, index: usize, outcome: &Outcome) -> Entry {
+        let (step, record) = (&self.workflow.steps[index], outcome.record.as_deref());
+        let inputs = step.inputs.iter().filter(|(_, wires)| !wires.is_empty());
+        let facts = record.iter().flat_map(|record| &record.facts);
+        let sources =
+            facts.filter(|(name, _)| name.starts_with(SOURCE)).filter_map(|(name, fact)| {
+                let hash = Hash::try_from(fact.value.clone()).ok()?;
+                Some((name[SOURCE.len()..].to_owned(), hash))
+            });
+        let outputs = record.iter().flat_map(|record| &record.outputs);
+        Entry {
+            name: step.name.clone(),
+            op: outcome.op.to_owned(),
+            version: step.definition.spec.version,
+            with: step.public_parameters(),
+            seed: step.operator.uses_seed().then_some(step.stage.seed),
+            inputs: inputs
+                .map(|(port, wires)| {
+                    ((*port).to_owned(), wires.iter().map(|wire| wire.name.clone()).collect())
+                })
+                .collect(),
+            sources: sources.collect(),
+            key: outcome.key,
+            pinned: outcome.pinned,
+            status: outcome.status.to_string(),
+            reason: outcome.reason.clone(),
+            error: outcome.error.clone(),
+            seconds: outcome.seconds,
+            metrics: outcome.metrics.clone(),
+            outputs: outputs.map(|(name, artifact)| (name.clone(), artifact.hash())).collect(),
+        }
+    }
+}

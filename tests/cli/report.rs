@@ -1,0 +1,82 @@
+//! The page that `report` writes.
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::common::*;
+
+const HOSTILE: &str = "</pre><script>document.title='run'</script><img src=missing.png>{{ 6 * 7 }}";
+
+/// With one result of each kind, under names that say nothing of it.
+fn project() -> Project {
+    let project = Project::with_model(
+        "a: {op: countdown.generate, with: {count: 6, numbers: 3}}
+        b: {op: data.map, inputs: {data: a}, with: {columns: {prompt: '{{ target }}', completion: x}}}
+        c: {op: train.sft, matrix: {lr: [1e-4, 1e-3, 1e-2]}, inputs: {model: base, data: b}, with: {lr: '${lr}', batch_size: 2}}
+        d: {op: train.rloo, inputs: {model: base, data: b}, with: {steps: 2, batch_size: 2, max_new_tokens: 4}}
+        e: {op: eval.strategies, inputs: {model: c, data: b}, with: {strategies: [single, rerank], max_new_tokens: 4}}
+        f: {op: eval.compare, inputs: {results: e}}
+        g: {op: data.load, with: {source: r.jsonl}}
+        h: {op: eval.grade, inputs: {data: g}, with: {grader: f1, by: type}}
+        i: {op: eval.threshold_sweep, inputs: {direct: h, searched: h}}
+        j: {op: eval.compare, inputs: {results: h}, with: {by: type}}
+        k: {op: select.best, inputs: {candidates: c, results: e}, with: {metric: single/accuracy}}",
+    );
+    let kinds = ["<script>alert(1)</script>", "\"><b>", "c"];
+    let row = |n: usize| json!({"question": n, "completion": HOSTILE, "answer": "run", "confidence": n, "type": kinds[n % 3]});
+    project.write_rows("r.jsonl", (0..12).map(row));
+    project.run("");
+    project
+}
+
+fn page(project: &Project, arguments: &str) -> String {
+    assert_eq!(project.succeed(&format!("report p.yaml {arguments}")), "p.html\n");
+    String::from_utf8(project.read("p.html")).unwrap()
+}
+
+#[test]
+fn a_report_follows_from_the_kinds_of_results_and_shows_nothing_stale() {
+    let project = project();
+    let whole = page(&project, "");
+    let parts = [
+        "Comparisons",
+        "Selection",
+        "tokens per problem",
+        "share of questions searched",
+        "Grades",
+        "The loss by",
+        "The reward by",
+        "The KL from",
+        "Samples",
+        "c ×3",
+    ];
+    assert_says(&whole, &parts);
+    assert!(
+        whole.contains("&lt;script&gt;") && !whole.contains("<script") && !whole.contains("NaN")
+    );
+
+    let partial = page(&project, "--set d.steps=3");
+    assert!(partial.contains("left out: d.") && !partial.contains("The reward by"));
+    project.write("p.html", "mine");
+    assert_says(&project.fail("report p.yaml", 2), &["--overwrite"]);
+}
+
+#[test]
+#[ignore = "needs Chromium and selenium, which .ci/run installs"]
+fn in_a_browser_a_report_asks_for_nothing_runs_nothing_and_fits_a_phone() {
+    let project = project();
+    page(&project, "");
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/browser.py");
+    let printed = finish(Command::new("python3").arg(script).arg(project.path("p.html")), 0).0;
+    let views: Vec<Value> = serde_json::from_str(&printed).unwrap();
+    assert_eq!(views.len(), 2);
+    for view in views {
+        assert_eq!([&view["console"], &view["requests"]], [&json!([]), &json!([])]);
+        assert_eq!(
+            [&view["title"], &view["active_elements"], &view["overflow"]],
+            [&json!("p"), &json!(0), &json!(0)]
+        );
+        assert_says(view["text"].as_str().unwrap(), &[HOSTILE]);
+    }
+}
