@@ -5,10 +5,13 @@ use std::path::Path;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-/// Opens a file as UTF-8. A byte-order mark is dropped, and UTF-16 that has one is converted.
+/// As UTF-8. A byte-order mark is dropped, and UTF-16 that has one is converted.
+pub fn decoded<R: Read>(bytes: R) -> impl Read + use<R> {
+    DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes)
+}
+
 pub fn open(path: &Path) -> io::Result<impl Read + use<>> {
-    let file = fs_err::File::open(path)?;
-    Ok(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file))
+    fs_err::File::open(path).map(decoded)
 }
 
 /// "did you mean …" if one of `known` is close to `name`, and otherwise a list of them.

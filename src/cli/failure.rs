@@ -14,8 +14,10 @@ use crate::pipeline::mistake::{Mistake, Spot};
 
 /// Finding a mistake's line takes a pass over the file.
 const MOST_SHOWN: usize = 50;
+pub const INTERRUPTED: u8 = 130;
 
 pub enum Failure {
+    Interrupted,
     Arguments(clap::Error),
     Usage(String),
     Mistakes(Arc<Layers>, Vec<Mistake>),
@@ -38,6 +40,7 @@ impl Failure {
                 let _ = error.print();
                 return ExitCode::from(error.exit_code() as u8);
             }
+            Self::Interrupted => return ExitCode::from(INTERRUPTED),
             Self::Usage(message) => (2, plain(&message)),
             Self::Mistakes(layers, mistakes) => (2, render(&layers, &mistakes)),
             // The reader, such as `head`, has all that it wanted.

@@ -2,14 +2,15 @@
 
 use std::collections::HashMap;
 use std::io::Write;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use console::style;
 use indicatif::{HumanBytes, MultiProgress, ProgressBar, ProgressStyle};
 
 use super::display;
-use crate::engine::{Advance, Observer, Outcome, Status, Step, Workflow};
+use super::failure::INTERRUPTED;
+use crate::engine::{Advance, Interrupt, Observer, Outcome, Status, Step, Workflow};
 use crate::report::format;
 
 const BETWEEN_DRAWS: Duration = Duration::from_millis(200);
@@ -42,17 +43,33 @@ impl Progress {
         }
     }
 
-    /// Leaving at once is safe: a result is stored whole or not at all, and locks die with the process.
-    pub fn exit_on_interrupt(&self) {
+    /// Leaves as soon as every stage that trains has saved a checkpoint. Leaving sooner is safe too: a
+    /// result is stored whole or not at all, and locks die with the process.
+    pub fn exit_on_interrupt(&self, interrupt: Arc<Interrupt>) {
         let bars = self.bars.clone();
         // This fails only in a program that has a handler of its own.
         let _ = ctrlc::set_handler(move || {
-            let _ = writeln!(
-                std::io::stderr(),
-                "{}interrupted; the stages that finished are cached",
-                if bars.is_hidden() { "" } else { "\n" }
-            );
-            std::process::exit(130);
+            if interrupt.request() {
+                std::process::exit(INTERRUPTED.into());
+            }
+            let saving = if interrupt.must_wait() {
+                ", and saving a checkpoint (again to leave at once)"
+            } else {
+                ""
+            };
+            let _ = bars.suspend(|| {
+                writeln!(
+                    std::io::stderr(),
+                    "interrupted{saving}; the same command goes on from here"
+                )
+            });
+            let interrupt = interrupt.clone();
+            std::thread::spawn(move || {
+                while interrupt.must_wait() {
+                    std::thread::sleep(Duration::from_millis(10));
+                }
+                std::process::exit(INTERRUPTED.into())
+            });
         });
     }
 

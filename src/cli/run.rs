@@ -1,6 +1,6 @@
 use std::io::Write;
 use std::num::NonZeroUsize;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, anyhow};
 use indexmap::IndexMap;
@@ -31,17 +31,22 @@ pub struct Arguments {
     /// After a stage fails, still run those that do not need it
     #[arg(long, short)]
     keep_going: bool,
+    /// The time between a training stage's checkpoints. 0s saves after every step
+    #[arg(long, value_name = "TIME", default_value = "2m", value_parser = humantime::parse_duration)]
+    checkpoint_every: Duration,
     #[command(flatten)]
     reach: Reach,
 }
 
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
-    let Arguments { project, selection, jobs, threads, keep_going, reach } = arguments;
+    let Arguments { project, selection, jobs, threads, keep_going, checkpoint_every, reach } =
+        arguments;
     let (workflow, store, start) = (project.workflow()?, project.store()?, Instant::now());
     let (targets, force) = selection.resolve(&workflow)?;
     let progress = Progress::new(&workflow);
-    progress.exit_on_interrupt();
-    let options = Options { force, jobs, threads, keep_going, ..reach.options() };
+    let options = Options { force, jobs, threads, keep_going, checkpoint_every, ..reach.options() };
+    let interrupt = options.interrupt.clone();
+    progress.exit_on_interrupt(interrupt.clone());
     let _attending = store.attend(|| progress.say("waiting for `tunegraph cache gc` to end"));
     let mut journal = store.begin_run(&Start {
         pipeline: store.path_from_here(&project.file).to_string_lossy().into_owned(),
@@ -55,6 +60,9 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     });
     let engine = Engine::new(&workflow, &store, &progress, options);
     let outcomes = engine.run(&targets, &mut journal)?;
+    if interrupt.is_requested() {
+        return Err(Failure::Interrupted);
+    }
 
     let seconds = start.elapsed().as_secs_f64();
     let number = journal.end(seconds);

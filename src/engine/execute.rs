@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
@@ -13,7 +13,7 @@ use super::job::{Done, ROWS};
 use super::key::Recipe;
 use super::sources::{Fetch, Known};
 use super::workflow::Wire;
-use super::{Finder, Job, Kind, Observer, Outcome, Source, Status, Step, Workflow};
+use super::{Finder, Interrupt, Job, Kind, Observer, Outcome, Source, Status, Step, Workflow};
 use crate::store::{Artifact, Hash, Metrics, Record, Store};
 use crate::table::Table;
 use crate::text::some_of;
@@ -32,6 +32,9 @@ pub struct Options {
     pub allowed_hosts: Vec<String>,
     /// As given to `--device`.
     pub device: String,
+    /// Zero saves after every step.
+    pub checkpoint_every: Duration,
+    pub interrupt: Arc<Interrupt>,
 }
 
 pub struct Engine<'a> {
@@ -137,7 +140,24 @@ impl<'a> Engine<'a> {
             }),
         };
         let result = result.inspect(|finished| self.name(step, finished));
-        result.unwrap_or_else(|error| Outcome { error: Some(format!("{error:#}")), ..outcome })
+        result
+            .unwrap_or_else(|error| Outcome { error: Some(self.explain(step, &error)), ..outcome })
+    }
+
+    /// Where a message names a row of a table that is a file, it gets that file's name.
+    fn explain(&self, step: &Step, error: &anyhow::Error) -> String {
+        step.wires().fold(format!("{error:#}"), |message, wire| {
+            let (input, named) = (&self.workflow.steps[wire.step], format!(" of `{}`:", wire.name));
+            let sources = message
+                .contains(&named)
+                .then(|| input.operator.sources(&self.finder(wire.step, Fetch::Never)));
+            match sources.and_then(Result::ok).as_deref() {
+                Some([file]) => {
+                    message.replace(&named, &format!(" of `{}` ({}):", wire.name, file.label()))
+                }
+                _ => message,
+            }
+        })
     }
 
     /// Keeps `attempt` up to date, since that is all that is left if this fails.
@@ -168,16 +188,19 @@ impl<'a> Engine<'a> {
         // Only work on a model has a use for more than one thread.
         let is_here = |wire: &Wire| self.workflow.steps[wire.step].operator.endpoint().is_none();
         let is_heavy = step.wires().any(|wire| wire.kind != Kind::TABLE && is_here(wire));
+        let partial = self.store.partial(keyed.key);
         let record = share.run(&step.stage.resources, is_heavy, || {
             self.observer.started(step, &attempt.reason);
             let start = Instant::now();
             let mut job = self.job(keyed.index, inputs, &keyed.sources, claim.scratch());
+            job.partial = Some(&partial);
             let result = step.operator.run(&mut job);
             attempt.seconds = start.elapsed().as_secs_f64();
             result?;
             job.finish(keyed.recipe.facts.clone(), attempt.seconds)
         })?;
         self.store.put_record(keyed.key, &record)?;
+        partial.remove();
         Ok(Outcome {
             seconds: attempt.seconds,
             ..self.outcome(step, keyed.key, Status::Ran, &attempt.reason, record)
@@ -193,7 +216,17 @@ impl<'a> Engine<'a> {
     ) -> Job<'j> {
         let (finder, steps) = (self.finder(index, self.fetch()), &self.workflow.steps[..]);
         let (known, options) = (&self.known, &self.options);
-        Job { finder, inputs, known, scratch, steps, done: Done::default(), sources, options }
+        Job {
+            finder,
+            inputs,
+            known,
+            scratch,
+            partial: None,
+            steps,
+            done: Done::default(),
+            sources,
+            options,
+        }
     }
 
     pub(super) fn key(&self, index: usize, inputs: &Inputs, fetch: Fetch) -> Result<Keyed<'a>> {
@@ -223,14 +256,16 @@ impl<'a> Engine<'a> {
 
     pub(super) fn reason(&self, keyed: &Keyed) -> String {
         let last = self.last_key(keyed.step);
-        if self.options.force.contains(&keyed.index) {
+        let reason = if self.options.force.contains(&keyed.index) {
             "forced".to_owned()
         } else if last == Some(keyed.key) || self.store.record(keyed.key).is_some() {
             "its stored result is missing or damaged".to_owned()
         } else {
             last.and_then(|key| self.store.record(key))
                 .map_or("not run before".to_owned(), |record| keyed.recipe.changes(&record.facts))
-        }
+        };
+        let is_begun = self.store.partial(keyed.key).files().next().is_some();
+        if is_begun { format!("{reason}; it goes on from where it stopped") } else { reason }
     }
 
     pub(super) fn outcome(

@@ -14,6 +14,7 @@ use super::{Advance, Finder, Kind, Options, Source, Step, Wire};
 use crate::random::Seed;
 use crate::services::endpoint::Endpoint;
 use crate::services::requests::{Access, Replies};
+use crate::store::partial::Partial;
 use crate::store::{Artifact, Facts, Hash, Metrics, Record, Store, StoredFile};
 use crate::table::{Row, Table, Writer};
 
@@ -26,6 +27,8 @@ pub struct Job<'a> {
     pub(super) inputs: &'a Inputs,
     pub(super) known: &'a Known,
     pub(super) scratch: &'a Path,
+    /// `None` where nothing is kept.
+    pub(super) partial: Option<&'a Partial>,
     pub(super) steps: &'a [Step],
     pub(super) done: Done,
     pub sources: &'a [Source],
@@ -39,6 +42,7 @@ pub(super) struct Done {
     metrics: Metrics,
     notes: Vec<String>,
     requests: AtomicUsize,
+    pub ledgers: AtomicUsize,
 }
 
 impl Replies for Store {
@@ -186,10 +190,9 @@ impl<'a> Job<'a> {
         self.done.metrics.extend(value.is_finite().then(|| (name.into(), value)));
     }
 
-    /// The metrics `tokens` and `tokens_per_second`.
-    pub fn tokens(&mut self, tokens: usize, seconds: f64) {
+    pub fn tokens(&mut self, tokens: usize, per_second: f64) {
         self.metric("tokens", tokens as f64);
-        self.metric("tokens_per_second", tokens as f64 / seconds);
+        self.metric("tokens_per_second", per_second);
     }
 
     /// The metric `dropped`, and a note if any rows were.
@@ -203,6 +206,11 @@ impl<'a> Job<'a> {
     /// Something that the user should know. It is kept with the result.
     pub fn note(&mut self, text: impl Into<String>) {
         self.done.notes.push(text.into());
+    }
+
+    /// Something worth saying now. It is not kept.
+    pub fn remark(&self, text: &str) {
+        self.finder.observer.remark(&self.finder.step.name, text);
     }
 
     pub fn advance(&self, done: usize, total: usize, unit: &str, detail: &str) {
@@ -223,17 +231,18 @@ impl<'a> Job<'a> {
             .1)
     }
 
-    /// Moves what was written into the store, unless something that was read has changed meanwhile.
+    /// Fails if a file that the stage reads is no longer what its key says.
+    pub(super) fn verify_sources(&self) -> Result<()> {
+        let files =
+            self.finder.step.wires().flat_map(|wire| self.inputs.artifact(wire).files.values());
+        let read = files.filter(|file| file.external).filter_map(|file| self.known.get(file.hash));
+        read.chain(self.sources.iter().cloned()).try_for_each(|source| source.verify())
+    }
+
+    /// Moves what was written into the store.
     pub(super) fn finish(mut self, facts: Facts, seconds: f64) -> Result<Record> {
         let step = self.finder.step;
-        let read = step
-            .wires()
-            .flat_map(|wire| self.inputs.artifact(wire).files.values())
-            .filter(|file| file.external);
-        read.filter_map(|file| self.known.get(file.hash))
-            .chain(self.sources.iter().cloned())
-            .try_for_each(|source| source.verify())?;
-
+        self.verify_sources()?;
         let mut outputs = IndexMap::new();
         for output in &step.outputs {
             let mut files = self.done.kept.remove(&*output.name).unwrap_or_default();

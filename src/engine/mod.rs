@@ -10,6 +10,7 @@ mod operator;
 mod outcome;
 mod pin;
 mod plan;
+mod resume;
 mod schedule;
 mod sources;
 mod wiring;
@@ -25,5 +26,6 @@ pub use self::operator::{
     Arity, Checker, Definition, EXECUTION_ONLY, Input, Kind, Operator, Output, Spec,
 };
 pub use self::outcome::{Advance, Observer, Outcome, Status};
+pub use self::resume::{Checkpoints, Interrupt};
 pub use self::sources::{Finder, Source};
 pub use self::workflow::{Step, Wire, Workflow};

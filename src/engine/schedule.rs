@@ -10,6 +10,7 @@ use rayon::ThreadPoolBuilder;
 
 use super::budget::{BUG, Budget, STOPPED};
 use super::execute::Inputs;
+use super::resume::INTERRUPTED;
 use super::{Engine, Outcome, Status};
 use crate::store::runs::Journal;
 
@@ -72,24 +73,31 @@ impl Engine<'_> {
     fn attempt(&self, index: usize, inputs: Result<Inputs, String>, budget: &Budget) -> Outcome {
         let step = &self.workflow.steps[index];
         let stopped = || Outcome::new(step, Status::Skipped, STOPPED);
+        let interrupted = || Outcome::new(step, Status::Skipped, INTERRUPTED);
         // Held until this stage has been reported, so that the next is reported after it.
         let mut share = budget.share();
         let mut execute = |inputs| self.execute(index, &inputs, &mut share);
         let mut outcome = match inputs {
             Err(missing) => Outcome::new(step, Status::Skipped, format!("needs {missing}")),
+            Ok(_) if self.options.interrupt.is_requested() => interrupted(),
             Ok(_) if budget.is_closed() => stopped(),
             // The scheduler must hear of every stage, even one that meets a bug.
             Ok(inputs) => catch_unwind(AssertUnwindSafe(|| execute(inputs))).unwrap_or_else(|_| {
                 Outcome { error: Some(BUG.to_owned()), ..Outcome::new(step, Status::Failed, "") }
             }),
         };
+        if outcome.error.as_deref() == Some(INTERRUPTED) {
+            outcome = interrupted();
+        }
         if outcome.status == Status::Failed && !self.options.keep_going {
             budget.close();
         }
         if outcome.error.as_deref() == Some(STOPPED) {
             outcome = stopped();
         }
-        self.observer.finished(&outcome);
+        if outcome.status != Status::Skipped || !self.options.interrupt.is_requested() {
+            self.observer.finished(&outcome);
+        }
         outcome
     }
 }

@@ -11,6 +11,7 @@ mod cpu;
 mod decoder;
 pub mod files;
 pub mod generate;
+pub mod memory;
 pub mod network;
 pub mod pack;
 mod portable;

@@ -29,9 +29,14 @@ pub enum Example {
     Chat { messages: Vec<Value>, first_counted: usize },
 }
 
+/// Put inside a special token that a message spells out. Text is encoded apart on either side of it,
+/// so the message cannot end its own turn. Unicode sets this character aside for such use.
+const BREAK: char = '\u{fdd0}';
+
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     size: usize,
+    specials: Vec<String>,
     /// The tokens that end a completion. Training appends the first.
     ends: Vec<u32>,
     /// `ends`, and the token with which the template closes the assistant's turn.
@@ -63,7 +68,11 @@ impl Tokenizer {
             !ends.is_empty(),
             "the model names no end token: set `eos_token_id` in its {CONFIG}"
         );
-        let mut tokenizer = Self { inner, size, chat_ends: ends.clone(), ends, template };
+        let added = inner.get_added_tokens_decoder().into_values();
+        let mut specials =
+            Vec::from_iter(added.filter(|token| token.special).map(|token| token.content));
+        specials.sort_unstable();
+        let mut tokenizer = Self { inner, size, specials, chat_ends: ends.clone(), ends, template };
         tokenizer.chat_ends.extend(tokenizer.end_of_turn());
         Ok(tokenizer)
     }
@@ -153,16 +162,38 @@ impl Tokenizer {
     }
 
     fn encode(&self, text: &str, at_start: bool) -> Result<Vec<u32>> {
-        Ok(self
-            .inner
-            .encode_fast(text, at_start)
-            .map_err(anyhow::Error::from_boxed)?
-            .get_ids()
-            .to_vec())
+        let mut ids = vec![];
+        for (index, part) in text.split(BREAK).enumerate() {
+            let encoded = self.inner.encode_fast(part, at_start && index == 0);
+            ids.extend(encoded.map_err(anyhow::Error::from_boxed)?.get_ids());
+        }
+        Ok(ids)
     }
 
     fn render(&self, messages: &[Value], open_reply: bool) -> Result<String> {
-        self.template.as_ref().map_err(|error| anyhow!("{error:#}"))?.render(messages, open_reply)
+        let mut messages = messages.to_vec();
+        messages.iter_mut().for_each(|message| self.break_specials(message));
+        self.template.as_ref().map_err(|error| anyhow!("{error:#}"))?.render(&messages, open_reply)
+    }
+
+    fn break_specials(&self, value: &mut Value) {
+        match value {
+            Value::String(text) => {
+                for special in &self.specials {
+                    if text.contains(special)
+                        && let Some((second, _)) = special.char_indices().nth(1)
+                    {
+                        *text = text.replace(
+                            special,
+                            &format!("{}{BREAK}{}", &special[..second], &special[second..]),
+                        );
+                    }
+                }
+            }
+            Value::Array(items) => items.iter_mut().for_each(|item| self.break_specials(item)),
+            Value::Object(map) => map.values_mut().for_each(|item| self.break_specials(item)),
+            _ => {}
+        }
     }
 
     fn end_of_turn(&self) -> Option<u32> {

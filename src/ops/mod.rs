@@ -57,6 +57,7 @@ mod shared {
     pub mod reinforce;
     pub mod remote;
     pub mod search;
+    pub mod sitting;
     pub mod speaker;
     pub mod tuning;
     pub mod wording;

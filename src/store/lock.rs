@@ -63,13 +63,19 @@ impl Store {
         open(&self.create_ignored(FORMAT)?.join("in-use"))
     }
 
-    /// Removes the scratch folders of processes that died.
+    /// Removes the scratch folders of processes that died, and the partial work of those that died
+    /// just after storing their result.
     pub fn sweep(&self) {
         for entry in std::fs::read_dir(self.scratch_folders()).into_iter().flatten().flatten() {
-            let key = Hash::try_from(entry.file_name().to_string_lossy().into_owned());
-            if let Some(lock) = key.ok().and_then(|key| self.lock_file(key).ok())
+            let key = Hash::try_from(entry.file_name().to_string_lossy().into_owned()).ok();
+            if let Some(lock) = key.and_then(|key| self.lock_file(key).ok())
                 && lock.try_lock().is_ok()
             {
+                let partial = key.map(|key| self.partial(key));
+                partial
+                    .iter()
+                    .filter(|partial| self.result(partial.key()).is_some())
+                    .for_each(|partial| partial.remove());
                 drop(Claim { scratch: entry.path(), _lock: lock });
             }
         }

@@ -6,6 +6,7 @@
 mod gc;
 mod hash;
 mod lock;
+pub mod partial;
 mod record;
 pub mod runs;
 mod stamp;
@@ -20,6 +21,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 pub use self::hash::Hash;
 pub use self::record::{Artifact, Fact, Facts, Metrics, Record, StoredFile};
@@ -27,6 +29,7 @@ pub use self::stamp::Stamp;
 
 /// The folder of this format, inside the cache.
 pub const FORMAT: &str = "v1";
+const SEAL: &str = "seal";
 
 pub struct Store {
     root: PathBuf,
@@ -60,7 +63,12 @@ impl Store {
 
     /// The record for `key`, whether or not its blobs are still there.
     pub fn record(&self, key: Hash) -> Option<Record> {
-        self.recall("records", key)
+        let mut stored: Value = self.recall("records", key)?;
+        let seal = stored.as_object_mut()?.shift_remove(SEAL);
+        let is_intact = seal.is_none_or(|seal| seal == Self::seal(key, &stored));
+        serde_json::from_value(stored)
+            .ok()
+            .filter(|record: &Record| is_intact && record.has_plain_names())
     }
 
     /// The keys of the records that start with these hexadecimal digits.
@@ -75,7 +83,14 @@ impl Store {
     }
 
     pub fn put_record(&self, key: Hash, record: &Record) -> Result<()> {
-        self.write_json(&self.path("records", key), record, true)
+        let mut stored = serde_json::to_value(record)?;
+        stored[SEAL] = Self::seal(key, &stored).into();
+        self.write_json(&self.path("records", key), &stored, true)
+    }
+
+    /// Catches damage that leaves a record valid JSON, and a record under the wrong key.
+    fn seal(key: Hash, record: &Value) -> String {
+        Hash::of_parts([key.to_string(), record.to_string()]).to_string()
     }
 
     pub fn blob(&self, hash: Hash) -> PathBuf {

@@ -56,6 +56,12 @@ impl Artifact {
 }
 
 impl Record {
+    /// Its names become those of files, and must not lead anywhere else.
+    pub(super) fn has_plain_names(&self) -> bool {
+        let files = self.outputs.values().flat_map(|artifact| artifact.files.keys());
+        self.outputs.keys().chain(files).all(|name| super::view::plain(name).is_ok())
+    }
+
     /// The blobs that must exist for this record to be of use.
     pub fn blobs(&self) -> impl Iterator<Item = Hash> {
         let files = self.outputs.values().flat_map(|artifact| artifact.files.values());

@@ -21,10 +21,9 @@ impl Store {
         outside: impl Fn(Hash) -> Option<PathBuf>,
     ) -> Result<()> {
         for (output, artifact) in &record.outputs {
-            let view = self.view(record, plain(output)?);
+            let view = self.view(record, output);
             for (name, &StoredFile { hash, external }) in &artifact.files {
-                let link =
-                    if artifact.files.len() == 1 { view.clone() } else { view.join(plain(name)?) };
+                let link = if artifact.files.len() == 1 { view.clone() } else { view.join(name) };
                 let target = if external {
                     outside(hash)
                 } else {
@@ -75,7 +74,7 @@ fn entry(record: &Record, output: &str) -> PathBuf {
     Path::new(output).with_extension(extension.unwrap_or_default())
 }
 
-fn plain(name: &str) -> Result<&str> {
+pub(super) fn plain(name: &str) -> Result<&str> {
     let parts: Vec<Component> = Path::new(name).components().collect();
     ensure!(matches!(parts[..], [Component::Normal(_)]), "`{name}` is not a plain file name");
     Ok(name)

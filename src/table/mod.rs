@@ -12,6 +12,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use indexmap::IndexSet;
 
+/// Bytes, as a file or the store spells it.
+pub const MOST_IN_A_ROW: usize = 8 << 20;
+
 pub type Row = serde_json::Map<String, serde_json::Value>;
 
 /// Any struct or map as a row.

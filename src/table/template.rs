@@ -1,6 +1,7 @@
 //! Jinja templates and expressions over a row. A row's text is never itself read as a template.
 
 use std::collections::HashSet;
+use std::io::Write;
 use std::sync::LazyLock;
 
 use anyhow::{Result, anyhow, bail};
@@ -9,11 +10,13 @@ use minijinja::value::{Serde, ValueKind};
 use minijinja::{Environment, ErrorKind, UndefinedBehavior};
 use serde_json::Value;
 
-use super::Row;
+use super::{MOST_IN_A_ROW, Row};
 use crate::text::suggest;
 
 /// Instructions that one row may cost.
 const FUEL: u64 = 1_000_000;
+/// With the row around it, a stored value must stay within the 128 levels that JSON is read to.
+const MOST_DEPTH: usize = 120;
 /// The filter that is put before each comparison with a number.
 const NUMBER: &str = "_number";
 
@@ -78,12 +81,13 @@ impl<'a> Template<'a> {
 
     fn evaluate(&self, row: &Row) -> Result<minijinja::Value> {
         let result = match self {
-            Self::Text(template) => template.render(Serde(row)).map(minijinja::Value::from),
+            Self::Text(template) => render(template, row).map(minijinja::Value::from),
             Self::Expression(expression) => expression.eval(Serde(row)),
         };
-        let error = match result {
-            Ok(value) if is_defined(&value) => return Ok(value),
-            Ok(_) => minijinja::Error::from(ErrorKind::UndefinedError),
+        let error = match result
+            .and_then(|value| inspect(&value, &mut { MOST_IN_A_ROW }, 0).map(|()| value))
+        {
+            Ok(value) => return Ok(value),
             Err(error) => error,
         };
         let is_known = |name: &String| {
@@ -101,12 +105,52 @@ fn jinja<'a>() -> &'a Environment<'a> {
     &JINJA
 }
 
-fn is_defined(value: &minijinja::Value) -> bool {
-    let mut items = value.try_iter().into_iter().flatten();
+fn too_large() -> minijinja::Error {
+    refusal(format!("the template gives more than {} MB for one row", MOST_IN_A_ROW >> 20))
+}
+
+/// Keeps what is written to it, up to the limit on a row.
+struct Bounded(Vec<u8>);
+
+impl Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.0.write(&bytes[..bytes.len().min(MOST_IN_A_ROW - self.0.len())])
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+fn render(template: &minijinja::Template, row: &Row) -> Result<String, minijinja::Error> {
+    let mut text = Bounded(vec![]);
+    match template.render_captured_to(Serde(row), &mut text) {
+        Err(error) if error.kind() == ErrorKind::WriteFailure => Err(too_large()),
+        result => result.map(|_| String::from_utf8_lossy(&text.0).into_owned()),
+    }
+}
+
+/// Fails if part of `value` is undefined, or if it is too large or deep to store. A list may be made only as it is read.
+fn inspect(
+    value: &minijinja::Value,
+    room: &mut usize,
+    depth: usize,
+) -> Result<(), minijinja::Error> {
+    *room = room.checked_sub(value.as_str().map_or(2, str::len).max(2)).ok_or_else(too_large)?;
+    if depth > MOST_DEPTH {
+        return Err(refusal(format!(
+            "the template gives values that are nested more than {MOST_DEPTH} deep"
+        )));
+    }
     match value.kind() {
-        ValueKind::Seq => items.all(|item| is_defined(&item)),
-        ValueKind::Map => items.all(|key| value.get_item(&key).is_ok_and(|item| is_defined(&item))),
-        kind => kind != ValueKind::Undefined,
+        ValueKind::Seq | ValueKind::Iterable => {
+            value.try_iter()?.try_for_each(|item| inspect(&item, room, depth + 1))
+        }
+        ValueKind::Map => {
+            value.try_iter()?.try_for_each(|key| inspect(&value.get_item(&key)?, room, depth + 1))
+        }
+        ValueKind::Undefined => Err(ErrorKind::UndefinedError.into()),
+        _ => Ok(()),
     }
 }
 

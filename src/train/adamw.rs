@@ -3,7 +3,7 @@
 //! candle's own AdamW skips a missing gradient without an error and hides its state.
 
 use anyhow::{Context, Result, ensure};
-use candle_core::Tensor;
+use candle_core::{Device, Tensor};
 use rayon::prelude::*;
 
 use crate::model::checkpoint::Tensors;
@@ -34,6 +34,23 @@ pub struct Group<'a> {
 impl AdamW {
     pub fn new(settings: Settings) -> Self {
         Self { settings, steps: 0, moments: vec![] }
+    }
+
+    pub fn state(&self) -> Result<Tensors> {
+        let moments = self.moments.iter().enumerate().map(|(index, moments)| {
+            Ok((format!("moments.{index:08}"), Tensor::new(moments.as_flattened(), &Device::Cpu)?))
+        });
+        let steps = Tensor::new(self.steps as u32, &Device::Cpu)?;
+        moments.chain([Ok(("steps".to_owned(), steps))]).collect()
+    }
+
+    pub fn restore(&mut self, mut state: Tensors) -> Result<()> {
+        self.steps =
+            state.remove("steps").context("no optimiser was saved")?.to_scalar::<u32>()? as i32;
+        let moments =
+            state.into_values().map(|moments| Ok(values(&moments)?.as_chunks().0.to_vec()));
+        self.moments = moments.collect::<Result<_>>()?;
+        Ok(())
     }
 
     /// Updates `groups`, which are the same at every step. Each one's gradient is clipped by its own

@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use super::adamw::{self, AdamW, Group};
+use super::state::State;
 use crate::model::adapter::Adapter;
 use crate::model::checkpoint::Tensors;
 use crate::model::config::Config;
@@ -21,6 +22,13 @@ pub struct Learner {
 pub enum Trained {
     Adapter(Adapter),
     AllWeights(Tensors),
+}
+
+impl Trained {
+    fn weights(&mut self) -> &mut Tensors {
+        let (Self::Adapter(Adapter { tensors: weights, .. }) | Self::AllWeights(weights)) = self;
+        weights
+    }
 }
 
 impl Learner {
@@ -84,18 +92,36 @@ impl Learner {
 
     /// Takes one optimiser step, on `others` too, and returns the norm of the gradient.
     pub fn update(&mut self, gradients: Tensors, lr: f64, others: Option<Group>) -> Result<f64> {
-        let (Trained::Adapter(Adapter { tensors: weights, .. }) | Trained::AllWeights(weights)) =
-            &mut self.trained;
         let others = others.map(|Group { weights, lr }| Group { weights, lr });
-        let norm =
-            self.optimiser.step([Group { weights, lr }].into_iter().chain(others), gradients)?;
+        let own = Group { weights: self.trained.weights(), lr };
+        let norm = self.optimiser.step([own].into_iter().chain(others), gradients)?;
+        self.refresh()?;
+        Ok(norm)
+    }
+
+    pub fn state(&self) -> Result<State> {
+        let (Trained::Adapter(Adapter { tensors: weights, .. }) | Trained::AllWeights(weights)) =
+            &self.trained;
+        Ok(State::default()
+            .with("weights", weights.clone())
+            .with("optimiser", self.optimiser.state()?))
+    }
+
+    pub fn restore(&mut self, state: &mut State) -> Result<()> {
+        *self.trained.weights() = state.take("weights");
+        self.optimiser.restore(state.take("optimiser"))?;
+        self.refresh()
+    }
+
+    /// Gives the network the weights as they are now.
+    fn refresh(&mut self) -> Result<()> {
         match &self.trained {
             Trained::Adapter(adapter) => self.model.network.adapt(adapter)?,
             Trained::AllWeights(weights) => {
                 self.model.network = load(self.device, &self.model.config, weights)?
             }
         }
-        Ok(norm)
+        Ok(())
     }
 
     /// The model as it is now.

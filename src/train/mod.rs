@@ -7,3 +7,4 @@ pub mod reward;
 pub mod rl;
 pub mod schedule;
 pub mod sft;
+pub mod state;

@@ -3,13 +3,15 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use candle_core::{Device, Tensor};
 use rand::seq::SliceRandom;
 use serde::{Deserialize, Serialize};
 
 use super::adamw::{self, AdamW, Group};
 use super::head::Head;
+use super::state::{Resume, Snapshot, State};
 use crate::model::Model;
-use crate::model::checkpoint::{self, Checkpoint};
+use crate::model::checkpoint::{self, Checkpoint, Tensors};
 use crate::model::files::{ModelFiles, REWARD_HEAD};
 use crate::model::network::Dropout;
 use crate::model::pack::Sequence;
@@ -51,7 +53,7 @@ pub struct Settings<'a> {
 }
 
 /// One line of the training log. All but `loss` are on the held-out rows, on the data's own scale.
-#[derive(Clone, Serialize)]
+#[derive(Serialize)]
 pub struct Epoch {
     pub epoch: usize,
     pub loss: f64,
@@ -62,8 +64,7 @@ pub struct Epoch {
 
 pub struct Fitted {
     pub model: RewardModel,
-    pub log: Vec<Epoch>,
-    pub best: Epoch,
+    pub best_epoch: usize,
     /// Of always predicting the training rows' mean.
     pub baseline_rmse: f64,
 }
@@ -93,7 +94,8 @@ pub fn train(
     rows: &[Scored],
     held_out: &[Scored],
     settings: &Settings,
-    report: &mut dyn FnMut(&Epoch),
+    resume: Resume,
+    report: &mut dyn FnMut(&Epoch, Snapshot) -> Result<()>,
 ) -> Result<Fitted> {
     let [scores, actual] =
         [rows, held_out].map(|rows| Vec::from_iter(rows.iter().map(|row| row.score)));
@@ -109,9 +111,18 @@ pub fn train(
     let head = Head::new(encoder.config.hidden, settings.hidden, settings.seed.of("head"))?;
     let mut model = RewardModel { encoder, head, scale };
     let mut optimiser = AdamW::new(settings.optimiser);
-    let (mut log, mut best): (Vec<Epoch>, Option<(Epoch, Head)>) = (vec![], None);
+    let (mut best, mut done) =
+        (Best { epoch: 0, rmse: f64::INFINITY, head: model.head.clone() }, 0);
+    if let Some((finished, mut state)) = resume {
+        model.head.weights = state.take("weights");
+        optimiser.restore(state.take("optimiser"))?;
+        (best, done) = (Best::restore(state.take("best"))?, finished);
+    }
 
-    for epoch in 1..=settings.epochs {
+    for epoch in done + 1..=settings.epochs {
+        if best.epoch > 0 && epoch - 1 - best.epoch >= settings.patience {
+            break;
+        }
         let mut order = Vec::from_iter(rows);
         order.shuffle(&mut settings.seed.of("order").at(epoch).rng());
         let mut errors = vec![];
@@ -140,18 +151,41 @@ pub fn train(
         let fit = fit(&model.predict(&joined(held_out))?, &actual);
         let line =
             Epoch { epoch, loss: mean(errors), rmse: fit.rmse, pearson: fit.pearson, r2: fit.r2 };
-        report(&line);
-        if line.rmse < best.as_ref().map_or(f64::INFINITY, |(best, _)| best.rmse) {
-            best = Some((line.clone(), model.head.clone()));
+        if line.rmse < best.rmse {
+            best = Best { epoch, rmse: line.rmse, head: model.head.clone() };
         }
-        log.push(line);
-        if best.as_ref().is_some_and(|(best, _)| epoch - best.epoch >= settings.patience) {
-            break;
-        }
+        report(&line, &|| {
+            let state = State::default().with("weights", model.head.weights.clone());
+            Ok(state.with("optimiser", optimiser.state()?).with("best", best.state()?))
+        })?;
     }
-    let (best, head) = best.context("the head's predictions are not numbers; lower `lr`")?;
+    ensure!(best.epoch > 0, "the head's predictions are not numbers; lower `lr`");
     let baseline_rmse = fit(&vec![scale.mean; actual.len()], &actual).rmse;
-    Ok(Fitted { model: RewardModel { head, ..model }, log, best, baseline_rmse })
+    Ok(Fitted {
+        model: RewardModel { head: best.head, ..model },
+        best_epoch: best.epoch,
+        baseline_rmse,
+    })
+}
+
+/// The epoch with the least held-out error so far. 0 is none.
+struct Best {
+    epoch: usize,
+    rmse: f64,
+    head: Head,
+}
+
+impl Best {
+    fn state(&self) -> Result<Tensors> {
+        let figures = Tensor::new(&[self.epoch as f64, self.rmse], &Device::Cpu)?;
+        Ok(self.head.weights.clone().into_iter().chain([("figures".to_owned(), figures)]).collect())
+    }
+
+    fn restore(mut weights: Tensors) -> Result<Self> {
+        let figures: Vec<f64> =
+            weights.remove("figures").context("no best epoch was saved")?.to_vec1()?;
+        Ok(Self { epoch: figures[0] as usize, rmse: figures[1], head: Head { weights } })
+    }
 }
 
 impl RewardModel {

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::learner::{Learner, count_targets, total};
 use super::schedule::Rate;
+use super::state::{Resume, Snapshot};
 use crate::model::checkpoint::Tensors;
 use crate::model::network::{Dropout, Loss};
 use crate::model::pack::Sequence;
@@ -47,50 +48,55 @@ pub fn train(
     rows: &[Sequence],
     validation: &[Sequence],
     settings: &Settings,
-    report: &mut dyn FnMut(&Step),
-) -> Result<Vec<Step>> {
-    let steps = settings.steps(rows.len());
-    let validation: Vec<&Sequence> = validation.iter().collect();
-    let mut log: Vec<Step> = vec![];
-    for epoch in 1..=settings.epochs {
+    resume: Resume,
+    report: &mut dyn FnMut(&Step, Snapshot) -> Result<()>,
+) -> Result<()> {
+    let (steps, mut done) = (settings.steps(rows.len()), 0);
+    if let Some((finished, mut state)) = resume {
+        learner.restore(&mut state)?;
+        done = finished;
+    }
+    let (validation, per_epoch) =
+        (Vec::from_iter(validation), rows.len().div_ceil(settings.rows_per_step));
+    for epoch in done / per_epoch + 1..=settings.epochs {
         let mut order: Vec<&Sequence> = rows.iter().collect();
         if settings.shuffle {
             order.shuffle(&mut settings.seed.of("order").at(epoch).rng());
         }
-        for window in order.chunks(settings.rows_per_step) {
-            let step = log.len() + 1;
-            let lr = settings.rate.at(log.len(), steps);
+        for window in order.chunks(settings.rows_per_step).skip(done % per_epoch) {
+            let (step, lr) = (done + 1, settings.rate.at(done, steps));
             let seed = settings.seed.of("dropout").at(step);
             let dropout =
                 (settings.dropout > 0.0).then_some(Dropout { rate: settings.dropout as f32, seed });
 
-            let (loss, gradients) = gradients(learner, window, dropout)?;
-            ensure!(loss.is_finite(), "the loss is {loss} at step {step} of {steps}; lower `lr`");
+            let (own_loss, gradients) = gradients(learner, window, dropout)?;
+            ensure!(
+                own_loss.is_finite(),
+                "the loss is {own_loss} at step {step} of {steps}; lower `lr`"
+            );
             let grad_norm = learner
                 .update(gradients, lr, None)
                 .with_context(|| format!("training failed at step {step} of {steps}"))?;
 
+            let is_validated = step % per_epoch == 0 && !validation.is_empty();
             let line = Step {
                 step,
                 epoch,
-                loss,
+                loss: own_loss,
                 lr,
                 grad_norm,
                 tokens: window.iter().map(|row| row.tokens.len()).sum(),
                 target_tokens: count_targets(window),
-                validation_loss: None,
+                validation_loss: is_validated.then(|| loss(learner, &validation)).transpose()?,
             };
-            report(&line);
-            log.push(line);
-        }
-        if let Some(last) = log.last_mut().filter(|_| !validation.is_empty()) {
-            last.validation_loss = Some(loss(learner, &validation)?);
+            report(&line, &|| learner.state())?;
+            done = step;
         }
     }
     // No later step would notice if the last update ruined the weights.
     let loss = loss(learner, &[&rows[0]])?;
     ensure!(loss.is_finite(), "the loss is {loss} after step {steps} of {steps}; lower `lr`");
-    Ok(log)
+    Ok(())
 }
 
 /// The mean loss over all targets of `rows`, and its gradient.

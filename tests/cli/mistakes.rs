@@ -109,3 +109,10 @@ fn a_path_is_relative_to_the_file_or_with_set_to_the_working_directory() {
         );
     }
 }
+
+#[test]
+fn input_past_each_limit_is_refused_within_a_gigabyte() {
+    for excess in limits::all() {
+        assert_says(&excess.refusal(), &[excess.says]);
+    }
+}

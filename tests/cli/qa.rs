@@ -160,7 +160,11 @@ fn the_shipped_pipeline_runs_whole_and_its_system_answers_as_its_stages_did() {
         "{small} --set max_search_rate=1 --set sweep.thresholds=[2] --set sweep.validation=0.5"
     );
     assert!(
-        project.run(&always).ran().split(' ').all(|name| name.contains("sweep") || name == "system")
+        project
+            .run(&always)
+            .ran()
+            .split(' ')
+            .all(|name| name.contains("sweep") || name == "system")
     );
     let [first, second] = ["confidence", "eval_searched"]
         .map(|stage| project.rows(&format!("{stage} {small}")).remove(0));

@@ -14,3 +14,24 @@ fn the_verifier_agrees_with_the_verdicts_on_real_generations() {
     assert_eq!(project.run("").metric("graded", "rows"), 1600.0);
     assert_eq!(project.column("disputed", "completion"), serde_json::json!([]));
 }
+
+#[test]
+#[ignore = "needs TUNEGRAPH_DATA"]
+fn files_in_the_shapes_that_people_bring_load_and_train() {
+    let shapes = [
+        ("alpaca.csv", "data.format, with: {from: alpaca}"),
+        ("alpaca_tiny.json", "data.format, with: {from: alpaca_chat}"),
+        ("chat_tiny.json", "data.format, with: {from: sharegpt}"),
+        ("chatml.jsonl", "data.map"),
+        ("hh_rlhf_tiny.json", "data.map, with: {columns: {messages: '{{ chosen }}'}}"),
+    ];
+    for (file, shape) in shapes {
+        let project = Project::with_model(&format!(
+            "rows: {{op: data.load, with: {{source: '{}/formats/{file}'}}}}
+             shaped: {{inputs: {{data: rows}}, op: {shape}}}
+             sft: {{op: train.sft, inputs: {{model: base, data: shaped}}}}",
+            std::env::var("TUNEGRAPH_DATA").unwrap()
+        ));
+        assert!(project.run("").metric("sft", "loss") > 0.0, "{file}");
+    }
+}

@@ -17,13 +17,18 @@ fn every_pipeline_in_the_docs_has_no_mistakes() {
         project.succeed(&format!("init {template}"));
     }
     project.write("answers.jsonl", "");
-    let pages = glob::glob(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/*.md")).unwrap().map(Result::unwrap);
+    let pages =
+        glob::glob(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/*.md")).unwrap().map(Result::unwrap);
     let mut checked = 0;
     for page in pages.chain([concat!(env!("CARGO_MANIFEST_DIR"), "/README.md").into()]) {
         for block in std::fs::read_to_string(&page).unwrap().split("```yaml\n").skip(1) {
             project.write("p.yaml", block.split("```").next().unwrap());
             let output = project.command("check p.yaml").output().unwrap();
-            assert!(output.status.success(), "{page:?}: {}", String::from_utf8_lossy(&output.stderr));
+            assert!(
+                output.status.success(),
+                "{page:?}: {}",
+                String::from_utf8_lossy(&output.stderr)
+            );
             checked += 1;
         }
     }

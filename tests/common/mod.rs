@@ -2,10 +2,13 @@
 
 #![allow(dead_code, reason = "the tests and the benchmark each use a part")]
 
+pub mod limits;
+pub mod running;
 pub mod server;
 pub mod tiny;
 
 use std::collections::BTreeMap;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -118,6 +121,12 @@ pub fn finish(command: &mut Command, status: i32) -> (String, String) {
 #[track_caller]
 pub fn assert_says(text: &str, parts: &[&str]) {
     parts.iter().for_each(|part| assert!(text.contains(part), "no {part:?} in:\n{text}"));
+}
+
+pub fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut packer = flate2::write::GzEncoder::new(vec![], flate2::Compression::fast());
+    packer.write_all(bytes).unwrap();
+    packer.finish().unwrap()
 }
 
 impl Report {

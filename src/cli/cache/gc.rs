@@ -11,10 +11,13 @@ use crate::cli::failure::Failure;
 use crate::cli::project::{Cache, project_folder, read_workflow};
 use crate::cli::runs::short;
 use crate::engine::{Engine, Options};
+use crate::store::partial::Partial;
 use crate::store::usage::Usage;
 use crate::store::{Hash, Store};
 use crate::table::to_row;
 use crate::text::counted;
+
+const ABANDONED: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// Remove old results of this project. Current results, run records and services' replies stay
 #[derive(clap::Args)]
@@ -84,7 +87,23 @@ pub fn gc(arguments: Arguments) -> Result<(), Failure> {
         }
     }
 
-    let (removed, freed) = (counted(struck.len(), "result"), DecimalBytes(inventory.spare_bytes()));
+    // No record says whose unfinished work is, so it goes only when that does not matter or it is long abandoned.
+    let least_age = arguments.older_than.unwrap_or(if arguments.other_projects {
+        Duration::ZERO
+    } else {
+        ABANDONED
+    });
+    let is_old = |file: std::fs::Metadata| {
+        file.modified().is_ok_and(|at| at.elapsed().unwrap_or_default() >= least_age)
+    };
+    let abandoned = Vec::from_iter(store.partials().filter(|partial| {
+        arguments.pipelines.is_empty()
+            && !current.contains(&partial.key())
+            && partial.files().all(is_old)
+    }));
+    let unfinished: u64 = abandoned.iter().flat_map(Partial::files).map(|file| file.len()).sum();
+    let (removed, freed) =
+        (counted(struck.len(), "result"), DecimalBytes(inventory.spare_bytes() + unfinished));
     let left = format!(
         "{} in {}",
         DecimalBytes(inventory.bytes),
@@ -96,6 +115,7 @@ pub fn gc(arguments: Arguments) -> Result<(), Failure> {
         lines.push(format!("would remove {removed} and free {freed}, leaving {left}"));
     } else {
         inventory.collect(struck)?;
+        abandoned.iter().for_each(Partial::remove);
         lines.push(format!("removed {removed} and freed {freed}, leaving {left}"));
     }
     let others = match arguments.pipelines.is_empty() {

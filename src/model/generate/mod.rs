@@ -13,6 +13,7 @@ use anyhow::{Result, ensure};
 use rand::Rng;
 use rand_chacha::ChaCha8Rng;
 use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 
 use self::queue::Queue;
 use self::sampling::Candidates;
@@ -27,6 +28,7 @@ use crate::random::Seed;
 /// Each sample may come to need a row of logits, so a step has at most this many times the usual rows.
 const MOST_BRANCHING: usize = 8;
 
+#[derive(Clone, Copy)]
 pub struct Request<'a> {
     /// Not empty.
     pub prompt: &'a [u32],
@@ -52,7 +54,7 @@ pub struct Draw {
     pub entropy: f32,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Completion {
     /// With the end token, if one was drawn.
     pub tokens: Vec<u32>,
@@ -62,13 +64,16 @@ pub struct Completion {
     pub log_prob: f64,
     /// Whether it ran into the limit on tokens.
     pub cut_off: bool,
+    #[serde(skip)]
     pub draws: Vec<Draw>,
 }
 
 /// What one pass through the decoder did.
-#[derive(Clone, Copy, Default)]
-pub struct Progress {
-    pub finished: usize,
+#[derive(Default)]
+pub struct Progress<'a> {
+    /// The requests that it finished, and all completions so far.
+    pub finished: Vec<usize>,
+    pub completions: &'a [Completion],
     pub tokens: usize,
     pub read_prompts: bool,
 }
@@ -250,14 +255,14 @@ impl Model {
                         let sample = branch.samples.remove(index);
                         claimed -= claim(sample.request);
                         completions[sample.request] = sample.completion;
-                        progress.finished += 1;
+                        progress.finished.push(sample.request);
                         live -= 1;
                     }
                 }
                 branch.advance(&mut slots, &mut next);
             }
             std::mem::swap(&mut branches, &mut next);
-            report(progress);
+            report(Progress { completions: &completions, ..progress });
         }
     }
 

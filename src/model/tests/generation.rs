@@ -14,7 +14,7 @@ fn generate(
         (0..samples).map(move |sample| Request { prompt, ends: &[0], sampling, sample })
     });
     let settings = Settings { seed: Seed::new(0), max_new_tokens: 24, stop, record_draws: true };
-    model.generate(&Vec::from_iter(requests), &settings, &mut drop).unwrap()
+    model.generate(&Vec::from_iter(requests), &settings, &mut |_| ()).unwrap()
 }
 
 /// More than fit in one batch, with shared beginnings and of many lengths.

@@ -8,7 +8,7 @@ use crate::engine::{Finder, Source};
 use crate::ops::prelude::*;
 use crate::services::http::without_secrets;
 use crate::services::hub::Repo;
-use crate::table::read::{self, Format, Options};
+use crate::table::read::{self, File, Format, Options};
 use crate::text::{quoted, suggest};
 
 const AS_A_SHELL: MatchOptions = MatchOptions {
@@ -16,6 +16,31 @@ const AS_A_SHELL: MatchOptions = MatchOptions {
     require_literal_separator: true,
     require_literal_leading_dot: true,
 };
+
+const GZIP: &str = " gzip";
+/// The columns that operators read by name.
+const OWN_COLUMNS: [&str; 20] = [
+    "prompt",
+    "completion",
+    "messages",
+    "text",
+    "question",
+    "answer",
+    "type",
+    "score",
+    "confidence",
+    "nums",
+    "target",
+    "title",
+    "url",
+    "chosen",
+    "rejected",
+    "system",
+    "instruction",
+    "input",
+    "output",
+    "conversations",
+];
 
 /// Reads a table from JSON Lines, JSON, CSV, TSV or Parquet.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
@@ -27,6 +52,11 @@ pub struct Load {
     /// Unset, each file's extension says.
     #[schemars(extend("x-execution-only" = true))]
     format: Option<Format>,
+    /// Whether the files are compressed with gzip. Unset, those whose name ends in `.gz` are.
+    #[schemars(extend("x-execution-only" = true))]
+    gzip: Option<bool>,
+    /// Leave a name such as `Question` or `ANSWER` as it is. Otherwise those of tunegraph's own columns are put in lower case.
+    keep_case: bool,
     /// Old column names to new ones.
     rename: BTreeMap<String, String>,
     /// For JSON: the key that the rows are under.
@@ -74,7 +104,28 @@ fn on_hub(source: &str) -> Option<(Repo, &str, Pattern)> {
 impl Load {
     /// A source counts by its place in the order and by how it is read, and not by its name.
     fn part(&self, index: usize, name: &str) -> Result<String> {
-        Ok(format!("{index} {}", self.format.map_or_else(|| Format::of(name), Ok)?.reader()))
+        let lower = name.to_lowercase();
+        let stem = lower.strip_suffix(".gz").map(|_| &name[..name.len() - 3]);
+        let format = self.format.map_or_else(|| Format::of(stem.unwrap_or(name)), Ok)?;
+        let packing = if self.gzip.unwrap_or(stem.is_some()) { GZIP } else { "" };
+        Ok(format!("{index} {}{packing}", format.reader()))
+    }
+
+    /// Unless another column would get the same name.
+    fn lowered(&self, row: Row) -> Row {
+        let lower = |name: &String| {
+            let own = OWN_COLUMNS
+                .into_iter()
+                .find(|own| name != own && name.trim().eq_ignore_ascii_case(own))?;
+            let is_alone =
+                row.keys().filter(|other| other.trim().eq_ignore_ascii_case(own)).count() == 1;
+            (is_alone && !self.rename.values().any(|new| new == name)).then(|| own.to_owned())
+        };
+        if self.keep_case || row.keys().all(|name| lower(name).is_none()) {
+            return row;
+        }
+        let names = Vec::from_iter(row.keys().map(|name| lower(name).unwrap_or(name.clone())));
+        names.into_iter().zip(row.into_values()).collect()
     }
 
     fn renamed(&self, row: Row) -> Row {
@@ -161,10 +212,10 @@ impl Operator for Load {
         let mut sink = |row: Row| {
             is_nested = row.values().any(|value| value.is_object() || value[1].is_object());
             if self.rename.is_empty() {
-                return writer.write(&row);
+                return writer.write(&self.lowered(row));
             }
             columns.extend(row.keys().cloned());
-            writer.write(&self.renamed(row))
+            writer.write(&self.lowered(self.renamed(row)))
         };
         if job.sources.is_empty() {
             job.table("fallback")?.rows()?.try_for_each(|row| sink(row?))?;
@@ -175,11 +226,12 @@ impl Operator for Load {
             text_columns: &self.text_columns,
             literal_quotes: self.literal_quotes,
             field: self.field.as_deref(),
+            rename: Some(&self.rename),
         };
         for source in job.sources {
-            let format = Format::of(&source.name.replace(' ', "."))?;
-            read::read(&job.locate(source)?, format, options, &mut sink)
-                .with_context(|| source.label())?;
+            let format = Format::of(&source.name.trim_end_matches(GZIP).replace(' ', "."))?;
+            let file = File { path: &job.locate(source)?, is_gzip: source.name.ends_with(GZIP) };
+            read::read(file, format, options, &mut sink).with_context(|| source.label())?;
         }
         if let Some(old) =
             self.rename.keys().find(|old| !columns.is_empty() && !columns.contains(*old))

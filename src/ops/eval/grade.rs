@@ -78,10 +78,13 @@ impl Grade {
             cell::label(&row, &self.by)?;
             Ok((grader.key(&row)?, cell::text(&row, "completion")?.into_owned(), row))
         })?;
+        let mut pieces = job.pieces();
         for done in (0..total).step_by(GRADED_AT_ONCE) {
             let chunk = rows.by_ref().take(GRADED_AT_ONCE).collect::<Result<Vec<_>>>()?;
             let answers = chunk.iter().map(|(key, completion, _)| (key, completion.as_str()));
-            let marks = grader.grade(&Vec::from_iter(answers))?;
+            let grade = || grader.grade(&Vec::from_iter(answers));
+            // The other graders take less time than keeping their marks would.
+            let marks = if job.has("reward") { pieces.get_or(done, grade)? } else { grade()? };
             job.advance(done + chunk.len(), total, "rows", "");
             for ((.., row), Mark { score, correct }) in chunk.into_iter().zip(marks) {
                 let mut added = to_row(json!({"score": score}))?;

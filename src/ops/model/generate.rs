@@ -63,7 +63,8 @@ fn on_server(job: &mut Job, model: &Remote, speech: &Speech) -> Result<()> {
         )
     });
     job.write("data", rows)?;
-    job.tokens(said.iter().map(|said| said.tokens).sum(), start.elapsed().as_secs_f64());
+    let tokens = said.iter().map(|said| said.tokens).sum();
+    job.tokens(tokens, tokens as f64 / start.elapsed().as_secs_f64());
     count_unusable(job, "completion", said.iter().map(|said| said.text.as_ref().err()));
     Ok(())
 }
@@ -94,7 +95,6 @@ impl Operator for Generate {
                 );
             }
         };
-        let start = Instant::now();
         let questions = questions(&model, &job.table("data")?)?;
         let wanted = || {
             questions
@@ -104,8 +104,8 @@ impl Operator for Generate {
         let requests =
             Vec::from_iter(wanted().map(|(question, sample)| question.request(sampling, sample)));
         let settings = Settings { seed, max_new_tokens, stop, record_draws: false };
-        let Generated { completions, decoding_rate } = complete(job, &model, &requests, &settings)?;
-        let seconds = start.elapsed().as_secs_f64();
+        let Generated { completions, rate, decoding_rate } =
+            complete(job, &model, &requests, &settings)?;
 
         let rows = wanted().zip(&completions).map(|((question, sample), completion)| {
             let added = json!({
@@ -117,7 +117,7 @@ impl Operator for Generate {
             cell::with(&question.row, added)
         });
         job.write("data", rows)?;
-        job.tokens(completions.iter().map(|completion| completion.tokens.len()).sum(), seconds);
+        job.tokens(completions.iter().map(|completion| completion.tokens.len()).sum(), rate);
         let prompt_tokens = questions.iter().map(|question| question.tokens.len() as f64);
         job.metric("prompt_tokens", prompt_tokens.sum());
         job.metric("decoding_tokens_per_second", decoding_rate);

@@ -240,11 +240,11 @@ impl Gate<'_> {
             Reader::Evaluator => evaluator,
             Reader::Other(speaker) => speaker,
             Reader::Classifier(classifier) => {
-                let scored = comments.iter().enumerate().map(|(done, comment)| {
-                    job.advance(done, comments.len(), "comments", "");
-                    classifier.positivity(comment).map(Ok)
-                });
-                return scored.collect();
+                let comments = Vec::from_iter(comments);
+                let scores = job.in_chunks((&comments, 64, "comments"), |_, chunk| {
+                    chunk.iter().map(|comment| classifier.positivity(comment)).collect()
+                })?;
+                return Ok(scores.into_iter().map(Ok).collect());
             }
         };
         let Gating { sentiment_prompt, labels, max_new_tokens, .. } = self.settings;

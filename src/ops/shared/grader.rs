@@ -40,6 +40,7 @@ pub enum Key {
     Prompt(Prompt),
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct Mark {
     pub score: f64,
     /// From graders that tell right from wrong.

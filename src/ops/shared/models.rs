@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::model::files::ModelFiles;
 use crate::model::network::Device;
-use crate::model::{Model, Precision, StoredModel};
+use crate::model::{Model, Precision, StoredModel, memory};
 use crate::ops::prelude::*;
 use crate::train::reward::RewardModel;
 
@@ -31,7 +31,10 @@ pub fn load(job: &Job, input: &str) -> Result<Model> {
 }
 
 pub fn load_files(job: &Job, files: &ModelFiles) -> Result<Model> {
-    StoredModel::open(files)?.load(device(job)?, precision(files)?)
+    let (stored, device, precision) = (StoredModel::open(files)?, device(job)?, precision(files)?);
+    let bytes = memory::for_weights(&stored.config, precision);
+    memory::require(device, bytes, "to load this model", memory::smaller_model(precision))?;
+    stored.load(device, precision)
 }
 
 /// The input `reward`, if it is given.

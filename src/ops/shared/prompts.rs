@@ -120,30 +120,44 @@ pub fn questions(model: &Model, data: &Table) -> Result<Vec<Question>> {
 
 pub struct Generated {
     pub completions: Vec<Completion>,
-    /// New tokens a second, over the passes that read no prompt.
+    /// New tokens a second: in all, and over the passes that read no prompt.
+    pub rate: f64,
     pub decoding_rate: f64,
 }
 
-/// Generates with a progress bar.
+/// Generates with a progress bar. A completion that an earlier run finished is not drawn again.
 pub fn complete(
     job: &Job,
     model: &Model,
     requests: &[Request],
     settings: &Settings,
 ) -> Result<Generated> {
-    let (start, mut done, mut tokens) = (Instant::now(), 0, 0);
+    let mut pieces = job.pieces::<Completion>();
+    let open = Vec::from_iter((0..requests.len()).filter(|index| !pieces.kept.contains_key(index)));
+    let (start, mut done, mut tokens) = (Instant::now(), requests.len() - open.len(), 0);
+    if done > 0 {
+        job.remark(&format!("keeping {done} of {} samples from before", requests.len()));
+    }
     let (mut seconds, mut decoded, mut decoding_seconds) = (0.0, 0, 0.0);
-    let completions = model.generate(requests, settings, &mut |pass| {
+    let wanted = Vec::from_iter(open.iter().map(|&index| requests[index]));
+    let drawn = model.generate(&wanted, settings, &mut |pass| {
         let before = std::mem::replace(&mut seconds, start.elapsed().as_secs_f64());
-        (done, tokens) = (done + pass.finished, tokens + pass.tokens);
+        (done, tokens) = (done + pass.finished.len(), tokens + pass.tokens);
         if !pass.read_prompts {
             decoded += pass.tokens;
             decoding_seconds += seconds - before;
         }
-        if pass.finished > 0 {
+        if !pass.finished.is_empty() {
+            pieces.add_all(
+                pass.finished.iter().map(|&index| (open[index], &pass.completions[index])),
+            );
             let rate = format!("{:.0} tokens/s", tokens as f64 / seconds);
             job.advance(done, requests.len(), "samples", &rate);
         }
     })?;
-    Ok(Generated { completions, decoding_rate: decoded as f64 / decoding_seconds })
+    let mut drawn = drawn.into_iter();
+    let completions =
+        (0..requests.len()).filter_map(|index| pieces.kept.remove(&index).or_else(|| drawn.next()));
+    let (rate, decoding_rate) = (tokens as f64 / seconds, decoded as f64 / decoding_seconds);
+    Ok(Generated { completions: completions.collect(), rate, decoding_rate })
 }

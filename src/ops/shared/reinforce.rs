@@ -1,16 +1,15 @@
 //! The parameters and the wiring that the RL trainers share.
 
-use std::time::Instant;
-
 use super::grader::Grading;
 use super::prompts::{answered, questions};
+use super::sitting::Sitting;
 use super::tuning::{self, Adam, Lora};
 use crate::model::Model;
 use crate::model::generate::Sampling;
 use crate::ops::prelude::*;
-use crate::tasks::statistics::mean;
 use crate::train::rl::{self, Algorithm, Episode, Step, Task};
 use crate::train::schedule::{Rate, Schedule};
+use crate::train::state::Snapshot;
 
 /// One trainer's own parameters, and its paper's values for the shared ones.
 pub trait Trainer: Default + Send + Sync {
@@ -184,36 +183,36 @@ impl<T: Trainer> Operator for Reinforce<T> {
             Ok(marks.into_iter().map(|mark| mark.score).collect())
         };
 
-        let (start, mut tokens, mut rollouts) = (Instant::now(), 0, vec![]);
-        let mut report = |line: &Step, episodes: &[Episode]| {
-            tokens += episodes.iter().map(|episode| episode.completion.tokens.len()).sum::<usize>();
-            rollouts.extend(episodes[..self.samples].iter().map(
-                |Episode { task, completion, score, .. }| {
-                    json!({
-                        "step": line.step,
-                        "prompt": questions[*task].prompt,
-                        "completion": completion.text,
-                        "score": score,
-                    })
-                },
-            ));
-            let rate = tokens as f64 / start.elapsed().as_secs_f64();
-            job.advance(
-                line.step,
-                self.steps,
-                "steps",
-                &format!("reward {:.3}, KL {:.2}, {rate:.0} tokens/s", line.reward, line.kl),
-            );
-        };
-        let log = rl::train(&mut learner, &mut *algorithm, &tasks, &grade, &settings, &mut report)?;
-        let seconds = start.elapsed().as_secs_f64();
+        let longest = tasks.iter().map(|task| task.prompt.len()).max().unwrap_or(0);
+        tuning::check_room(job, &learner, longest, "the length of the longest prompt")?;
 
-        let tenth = log.len().div_ceil(10);
-        job.metric("first_reward", mean(log[..tenth].iter().map(|line| line.reward)));
-        job.metric("reward", mean(log[log.len() - tenth..].iter().map(|line| line.reward)));
-        job.metric("kl", mean(log[log.len() - tenth..].iter().map(|line| line.kl)));
-        job.tokens(tokens, seconds);
-        job.write("rollouts", rollouts.into_iter().map(to_row))?;
-        tuning::store(job, &learner, &log)
+        let (mut sitting, resume) = Sitting::begin(job, "step")?;
+        let mut report = |line: &Step, episodes: &[Episode], snapshot: Snapshot| {
+            for Episode { task, completion, score, .. } in &episodes[..self.samples] {
+                sitting.history.rollouts.push(to_row(json!({
+                    "step": line.step,
+                    "prompt": questions[*task].prompt,
+                    "completion": completion.text,
+                    "score": score,
+                }))?);
+            }
+            let tokens = episodes.iter().map(|episode| episode.completion.tokens.len()).sum();
+            sitting.step(line, tokens, snapshot)?;
+            let rate = sitting.history.rate();
+            let detail =
+                format!("reward {:.3}, KL {:.2}, {rate:.0} tokens/s", line.reward, line.kl);
+            job.advance(line.step, self.steps, "steps", &detail);
+            Ok(())
+        };
+        rl::train(&mut learner, &mut *algorithm, &tasks, &grade, &settings, resume, &mut report)?;
+        let history = sitting.end();
+
+        let [first, last] = history.at_ends("reward");
+        job.metric("first_reward", first);
+        job.metric("reward", last);
+        job.metric("kl", history.at_ends("kl")[1]);
+        job.tokens(history.tokens, history.rate());
+        job.write("rollouts", history.rollouts.into_iter().map(Ok))?;
+        tuning::store(job, &learner, history.log)
     }
 }

@@ -115,10 +115,9 @@ pub fn odds(job: &Job, model: &Model, prompts: &[Prompt], labels: [&str; 2]) -> 
             String::from_iter(rest.next().into_iter().flat_map(char::to_uppercase).chain(rest));
         [label.to_owned(), capital]
     });
-    let mut odds = vec![];
-    for chunk in prompts.chunks(RATED_AT_ONCE) {
+    job.in_chunks((prompts, RATED_AT_ONCE, "rows"), |start, chunk| {
         let mut sequences = vec![];
-        for (prompt, number) in chunk.iter().zip(odds.len() + 1..) {
+        for (prompt, number) in chunk.iter().zip(start + 1..) {
             let is_mid_line = matches!(prompt, Prompt::Plain(text) if text.trim_end() == text);
             for label in spellings.as_flattened() {
                 let label = if is_mid_line { format!(" {label}") } else { label.clone() };
@@ -128,7 +127,7 @@ pub fn odds(job: &Job, model: &Model, prompts: &[Prompt], labels: [&str; 2]) -> 
             }
         }
         let scores = score(&*model.network, &Vec::from_iter(&sequences), 1.0, Keep::LogProbs)?;
-        odds.extend(scores.chunks(4).map(|scores| {
+        let odds = scores.chunks(4).map(|scores| {
             let [one, one_capital, zero, zero_capital] =
                 std::array::from_fn(|index| total(&scores[index].log_probs).exp());
             let either = |label: usize, plain: f64, capital: f64| {
@@ -136,8 +135,7 @@ pub fn odds(job: &Job, model: &Model, prompts: &[Prompt], labels: [&str; 2]) -> 
             };
             let one = either(0, one, one_capital);
             one / (one + either(1, zero, zero_capital))
-        }));
-        job.advance(odds.len(), prompts.len(), "rows", "");
-    }
-    Ok(odds)
+        });
+        Ok(odds.collect())
+    })
 }

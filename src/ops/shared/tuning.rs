@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::models;
 use crate::model::adapter::Adapter;
 use crate::model::files::{self, ModelFiles};
-use crate::model::{Precision, StoredModel, write_weights};
+use crate::model::{Precision, StoredModel, memory, write_weights};
 use crate::ops::prelude::*;
 use crate::text::quoted;
 use crate::train::adamw;
@@ -91,8 +91,18 @@ impl Lora {
         let (files, device) = (ModelFiles(job.files("model")?), models::device(job)?);
         let stored = StoredModel::open(&files)?;
         let Self::Settings(settings) = self else {
+            let bytes = memory::for_all_weights(&stored.config);
+            memory::require(
+                device,
+                bytes,
+                "to train every weight",
+                "train a LoRA adapter, or use a smaller model",
+            )?;
             return Learner::with_all_weights(stored, device, optimiser);
         };
+        let precision = models::precision(&files)?;
+        let bytes = memory::for_adapter(&stored.config, precision);
+        memory::require(device, bytes, "to train this model", memory::smaller_model(precision))?;
         let targets = Vec::from_iter(settings.targets.iter().cloned());
         let mut adapter = Adapter::new(
             &stored.config,
@@ -120,13 +130,24 @@ impl Lora {
             }
             adapter = given.clone();
         }
-        Learner::with_adapter(stored, adapter, device, models::precision(&files)?, optimiser)
+        Learner::with_adapter(stored, adapter, device, precision, optimiser)
     }
 }
 
+/// Fails unless there is memory for a step on a row of `longest` tokens. `setting` is what governs that.
+pub fn check_room(job: &Job, learner: &Learner, longest: usize, setting: &str) -> Result<()> {
+    let bytes = memory::for_activations(&learner.model.config, longest);
+    memory::require(
+        models::device(job)?,
+        bytes,
+        &format!("more for a row of {longest} tokens"),
+        &format!("lower {setting}"),
+    )
+}
+
 /// Writes the outputs `model` and `log`.
-pub fn store(job: &mut Job, learner: &Learner, log: &[impl Serialize]) -> Result<()> {
-    job.write("log", log.iter().map(to_row))?;
+pub fn store(job: &mut Job, learner: &Learner, log: Vec<Row>) -> Result<()> {
+    job.write("log", log.into_iter().map(Ok))?;
     let folder = job.folder("model")?;
     match &learner.trained {
         Trained::Adapter(adapter) => {

@@ -1,9 +1,10 @@
 use crate::ops::data::split::deal;
 use crate::ops::prelude::*;
+use crate::ops::shared::sitting::Sitting;
 use crate::ops::shared::tuning::Adam;
 use crate::ops::shared::{models, prompts};
 use crate::table::identity;
-use crate::train::reward::{self, Epoch, Fitted, Scored};
+use crate::train::reward::{self, Fitted, Scored};
 
 /// Rows that are encoded between two reports of progress.
 const ENCODED_AT_ONCE: usize = 128;
@@ -108,14 +109,11 @@ impl Operator for Reward {
             data.name
         );
 
-        let (encoder, mut states) = (models::load(job, "model")?, vec![]);
-        for chunk in rows.chunks(ENCODED_AT_ONCE) {
-            let pairs = Vec::from_iter(
-                chunk.iter().map(|(prompt, completion, _)| (prompt, completion.as_str())),
-            );
-            states.extend(reward::states(&encoder, &pairs, self.max_length)?);
-            job.advance(states.len(), rows.len(), "rows", "encoding");
-        }
+        let encoder = models::load(job, "model")?;
+        let states = job.in_chunks((&rows, ENCODED_AT_ONCE, "rows encoded"), |_, chunk| {
+            let pairs = chunk.iter().map(|(prompt, completion, _)| (prompt, completion.as_str()));
+            reward::states(&encoder, &Vec::from_iter(pairs), self.max_length)
+        })?;
         let mut dealt = [vec![], vec![]];
         for ((state, (.., score)), part) in states.into_iter().zip(rows).zip(parts.iter().copied())
         {
@@ -134,28 +132,28 @@ impl Operator for Reward {
             max_length,
             seed,
         };
-        let mut report = |line: &Epoch| {
-            job.advance(
-                line.epoch,
-                epochs,
-                "epochs",
-                &format!("loss {:.3}, held-out RMSE {:.3}", line.loss, line.rmse),
-            )
-        };
-        let Fitted { model, log, best, baseline_rmse } =
-            reward::train(encoder, &dealt[0], &dealt[1], &settings, &mut report)?;
+        let (mut sitting, resume) = Sitting::begin(job, "epoch")?;
+        let Fitted { model, best_epoch, baseline_rmse } = reward::train(
+            encoder,
+            &dealt[0],
+            &dealt[1],
+            &settings,
+            resume,
+            &mut |line, snapshot| {
+                let detail = format!("loss {:.3}, held-out RMSE {:.3}", line.loss, line.rmse);
+                job.advance(line.epoch, epochs, "epochs", &detail);
+                sitting.step(line, 0, snapshot)
+            },
+        )?;
+        let log = sitting.end().log;
 
-        for (name, value) in [
-            ("pearson", best.pearson),
-            ("rmse", best.rmse),
-            ("r2", best.r2),
-            ("baseline_rmse", baseline_rmse),
-            ("best_epoch", best.epoch as f64),
-        ] {
-            job.metric(name, value);
+        for name in ["pearson", "rmse", "r2"] {
+            job.metric(name, log[best_epoch - 1][name].as_f64().unwrap_or(f64::NAN));
         }
+        job.metric("baseline_rmse", baseline_rmse);
+        job.metric("best_epoch", best_epoch as f64);
         job.dropped(given - parts.len(), "with no score");
-        job.write("log", log.iter().map(to_row))?;
+        job.write("log", log.into_iter().map(Ok))?;
         model.write(&job.folder("reward")?)?;
         job.inherit("reward", "model", |_| true)
     }

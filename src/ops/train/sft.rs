@@ -1,14 +1,12 @@
-use std::time::Instant;
-
 use crate::model::Model;
 use crate::model::pack::Sequence;
 use crate::ops::prelude::*;
 use crate::ops::shared::prompts::example;
+use crate::ops::shared::sitting::Sitting;
 use crate::ops::shared::tuning::{self, Adam, Lora};
 use crate::table::Table;
-use crate::tasks::statistics::mean;
 use crate::train::schedule::{Rate, Schedule};
-use crate::train::sft::{self, Step};
+use crate::train::sft;
 
 /// Supervised fine-tuning on `prompt` and `completion`, or `messages`, or `text`.
 ///
@@ -110,6 +108,8 @@ impl Operator for Sft {
         let validation =
             job.tables("validation").pop().map(|table| self.sequences(job, &learner.model, &table));
         let (validation, _) = validation.transpose()?.unwrap_or_default();
+        let longest = rows.iter().map(|row| row.tokens.len()).max().unwrap_or(0);
+        tuning::check_room(job, &learner, longest, "`max_length`")?;
         let settings = sft::Settings {
             rate: Rate { peak: self.lr, schedule: self.schedule, warmup: self.warmup },
             epochs: self.epochs,
@@ -119,29 +119,20 @@ impl Operator for Sft {
             seed: job.seed("sft")?,
         };
 
-        let (start, mut tokens) = (Instant::now(), 0);
-        let mut report = |line: &Step| {
-            tokens += line.tokens;
-            let rate = tokens as f64 / start.elapsed().as_secs_f64();
-            job.advance(
-                line.step,
-                settings.steps(rows.len()),
-                "steps",
-                &format!("loss {:.3}, {rate:.0} tokens/s", line.loss),
-            );
-        };
-        let log = sft::train(&mut learner, &rows, &validation, &settings, &mut report)?;
+        let (mut sitting, resume) = Sitting::begin(job, "step")?;
+        sft::train(&mut learner, &rows, &validation, &settings, resume, &mut |line, snapshot| {
+            sitting.step(line, line.tokens, snapshot)?;
+            let detail = format!("loss {:.3}, {:.0} tokens/s", line.loss, sitting.history.rate());
+            job.advance(line.step, settings.steps(rows.len()), "steps", &detail);
+            Ok(())
+        })?;
+        let history = sitting.end();
 
-        job.metric(
-            "loss",
-            mean(log.iter().rev().take(log.len().div_ceil(10)).map(|line| line.loss)),
-        );
-        job.metric(
-            "validation_loss",
-            log.last().and_then(|line| line.validation_loss).unwrap_or(f64::NAN),
-        );
-        job.tokens(tokens, start.elapsed().as_secs_f64());
+        job.metric("loss", history.at_ends("loss")[1]);
+        let validation_loss = history.log.last().and_then(|line| line["validation_loss"].as_f64());
+        job.metric("validation_loss", validation_loss.unwrap_or(f64::NAN));
+        job.tokens(history.tokens, history.rate());
         job.dropped(dropped, "with nothing to learn");
-        tuning::store(job, &learner, &log)
+        tuning::store(job, &learner, history.log)
     }
 }

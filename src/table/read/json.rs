@@ -1,8 +1,7 @@
 //! JSON and JSON Lines, which are one format here: a run of values, each a row or a list of rows.
 
 use std::fmt;
-use std::io::BufReader;
-use std::path::Path;
+use std::io::{BufReader, ErrorKind};
 
 use anyhow::{Result, bail};
 use serde::Deserialize;
@@ -10,18 +9,38 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
 use super::Sink;
+use super::file::File;
 use crate::table::Row;
-use crate::text::{self, suggest};
+use crate::text::suggest;
 
-pub fn read(path: &Path, field: Option<&str>, sink: Sink) -> Result<()> {
-    let mut json = serde_json::Deserializer::from_reader(BufReader::new(text::open(path)?));
+pub fn read(file: File, field: Option<&str>, sink: Sink) -> Result<()> {
+    let ((text, meter), mut rows) = (file.open()?, 0);
+    let mut json = serde_json::Deserializer::from_reader(BufReader::new(text));
+    let sink: Sink = &mut |row| {
+        meter.reset();
+        rows += 1;
+        sink(row)
+    };
     let mut failure = None;
     // `end` fails for as long as there is another value to read.
     while json.end().is_err() {
         if let Err(error) = (Rows { field, sink, failure: &mut failure }).deserialize(&mut json) {
             match failure {
                 Some(failure) => return Err(failure),
-                None if error.is_eof() => bail!("{error}; the file is cut short"),
+                None if meter.is_over() => {
+                    bail!(
+                        "row {}: {error}; split it, or if the rows are inside it, set `field`",
+                        rows + 1
+                    )
+                }
+                None if error.to_string().starts_with("recursion limit") => {
+                    bail!("{error}; values may be nested up to 128 deep")
+                }
+                None if error.is_eof()
+                    || error.io_error_kind() == Some(ErrorKind::UnexpectedEof) =>
+                {
+                    bail!("{error}; the file is cut short")
+                }
                 None if error.to_string().starts_with("invalid unicode") => {
                     bail!("{error}; save the file as UTF-8")
                 }

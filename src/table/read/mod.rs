@@ -2,16 +2,18 @@
 
 mod cells;
 mod delimited;
+mod file;
 mod json;
 mod parquet;
 mod records;
 
-use std::path::Path;
+use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::file::File;
 use super::Row;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -65,16 +67,21 @@ pub struct Options<'a> {
     pub literal_quotes: bool,
     /// The key of a JSON object under which the rows are.
     pub field: Option<&'a str>,
+    /// What the columns will be called, which may decide their type.
+    pub rename: Option<&'a BTreeMap<String, String>>,
 }
 
 pub type Sink<'a> = &'a mut dyn FnMut(Row) -> Result<()>;
 
-pub fn read(path: &Path, format: Format, options: Options, sink: Sink) -> Result<()> {
+pub fn read(file: File, format: Format, options: Options, sink: Sink) -> Result<()> {
     match format {
-        Format::Jsonl | Format::Json => json::read(path, options.field, sink),
-        Format::Csv => delimited::read(path, b',', options, sink),
-        Format::Tsv => delimited::read(path, b'\t', options, sink),
-        Format::Parquet => parquet::read(path, sink),
+        Format::Jsonl | Format::Json => json::read(file, options.field, sink),
+        Format::Csv => delimited::read(file, b',', options, sink),
+        Format::Tsv => delimited::read(file, b'\t', options, sink),
+        Format::Parquet if file.is_gzip => {
+            bail!("Parquet is compressed already; unpack it with gunzip")
+        }
+        Format::Parquet => parquet::read(file.path, sink),
     }
 }
 

@@ -5,7 +5,7 @@ use super::*;
 fn rows_with(format: Format, options: Options, bytes: impl AsRef<[u8]>) -> Result<Value> {
     let (file, mut rows) = (tempfile::NamedTempFile::new()?, vec![]);
     std::fs::write(file.path(), bytes)?;
-    read(file.path(), format, options, &mut |row| {
+    read(File { path: file.path(), is_gzip: false }, format, options, &mut |row| {
         rows.push(row);
         Ok(())
     })?;

@@ -16,6 +16,8 @@ use serde::Serialize;
 
 use super::learner::{Frozen, Learner, total};
 use super::schedule::Rate;
+use super::state::{Resume, Snapshot};
+use crate::model::checkpoint::Tensors;
 use crate::model::generate::{self, Completion, Request, Sampling};
 use crate::model::pack::Sequence;
 use crate::model::score::{Keep, Scores, score};
@@ -80,12 +82,16 @@ pub trait Algorithm {
     fn needs(&self, settings: &Settings) -> Option<Keep>;
     /// Updates the learner, and returns figures for the log.
     fn optimise(&mut self, learner: &mut Learner, rollout: &Rollout) -> Result<Figures>;
+    /// Weights that it trains beside the learner's.
+    fn own_weights(&mut self) -> Option<&mut Tensors> {
+        None
+    }
 }
 
 pub type Figures = indexmap::IndexMap<&'static str, f64>;
 
 /// One line of the log. `kl` and `length` are per completion, and `entropy` is per token.
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct Step {
     pub step: usize,
     pub reward: f64,
@@ -97,72 +103,78 @@ pub struct Step {
     pub lr: f64,
 }
 
+pub type Report<'a> = &'a mut dyn FnMut(&Step, &[Episode], Snapshot) -> Result<()>;
+
 pub fn train(
     learner: &mut Learner,
     algorithm: &mut dyn Algorithm,
     tasks: &[Task],
     grade: Grade,
     settings: &Settings,
-    report: &mut dyn FnMut(&Step, &[Episode]),
-) -> Result<Vec<Step>> {
-    let reference = learner.freeze()?;
-    let mut order = (0..).flat_map(|epoch| {
+    resume: Resume,
+    report: Report,
+) -> Result<()> {
+    let (reference, mut done) = (learner.freeze()?, 0);
+    if let Some((finished, mut state)) = resume {
+        learner.restore(&mut state)?;
+        algorithm.own_weights().into_iter().for_each(|weights| *weights = state.take("algorithm"));
+        done = finished;
+    }
+    let order = (0..).flat_map(|epoch| {
         let mut order = Vec::from_iter(0..tasks.len());
         order.shuffle(&mut settings.seed.of("order").at(epoch).rng());
         order
     });
-    let mut run_step = |step: usize| -> Result<Step> {
-        let seed = settings.seed.of("step").at(step);
+    let mut order = order.skip(done * settings.prompts_per_step);
+    for step in done + 1..=settings.steps {
         let chosen: Vec<usize> = order.by_ref().take(settings.prompts_per_step).collect();
-        let mut episodes = sample(learner, tasks, &chosen, grade, settings, seed)?;
+        let (lr, seed) =
+            (settings.rate.at(step - 1, settings.steps), settings.seed.of("step").at(step));
+        let rollout = Rollout { episodes: &[], tasks, reference: &reference, settings, lr, seed };
+        let (line, episodes) = sample(learner, tasks, &chosen, grade, settings, seed)
+            .and_then(|episodes| learn(learner, algorithm, step, episodes, rollout))
+            .with_context(|| format!("training failed at step {step} of {}", settings.steps))?;
+        let own = algorithm.own_weights().cloned().unwrap_or_default();
+        report(&line, &episodes, &|| Ok(learner.state()?.with("algorithm", own.clone())))?;
+    }
+    Ok(())
+}
 
-        // Where the reference gives no gradient, one group is enough for the log.
-        let needs = algorithm.needs(settings);
-        let compared = if needs.is_some() { episodes.len() } else { settings.samples };
-        let sequences =
-            Vec::from_iter(episodes[..compared].iter().map(|episode| &episode.sequence));
-        let scores = learner.score_as(
-            &reference,
-            &sequences,
-            settings.sampling.temperature as f32,
-            needs.unwrap_or(Keep::LogProbs),
-        )?;
-        episodes.iter_mut().zip(scores).for_each(|(episode, scores)| episode.reference = scores);
+/// Compares `episodes` with the reference, and optimises on them.
+fn learn(
+    learner: &mut Learner,
+    algorithm: &mut dyn Algorithm,
+    step: usize,
+    mut episodes: Vec<Episode>,
+    rollout: Rollout,
+) -> Result<(Step, Vec<Episode>)> {
+    let Rollout { reference, settings, lr, .. } = rollout;
+    // Where the reference gives no gradient, one group is enough for the log.
+    let needs = algorithm.needs(settings);
+    let compared = if needs.is_some() { episodes.len() } else { settings.samples };
+    let sequences = Vec::from_iter(episodes[..compared].iter().map(|episode| &episode.sequence));
+    let temperature = settings.sampling.temperature as f32;
+    let scores =
+        learner.score_as(reference, &sequences, temperature, needs.unwrap_or(Keep::LogProbs))?;
+    episodes.iter_mut().zip(scores).for_each(|(episode, scores)| episode.reference = scores);
 
-        let lr = settings.rate.at(step - 1, settings.steps);
-        let figures = algorithm.optimise(
-            learner,
-            &Rollout { episodes: &episodes, tasks, reference: &reference, settings, lr, seed },
-        )?;
-        if step == settings.steps {
-            // No later rollout would notice if this update ruined the weights.
-            let after =
-                score(&*learner.model.network, &[&episodes[0].sequence], 1.0, Keep::LogProbs)?;
-            ensure!(total(&after[0].log_probs).is_finite(), "the model has diverged; lower `lr`");
-        }
-        let line = Step {
-            step,
-            reward: mean(episodes.iter().map(|episode| episode.score)),
-            kl: mean(episodes[..compared].iter().map(|episode| episode.token_kl().iter().sum())),
-            entropy: mean(
-                episodes
-                    .iter()
-                    .flat_map(|episode| &episode.completion.draws)
-                    .map(|draw| draw.entropy.into()),
-            ),
-            length: mean(episodes.iter().map(|episode| episode.completion.tokens.len() as f64)),
-            figures,
-            lr,
-        };
-        report(&line, &episodes);
-        Ok(line)
+    let figures = algorithm.optimise(learner, &Rollout { episodes: &episodes, ..rollout })?;
+    if step == settings.steps {
+        // No later rollout would notice if this update ruined the weights.
+        let after = score(&*learner.model.network, &[&episodes[0].sequence], 1.0, Keep::LogProbs)?;
+        ensure!(total(&after[0].log_probs).is_finite(), "the model has diverged; lower `lr`");
+    }
+    let draws = episodes.iter().flat_map(|episode| &episode.completion.draws);
+    let line = Step {
+        step,
+        reward: mean(episodes.iter().map(|episode| episode.score)),
+        kl: mean(episodes[..compared].iter().map(|episode| episode.token_kl().iter().sum())),
+        entropy: mean(draws.map(|draw| draw.entropy.into())),
+        length: mean(episodes.iter().map(|episode| episode.completion.tokens.len() as f64)),
+        figures,
+        lr,
     };
-    (1..=settings.steps)
-        .map(|step| {
-            run_step(step)
-                .with_context(|| format!("training failed at step {step} of {}", settings.steps))
-        })
-        .collect()
+    Ok((line, episodes))
 }
 
 fn sample(
@@ -188,7 +200,7 @@ fn sample(
         stop: settings.stop,
         record_draws: true,
     };
-    let completions = learner.model.generate(&requests, &generation, &mut drop)?;
+    let completions = learner.model.generate(&requests, &generation, &mut |_| ())?;
 
     let scores = grade(&Vec::from_iter(
         owners.iter().zip(&completions).map(|(&task, completion)| (task, completion.text.as_str())),

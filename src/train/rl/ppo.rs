@@ -10,6 +10,7 @@ use super::arithmetic::{
     Term, explained_variance, gae, policy_loss, token_rewards, value_loss, whiten,
 };
 use super::{Algorithm, Episode, Figures, Rollout, Settings};
+use crate::model::checkpoint::Tensors;
 use crate::model::network::Loss;
 use crate::model::score::Keep;
 use crate::tasks::statistics::mean;
@@ -40,6 +41,10 @@ pub struct Estimated<'a> {
 impl Algorithm for Ppo {
     fn needs(&self, _: &Settings) -> Option<Keep> {
         Some(Keep::States)
+    }
+
+    fn own_weights(&mut self) -> Option<&mut Tensors> {
+        Some(&mut self.critic.weights)
     }
 
     fn optimise(&mut self, learner: &mut Learner, rollout: &Rollout) -> Result<Figures> {

@@ -67,7 +67,22 @@ fn run(
         ends: (0..9).collect(),
         gold: None,
     });
-    train(&mut learner, algorithm, &Vec::from_iter(tasks), grade, settings, report).unwrap()
+    let mut log = vec![];
+    train(
+        &mut learner,
+        algorithm,
+        &Vec::from_iter(tasks),
+        grade,
+        settings,
+        None,
+        &mut |line, episodes, _| {
+            report(line, episodes);
+            log.push(line.clone());
+            Ok(())
+        },
+    )
+    .unwrap();
+    log
 }
 
 fn digits(answers: &[(usize, &str)]) -> Result<Vec<f64>> {

@@ -1,0 +1,17 @@
+"""The work of benches/data.rs in Hugging Face's `datasets`, in its fast, batched form."""
+
+from datasets import Dataset
+
+
+def ask(batch: dict[str, list[str]]) -> dict[str, list[str]]:
+    return {"prompt": [f"Question: {question}" for question in batch["question"]]}
+
+
+def is_kept(scores: list[float]) -> list[bool]:
+    return [score >= 0.1 for score in scores]
+
+
+rows = Dataset.from_json("rows.jsonl", cache_dir="datasets")
+kept = rows.map(ask, batched=True).filter(is_kept, input_columns="score", batched=True)
+# Its parts are lists of row numbers, so unlike ours it writes no rows for the filter or the split.
+kept.train_test_split(test_size=0.1, seed=0)

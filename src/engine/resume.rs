@@ -1,0 +1,142 @@
+//! How an operator keeps its work from being lost: checkpoints for training, and finished pieces for the rest.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::Job;
+use crate::store::partial::{Ledger, Partial};
+
+pub const INTERRUPTED: &str = "interrupted";
+/// Saving takes at most about this share of a stage's time, however large the model.
+const MOST_OVERHEAD: u32 = 20;
+
+/// A wish to stop, and the stages that should first save what they have.
+#[derive(Default)]
+pub struct Interrupt {
+    is_requested: AtomicBool,
+    unsaved: AtomicUsize,
+}
+
+impl Interrupt {
+    /// Returns whether it had been requested before.
+    pub fn request(&self) -> bool {
+        self.is_requested.swap(true, Ordering::SeqCst)
+    }
+
+    pub fn is_requested(&self) -> bool {
+        self.is_requested.load(Ordering::SeqCst)
+    }
+
+    pub fn must_wait(&self) -> bool {
+        self.unsaved.load(Ordering::SeqCst) > 0
+    }
+}
+
+/// While one exists, an interrupt waits for the next `offer`.
+pub struct Checkpoints<'a> {
+    job: &'a Job<'a>,
+    saved: Instant,
+    between: Duration,
+}
+
+/// Results that stand alone, each known by its index.
+pub struct Pieces<'a, T> {
+    job: &'a Job<'a>,
+    ledger: Option<Ledger>,
+    /// Those that an earlier run finished.
+    pub kept: HashMap<usize, T>,
+}
+
+impl Job<'_> {
+    pub fn checkpoints(&self) -> Checkpoints<'_> {
+        self.options.interrupt.unsaved.fetch_add(1, Ordering::SeqCst);
+        Checkpoints { job: self, saved: Instant::now(), between: self.options.checkpoint_every }
+    }
+
+    /// Calls are told apart by their order, so that must be the same in every run.
+    pub fn pieces<T: DeserializeOwned>(&self) -> Pieces<'_, T> {
+        let ledger = self
+            .partial
+            .map(|partial| partial.ledger(self.done.ledgers.fetch_add(1, Ordering::Relaxed)));
+        Pieces { job: self, kept: ledger.iter().flat_map(Ledger::read).collect(), ledger }
+    }
+
+    /// One result for each item, worked out `size` at a time, with progress in `unit`.
+    pub fn in_chunks<I, T: Serialize + DeserializeOwned>(
+        &self,
+        (items, size, unit): (&[I], usize, &str),
+        mut work: impl FnMut(usize, &[I]) -> Result<Vec<T>>,
+    ) -> Result<Vec<T>> {
+        let (mut pieces, mut results) = (self.pieces(), vec![]);
+        for chunk in items.chunks(size) {
+            let start = results.len();
+            results.extend::<Vec<T>>(pieces.get_or(start, || work(start, chunk))?);
+            self.advance(results.len(), items.len(), unit, "");
+        }
+        Ok(results)
+    }
+
+    /// Losing a safeguard is no reason to lose the work that it guards.
+    fn could_not_keep(&self, error: &anyhow::Error) {
+        self.remark(&format!("could not save its progress, and goes on: {error:#}"));
+    }
+}
+
+impl Checkpoints<'_> {
+    pub fn last(&self) -> Option<PathBuf> {
+        self.job.partial.and_then(Partial::checkpoint)
+    }
+
+    /// Calls `write` if a checkpoint is due. After an interrupt it then fails, which ends the stage.
+    pub fn offer(&mut self, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+        let (job, start) = (self.job, Instant::now());
+        let is_last = job.options.interrupt.is_requested();
+        if let Some(partial) = job.partial.filter(|_| is_last || start - self.saved >= self.between)
+        {
+            job.verify_sources()?;
+            let draft = job.scratch.join(".checkpoint");
+            if let Err(error) = write(&draft).and_then(|()| partial.put_checkpoint(&draft)) {
+                let _ = std::fs::remove_file(&draft);
+                job.could_not_keep(&error);
+            }
+            self.saved = Instant::now();
+            if !self.between.is_zero() {
+                self.between = job.options.checkpoint_every.max(start.elapsed() * MOST_OVERHEAD);
+            }
+        }
+        ensure!(!is_last, INTERRUPTED);
+        Ok(())
+    }
+}
+
+impl Drop for Checkpoints<'_> {
+    fn drop(&mut self) {
+        self.job.options.interrupt.unsaved.fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
+impl<T: Serialize> Pieces<'_, T> {
+    pub fn add_all<'p>(&mut self, pieces: impl IntoIterator<Item = (usize, &'p T)>)
+    where
+        T: 'p,
+    {
+        let Some(ledger) = &mut self.ledger else { return };
+        let add = |()| pieces.into_iter().try_for_each(|(index, piece)| ledger.add(index, piece));
+        if let Err(error) = self.job.verify_sources().and_then(add) {
+            self.job.could_not_keep(&error);
+            self.ledger = None;
+        }
+    }
+
+    pub fn get_or(&mut self, index: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.kept
+            .remove(&index)
+            .map_or_else(|| work().inspect(|piece| self.add_all([(index, piece)])), Ok)
+    }
+}

@@ -1,0 +1,79 @@
+//! Feeds libFuzzer's input to the parser that `PARSER` names. `run` beside this file starts it.
+//!
+//! The parsers are private to the library, so their files are compiled in here.
+
+#![no_main]
+#![allow(
+    dead_code,
+    unused_imports,
+    unfulfilled_lint_expectations,
+    reason = "only the parsers are used"
+)]
+
+#[path = "../../src/tasks/countdown/expression.rs"]
+mod expression;
+#[path = "../../src/pipeline/mod.rs"]
+mod pipeline;
+#[path = "../../src/tasks/qa/replies.rs"]
+mod replies;
+#[path = "../../src/text.rs"]
+mod text;
+
+#[path = "../../src/table"]
+mod table {
+    pub mod cell;
+
+    pub type Row = serde_json::Map<String, serde_json::Value>;
+
+    pub fn to_row(value: serde_json::Value) -> anyhow::Result<Row> {
+        Ok(serde_json::from_value(value)?)
+    }
+}
+
+use std::path::Path;
+use std::sync::LazyLock;
+
+use self::pipeline::layers::Layers;
+use self::pipeline::overrides::Override;
+use self::pipeline::{Pipeline, locate};
+
+static PARSER: LazyLock<String> = LazyLock::new(|| std::env::var("PARSER").unwrap());
+
+const FIXED: &str = "params: {a: 1, b: '${a}x', c: [1, {d: 2}]}
+stages:
+  s: {op: x, matrix: {m: [1, 2]}, seed: '${m}', with: {k: '${b}', l: '${c}', n: {o: [1, [2]]}}}
+  t: {op: gathers, inputs: {i: s, j: 's@m=${a}'}}";
+
+fn read(text: &str, overrides: &[Override]) {
+    let (layers, mistake) = Layers::read(Path::new("p.yaml"), text.to_owned());
+    let mut mistakes = Vec::from_iter(mistake);
+    if mistakes.is_empty() {
+        Pipeline::parse(layers.into(), overrides, |op| op == "gathers", &mut mistakes);
+    }
+    for span in mistakes.iter().take(3).filter_map(|mistake| locate::span(text, &mistake.spot)) {
+        assert!(text.get(span).is_some());
+    }
+}
+
+fn parse(text: &str) {
+    match PARSER.as_str() {
+        "expressions" => {
+            expression::find_all(text).chain([text]).for_each(|one| drop(expression::evaluate(one)))
+        }
+        // With `extends`, the fuzzer would open whatever files it came to name.
+        "pipelines" if text.contains("extends") || text.contains('\\') => {}
+        "pipelines" => read(text, &[]),
+        "overrides" => {
+            read(FIXED, &Vec::from_iter(text.lines().filter_map(|line| line.parse().ok())))
+        }
+        "replies" => {
+            for is_open in [false, true] {
+                let score = replies::score(replies::split(text, is_open).1);
+                assert!(score.is_none_or(|score| (0.0..=1.0).contains(&score)));
+            }
+        }
+        other => panic!("there is no parser `{other}`"),
+    }
+}
+
+libfuzzer_sys::fuzz_target!(|text: &str| parse(text));
