@@ -38,7 +38,7 @@ impl Diagram {
         });
         let depths = depths(nodes, &readers);
         let widths = Vec::from_iter(nodes.iter().map(|node| {
-            (node.title().chars().count() as f64 * 7.0)
+            (node.title().chars().count() as f64 * 7.6)
                 .max(node.state.op.len() as f64 * 5.6)
                 .round()
                 + 18.0

@@ -30,6 +30,7 @@ const FACTS: [&str; 8] =
 pub struct Samples {
     stage: String,
     total: usize,
+    is_graded: bool,
     rows: Vec<Sample>,
 }
 
@@ -55,7 +56,7 @@ pub fn all(all: &[Results], nodes: &[Node]) -> Result<Vec<Samples>> {
         let rows = Vec::from_iter(table.spread(ROWS)?.iter().map(sample));
         found.extend((!rows.is_empty()).then_some(Samples {
             stage: step.name.clone(),
-            total: table.count()?,
+            total: table.count()?, is_graded: results.op.starts_with("eval."),
             rows,
         }));
     }
