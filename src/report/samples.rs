@@ -56,7 +56,8 @@ pub fn all(all: &[Results], nodes: &[Node]) -> Result<Vec<Samples>> {
         let rows = Vec::from_iter(table.spread(ROWS)?.iter().map(sample));
         found.extend((!rows.is_empty()).then_some(Samples {
             stage: step.name.clone(),
-            total: table.count()?, is_graded: results.op.starts_with("eval."),
+            total: table.count()?,
+            is_graded: results.op.starts_with("eval."),
             rows,
         }));
     }

@@ -19,11 +19,15 @@ impl Isa {
     pub fn extensions() -> Vec<Self> {
         #[cfg(target_arch = "x86_64")]
         {
-            use super::x86::{AVX2_BF16, AVX2_F32, AVX512_BF16, AVX512_F32};
+            use super::x86::{AVX2_BF16, AVX2_F32, AVX512_BF16, AVX512_F32, AVX512_WIDENED};
             let avx2 = has_avx2().then_some(Self { f32: &AVX2_F32, bf16: &AVX2_BF16 });
-            avx2.into_iter()
-                .chain(has_avx512().then_some(Self { f32: &AVX512_F32, bf16: &AVX512_BF16 }))
-                .collect()
+            let widened = has_avx512().then_some(Self { f32: &AVX512_F32, bf16: &AVX512_WIDENED });
+            let pairs = (has_avx512() && is_x86_feature_detected!("avx512bf16"))
+                .then_some(Self { f32: &AVX512_F32, bf16: &AVX512_BF16 });
+            // The bf16 instruction does twice the work of the f32 one in a second on AMD's CPUs, and half on Intel's.
+            let is_amd = std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth";
+            let sets = if is_amd { [avx2, widened, pairs] } else { [pairs, avx2, widened] };
+            sets.into_iter().flatten().collect()
         }
         #[cfg(not(target_arch = "x86_64"))]
         vec![]
@@ -44,7 +48,7 @@ fn has_avx2() -> bool {
 
 #[cfg(target_arch = "x86_64")]
 fn has_avx512() -> bool {
-    is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bf16")
+    is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw")
 }
 
 /// Runs `work` compiled for the CPU's widest vectors. Mark the closure `#[inline(always)]`.
@@ -52,7 +56,7 @@ fn has_avx512() -> bool {
 pub fn vectorised<T>(work: impl FnOnce() -> T) -> T {
     #[cfg(target_arch = "x86_64")]
     {
-        #[target_feature(enable = "avx512f,avx512bf16")]
+        #[target_feature(enable = "avx512f,avx512bw")]
         fn with_avx512<T>(work: impl FnOnce() -> T) -> T {
             work()
         }
