@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::display::printable;
 use super::failure::Failure;
+use super::progress::Warnings;
 use super::project::{Project, Reach, Stored, stored};
 use crate::engine::{Engine, Job};
 use crate::model::files::ModelFiles;
@@ -43,8 +44,8 @@ pub struct Arguments {
 
 pub fn ask(arguments: Arguments) -> Result<(), Failure> {
     let Arguments { project, stage, reach, .. } = &arguments;
-    let (workflow, store) = (project.workflow()?, project.store()?);
-    let engine = Engine::new(&workflow, &store, &(), reach.options());
+    let (workflow, store) = (project.workflow_within(reach.offline)?, project.store()?);
+    let engine = Engine::new(&workflow, &store, &Warnings, reach.options(project));
     let Stored { step: index, output, record, .. } = stored(&workflow, &engine, stage)?;
     let (step, artifact) = (&workflow.steps[index], &record.outputs[&output]);
     if artifact.kind == SYSTEM.0 {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use super::failure::Failure;
 use super::progress::Progress;
 use super::project::{Project, Stored, stored};
-use crate::engine::{Engine, Kind, Options};
+use crate::engine::{Engine, Kind};
 use crate::model::files::{self, ModelFiles, TEXT_FILES};
 use crate::model::{StoredModel, write_weights};
 use crate::ops::MODEL;
@@ -46,7 +46,7 @@ pub fn export(arguments: Arguments) -> Result<(), Failure> {
     let Arguments { project, stage, to, merge, format, overwrite } = arguments;
     let (workflow, store) = (project.workflow()?, project.store()?);
     let progress = Progress::new(&workflow);
-    let engine = Engine::new(&workflow, &store, &progress, Options::default());
+    let engine = Engine::new(&workflow, &store, &progress, project.options());
     let Stored { step, output, record, .. } = stored(&workflow, &engine, &stage)?;
     let artifact = &record.outputs[&output];
     let is_table = artifact.kind == Kind::TABLE.0;

@@ -2,8 +2,9 @@ use std::io::Write;
 
 use super::display;
 use super::failure::Failure;
+use super::progress::Warnings;
 use super::project::Project;
-use crate::engine::{Engine, Options};
+use crate::engine::Engine;
 use crate::report::outline::{Node, outline};
 
 const FILLS: [(&str, &str); 4] =
@@ -31,7 +32,7 @@ enum Format {
 pub fn graph(Arguments { project, format, arms }: Arguments) -> Result<(), Failure> {
     let (workflow, store) = (project.workflow()?, project.store()?);
     let all = Vec::from_iter(0..workflow.steps.len());
-    let outcomes = Engine::new(&workflow, &store, &(), Options::default()).plan(&all);
+    let outcomes = Engine::new(&workflow, &store, &Warnings, project.options()).plan(&all);
     let nodes = outline(&workflow, &outcomes, arms);
     let lines = match format {
         Format::Text => text(&nodes),

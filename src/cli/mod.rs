@@ -9,6 +9,9 @@ mod export;
 mod failure;
 mod graph;
 mod init;
+mod job;
+mod lock;
+mod locked;
 mod ops;
 mod plan;
 mod progress;
@@ -43,6 +46,7 @@ enum Command {
     Diff(diff::Arguments),
     Export(export::Arguments),
     Ask(ask::Arguments),
+    Lock(lock::Arguments),
     Ops(ops::Arguments),
     #[command(subcommand)]
     Cache(cache::Command),
@@ -52,6 +56,9 @@ enum Command {
     Completions {
         shell: clap_complete::Shell,
     },
+    /// What `run --executor slurm` has a node do
+    #[command(hide = true)]
+    Job(job::Arguments),
 }
 
 /// Does what the `tunegraph` binary does. The first argument is the program's name.
@@ -75,6 +82,8 @@ fn dispatch(command: Command) -> Result<(), Failure> {
         Command::Diff(arguments) => diff::diff(arguments),
         Command::Export(arguments) => export::export(arguments),
         Command::Ask(arguments) => ask::ask(arguments),
+        Command::Lock(arguments) => lock::lock(arguments),
+        Command::Job(arguments) => job::job(arguments),
         Command::Ops(arguments) => ops::ops(arguments),
         Command::Cache(command) => cache::cache(command),
         Command::Schema => Ok(writeln!(std::io::stdout(), "{:#}", editor_schema(&REGISTRY))?),

@@ -4,6 +4,7 @@ use indexmap::IndexSet;
 
 use super::display;
 use super::failure::Failure;
+use super::progress::Warnings;
 use super::project::{Project, Selection};
 use crate::engine::{Engine, Options, Outcome};
 use crate::report::format;
@@ -21,7 +22,8 @@ pub fn plan(Arguments { project, selection }: Arguments) -> Result<(), Failure> 
     let (workflow, store) = (project.workflow()?, project.store()?);
     let (targets, force) = selection.resolve(&workflow)?;
     let outcomes =
-        Engine::new(&workflow, &store, &(), Options { force, ..Options::default() }).plan(&targets);
+        Engine::new(&workflow, &store, &Warnings, Options { force, ..project.options() })
+            .plan(&targets);
     let mut out = anstream::stdout();
     if selection.json {
         return Ok(writeln!(out, "{:#}", serde_json::json!({"stages": outcomes}))?);
@@ -33,6 +35,7 @@ pub fn plan(Arguments { project, selection }: Arguments) -> Result<(), Failure> 
             .map(|seconds| format!(" ({} last time)", format::duration(seconds)));
         let detail = match outcome.record {
             Some(_) if outcome.pinned => outcome.notes.last().cloned().unwrap_or_default(),
+            Some(_) if outcome.remote => "on the remote".to_owned(),
             Some(_) => String::new(),
             None => format!("{}{}", outcome.reason, took.unwrap_or_default()),
         };

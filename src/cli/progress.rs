@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 
 use console::style;
 use indicatif::{HumanBytes, MultiProgress, ProgressBar, ProgressStyle};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
 
 use super::display;
 use super::failure::INTERRUPTED;
@@ -23,6 +25,15 @@ pub struct Progress {
     bars: MultiProgress,
     work: Mutex<HashMap<String, Work>>,
     width: usize,
+}
+
+/// For a command that shows no progress.
+pub struct Warnings;
+
+impl Observer for Warnings {
+    fn warn(&self, _stage: &str, text: &str) {
+        let _ = writeln!(std::io::stderr(), "warning: {}", display::printable(text));
+    }
 }
 
 /// One count that rises.
@@ -45,32 +56,23 @@ impl Progress {
 
     /// Leaves as soon as every stage that trains has saved a checkpoint. Leaving sooner is safe too: a
     /// result is stored whole or not at all, and locks die with the process.
-    pub fn exit_on_interrupt(&self, interrupt: Arc<Interrupt>) {
-        let bars = self.bars.clone();
-        // This fails only in a program that has a handler of its own.
-        let _ = ctrlc::set_handler(move || {
-            if interrupt.request() {
-                std::process::exit(INTERRUPTED.into());
+    pub fn exit_on_interrupt(&self, interrupt: Arc<Interrupt>) -> std::io::Result<()> {
+        // Not SIGHUP, which `nohup` must be able to ignore.
+        let (bars, mut signals) = (self.bars.clone(), Signals::new([SIGINT, SIGTERM])?);
+        std::thread::spawn(move || {
+            let doing = interrupt.request(signals.forever().next() == Some(SIGINT));
+            let doing = doing.map(|doing| format!(", and {doing} (again to leave at once)"));
+            let line = format!(
+                "interrupted{}; the same command goes on from here",
+                doing.unwrap_or_default()
+            );
+            let _ = bars.suspend(|| writeln!(std::io::stderr(), "{line}"));
+            while interrupt.must_wait() && signals.pending().next().is_none() {
+                std::thread::sleep(Duration::from_millis(10));
             }
-            let saving = if interrupt.must_wait() {
-                ", and saving a checkpoint (again to leave at once)"
-            } else {
-                ""
-            };
-            let _ = bars.suspend(|| {
-                writeln!(
-                    std::io::stderr(),
-                    "interrupted{saving}; the same command goes on from here"
-                )
-            });
-            let interrupt = interrupt.clone();
-            std::thread::spawn(move || {
-                while interrupt.must_wait() {
-                    std::thread::sleep(Duration::from_millis(10));
-                }
-                std::process::exit(INTERRUPTED.into())
-            });
+            std::process::exit(INTERRUPTED.into())
         });
+        Ok(())
     }
 
     pub fn say(&self, line: &str) {
@@ -86,7 +88,7 @@ impl Progress {
         ));
     }
 
-    fn end_work(&self, stage: &str) {
+    pub fn end_work(&self, stage: &str) {
         let work = self.work.lock().unwrap_or_else(PoisonError::into_inner).remove(stage);
         work.and_then(|work| work.bar).iter().for_each(ProgressBar::finish_and_clear);
     }
@@ -157,6 +159,15 @@ impl Observer for Progress {
         self.tell("", stage, text);
     }
 
+    fn warn(&self, stage: &str, text: &str) {
+        self.say(&display::stage_line(
+            style("warning".to_owned()).force_styling(true).yellow(),
+            stage,
+            self.width,
+            text,
+        ));
+    }
+
     fn finished(&self, outcome: &Outcome) {
         self.end_work(&outcome.name);
         let detail = match outcome.status {
@@ -172,6 +183,7 @@ impl Observer for Progress {
                     format!("{line}, {name} {value}")
                 })
             }
+            Status::Cached if outcome.remote => outcome.reason.clone(),
             Status::Cached => String::new(),
             _ => outcome.error.clone().unwrap_or(outcome.reason.clone()),
         };

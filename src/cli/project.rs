@@ -1,5 +1,6 @@
 //! The arguments that name a pipeline and its cache, and what commands do with them first.
 
+use std::cell::Cell;
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -7,12 +8,14 @@ use std::sync::Arc;
 use anyhow::anyhow;
 
 use super::failure::Failure;
-use crate::engine::{Engine, Options, Outcome, Workflow, hide_secrets};
+use super::locked;
+use crate::engine::{Engine, Options, Outcome, Supply, Workflow, hide_secrets};
 use crate::model::network::Device;
 use crate::ops::REGISTRY;
 use crate::pipeline::layers::{Layers, read_text};
 use crate::pipeline::overrides::Override;
 use crate::pipeline::reference::Reference;
+use crate::store::remote::Address;
 use crate::store::{FORMAT, Record, Store};
 
 #[derive(clap::Args)]
@@ -56,43 +59,85 @@ pub struct Project {
     /// Set a parameter, an axis, or a value under a stage's `with`: lr=1e-3, sft.lora.rank=16
     #[arg(long = "set", value_name = "NAME=VALUE")]
     overrides: Vec<Override>,
+    /// Take the sources and the --set from the lock file, and refuse a source that has drifted
+    #[arg(long)]
+    pub locked: bool,
+    /// A cache to take results from: a folder, s3://BUCKET/PATH, gs://…, az://… or https://…
+    #[arg(long, env = "TUNEGRAPH_REMOTE", value_name = "URL", value_parser = AddressParser, hide_env_values = true)]
+    pub remote: Option<Address>,
     #[command(flatten)]
     cache: Cache,
 }
 
-pub fn read_workflow(file: &Path, overrides: &[Override]) -> Result<Workflow, Failure> {
-    let text = read_text(file).map_err(|error| Failure::Usage(format!("{error:#}")))?;
-    let (layers, mistake) = Layers::read(file, text);
-    let layers = Arc::new(layers);
-    mistake
-        .map_or_else(
-            || Workflow::new(layers.clone(), overrides, &REGISTRY),
-            |mistake| Err(vec![mistake]),
-        )
-        .map_err(|mistakes| Failure::Mistakes(layers, mistakes))
+/// clap's own error would repeat the value, password and all.
+#[derive(Clone)]
+struct AddressParser;
+
+impl clap::builder::TypedValueParser for AddressParser {
+    type Value = Address;
+
+    fn parse_ref(
+        &self,
+        _: &clap::Command,
+        _: Option<&clap::Arg>,
+        text: &std::ffi::OsStr,
+    ) -> Result<Address, clap::Error> {
+        let refusal = |why| {
+            clap::Error::raw(clap::error::ErrorKind::InvalidValue, format!("--remote: {why}\n"))
+        };
+        text.to_string_lossy().parse().map_err(refusal)
+    }
 }
 
 impl Project {
+    /// With no flags.
+    pub fn new(file: PathBuf, store: &Store) -> Self {
+        let cache = Cache { cache_dir: Some(store.root().to_owned()) };
+        Self { file, overrides: vec![], locked: false, remote: None, cache }
+    }
+
     pub fn workflow(&self) -> Result<Workflow, Failure> {
-        read_workflow(&self.file, &self.overrides)
+        self.workflow_within(false)
+    }
+
+    pub fn workflow_within(&self, is_offline: bool) -> Result<Workflow, Failure> {
+        let text = read_text(&self.file).map_err(|error| Failure::Usage(format!("{error:#}")))?;
+        let store = self.store()?;
+        let locked = locked::read(&store, &self.file, self.locked)?;
+        let mut overrides = vec![];
+        if let Some(locked) = locked.as_ref().filter(|_| self.locked) {
+            let parsed =
+                locked.lock.set.iter().map(|set| set.parse()).collect::<Result<Vec<Override>, _>>();
+            overrides = parsed.map_err(|why| {
+                Failure::Usage(format!("`set` in {}: {why}", locked.path.display()))
+            })?;
+            overrides.retain(|set| self.overrides.iter().all(|own| own.path != set.path));
+        }
+        overrides.extend(self.overrides.iter().cloned());
+
+        let (supply, depth) =
+            (Supply::new(&store, &(), self.remote.clone(), is_offline), Cell::new(0));
+        let open = |path: &Path| {
+            locked::parent(locked.as_ref(), &supply, (path, depth.replace(depth.get() + 1)))
+        };
+        let (layers, mistake) = Layers::read(&self.file, text, &open);
+        let layers = Arc::new(layers);
+        let has_sources = |stage: &str, location| {
+            locked.as_ref().is_some_and(|locked| locked.has_sources(stage, location))
+        };
+        let workflow = match mistake {
+            Some(mistake) => Err(vec![mistake]),
+            None => Workflow::new(layers.clone(), &overrides, &REGISTRY, &has_sources),
+        };
+        Ok(Workflow { locked, ..workflow.map_err(|mistakes| Failure::Mistakes(layers, mistakes))? })
+    }
+
+    pub fn options(&self) -> Options {
+        Options { remote: self.remote.clone(), ..Options::default() }
     }
 
     pub fn store(&self) -> Result<Store, Failure> {
         self.cache.store(Some(&self.file))
-    }
-
-    /// Each `--set`, as it may be stored or shown to others.
-    pub fn public_overrides(&self) -> Vec<String> {
-        let public = |set: &Override| {
-            let mut value = set.value.clone();
-            hide_secrets(&mut value);
-            if value == set.value {
-                set.text.clone()
-            } else {
-                format!("{}={value}", set.path.join("."))
-            }
-        };
-        self.overrides.iter().map(public).collect()
     }
 
     /// That of the git repository that holds the pipeline.
@@ -104,6 +149,26 @@ impl Project {
             git.args(["rev-parse", "--verify", "HEAD"]).current_dir(folder).output().ok()?;
         output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
     }
+}
+
+/// Each `--set`, as it may be stored or shown to others.
+pub fn public_overrides(workflow: &Workflow) -> Vec<String> {
+    let public = |set: &Override| {
+        let mut value = set.value.clone();
+        hide_secrets(&mut value);
+        set.with_value(value).text
+    };
+    workflow.pipeline.overrides.iter().map(public).collect()
+}
+
+/// The stages that these names, globs or arms stand for. With none, all of them.
+pub fn targets(workflow: &Workflow, names: &[String]) -> Result<Vec<usize>, Failure> {
+    if names.is_empty() { Ok((0..workflow.steps.len()).collect()) } else { select(workflow, names) }
+}
+
+fn select(workflow: &Workflow, names: &[String]) -> Result<Vec<usize>, Failure> {
+    let found = names.iter().map(|name| workflow.select(&Reference::parse(name)));
+    found.collect::<Result<Vec<_>, _>>().map(|found| found.concat()).map_err(Failure::Usage)
 }
 
 #[derive(clap::Args)]
@@ -121,16 +186,7 @@ pub struct Selection {
 impl Selection {
     /// The stages to bring up to date, and those of them that are forced.
     pub fn resolve(&self, workflow: &Workflow) -> Result<(Vec<usize>, BTreeSet<usize>), Failure> {
-        let find = |names: &[String]| {
-            let found = names.iter().map(|name| workflow.select(&Reference::parse(name)));
-            found.collect::<Result<Vec<_>, _>>().map(|found| found.concat()).map_err(Failure::Usage)
-        };
-        let targets = if self.stages.is_empty() {
-            (0..workflow.steps.len()).collect()
-        } else {
-            find(&self.stages)?
-        };
-        let force = find(&self.force)?;
+        let (targets, force) = (targets(workflow, &self.stages)?, select(workflow, &self.force)?);
         if let Some(step) =
             force.iter().map(|&index| &workflow.steps[index]).find(|step| step.stage.pin.is_some())
         {
@@ -154,16 +210,16 @@ pub struct Reach {
     allowed_hosts: Vec<String>,
     /// Download nothing, and call no other machine
     #[arg(long)]
-    offline: bool,
+    pub offline: bool,
 }
 
 impl Reach {
-    pub fn options(&self) -> Options {
+    pub fn options(&self, project: &Project) -> Options {
         Options {
             device: self.device.to_string(),
             allowed_hosts: self.allowed_hosts.clone(),
             offline: self.offline,
-            ..Options::default()
+            ..project.options()
         }
     }
 }
@@ -211,7 +267,7 @@ pub fn all_stored(
     match outcomes.iter().find(|outcome| outcome.record.is_none()) {
         Some(Outcome { name, reason, .. }) if found.is_empty() => Err(anyhow!(
             "`{reference}` has no up-to-date result (`{name}`: {reason}); \
-             run `tunegraph run {} {reference}` first, with the same --set",
+             run `tunegraph run {} {reference}` first, with the same --set or --locked",
             workflow.pipeline.path().display()
         )
         .into()),

@@ -3,9 +3,10 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use super::failure::Failure;
-use super::project::Project;
+use super::progress::Warnings;
+use super::project::{Project, public_overrides};
 use super::runs::short;
-use crate::engine::{Engine, Options};
+use crate::engine::Engine;
 use crate::report::{self, Origin};
 
 /// Write one HTML page of the results, which works offline
@@ -33,7 +34,7 @@ pub fn report(Arguments { project, to, overwrite }: Arguments) -> Result<(), Fai
         return Err(Failure::Usage(message));
     }
 
-    let engine = Engine::new(&workflow, &store, &(), Options::default());
+    let engine = Engine::new(&workflow, &store, &Warnings, project.options());
     let outcomes = engine.plan(&Vec::from_iter(0..workflow.steps.len()));
     let origin = Origin {
         date: humantime::format_rfc3339(SystemTime::now())
@@ -42,7 +43,7 @@ pub fn report(Arguments { project, to, overwrite }: Arguments) -> Result<(), Fai
             .take_while(|&c| c != 'T')
             .collect(),
         commit: project.commit().as_deref().map(short),
-        set: project.public_overrides(),
+        set: public_overrides(&workflow),
     };
     let page = report::page(&workflow, &engine, &outcomes, &origin)?;
     fs_err::create_dir_all(to.with_file_name(""))?;

@@ -8,10 +8,12 @@ use serde_json::json;
 
 use super::display;
 use super::failure::Failure;
+use super::locked;
 use super::progress::Progress;
-use super::project::{Project, Reach, Selection};
+use super::project::{Project, Reach, Selection, public_overrides};
 use crate::engine::{Engine, Options, Outcome, Status, Workflow};
 use crate::report::format;
+use crate::services::slurm::Slurm;
 use crate::store::runs::Start;
 use crate::table::{Row, to_row};
 
@@ -36,30 +38,98 @@ pub struct Arguments {
     checkpoint_every: Duration,
     #[command(flatten)]
     reach: Reach,
+    #[command(flatten)]
+    cluster: Cluster,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "On a cluster")]
+struct Cluster {
+    /// With slurm, each stage that uses a model or has `resources` is a job, and --jobs limits them [default: 64 at once]
+    #[arg(long, default_value = "local")]
+    executor: Executor,
+    /// The partition for the jobs, as SBATCH_PARTITION
+    #[arg(long, value_name = "NAME")]
+    partition: Option<String>,
+    /// The account for the jobs, as SBATCH_ACCOUNT
+    #[arg(long, value_name = "NAME")]
+    account: Option<String>,
+    /// One more flag for sbatch, such as --sbatch=--cpus-per-task=8. A stage's `resources` win over it
+    #[arg(long, value_name = "FLAG", allow_hyphen_values = true)]
+    sbatch: Vec<String>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Executor {
+    Local,
+    Slurm,
+}
+
+impl Cluster {
+    fn slurm(self) -> Result<Option<Slurm>, Failure> {
+        let named = [("partition", self.partition), ("account", self.account)];
+        let named =
+            named.into_iter().filter_map(|(flag, value)| Some(format!("--{flag}={}", value?)));
+        let flags = Vec::from_iter(named.chain(self.sbatch));
+        match self.executor {
+            Executor::Slurm => Ok(Some(Slurm::new(flags))),
+            Executor::Local if flags.is_empty() => Ok(None),
+            Executor::Local => Err(Failure::Usage(
+                "--partition, --account and --sbatch need --executor slurm".to_owned(),
+            )),
+        }
+    }
 }
 
 pub fn run(arguments: Arguments) -> Result<(), Failure> {
-    let Arguments { project, selection, jobs, threads, keep_going, checkpoint_every, reach } =
-        arguments;
-    let (workflow, store, start) = (project.workflow()?, project.store()?, Instant::now());
+    let Arguments {
+        project,
+        selection,
+        jobs,
+        threads,
+        keep_going,
+        checkpoint_every,
+        reach,
+        cluster,
+    } = arguments;
+    let (workflow, store, start) =
+        (project.workflow_within(reach.offline)?, project.store()?, Instant::now());
     let (targets, force) = selection.resolve(&workflow)?;
     let progress = Progress::new(&workflow);
-    let options = Options { force, jobs, threads, keep_going, checkpoint_every, ..reach.options() };
+    let is_last = |index: usize| workflow.graph.readers(index).next().is_none();
+    let wanted = targets
+        .iter()
+        .copied()
+        .filter(|&index| !selection.stages.is_empty() || is_last(index))
+        .collect();
+    let slurm = cluster.slurm()?;
+    let options = Options {
+        force,
+        wanted,
+        slurm,
+        jobs,
+        threads,
+        keep_going,
+        checkpoint_every,
+        ..reach.options(&project)
+    };
+    let device = options.device.clone();
     let interrupt = options.interrupt.clone();
-    progress.exit_on_interrupt(interrupt.clone());
+    progress.exit_on_interrupt(interrupt.clone())?;
     let _attending = store.attend(|| progress.say("waiting for `tunegraph cache gc` to end"));
+    let engine = Engine::new(&workflow, &store, &progress, options);
+    locked::enter(&engine, &store, &project, &targets)?;
     let mut journal = store.begin_run(&Start {
         pipeline: store.path_from_here(&project.file).to_string_lossy().into_owned(),
         started: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
         targets: selection.stages.clone(),
-        set: project.public_overrides(),
+        set: public_overrides(&workflow),
         force: selection.force.clone(),
-        device: options.device.clone(),
+        device,
         version: env!("CARGO_PKG_VERSION").to_owned(),
         commit: project.commit(),
     });
-    let engine = Engine::new(&workflow, &store, &progress, options);
-    let outcomes = engine.run(&targets, &mut journal)?;
+    let mut outcomes = engine.run(&targets, &mut journal)?;
     if interrupt.is_requested() {
         return Err(Failure::Interrupted);
     }
@@ -69,11 +139,18 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let number =
         number.map_err(|error| progress.say(&format!("this run left no record: {error:#}"))).ok();
     let named = number.map(|number| format!(" (run {number})")).unwrap_or_default();
+    let remote =
+        Some(outcomes.iter().filter(|outcome| outcome.remote).count()).filter(|&count| count > 0);
+    let remote = remote.map(|count| format!("; {count} from the remote")).unwrap_or_default();
     let summary =
-        format!("{} in {}{named}", format::statuses(&outcomes), format::duration(seconds));
+        format!("{} in {}{named}{remote}", format::statuses(&outcomes), format::duration(seconds));
     let has_failed = outcomes.iter().any(|outcome| outcome.status == Status::Failed);
     if !has_failed {
         progress.say(&summary);
+    }
+    if let Some(lock) = workflow.locked.as_ref().filter(|lock| lock.is_binding()) {
+        lock.judge(&workflow, &mut outcomes);
+        progress.say(&locked::comparison(lock, &outcomes)?);
     }
     let mut out = std::io::stdout();
     if selection.json {

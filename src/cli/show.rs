@@ -5,8 +5,9 @@ use indexmap::IndexSet;
 
 use super::display;
 use super::failure::Failure;
+use super::progress::Warnings;
 use super::project::{Project, Stored, all_stored};
-use crate::engine::{Engine, Kind, Options, Workflow};
+use crate::engine::{Engine, Kind, Workflow};
 use crate::pipeline::reference::Reference;
 use crate::report::format;
 use crate::table::export::{write_csv, write_jsonl};
@@ -39,7 +40,7 @@ enum Format {
 
 pub fn show(Arguments { project, stage, format, limit }: Arguments) -> Result<(), Failure> {
     let (workflow, store) = (project.workflow()?, project.store()?);
-    let engine = Engine::new(&workflow, &store, &(), Options::default());
+    let engine = Engine::new(&workflow, &store, &Warnings, project.options());
     let found = all_stored(&workflow, &engine, &stage)?;
     let named = workflow.select(&Reference::parse(&stage)).map_err(Failure::Usage)?.len();
     if found.len() < named {

@@ -11,20 +11,24 @@ use anyhow::{Context, Result};
 use super::budget::Share;
 use super::job::{Done, ROWS};
 use super::key::Recipe;
-use super::sources::{Fetch, Known};
+use super::sources::{Fetch, Known, absence};
+use super::supply::{Lost, Supply};
 use super::workflow::Wire;
 use super::{Finder, Interrupt, Job, Kind, Observer, Outcome, Source, Status, Step, Workflow};
+use crate::services::slurm::Slurm;
+use crate::store::remote::Address;
 use crate::store::{Artifact, Hash, Metrics, Record, Store};
 use crate::table::Table;
 use crate::text::some_of;
-
-/// For each stage of each pipeline, the key that it had last: what a change is explained against.
-const HISTORY: &str = "history";
 
 #[derive(Default)]
 pub struct Options {
     /// Stages to run although they are cached.
     pub force: BTreeSet<usize>,
+    /// Stages whose results are wanted here whole, and not only known to be on a remote.
+    pub wanted: BTreeSet<usize>,
+    pub remote: Option<Address>,
+    pub slurm: Option<Slurm>,
     pub jobs: Option<NonZeroUsize>,
     pub threads: Option<NonZeroUsize>,
     pub keep_going: bool,
@@ -43,13 +47,14 @@ pub struct Engine<'a> {
     pub(super) options: Options,
     pub(super) store: &'a Store,
     pub(super) known: Known,
+    pub supply: Arc<Supply<'a>>,
     /// The paths from the cache to the pipeline and to those that it extends. They stay the same when a
     /// project is moved whole.
     pub(super) identities: Vec<PathBuf>,
 }
 
 /// The results of the stages that one stage reads.
-pub struct Inputs(HashMap<usize, Arc<Record>>);
+pub struct Inputs(pub(super) HashMap<usize, Arc<Record>>);
 
 impl Inputs {
     /// An error lists the stages that have no result.
@@ -79,10 +84,10 @@ impl Inputs {
 
 /// A stage whose key is known.
 pub(super) struct Keyed<'a> {
-    index: usize,
-    step: &'a Step,
-    sources: Vec<Source>,
-    recipe: Recipe,
+    pub(super) index: usize,
+    pub(super) step: &'a Step,
+    pub(super) sources: Vec<Source>,
+    pub(super) recipe: Recipe,
     pub(super) key: Hash,
 }
 
@@ -93,9 +98,16 @@ impl<'a> Engine<'a> {
         observer: &'a dyn Observer,
         options: Options,
     ) -> Self {
-        let identities =
-            workflow.pipeline.layers.paths().map(|path| store.path_from_here(path)).collect();
-        Self { workflow, store, observer, options, known: Known::default(), identities }
+        let files = workflow.pipeline.layers.all().iter();
+        let identities = files.map(|file| store.path_from_here(&file.path)).collect();
+        let supply =
+            Arc::new(Supply::new(store, observer, options.remote.clone(), options.offline));
+        workflow
+            .locked
+            .iter()
+            .flat_map(|locked| &locked.remote)
+            .for_each(|remote| supply.meet(remote));
+        Self { workflow, store, observer, options, known: Known::default(), supply, identities }
     }
 
     pub fn table(&self, name: &str, artifact: &Artifact) -> Result<Table> {
@@ -103,7 +115,7 @@ impl<'a> Engine<'a> {
             .files
             .get(ROWS)
             .with_context(|| format!("`{name}` is a {}, not a table", artifact.kind))?;
-        Ok(Table { name: name.to_owned(), path: self.store.blob(file.hash) })
+        Ok(Table { name: name.to_owned(), path: self.supply.blob(name, file.hash)? })
     }
 
     /// Where each file of a result that `plan` found can be read.
@@ -117,6 +129,7 @@ impl<'a> Engine<'a> {
         let planned = order.into_iter().zip(self.plan(&[index]));
         let inputs =
             Inputs(planned.filter_map(|(step, outcome)| Some((step, outcome.record?))).collect());
+        self.bring_tables(&self.workflow.steps[index], &inputs)?;
         work(&self.job(index, &inputs, &[], tempfile::tempdir()?.path()))
     }
 
@@ -136,12 +149,17 @@ impl<'a> Engine<'a> {
             Some(pinned) => pinned.inspect_err(|_| outcome.reason = "pinned".to_owned()),
             None => self.key(index, inputs, fetch).and_then(|keyed| {
                 outcome.key = Some(keyed.key);
-                self.find_or_make(&keyed, inputs, share, &mut outcome)
+                let mut found = self.find_or_make(&keyed, inputs, share, &mut outcome)?;
+                found.notes.extend(absence(&keyed.sources));
+                Ok(found)
             }),
         };
         let result = result.inspect(|finished| self.name(step, finished));
-        result
-            .unwrap_or_else(|error| Outcome { error: Some(self.explain(step, &error)), ..outcome })
+        result.unwrap_or_else(|error| Outcome {
+            error: Some(self.explain(step, &error)),
+            has_lost_input: error.is::<Lost>(),
+            ..outcome
+        })
     }
 
     /// Where a message names a row of a table that is a file, it gets that file's name.
@@ -169,27 +187,51 @@ impl<'a> Engine<'a> {
         attempt: &mut Outcome,
     ) -> Result<Outcome> {
         let step = keyed.step;
-        if let Some(record) = self.stored(keyed) {
-            return Ok(self.outcome(step, keyed.key, Status::Cached, "up to date", record));
+        if let Some(found) = self.stored(keyed) {
+            let is_wanted = self.options.wanted.contains(&keyed.index)
+                || step.outputs.iter().any(|output| output.is_summary);
+            if !is_wanted || self.bring(&found).is_ok() {
+                return Ok(found);
+            }
         }
         attempt.reason = self.reason(keyed);
+        self.bring_tables(step, inputs)?;
+        match self.options.slurm.as_ref().filter(|_| self.is_for_a_job(step)) {
+            Some(slurm) => self.delegate(slurm, keyed, inputs, attempt),
+            None => self.make(keyed, inputs, share, attempt),
+        }
+    }
+
+    /// An operator may hand a model on unread, but it reads every table.
+    fn bring_tables(&self, step: &Step, inputs: &Inputs) -> Result<()> {
+        let mut tables = step.wires().filter(|wire| wire.kind == Kind::TABLE);
+        tables.try_for_each(|wire| self.table(&step.name, inputs.artifact(wire)).map(drop))
+    }
+
+    /// Only work on a model has a use for more than one thread.
+    pub(super) fn is_heavy(&self, step: &Step) -> bool {
+        let is_here = |wire: &Wire| self.workflow.steps[wire.step].operator.endpoint().is_none();
+        step.wires().any(|wire| wire.kind != Kind::TABLE && is_here(wire))
+    }
+
+    pub(super) fn make(
+        &self,
+        keyed: &Keyed,
+        inputs: &Inputs,
+        share: &mut Share,
+        attempt: &mut Outcome,
+    ) -> Result<Outcome> {
+        let step = keyed.step;
         let claim = self.store.claim(keyed.key, || {
             self.observer.remark(&step.name, "waiting for another run of the same stage")
         })?;
-        if let Some(record) = self.stored(keyed) {
-            return Ok(self.outcome(
-                step,
-                keyed.key,
-                Status::Cached,
-                "made meanwhile by another run",
-                record,
-            ));
+        if self.store.record(keyed.key).is_some()
+            && let Some(found) = self.stored(keyed).filter(|found| !found.remote)
+        {
+            return Ok(Outcome { reason: "made meanwhile by another run".to_owned(), ..found });
         }
-        // Only work on a model has a use for more than one thread.
-        let is_here = |wire: &Wire| self.workflow.steps[wire.step].operator.endpoint().is_none();
-        let is_heavy = step.wires().any(|wire| wire.kind != Kind::TABLE && is_here(wire));
         let partial = self.store.partial(keyed.key);
-        let record = share.run(&step.stage.resources, is_heavy, || {
+        let record = share.run(&step.stage.resources, self.is_heavy(step), || {
             self.observer.started(step, &attempt.reason);
             let start = Instant::now();
             let mut job = self.job(keyed.index, inputs, &keyed.sources, claim.scratch());
@@ -230,83 +272,31 @@ impl<'a> Engine<'a> {
     }
 
     pub(super) fn key(&self, index: usize, inputs: &Inputs, fetch: Fetch) -> Result<Keyed<'a>> {
+        Ok(self.key_with(index, inputs, self.sources(index, fetch)?))
+    }
+
+    pub(super) fn sources(&self, index: usize, fetch: Fetch) -> Result<Vec<Source>> {
+        let finder = self.finder(index, fetch);
+        match &self.workflow.locked {
+            Some(locked) => locked.sources(&finder),
+            None => finder.step.operator.sources(&finder),
+        }
+    }
+
+    pub(super) fn key_with(
+        &self,
+        index: usize,
+        inputs: &Inputs,
+        sources: Vec<Source>,
+    ) -> Keyed<'a> {
         let step = &self.workflow.steps[index];
-        let sources = step.operator.sources(&self.finder(index, fetch))?;
         self.known.add(&sources);
         let mut recipe = Recipe::new(step, &sources, |wire| inputs.artifact(wire).hash());
         recipe.add_metrics(step, |wire, name| inputs.metrics(wire).get(name).copied());
-        Ok(Keyed { index, step, sources, key: recipe.key(), recipe })
+        Keyed { index, step, sources, key: recipe.key(), recipe }
     }
 
-    pub(super) fn stored(&self, keyed: &Keyed) -> Option<Record> {
-        let is_whole = |record: &Record| {
-            keyed.step.outputs.iter().all(|output| record.outputs.contains_key(&*output.name))
-        };
-        (!self.options.force.contains(&keyed.index))
-            .then(|| self.store.result(keyed.key))?
-            .filter(is_whole)
-    }
-
-    /// The key that a stage had when it last ran in this pipeline, or else in one that this extends.
-    pub(super) fn last_key(&self, step: &Step) -> Option<Hash> {
-        self.identities
-            .iter()
-            .find_map(|pipeline| self.store.recall(HISTORY, history_name(pipeline, step)))
-    }
-
-    pub(super) fn reason(&self, keyed: &Keyed) -> String {
-        let last = self.last_key(keyed.step);
-        let reason = if self.options.force.contains(&keyed.index) {
-            "forced".to_owned()
-        } else if last == Some(keyed.key) || self.store.record(keyed.key).is_some() {
-            "its stored result is missing or damaged".to_owned()
-        } else {
-            last.and_then(|key| self.store.record(key))
-                .map_or("not run before".to_owned(), |record| keyed.recipe.changes(&record.facts))
-        };
-        let is_begun = self.store.partial(keyed.key).files().next().is_some();
-        if is_begun { format!("{reason}; it goes on from where it stopped") } else { reason }
-    }
-
-    pub(super) fn outcome(
-        &self,
-        step: &Step,
-        key: Hash,
-        status: Status,
-        reason: &str,
-        record: Record,
-    ) -> Outcome {
-        Outcome {
-            key: Some(key),
-            metrics: record.metrics.clone(),
-            outputs: record
-                .outputs
-                .keys()
-                .map(|name| (name.clone(), self.store.view(&record, name)))
-                .collect(),
-            notes: record.notes.clone(),
-            record: Some(Arc::new(record)),
-            ..Outcome::new(step, status, reason)
-        }
-    }
-
-    /// Notes that this is the stage's newest result. The result is good even if that fails.
-    fn name(&self, step: &Step, outcome: &Outcome) {
-        let (stage, history) = (&step.name, history_name(&self.identities[0], step));
-        let pipeline =
-            self.workflow.pipeline.path().file_stem().unwrap_or_default().to_string_lossy();
-        let named = outcome.record.iter().try_for_each(|record| {
-            if self.store.recall(HISTORY, history) != outcome.key {
-                self.store.remember(HISTORY, history, &outcome.key)?;
-            }
-            self.store.name(&pipeline, stage, record, |hash| self.known.get(hash)?.outside())
-        });
-        if let Err(error) = named {
-            self.observer.remark(stage, &format!("could not link it under `latest`: {error:#}"));
-        }
-    }
-
-    fn fetch(&self) -> Fetch {
+    pub(super) fn fetch(&self) -> Fetch {
         if self.options.offline { Fetch::Offline } else { Fetch::IfMissing }
     }
 
@@ -316,11 +306,8 @@ impl<'a> Engine<'a> {
             step: &self.workflow.steps[index],
             store: self.store,
             observer: self.observer,
+            supply: self.supply.clone(),
             fetch,
         }
     }
-}
-
-fn history_name(pipeline: &Path, step: &Step) -> Hash {
-    Hash::of_parts([pipeline.as_os_str().as_encoded_bytes(), step.name.as_bytes()])
 }

@@ -66,7 +66,7 @@ impl Finder<'_> {
             true => self.locate(&known.get(file.hash).with_context(|| {
                 format!("no stage before this one loads the {name} that this result was made with")
             })?),
-            false => Ok(self.store.blob(file.hash)),
+            false => self.supply.blob(&self.step.name, file.hash),
         };
         artifact.files.iter().map(|(name, file)| Ok((name.clone(), locate(name, file)?))).collect()
     }
@@ -254,6 +254,9 @@ impl<'a> Job<'a> {
                     external: false,
                 };
                 files.insert(entry.file_name().to_string_lossy().into_owned(), file);
+            }
+            for file in files.values().filter(|file| !file.external) {
+                self.finder.supply.blob(&step.name, file.hash)?;
             }
             let is_whole = if output.kind == Kind::TABLE {
                 files.contains_key(ROWS)

@@ -5,8 +5,8 @@ use serde_json::Value;
 use super::key::SOURCE;
 use super::{Engine, Outcome, Step};
 use crate::services::http::without_secrets;
-use crate::store::Hash;
 use crate::store::runs::Entry;
+use crate::store::{Hash, Record};
 
 /// Takes the password and the query out of every URL in `value`.
 pub fn hide_secrets(value: &mut Value) {
@@ -37,7 +37,6 @@ impl Engine<'_> {
                 let hash = Hash::try_from(fact.value.clone()).ok()?;
                 Some((name[SOURCE.len()..].to_owned(), hash))
             });
-        let outputs = record.iter().flat_map(|record| &record.outputs);
         Entry {
             name: step.name.clone(),
             op: outcome.op.to_owned(),
@@ -57,7 +56,7 @@ impl Engine<'_> {
             error: outcome.error.clone(),
             seconds: outcome.seconds,
             metrics: outcome.metrics.clone(),
-            outputs: outputs.map(|(name, artifact)| (name.clone(), artifact.hash())).collect(),
+            outputs: record.map(Record::output_hashes).unwrap_or_default(),
         }
     }
 }

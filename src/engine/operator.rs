@@ -1,6 +1,7 @@
 //! What an operator is. Its struct of parameters gives the validation, the key and the reference.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
@@ -15,6 +16,7 @@ use crate::pipeline::mistake::{Mistake, Place};
 use crate::pipeline::reference::Arm;
 use crate::pipeline::{self, Pipeline, Stage, schema};
 use crate::services::endpoint::Endpoint;
+use crate::store::Hash;
 
 /// Marks a parameter that is left out of the key: `#[schemars(extend("x-execution-only" = true))]`.
 pub const EXECUTION_ONLY: &str = "x-execution-only";
@@ -33,6 +35,11 @@ pub trait Operator: Send + Sync {
     fn check(&self, _checker: &mut Checker) {}
 
     fn uses_seed(&self) -> bool {
+        false
+    }
+
+    /// Whether it takes only a moment although it has a model or an index as an input.
+    fn is_trivial(&self) -> bool {
         false
     }
 
@@ -166,6 +173,25 @@ impl Definition {
         self.schema.0.get_or_init(self.schema.1)
     }
 
+    /// Those of `parameters` that are given and are not in the key. For a stage with sources, they say where those are.
+    pub fn unkeyed<'a>(
+        &self,
+        parameters: &'a Value,
+    ) -> impl Iterator<Item = (&'a String, &'a Value)> {
+        parameters.as_object().into_iter().flatten().filter(|(name, value)| {
+            let described = &self.schema()["properties"][name];
+            described.get(EXECUTION_ONLY).is_some() && described["default"] != **value
+        })
+    }
+
+    /// Stands for the way that a stage names its sources, and gives away no path or secret.
+    pub fn location(&self, parameters: &Value) -> Hash {
+        let sorted = BTreeMap::from_iter(self.unkeyed(parameters));
+        Hash::of_parts(
+            sorted.into_iter().flat_map(|(name, value)| [name.clone(), value.to_string()]),
+        )
+    }
+
     pub fn parse(&self, with: Value, place: &Place, mistakes: &mut Vec<Mistake>) -> Option<Parsed> {
         (self.parse)(self.schema(), with, place, mistakes)
     }
@@ -176,6 +202,8 @@ pub struct Checker<'a> {
     pub(super) pipeline: &'a Pipeline,
     pub(super) stage: &'a Stage,
     pub(super) mistakes: &'a mut Vec<Mistake>,
+    /// False where a lock file or a submitting run has said what the stage's sources are.
+    pub needs_files: bool,
 }
 
 impl Checker<'_> {

@@ -7,6 +7,7 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::Step;
+use super::lock::Verdict;
 use crate::store::{Hash, Metrics, Record};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -47,6 +48,16 @@ pub struct Outcome {
     /// Whether the result is the one that `pin` names.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub pinned: bool,
+    /// Whether the result is from a remote.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub remote: bool,
+    /// Those that Slurm was given for it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub jobs: Vec<ClusterJob>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub locked: Option<Verdict>,
+    #[serde(skip)]
+    pub(super) has_lost_input: bool,
     /// In a plan: how long the stage's last result took to make.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_seconds: Option<f64>,
@@ -55,6 +66,13 @@ pub struct Outcome {
     pub touches: Option<Touches>,
     #[serde(skip)]
     pub record: Option<Arc<Record>>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct ClusterJob {
+    pub id: u64,
+    pub node: Option<String>,
+    pub log: PathBuf,
 }
 
 /// What a stage reads from outside the pipeline, and where it sends rows.
@@ -91,6 +109,10 @@ impl Outcome {
             notes: vec![],
             error: None,
             pinned: false,
+            remote: false,
+            jobs: vec![],
+            locked: None,
+            has_lost_input: false,
             last_seconds: None,
             touches: None,
             record: None,
@@ -112,6 +134,7 @@ pub trait Observer: Sync {
     fn started(&self, _step: &Step, _reason: &str) {}
     fn advanced(&self, _stage: &str, _advance: Advance) {}
     fn remark(&self, _stage: &str, _text: &str) {}
+    fn warn(&self, _stage: &str, _text: &str) {}
     fn finished(&self, _outcome: &Outcome) {}
 }
 

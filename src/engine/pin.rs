@@ -3,7 +3,8 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use super::sources::Fetch;
-use super::{Engine, Outcome, Status};
+use super::{Engine, Outcome};
+use crate::store::Hash;
 
 impl Engine<'_> {
     /// `None` unless the stage has a `pin`.
@@ -21,10 +22,15 @@ impl Engine<'_> {
         };
         let key = match self.store.keys_from(pin)[..] {
             [key] => key,
-            [] => bail!(gone()),
+            [] => self.key_elsewhere(pin).with_context(gone)?,
             _ => bail!("several keys start with {pin}; give `pin` more of the key"),
         };
-        let record = self.store.result(key).with_context(gone)?;
+        let found = self.find(step, key);
+        let record = found
+            .as_ref()
+            .and_then(|found| found.record.clone())
+            .or_else(|| Some(self.store.result(key)?.into()));
+        let record = record.with_context(gone)?;
         let has = |output: &super::Output| {
             record.outputs.get(&*output.name).is_some_and(|own| own.kind == output.kind.0)
         };
@@ -34,13 +40,24 @@ impl Engine<'_> {
             record.op
         );
         // The result may refer to files that the stage loads. If they are gone, what reads them says so.
-        self.known
-            .add(&step.operator.sources(&self.finder(index, Fetch::Never)).unwrap_or_default());
-        let mut outcome = self.outcome(step, key, Status::Cached, "pinned", record);
+        self.known.add(&self.sources(index, Fetch::Never).unwrap_or_default());
+        let mut outcome = Outcome { reason: "pinned".to_owned(), ..found.with_context(gone)? };
         outcome.pinned = true;
         outcome.notes.push(format!(
             "pinned to {pin}: changes to this stage and to its inputs are ignored until `pin` is removed"
         ));
         Ok(outcome)
+    }
+
+    /// A remote can be asked only for a whole key.
+    fn key_elsewhere(&self, pin: &str) -> Option<Hash> {
+        let mut locked = self
+            .workflow
+            .locked
+            .iter()
+            .flat_map(|locked| locked.lock.stages.values().filter_map(|stage| stage.key));
+        locked
+            .find(|key| key.to_string().starts_with(pin))
+            .or_else(|| pin.to_owned().try_into().ok())
     }
 }

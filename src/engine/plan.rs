@@ -1,6 +1,9 @@
 //! What a run would do, worked out with no download and no work.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
+
+use anyhow::Result;
 
 use super::execute::Inputs;
 use super::outcome::{Host, Touches};
@@ -11,16 +14,33 @@ use crate::store::Hash;
 impl Engine<'_> {
     /// For `targets` and all that they need, each after its inputs.
     pub fn plan(&self, targets: &[usize]) -> Vec<Outcome> {
+        self.plan_with(targets, Fetch::Never)
+    }
+
+    /// As `plan`, but it downloads the sources that it needs to know the keys.
+    pub fn look_up(&self, targets: &[usize]) -> Vec<Outcome> {
+        self.plan_with(targets, self.fetch())
+    }
+
+    /// Each source of a stage that is not on the hub, and where it can be read.
+    pub fn own_sources(&self, index: usize) -> Result<Vec<(Hash, PathBuf)>> {
+        let (finder, sources) =
+            (self.finder(index, self.fetch()), self.sources(index, self.fetch())?);
+        let own = sources.iter().filter(|source| !source.is_on_hub());
+        own.map(|source| Ok((source.hash, finder.locate(source)?))).collect()
+    }
+
+    fn plan_with(&self, targets: &[usize], fetch: Fetch) -> Vec<Outcome> {
         let order = self.workflow.graph.order(targets.iter().copied());
         let mut outcomes = vec![None; self.workflow.steps.len()];
         let mut makers: HashMap<Hash, &str> = HashMap::new();
         for &index in &order {
             let step = &self.workflow.steps[index];
-            let mut outcome = self.predict(index, Inputs::gather(self.workflow, index, &outcomes));
+            let mut outcome =
+                self.predict(index, Inputs::gather(self.workflow, index, &outcomes), fetch);
             outcome.touches = Some(self.touches(index));
             let last = outcome.record.as_ref().map(|record| record.seconds);
-            outcome.last_seconds =
-                last.or_else(|| Some(self.store.record(self.last_key(step)?)?.seconds));
+            outcome.last_seconds = last.or_else(|| Some(self.last(step)?.1?.seconds));
             if let (Status::Stale, Some(key)) = (outcome.status, outcome.key) {
                 let maker = *makers.entry(key).or_insert(&step.name);
                 if maker != step.name && !self.options.force.contains(&index) {
@@ -35,9 +55,9 @@ impl Engine<'_> {
     }
 
     fn touches(&self, index: usize) -> Touches {
-        let (steps, finder) = (&self.workflow.steps, self.finder(index, Fetch::Never));
+        let steps = &self.workflow.steps;
         let (step, mut touches) = (&steps[index], Touches::default());
-        match step.operator.sources(&finder) {
+        match self.sources(index, Fetch::Never) {
             Ok(sources) => touches.files.extend(sources.iter().map(Source::label)),
             Err(error) => touches.files.extend(error.downcast().map(|NotFetched(source)| source)),
         }
@@ -55,13 +75,13 @@ impl Engine<'_> {
         touches
     }
 
-    fn predict(&self, index: usize, inputs: Result<Inputs, String>) -> Outcome {
+    fn predict(&self, index: usize, inputs: Result<Inputs, String>, fetch: Fetch) -> Outcome {
         let step = &self.workflow.steps[index];
         let stale = |reason: String| Outcome::new(step, Status::Stale, reason);
         if let Some(pinned) = self.pinned(index).filter(|_| inputs.is_ok()) {
             return pinned.unwrap_or_else(|error| stale(format!("{error:#}")));
         }
-        match inputs.map(|inputs| self.key(index, &inputs, Fetch::Never)) {
+        match inputs.map(|inputs| self.key(index, &inputs, fetch)) {
             Err(_) if self.options.force.contains(&index) => stale("forced".to_owned()),
             Err(missing) => Outcome::new(step, Status::Waiting, format!("waits for {missing}")),
             Ok(Err(error)) => match error.downcast_ref() {
@@ -69,7 +89,7 @@ impl Engine<'_> {
                 None => stale(format!("{error:#}")),
             },
             Ok(Ok(keyed)) => match self.stored(&keyed) {
-                Some(record) => self.outcome(step, keyed.key, Status::Cached, "up to date", record),
+                Some(found) => found,
                 None => Outcome { key: Some(keyed.key), ..stale(self.reason(&keyed)) },
             },
         }

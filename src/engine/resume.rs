@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -10,39 +10,18 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Job;
+use super::interrupt::{Delay, INTERRUPTED};
 use crate::store::partial::{Ledger, Partial};
 
-pub const INTERRUPTED: &str = "interrupted";
 /// Saving takes at most about this share of a stage's time, however large the model.
 const MOST_OVERHEAD: u32 = 20;
-
-/// A wish to stop, and the stages that should first save what they have.
-#[derive(Default)]
-pub struct Interrupt {
-    is_requested: AtomicBool,
-    unsaved: AtomicUsize,
-}
-
-impl Interrupt {
-    /// Returns whether it had been requested before.
-    pub fn request(&self) -> bool {
-        self.is_requested.swap(true, Ordering::SeqCst)
-    }
-
-    pub fn is_requested(&self) -> bool {
-        self.is_requested.load(Ordering::SeqCst)
-    }
-
-    pub fn must_wait(&self) -> bool {
-        self.unsaved.load(Ordering::SeqCst) > 0
-    }
-}
 
 /// While one exists, an interrupt waits for the next `offer`.
 pub struct Checkpoints<'a> {
     job: &'a Job<'a>,
     saved: Instant,
     between: Duration,
+    _delay: Delay<'a>,
 }
 
 /// Results that stand alone, each known by its index.
@@ -55,8 +34,13 @@ pub struct Pieces<'a, T> {
 
 impl Job<'_> {
     pub fn checkpoints(&self) -> Checkpoints<'_> {
-        self.options.interrupt.unsaved.fetch_add(1, Ordering::SeqCst);
-        Checkpoints { job: self, saved: Instant::now(), between: self.options.checkpoint_every }
+        let _delay = self.options.interrupt.delay_to_save();
+        Checkpoints {
+            job: self,
+            saved: Instant::now(),
+            between: self.options.checkpoint_every,
+            _delay,
+        }
     }
 
     /// Calls are told apart by their order, so that must be the same in every run.
@@ -112,12 +96,6 @@ impl Checkpoints<'_> {
         }
         ensure!(!is_last, INTERRUPTED);
         Ok(())
-    }
-}
-
-impl Drop for Checkpoints<'_> {
-    fn drop(&mut self) {
-        self.job.options.interrupt.unsaved.fetch_sub(1, Ordering::SeqCst);
     }
 }
 

@@ -10,24 +10,62 @@ use rayon::ThreadPoolBuilder;
 
 use super::budget::{BUG, Budget, STOPPED};
 use super::execute::Inputs;
-use super::resume::INTERRUPTED;
+use super::interrupt::INTERRUPTED;
 use super::{Engine, Outcome, Status};
 use crate::store::runs::Journal;
+
+/// So many jobs are with Slurm at once, unless `--jobs` says otherwise.
+const USUAL_CLUSTER_JOBS: usize = 64;
+
+/// One go through the graph.
+struct Pass<'p> {
+    budget: Budget,
+    /// What the pass before it came to.
+    before: &'p [Option<Outcome>],
+    /// The blobs that were known to be lost when it began.
+    losses: usize,
+}
 
 impl Engine<'_> {
     /// Runs `targets` with all that they need. Outcomes come in the order of a plan.
     pub fn run(&self, targets: &[usize], journal: &mut Journal) -> Result<Vec<Outcome>> {
         self.store.sweep();
+        let order = self.workflow.graph.order(targets.iter().copied());
+        let mut outcomes = self.pass(&order, &vec![None; self.workflow.steps.len()], journal)?;
+        // What a remote promised and did not give must be made, and may then have other bytes.
+        while outcomes.iter().flatten().any(|outcome| outcome.has_lost_input) {
+            outcomes = self.pass(&order, &outcomes, journal)?;
+        }
+        let mut outcomes =
+            Vec::from_iter(order.into_iter().filter_map(|index| outcomes[index].take()));
+        for outcome in &mut outcomes {
+            if let Err(error) = self.settle(outcome) {
+                self.observer.warn(
+                    &outcome.name,
+                    &format!("could not keep what the remote gave: {error:#}"),
+                );
+            }
+        }
+        Ok(outcomes)
+    }
+
+    fn pass(
+        &self,
+        order: &[usize],
+        before: &[Option<Outcome>],
+        journal: &mut Journal,
+    ) -> Result<Vec<Option<Outcome>>> {
         let (graph, steps) = (&self.workflow.graph, &self.workflow.steps);
-        let order = graph.order(targets.iter().copied());
         let threads = self
             .options
             .threads
             .or(std::thread::available_parallelism().ok())
             .map_or(1, NonZeroUsize::get);
         let jobs = self.options.jobs.map(NonZeroUsize::get);
-        let budget = &Budget::new(threads, (threads / jobs.unwrap_or(1)).max(1));
-        let jobs = jobs.unwrap_or(threads).min(order.len()).max(1);
+        let budget = Budget::new(threads, (threads / jobs.unwrap_or(1)).max(1));
+        let pass = &Pass { budget, before, losses: self.supply.losses() };
+        let usual = if self.options.slurm.is_some() { USUAL_CLUSTER_JOBS } else { threads };
+        let jobs = jobs.unwrap_or(usual).min(order.len()).max(1);
 
         // For each stage that is wanted: its turn, and how many of its inputs are still to come.
         let mut waiting: Vec<Option<(usize, usize)>> = vec![None; steps.len()];
@@ -43,14 +81,20 @@ impl Engine<'_> {
 
         ThreadPoolBuilder::new().num_threads(jobs).build()?.in_place_scope(|scope| {
             let mut running = 0;
-            for _ in &order {
+            for _ in order {
                 while running < jobs
                     && let Some((_, index)) = ready.pop_first()
                 {
                     let (inputs, sender) =
                         (Inputs::gather(self.workflow, index, &outcomes), sender.clone());
+                    let settled = pass
+                        .settled(index, graph.inputs(index).map(|input| (input, &outcomes[input])))
+                        .cloned();
                     scope.spawn(move |_| {
-                        drop(sender.send((index, self.attempt(index, inputs, budget))))
+                        drop(sender.send((
+                            index,
+                            settled.unwrap_or_else(|| self.attempt(index, inputs, pass)),
+                        )))
                     });
                     running += 1;
                 }
@@ -67,11 +111,11 @@ impl Engine<'_> {
             }
             anyhow::Ok(())
         })?;
-        Ok(order.into_iter().filter_map(|index| outcomes[index].take()).collect())
+        Ok(outcomes)
     }
 
-    fn attempt(&self, index: usize, inputs: Result<Inputs, String>, budget: &Budget) -> Outcome {
-        let step = &self.workflow.steps[index];
+    fn attempt(&self, index: usize, inputs: Result<Inputs, String>, pass: &Pass) -> Outcome {
+        let (step, budget) = (&self.workflow.steps[index], &pass.budget);
         let stopped = || Outcome::new(step, Status::Skipped, STOPPED);
         let interrupted = || Outcome::new(step, Status::Skipped, INTERRUPTED);
         // Held until this stage has been reported, so that the next is reported after it.
@@ -89,15 +133,48 @@ impl Engine<'_> {
         if outcome.error.as_deref() == Some(INTERRUPTED) {
             outcome = interrupted();
         }
+        if outcome.has_lost_input && self.supply.losses() > pass.losses {
+            return Outcome { has_lost_input: true, ..Outcome::new(step, Status::Skipped, "") };
+        }
+        outcome.has_lost_input = false;
         if outcome.status == Status::Failed && !self.options.keep_going {
             budget.close();
         }
         if outcome.error.as_deref() == Some(STOPPED) {
             outcome = stopped();
         }
-        if outcome.status != Status::Skipped || !self.options.interrupt.is_requested() {
+        let is_news = match outcome.status {
+            Status::Skipped => {
+                !self.options.interrupt.is_requested() && self.supply.losses() == pass.losses
+            }
+            Status::Cached => !is_same(&pass.before[index], Some(&outcome)),
+            _ => true,
+        };
+        if is_news {
             self.observer.finished(&outcome);
         }
         outcome
     }
+}
+
+impl Pass<'_> {
+    /// What a stage came to when it ran in the pass before, if its inputs are as they were.
+    fn settled<'o>(
+        &self,
+        index: usize,
+        mut inputs: impl Iterator<Item = (usize, &'o Option<Outcome>)>,
+    ) -> Option<&Outcome> {
+        let before = self.before[index]
+            .as_ref()
+            .filter(|before| matches!(before.status, Status::Ran | Status::Failed))?;
+        inputs.all(|(input, now)| is_same(&self.before[input], now.as_ref())).then_some(before)
+    }
+}
+
+fn is_same(before: &Option<Outcome>, now: Option<&Outcome>) -> bool {
+    let [before, now] =
+        [before.as_ref(), now].map(|outcome| outcome.and_then(|outcome| outcome.record.as_deref()));
+    before
+        .zip(now)
+        .is_some_and(|(before, now)| before.outputs == now.outputs && before.facts == now.facts)
 }

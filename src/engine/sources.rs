@@ -6,29 +6,46 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::{Deserialize, Serialize};
 
-use super::{Advance, Observer, Step};
+use super::{Advance, Observer, Step, Supply};
 use crate::pipeline::{Pipeline, Stage};
 use crate::services::http;
 use crate::services::hub::{self, Repo, Snapshot};
 use crate::store::{Hash, Stamp, Store};
+use crate::text::some_of;
 
 const PINS: &str = "sources";
 
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Source {
     /// Its part in the stage, such as `config.json`. This is in the key; its path is not.
     pub name: String,
     pub hash: Hash,
-    origin: Origin,
+    pub(super) origin: Origin,
 }
 
-#[derive(Clone)]
-enum Origin {
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) enum Origin {
     File(PathBuf, Stamp),
     Url(String),
-    Hub(Arc<Snapshot>, String),
+    /// The snapshot lists only this file.
+    Hub(Snapshot, String),
+    /// A file that the lock names, and that is not on this machine.
+    Absent(String),
+}
+
+/// What the user should know of sources that are known only from the lock file.
+pub(super) fn absence(sources: &[Source]) -> Option<String> {
+    let absent = Vec::from_iter(
+        sources
+            .iter()
+            .filter(|source| matches!(source.origin, Origin::Absent(_)))
+            .map(Source::label),
+    );
+    (!absent.is_empty())
+        .then(|| format!("not on this machine, and taken to be as locked: {}", some_of(absent)))
 }
 
 impl Source {
@@ -36,8 +53,13 @@ impl Source {
         match &self.origin {
             Origin::File(path, _) => path.display().to_string(),
             Origin::Url(url) => http::without_secrets(url),
+            Origin::Absent(file) => file.clone(),
             Origin::Hub(snapshot, file) => format!("{}/{file}", snapshot.repo.id),
         }
+    }
+
+    pub fn is_on_hub(&self) -> bool {
+        matches!(self.origin, Origin::Hub(..))
     }
 
     /// What another program would call the model that this file is part of, and its commit.
@@ -46,7 +68,7 @@ impl Source {
             Origin::File(path, _) => {
                 Some((std::fs::canonicalize(path.parent()?).ok()?.display().to_string(), None))
             }
-            Origin::Url(_) => None,
+            Origin::Url(_) | Origin::Absent(_) => None,
             Origin::Hub(snapshot, _) => {
                 Some((snapshot.repo.id.clone(), Some(snapshot.commit.clone())))
             }
@@ -70,7 +92,7 @@ impl Source {
     pub(super) fn outside(&self) -> Option<PathBuf> {
         match &self.origin {
             Origin::File(path, _) => std::path::absolute(path).ok(),
-            Origin::Url(_) => None,
+            Origin::Url(_) | Origin::Absent(_) => None,
             Origin::Hub(snapshot, file) => snapshot.path(file).ok(),
         }
     }
@@ -125,6 +147,7 @@ pub struct Finder<'a> {
     pub(super) step: &'a Step,
     pub(super) store: &'a Store,
     pub(super) observer: &'a dyn Observer,
+    pub(super) supply: Arc<Supply<'a>>,
     pub(super) fetch: Fetch,
 }
 
@@ -151,7 +174,7 @@ impl Finder<'_> {
         Ok(Source { name, hash, origin: Origin::Url(url.to_owned()) })
     }
 
-    pub fn snapshot(&self, repo: &Repo, revision: &str) -> Result<Arc<Snapshot>> {
+    pub fn snapshot(&self, repo: &Repo, revision: &str) -> Result<Snapshot> {
         let kind = if repo.is_dataset { "dataset" } else { "model" };
         let pinned = self.pinned([kind, &repo.id, revision], || {
             self.may_fetch(&repo.id, hub::is_offline())?;
@@ -159,12 +182,10 @@ impl Finder<'_> {
         });
         // What other tools have downloaded may be only part of a repository, so it is not pinned.
         let is_offline = self.fetch == Fetch::Offline || hub::is_offline();
-        Ok(Arc::new(
-            pinned.or_else(|error| repo.cached(revision).filter(|_| is_offline).ok_or(error))?,
-        ))
+        pinned.or_else(|error| repo.cached(revision).filter(|_| is_offline).ok_or(error))
     }
 
-    pub fn hub_file(&self, name: String, snapshot: &Arc<Snapshot>, file: &str) -> Result<Source> {
+    pub fn hub_file(&self, name: String, snapshot: &Snapshot, file: &str) -> Result<Source> {
         let hash = self.pinned(["file", &snapshot.repo.id, &snapshot.commit, file], || {
             let path = snapshot.path(file)?;
             if path.exists() {
@@ -173,26 +194,36 @@ impl Finder<'_> {
                 self.download_from_hub(snapshot, file)
             }
         })?;
-        Ok(Source { name, hash, origin: Origin::Hub(snapshot.clone(), file.to_owned()) })
+        Ok(Source { name, hash, origin: Origin::Hub(snapshot.only(file), file.to_owned()) })
     }
 
     /// Where a source can be read. One that was fetched before and has gone is fetched again.
     pub fn locate(&self, source: &Source) -> Result<PathBuf> {
-        let path = match &source.origin {
+        let from_remote = || self.supply.fetch(&self.step.name, source.hash);
+        let (path, hash) = match &source.origin {
             Origin::File(path, _) => return Ok(path.clone()),
-            Origin::Url(_) => self.store.blob(source.hash),
-            Origin::Hub(snapshot, file) => snapshot.path(file)?,
-        };
-        let hash = match (self.store.hash_file(&path), &source.origin) {
-            (Ok((hash, _)), _) if hash == source.hash => hash,
-            (_, Origin::Hub(snapshot, file)) => self.download_from_hub(snapshot, file)?,
-            (_, Origin::Url(url)) => self.download(url)?,
-            (_, Origin::File(..)) => source.hash,
+            Origin::Absent(file) => {
+                return from_remote().map_err(|why| anyhow!("{file} is not here, and {why}; put it back, or have it pushed with `cache push --sources`"));
+            }
+            Origin::Url(url) => (
+                self.store.blob(source.hash),
+                from_remote().map_or_else(|_| self.download(url), |_| Ok(source.hash))?,
+            ),
+            Origin::Hub(snapshot, file) => {
+                let path = snapshot.path(file)?;
+                let found = self
+                    .store
+                    .hash_file(&path)
+                    .ok()
+                    .map(|(hash, _)| hash)
+                    .filter(|&hash| hash == source.hash);
+                (path, found.map_or_else(|| self.download_from_hub(snapshot, file), Ok)?)
+            }
         };
         ensure!(
             hash == source.hash,
-            "{} is no longer what it was when first downloaded; \
-                 to accept it, --force the stage that loads it",
+            "{} is no longer what it was when first downloaded or locked; \
+                 to accept it, --force the stage that loads it, without --locked",
             source.label()
         );
         Ok(path)

@@ -10,10 +10,14 @@ use super::{Arity, Checker, Definition, Input, Kind, Operator, Output};
 use crate::pipeline::graph::Graph;
 use crate::pipeline::mistake::Mistake;
 use crate::pipeline::{Link, Pipeline, Stage};
+use crate::store::Hash;
 use crate::text::{one, quoted, suggest};
 
 /// A key's first characters must be this many to stand for it.
 const LEAST_OF_A_KEY: usize = 8;
+
+/// Whether the sources of a stage, by its full name and its `location`, are known without looking for them.
+pub type HasSources<'a> = &'a dyn Fn(&str, Hash) -> bool;
 
 /// As much of a stage as could be understood.
 pub struct Draft {
@@ -26,12 +30,19 @@ pub struct Draft {
 pub fn drafts(
     pipeline: &Pipeline,
     registry: &'static [Definition],
+    has_sources: HasSources,
     mistakes: &mut Vec<Mistake>,
 ) -> Vec<Option<Draft>> {
     let stages = &pipeline.stages;
-    let mut drafts = Vec::from_iter(
-        stages.values().map(|stage| Draft::new(pipeline, stage.as_ref()?, registry, mistakes)),
-    );
+    let mut drafts = Vec::from_iter(stages.iter().map(|(name, stage)| {
+        Draft::new(
+            pipeline,
+            stage.as_ref()?,
+            registry,
+            |location| has_sources(name, location),
+            mistakes,
+        )
+    }));
     let reads = stages.values().enumerate().flat_map(|(index, stage)| {
         let links = stage.iter().flat_map(|stage| stage.inputs.values().flatten());
         links.flat_map(|link| &link.arms).map(move |(input, _)| (index, *input))
@@ -74,6 +85,7 @@ impl Draft {
         pipeline: &Pipeline,
         stage: &Stage,
         registry: &'static [Definition],
+        has_sources: impl FnOnce(Hash) -> bool,
         mistakes: &mut Vec<Mistake>,
     ) -> Option<Self> {
         let Some(definition) = registry.iter().find(|definition| definition.spec.name == stage.op)
@@ -99,8 +111,9 @@ impl Draft {
         }
         let parsed = definition.parse(stage.with.clone(), &stage.place.join("with"), mistakes);
         let operator = parsed.as_ref().map(|(operator, _)| operator);
-        if let Some(operator) = operator {
-            operator.check(&mut Checker { pipeline, stage, mistakes });
+        if let Some((operator, parameters)) = &parsed {
+            let needs_files = !has_sources(definition.location(parameters));
+            operator.check(&mut Checker { pipeline, stage, mistakes, needs_files });
         }
         let fixed = Some(definition.spec.outputs.clone()).filter(|outputs| !outputs.is_empty());
         let outputs = operator.and_then(|operator| operator.outputs()).or(fixed);

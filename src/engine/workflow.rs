@@ -6,7 +6,8 @@ use std::sync::Arc;
 use indexmap::IndexSet;
 use serde_json::Value;
 
-use super::wiring::{self, Draft};
+use super::lock::Locked;
+use super::wiring::{self, Draft, HasSources};
 use super::{Definition, Kind, Operator, Output};
 use crate::pipeline::graph::Graph;
 use crate::pipeline::layers::Layers;
@@ -25,6 +26,7 @@ pub struct Workflow {
     pub steps: Vec<Step>,
     /// What each step needs before it can run.
     pub graph: Graph,
+    pub locked: Option<Locked>,
 }
 
 pub struct Step {
@@ -69,13 +71,14 @@ impl Workflow {
         layers: Arc<Layers>,
         overrides: &[Override],
         registry: &'static [Definition],
+        has_sources: HasSources,
     ) -> Result<Self, Vec<Mistake>> {
         let mut mistakes = vec![];
         let gathers = |op: &str| registry.iter().any(|one| one.spec.gathers && one.spec.name == op);
         let Some(mut pipeline) = Pipeline::parse(layers, overrides, gathers, &mut mistakes) else {
             return Err(mistakes);
         };
-        let drafts = wiring::drafts(&pipeline, registry, &mut mistakes);
+        let drafts = wiring::drafts(&pipeline, registry, has_sources, &mut mistakes);
         // The arms of a stage repeat its mistakes.
         let mut mistakes = Vec::from_iter(IndexSet::<Mistake>::from_iter(mistakes));
         for mistake in mistakes.iter_mut().take(MOST_BLAMED) {
@@ -92,7 +95,7 @@ impl Workflow {
         });
         match steps.collect::<Option<Vec<Step>>>() {
             Some(steps) if mistakes.is_empty() => {
-                Ok(Self { pipeline, graph: needs(&steps), steps })
+                Ok(Self { pipeline, graph: needs(&steps), steps, locked: None })
             }
             _ => Err(mistakes),
         }

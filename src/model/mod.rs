@@ -93,6 +93,11 @@ impl StoredModel {
     }
 }
 
+/// Such as `x86_64 AVX2`. CPUs of one kind give the same bytes.
+pub fn kind_of_cpu() -> String {
+    format!("{} {}", std::env::consts::ARCH, cpu::Cpu::fastest().name())
+}
+
 /// Writes f32 `weights` in place of those of `original`, with a config that says so.
 pub fn write_weights(original: &ModelFiles, weights: &Tensors, folder: &Path) -> Result<()> {
     let mut config = original.json(CONFIG)?;

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::REGISTRY;
 use crate::engine::{Arity, Definition, EXECUTION_ONLY, Recipe, Workflow};
-use crate::pipeline::layers::Layers;
+use crate::pipeline::layers::{Layers, read_text};
 use crate::pipeline::schema;
 use crate::store::Hash;
 
@@ -21,8 +21,9 @@ fn key(definition: &Definition, with: &Value) -> Option<Hash> {
         "index": {"op": "search.index", "inputs": {"data": "table"}},
         "model": {"op": "model.load", "with": {"source": "owner/name"}},
     });
-    let (layers, _) = Layers::read(Path::new("p.yaml"), json!({"stages": stages}).to_string());
-    let workflow = Workflow::new(layers.into(), &[], &REGISTRY).ok()?;
+    let (layers, _) =
+        Layers::read(Path::new("p.yaml"), json!({"stages": stages}).to_string(), &read_text);
+    let workflow = Workflow::new(layers.into(), &[], &REGISTRY, &|_, _| false).ok()?;
     Some(Recipe::new(&workflow.steps[0], &[], |_| Hash::of_parts(["content"])).key())
 }
 

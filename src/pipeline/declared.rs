@@ -138,8 +138,8 @@ impl Declared {
                             ))
                             .hint(hint));
                     }
-                    None if !self.is_gathered(name)
-                        && !(first.is_within(axis) && axis.is_within(first)) =>
+                    None if !(self.is_gathered(name)
+                        || (first.is_within(axis) && axis.is_within(first))) =>
                     {
                         let hint = format!(
                             "rename one of the axes, or give this stage a `matrix` with the values of `{name}` that they share"

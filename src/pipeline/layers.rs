@@ -23,6 +23,8 @@ pub struct Document {
 /// A file, and after it those that it extends, nearest first. Never empty.
 pub struct Layers(Vec<Document>);
 
+pub type Open<'a> = &'a dyn Fn(&Path) -> Result<String>;
+
 pub fn read_text(path: &Path) -> Result<String> {
     let mut bytes = vec![];
     text::open(path)?.take(MOST_BYTES + 1).read_to_end(&mut bytes)?;
@@ -37,8 +39,8 @@ pub fn read_text(path: &Path) -> Result<String> {
 }
 
 impl Layers {
-    /// After a mistake, all that is returned is the file that has it.
-    pub fn read(path: &Path, text: String) -> (Self, Option<Mistake>) {
+    /// `open` reads a file that is extended. After a mistake, all that is returned is the file that has it.
+    pub fn read(path: &Path, text: String, open: Open) -> (Self, Option<Mistake>) {
         let mut documents: Vec<Document> = vec![];
         let mut next = Some((path.to_owned(), text));
         while let Some((path, text)) = next {
@@ -49,7 +51,7 @@ impl Layers {
                     // A heading with nothing below it removes nothing.
                     top.retain(|_, value| !value.is_null());
                 }
-                document.parent(&documents)
+                document.parent(&documents, open)
             });
             next = match parent {
                 Ok(parent) => parent,
@@ -60,8 +62,12 @@ impl Layers {
         (Self(documents), None)
     }
 
-    pub fn paths(&self) -> impl Iterator<Item = &Path> {
-        self.0.iter().map(|document| document.path.as_path())
+    pub fn all(&self) -> &[Document] {
+        &self.0
+    }
+
+    pub fn parents(&self) -> &[Document] {
+        &self.0[1..]
     }
 
     pub fn top(&self) -> &Document {
@@ -94,7 +100,11 @@ impl Layers {
 }
 
 impl Document {
-    fn parent(&self, children: &[Document]) -> Result<Option<(PathBuf, String)>, Mistake> {
+    fn parent(
+        &self,
+        children: &[Document],
+        open: Open,
+    ) -> Result<Option<(PathBuf, String)>, Mistake> {
         let (place, hint) =
             (Place::default().join("extends"), "name one pipeline file, relative to this one");
         if !children.is_empty() && !self.value.is_object() {
@@ -110,9 +120,11 @@ impl Document {
             Value::String(name) => self.path.with_file_name("").join(name),
             _ => return Err(place.mistake("`extends` must be a file's name").hint(hint)),
         };
-        let text = read_text(&path).map_err(|error| place.mistake(error.to_string()).hint(hint))?;
+        let text = open(&path).map_err(|error| place.mistake(error.to_string()).hint(hint))?;
         let full = path.canonicalize().ok();
-        if children.iter().chain([self]).any(|child| child.path.canonicalize().ok() == full) {
+        if full.is_some()
+            && children.iter().chain([self]).any(|child| child.path.canonicalize().ok() == full)
+        {
             return Err(place
                 .mistake(format!("{} would extend itself: a cycle", path.display()))
                 .hint("one file must stand alone, with no `extends`"));

@@ -10,9 +10,10 @@ pub mod mistake;
 pub mod overrides;
 mod params;
 pub mod reference;
+mod resources;
 pub mod schema;
 pub mod written;
-mod yaml;
+pub mod yaml;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -29,11 +30,12 @@ use self::overrides::Override;
 use self::params::{Origin, Origins, Params};
 use self::reference::Arm;
 pub use self::reference::{NAME_RULE, is_name};
-pub use self::written::Resources;
+pub use self::resources::Resources;
 use crate::text::suggest;
 
 pub struct Pipeline {
     pub layers: Arc<Layers>,
+    pub overrides: Vec<Override>,
     /// By their full names, in the order of the file. A stage that is too wrong to be read is `None`.
     pub stages: IndexMap<String, Option<Stage>>,
     /// The places in matrices whose values came from elsewhere.
@@ -80,6 +82,14 @@ pub fn convert<T: DeserializeOwned>(
         .ok()
 }
 
+impl Stage {
+    /// Whether the value of `parameter`, or the start of it, is from this `--set`.
+    pub fn takes(&self, parameter: &str, set: &Override) -> bool {
+        let origin = self.origins.of(&self.place.join("with").join(parameter));
+        matches!(origin, Origin::Argument(text) if text == set.text)
+    }
+}
+
 impl Pipeline {
     /// `gathers` says which operators take all the arms of an input at once. `None` if there is no
     /// telling what the stages are.
@@ -117,7 +127,7 @@ impl Pipeline {
         mistakes
             .extend(overrides.iter().filter_map(|set| check_name(set, &declared, &params).err()));
         let origins = declared.into_values().flatten().flat_map(|stage| stage.origins.0).collect();
-        Some(Self { layers, stages, origins: Origins(origins) })
+        Some(Self { layers, overrides: overrides.to_vec(), stages, origins: Origins(origins) })
     }
 
     pub fn path(&self) -> &Path {

@@ -41,6 +41,15 @@ impl Override {
         Some(Binding { value: set.value.clone(), origin: Origin::Argument(set.text.clone()) })
     }
 
+    pub fn with_value(&self, value: Value) -> Self {
+        let text = if value == self.value {
+            self.text.clone()
+        } else {
+            format!("{}={value}", self.path.join("."))
+        };
+        Self { text, value, path: self.path.clone() }
+    }
+
     pub fn mistake(&self, message: impl Into<String>) -> Mistake {
         Mistake { spot: Spot::Argument(self.text.clone()), message: message.into(), hint: None }
     }

@@ -5,6 +5,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use super::Resources;
+
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct File {
@@ -41,27 +43,4 @@ pub struct Stage {
     /// The key of a stored result to keep using, whatever changes.
     pub pin: Option<String>,
     pub resources: Option<Resources>,
-}
-
-/// What a stage needs of a machine. It never affects a result.
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
-pub struct Resources {
-    #[schemars(range(min = 1))]
-    pub cpus: Option<usize>,
-    #[expect(dead_code, reason = "a run on one machine uses the GPU that `--device` names")]
-    pub gpus: Option<usize>,
-    /// Such as `8G`.
-    #[expect(dead_code, reason = "a run on one machine does not ration memory")]
-    pub memory: Option<Amount>,
-    /// Such as `2h`.
-    #[expect(dead_code, reason = "a run on one machine has no time limit")]
-    pub time: Option<Amount>,
-}
-
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(untagged)]
-#[expect(dead_code, reason = "as for `memory` and `time`")]
-pub enum Amount {
-    Number(f64),
-    WithUnit(String),
 }

@@ -15,10 +15,14 @@ const PATIENCE: Duration = Duration::from_secs(120);
 
 static CLIENT: LazyLock<reqwest::Result<Client>> = LazyLock::new(|| client().build());
 
-pub fn client() -> ClientBuilder {
+pub fn set_up_tls() {
     // This fails only if a provider is installed already.
     #[allow(deprecated, reason = "the other provider needs CMake and minutes to build")]
     let _ = rustls::crypto::ring::default_provider().install_default();
+}
+
+pub fn client() -> ClientBuilder {
+    set_up_tls();
     let agent = concat!("tunegraph/", env!("CARGO_PKG_VERSION"));
     Client::builder().user_agent(agent).connect_timeout(Duration::from_secs(20)).timeout(PATIENCE)
 }

@@ -135,6 +135,15 @@ impl Repo {
 }
 
 impl Snapshot {
+    pub fn only(&self, file: &str) -> Self {
+        let files = self.files.get(file).map(|blob| (file.to_owned(), blob.clone()));
+        Self {
+            repo: self.repo.clone(),
+            commit: self.commit.clone(),
+            files: files.into_iter().collect(),
+        }
+    }
+
     /// Where `file` is once it has been downloaded.
     pub fn path(&self, file: &str) -> Result<PathBuf> {
         Ok(self.repo.folder()?.join("snapshots").join(inside(&self.commit)?).join(inside(file)?))

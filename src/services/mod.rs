@@ -6,6 +6,7 @@ pub mod endpoint;
 pub mod http;
 pub mod hub;
 pub mod requests;
+pub mod slurm;
 pub mod tavily;
 
 /// What a search finds.

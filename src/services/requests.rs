@@ -35,9 +35,11 @@ pub struct Access<'a> {
     pub replies: &'a dyn Replies,
     /// The new replies that the stage has asked for so far.
     pub asked: &'a AtomicUsize,
-    /// Hears how many replies there are of how many, and of any trouble.
-    pub report: Box<dyn Fn(usize, usize, &str) + Sync + 'a>,
+    pub report: Report<'a>,
 }
+
+/// Hears how many replies there are of how many, and of any trouble.
+type Report<'a> = Box<dyn Fn(usize, usize, &str) + Sync + 'a>;
 
 pub struct Route {
     pub path: &'static str,

@@ -21,8 +21,18 @@ impl Hash {
         Self(hasher.finalize())
     }
 
+    pub fn of_bytes(bytes: &[u8]) -> Self {
+        Self(blake3::hash(bytes))
+    }
+
     pub fn of_file(path: &Path) -> io::Result<Self> {
         Ok(Self(blake3::Hasher::new().update_reader(fs_err::File::open(path)?)?.finalize()))
+    }
+}
+
+impl From<&blake3::Hasher> for Hash {
+    fn from(hasher: &blake3::Hasher) -> Self {
+        Self(hasher.finalize())
     }
 }
 

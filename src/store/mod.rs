@@ -8,6 +8,7 @@ mod hash;
 mod lock;
 pub mod partial;
 mod record;
+pub mod remote;
 pub mod runs;
 mod stamp;
 pub mod usage;
@@ -21,15 +22,13 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
 
 pub use self::hash::Hash;
-pub use self::record::{Artifact, Fact, Facts, Metrics, Record, StoredFile};
+pub use self::record::{Artifact, Fact, Facts, Metrics, Outputs, Record, StoredFile};
 pub use self::stamp::Stamp;
 
 /// The folder of this format, inside the cache.
 pub const FORMAT: &str = "v1";
-const SEAL: &str = "seal";
 
 pub struct Store {
     root: PathBuf,
@@ -63,12 +62,7 @@ impl Store {
 
     /// The record for `key`, whether or not its blobs are still there.
     pub fn record(&self, key: Hash) -> Option<Record> {
-        let mut stored: Value = self.recall("records", key)?;
-        let seal = stored.as_object_mut()?.shift_remove(SEAL);
-        let is_intact = seal.is_none_or(|seal| seal == Self::seal(key, &stored));
-        serde_json::from_value(stored)
-            .ok()
-            .filter(|record: &Record| is_intact && record.has_plain_names())
+        Record::unsealed(key, self.recall("records", key)?)
     }
 
     /// The keys of the records that start with these hexadecimal digits.
@@ -83,14 +77,7 @@ impl Store {
     }
 
     pub fn put_record(&self, key: Hash, record: &Record) -> Result<()> {
-        let mut stored = serde_json::to_value(record)?;
-        stored[SEAL] = Self::seal(key, &stored).into();
-        self.write_json(&self.path("records", key), &stored, true)
-    }
-
-    /// Catches damage that leaves a record valid JSON, and a record under the wrong key.
-    fn seal(key: Hash, record: &Value) -> String {
-        Hash::of_parts([key.to_string(), record.to_string()]).to_string()
+        self.write_json(&self.path("records", key), &record.sealed(key)?, true)
     }
 
     pub fn blob(&self, hash: Hash) -> PathBuf {
@@ -130,9 +117,19 @@ impl Store {
         self.write_json(&self.path(shelf, name), note, true)
     }
 
+    pub fn forget(&self, shelf: &str, name: Hash) {
+        let _ = std::fs::remove_file(self.path(shelf, name));
+    }
+
+    /// Where the jobs of a cluster write what they say.
+    pub fn logs(&self) -> Result<PathBuf> {
+        let folder = self.create_ignored(FORMAT)?.join("logs");
+        fs_err::create_dir_all(&folder)?;
+        Ok(folder)
+    }
+
     fn path(&self, shelf: &str, name: Hash) -> PathBuf {
-        let hex = name.to_string();
-        self.root.join(FORMAT).join(shelf).join(&hex[..2]).join(&hex[2..])
+        self.root.join(place(shelf, name))
     }
 
     fn create_parent<'a>(&self, path: &'a Path) -> Result<&'a Path> {
@@ -163,6 +160,12 @@ impl Store {
         file.persist(path)?;
         Ok(())
     }
+}
+
+/// From the top of a cache, or of a remote.
+fn place(shelf: &str, name: Hash) -> String {
+    let hex = name.to_string();
+    format!("{FORMAT}/{shelf}/{}/{}", &hex[..2], &hex[2..])
 }
 
 /// The hashes in one folder of a shelf, whose own name is their first two digits.

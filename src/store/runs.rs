@@ -133,18 +133,19 @@ impl Store {
 
     pub fn run(&self, number: usize) -> Result<Run> {
         let path = self.run_path(number);
-        let (mut start, mut stages, mut seconds) = (None, vec![], None);
+        let (mut start, mut stages, mut seconds) = (None, IndexMap::new(), None);
         for line in BufReader::new(fs_err::File::open(&path)?).split(b'\n') {
-            match serde_json::from_slice(&line?) {
+            match serde_json::from_slice::<Line<Start, Entry>>(&line?) {
                 Ok(Line::Start(own)) => start = Some(own),
-                Ok(Line::Stage(entry)) => stages.push(entry),
+                // A stage has a second line if what a remote had promised was then made here.
+                Ok(Line::Stage(entry)) => drop(stages.insert(entry.name.clone(), entry)),
                 Ok(Line::End { seconds: own }) => seconds = Some(own),
                 // A kill or a full disk cut it short.
                 Err(_) => {}
             }
         }
         let start = start.with_context(|| format!("{} is damaged", path.display()))?;
-        Ok(Run { number, start, seconds, stages })
+        Ok(Run { number, start, seconds, stages: stages.into_values().collect() })
     }
 
     fn run_path(&self, number: usize) -> PathBuf {

@@ -75,7 +75,7 @@ impl Store {
     }
 
     pub(super) fn forget_stamp(&self, path: &Path) {
-        let _ = Self::memo_name(path).map(|name| std::fs::remove_file(self.path("stamps", name)));
+        let _ = Self::memo_name(path).map(|name| self.forget("stamps", name));
     }
 
     fn memo_name(path: &Path) -> Result<Hash> {

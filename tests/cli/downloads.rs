@@ -12,7 +12,7 @@ const MODEL_FILES: [&str; 4] =
     ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"];
 
 /// Serves the project's `model/` as every repository. Its first answer is an error that passes.
-fn serve(project: &Project) -> (String, Arc<AtomicUsize>) {
+pub fn serve(project: &Project) -> (String, Arc<AtomicUsize>) {
     let (server, folder) = (Server::http("127.0.0.1:0").unwrap(), project.path("model"));
     let (address, requests) =
         (format!("http://{}", server.server_addr()), Arc::new(AtomicUsize::new(0)));

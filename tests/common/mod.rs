@@ -64,13 +64,30 @@ impl Project {
         found.map(Result::unwrap).filter(|path| path.is_file()).collect()
     }
 
+    /// The hash of every output of the newest run, by stage.
+    pub fn hashes(&self) -> BTreeMap<String, Value> {
+        let runs: Value = self.succeed("runs --json").parse().unwrap();
+        let runs = runs["runs"].as_array().unwrap().iter();
+        let newest = runs.max_by_key(|run| run["number"].as_u64()).unwrap();
+        let stages = newest["stages"].as_array().unwrap().iter();
+        stages.map(|stage| (stage["name"].to_string(), stage["outputs"].clone())).collect()
+    }
+
+    /// A new project with only these files of this one.
+    pub fn share(&self, files: &[&str]) -> Self {
+        let other = Self(TempDir::new().unwrap());
+        files.iter().for_each(|file| other.write(file, self.read(file)));
+        other
+    }
+
     /// `arguments` are split at spaces.
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_tunegraph"));
         command
             .args(arguments.split_whitespace())
             .current_dir(self.path(""))
-            .env("TUNEGRAPH_CACHE", "cache");
+            .env("TUNEGRAPH_CACHE", "cache")
+            .env_remove("TUNEGRAPH_REMOTE");
         command
     }
 
@@ -121,6 +138,21 @@ pub fn finish(command: &mut Command, status: i32) -> (String, String) {
 #[track_caller]
 pub fn assert_says(text: &str, parts: &[&str]) {
     parts.iter().for_each(|part| assert!(text.contains(part), "no {part:?} in:\n{text}"));
+}
+
+/// Where a cache or a remote keeps a blob with these bytes.
+pub fn blob_place(bytes: &[u8]) -> String {
+    let hash = blake3::hash(bytes).to_string();
+    format!("v1/blobs/{}/{}", &hash[..2], &hash[2..])
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
+    let start = std::time::Instant::now();
+    while !is_so() {
+        assert!(start.elapsed().as_secs() < 120, "never {what}");
+        std::thread::sleep(std::time::Duration::from_millis(50));
+    }
 }
 
 pub fn gzip(bytes: &[u8]) -> Vec<u8> {

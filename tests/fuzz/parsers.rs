@@ -45,7 +45,7 @@ stages:
   t: {op: gathers, inputs: {i: s, j: 's@m=${a}'}}";
 
 fn read(text: &str, overrides: &[Override]) {
-    let (layers, mistake) = Layers::read(Path::new("p.yaml"), text.to_owned());
+    let (layers, mistake) = Layers::read(Path::new("p.yaml"), text.to_owned(), &|_| Ok(FIXED.to_owned()));
     let mut mistakes = Vec::from_iter(mistake);
     if mistakes.is_empty() {
         Pipeline::parse(layers.into(), overrides, |op| op == "gathers", &mut mistakes);
@@ -60,8 +60,6 @@ fn parse(text: &str) {
         "expressions" => {
             expression::find_all(text).chain([text]).for_each(|one| drop(expression::evaluate(one)))
         }
-        // With `extends`, the fuzzer would open whatever files it came to name.
-        "pipelines" if text.contains("extends") || text.contains('\\') => {}
         "pipelines" => read(text, &[]),
         "overrides" => {
             read(FIXED, &Vec::from_iter(text.lines().filter_map(|line| line.parse().ok())))

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::cli::display;
 use crate::cli::failure::Failure;
-use crate::cli::project::{Cache, project_folder, read_workflow};
+use crate::cli::project::{Cache, Project, project_folder};
 use crate::cli::runs::short;
 use crate::engine::{Engine, Options};
 use crate::store::partial::Partial;
@@ -173,7 +173,7 @@ impl Arguments {
         let here = store.here().unwrap_or_default();
         let workflows = pipelines(usage)
             .into_iter()
-            .filter_map(|file| read_workflow(&here.join(file), &[]).ok());
+            .filter_map(|file| Project::new(here.join(file), store).workflow_within(true).ok());
         let planned = workflows.flat_map(|workflow| {
             let all = Vec::from_iter(0..workflow.steps.len());
             Engine::new(&workflow, store, &(), Options::default()).plan(&all)

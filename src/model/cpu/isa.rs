@@ -6,24 +6,34 @@ use crate::model::backend::Precision;
 /// Kernels that this CPU can run. There is no other way to get one.
 #[derive(Clone, Copy)]
 pub struct Isa {
+    pub name: &'static str,
     f32: &'static Kernel,
     bf16: &'static Kernel,
 }
 
 impl Isa {
-    pub const PLAIN: Self = Self { f32: &PLAIN_F32, bf16: &PLAIN_BF16 };
+    pub const PLAIN: Self = Self { name: "plain", f32: &PLAIN_F32, bf16: &PLAIN_BF16 };
     #[cfg(test)]
-    pub const EMULATED: Self = Self { f32: &PLAIN_F32, bf16: &super::emulated::EMULATED_BF16 };
+    pub const EMULATED: Self =
+        Self { name: "emulated", f32: &PLAIN_F32, bf16: &super::emulated::EMULATED_BF16 };
 
     /// The sets beyond `PLAIN`, slowest first.
     pub fn extensions() -> Vec<Self> {
         #[cfg(target_arch = "x86_64")]
         {
             use super::x86::{AVX2_BF16, AVX2_F32, AVX512_BF16, AVX512_F32, AVX512_WIDENED};
-            let avx2 = has_avx2().then_some(Self { f32: &AVX2_F32, bf16: &AVX2_BF16 });
-            let widened = has_avx512().then_some(Self { f32: &AVX512_F32, bf16: &AVX512_WIDENED });
-            let pairs = (has_avx512() && is_x86_feature_detected!("avx512bf16"))
-                .then_some(Self { f32: &AVX512_F32, bf16: &AVX512_BF16 });
+            let avx2 =
+                has_avx2().then_some(Self { name: "AVX2", f32: &AVX2_F32, bf16: &AVX2_BF16 });
+            let widened = has_avx512().then_some(Self {
+                name: "AVX-512",
+                f32: &AVX512_F32,
+                bf16: &AVX512_WIDENED,
+            });
+            let pairs = (has_avx512() && is_x86_feature_detected!("avx512bf16")).then_some(Self {
+                name: "AVX-512 BF16",
+                f32: &AVX512_F32,
+                bf16: &AVX512_BF16,
+            });
             // The bf16 instruction does twice the work of the f32 one in a second on AMD's CPUs, and half on Intel's.
             let is_amd = std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth";
             let sets = if is_amd { [avx2, widened, pairs] } else { [pairs, avx2, widened] };

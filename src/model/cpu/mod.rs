@@ -40,6 +40,10 @@ impl Cpu {
         Self(Isa::extensions().pop().unwrap_or(Isa::PLAIN))
     }
 
+    pub fn name(&self) -> &'static str {
+        self.0.name
+    }
+
     #[cfg(test)]
     pub fn every() -> Vec<Self> {
         Isa::extensions().into_iter().chain([Isa::PLAIN, Isa::EMULATED]).map(Self).collect()

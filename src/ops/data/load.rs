@@ -166,7 +166,7 @@ impl Operator for Load {
                     "write hf://datasets/OWNER/NAME/FILES, such as …/data/train-*.parquet",
                 );
             }
-            Some(source) if !is_url(source) && on_hub(source).is_none() => {
+            Some(source) if checker.needs_files && !is_url(source) && on_hub(source).is_none() => {
                 if let Err(error) = matches(source, |text| checker.path("source", text)) {
                     let hint = "name a file, or a glob such as data/*.jsonl; \
                          a path is relative to the pipeline file, or with --set to the working directory";

@@ -72,6 +72,10 @@ impl Operator for Examples {
         wording::check(checker, "prompt", &self.prompt, &GOLD);
     }
 
+    fn is_trivial(&self) -> bool {
+        true
+    }
+
     fn run(&self, job: &mut Job) -> Result<()> {
         let (data, tokenizer) =
             (job.table("data")?, Tokenizer::load(&ModelFiles(job.files("model")?))?);

@@ -1,6 +1,5 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use crate::engine::{Finder, Source};
 use crate::model::classifier::Classifier;
@@ -36,7 +35,7 @@ pub struct Load {
 
 enum Place {
     Folder(PathBuf),
-    Hub(Arc<Snapshot>),
+    Hub(Snapshot),
 }
 
 impl Place {
@@ -121,7 +120,10 @@ impl Operator for Load {
 
     fn check(&self, checker: &mut Checker) {
         let folder = checker.path("source", &self.source);
-        if !folder.is_dir() && (folder.exists() || !Repo::is_id(&self.source)) {
+        if checker.needs_files
+            && !folder.is_dir()
+            && (folder.exists() || !Repo::is_id(&self.source))
+        {
             checker.fail(
                 "source",
                 format!("{} is not a folder", folder.display()),

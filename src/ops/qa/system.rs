@@ -190,6 +190,10 @@ impl Operator for System {
     }
 
     /// The models stay with their own stages, where `ask` finds them.
+    fn is_trivial(&self) -> bool {
+        true
+    }
+
     fn run(&self, job: &mut Job) -> Result<()> {
         let threshold = threshold(job)?;
         job.metric("threshold", threshold);

@@ -29,6 +29,10 @@ impl Operator for Query {
         self.searching.endpoint()
     }
 
+    fn is_trivial(&self) -> bool {
+        true
+    }
+
     fn run(&self, job: &mut Job) -> Result<()> {
         let data = job.table("data")?;
         let queries = data.collect(|row| self.searching.query(&row))?;

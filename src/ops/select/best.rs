@@ -106,6 +106,10 @@ impl Operator for Best {
         Some(("results", &self.metric))
     }
 
+    fn is_trivial(&self) -> bool {
+        true
+    }
+
     fn run(&self, job: &mut Job) -> Result<()> {
         let ranking = self.ranking(job)?;
         let Group { first: result, values, .. } = &ranking[0];

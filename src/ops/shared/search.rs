@@ -63,7 +63,7 @@ pub struct Searcher<'a> {
 
 enum Source {
     Index(Index),
-    Web(Endpoint),
+    Web(Box<Endpoint>),
 }
 
 impl Searching {
@@ -95,7 +95,7 @@ impl Searching {
 
     pub fn open(&self, job: &Job) -> Result<Searcher<'_>> {
         let source = match self.endpoint() {
-            Some(endpoint) => Source::Web(endpoint),
+            Some(endpoint) => Source::Web(Box::new(endpoint)),
             None => Source::Index(Index::open(&job.files("index")?)?),
         };
         Ok(Searcher { settings: self, source })

@@ -1,0 +1,171 @@
+//! The lock file: what a pipeline read and what it gave. These types are its format.
+
+mod sources;
+mod verdict;
+mod write;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, bail, ensure};
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+
+pub use self::verdict::{Agreement, Verdict};
+use crate::pipeline::layers::read_text;
+use crate::pipeline::mistake::Spot;
+use crate::pipeline::yaml;
+use crate::store::remote::Address;
+use crate::store::{Hash, Metrics, Outputs};
+
+const VERSION: u64 = 1;
+pub const HEADING: &str = "# Written by `tunegraph lock`, for `tunegraph run --locked`.";
+
+#[derive(Serialize, Deserialize)]
+pub struct Lock {
+    version: u64,
+    pub tunegraph: String,
+    /// The kind of CPU that it was locked on.
+    pub cpu: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub set: Vec<String>,
+    /// The files that the pipeline extends, nearest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub parents: Vec<Parent>,
+    pub stages: IndexMap<String, LockedStage>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Parent {
+    #[serde(flatten)]
+    pub whence: Whence,
+    /// Of its text.
+    pub hash: Hash,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct LockedStage {
+    op: String,
+    /// `None` if it had no result.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key: Option<Hash>,
+    /// How the stage names its sources. They are `sources` only as long as this stays the same.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub location: Option<Hash>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sources: Vec<LockedSource>,
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    outputs: Outputs,
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    metrics: Metrics,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct LockedSource {
+    #[serde(flatten)]
+    pub whence: Whence,
+    part: String,
+    pub hash: Hash,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Whence {
+    Hub {
+        /// As in the hub's URLs: `OWNER/NAME`, or `datasets/OWNER/NAME`.
+        hub: String,
+        commit: String,
+        file: String,
+        /// Its name in the hub's cache.
+        blob: String,
+    },
+    /// From the pipeline's folder.
+    File {
+        file: PathBuf,
+    },
+    /// Only the name of a file that lay outside the project.
+    Outside {
+        outside: String,
+    },
+    Url {
+        url: String,
+    },
+}
+
+impl std::fmt::Display for Whence {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Hub { hub, file, .. } => write!(out, "{hub}/{file}"),
+            Self::File { file } => file.display().fmt(out),
+            Self::Outside { outside: name } | Self::Url { url: name } => name.fmt(out),
+        }
+    }
+}
+
+/// A lock as a command uses it.
+pub struct Locked {
+    pub lock: Lock,
+    pub path: PathBuf,
+    /// Whether it binds. Otherwise it only stands in for sources that are not on this machine.
+    is_binding: bool,
+    /// Where an earlier run was told that those are.
+    pub remote: Option<Address>,
+    by_key: HashMap<Hash, usize>,
+}
+
+impl Lock {
+    pub fn beside(pipeline: &Path) -> PathBuf {
+        pipeline.with_extension("lock")
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        let (name, mend) = (path.display(), "restore it, or write it anew with `tunegraph lock`");
+        let text = read_text(path)?;
+        if let Some(line) = text.lines().position(|line| line.starts_with("<<<<<<<")) {
+            bail!(
+                "{name}:{} has a merge conflict; keep one side, or write it anew with `tunegraph lock`",
+                line + 1
+            );
+        }
+        let value = yaml::parse(&text).map_err(|mistake| {
+            let line = if let Spot::Position(line, _) = mistake.spot { line } else { 1 };
+            anyhow!("{name}:{line}: {}; {mend}", mistake.message)
+        })?;
+        let version = value["version"].as_u64().unwrap_or(VERSION);
+        ensure!(
+            version <= VERSION,
+            "{name} is of lock format {version}, and this release reads {VERSION}; upgrade tunegraph"
+        );
+        serde_json::from_value(value)
+            .map_err(|error| anyhow!("{name} is not a whole lock file: {error}; {mend}"))
+    }
+
+    pub fn text(&self) -> Result<String> {
+        Ok(format!("{HEADING}\n{}", serde_yaml::to_string(self)?))
+    }
+}
+
+impl Locked {
+    pub fn new(lock: Lock, path: PathBuf, is_binding: bool, remote: Option<Address>) -> Self {
+        let by_key = lock
+            .stages
+            .values()
+            .enumerate()
+            .filter_map(|(index, stage)| Some((stage.key?, index)))
+            .collect();
+        Self { lock, path, is_binding, remote, by_key }
+    }
+
+    pub fn is_binding(&self) -> bool {
+        self.is_binding
+    }
+
+    pub fn has_sources(&self, stage: &str, location: Hash) -> bool {
+        self.lock.stages.get(stage).is_some_and(|stage| stage.location == Some(location))
+    }
+
+    /// What a result with this key must be, if the lock binds.
+    pub(super) fn outputs(&self, key: Hash) -> Option<&Outputs> {
+        Some(&self.lock.stages[*self.by_key.get(&key).filter(|_| self.is_binding)?].outputs)
+    }
+}
