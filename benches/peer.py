@@ -1,6 +1,7 @@
 """The benchmark's PyTorch side. It prints the rate of one job, without imports and loading."""
 
 import json
+import os
 import sys
 import tempfile
 import time
@@ -19,6 +20,8 @@ Rows = list[dict[str, Any]]
 # A job that is set up. Calling it does the timed work, and returns the tokens that count.
 Job = Callable[[], int]
 
+WANTED = os.environ.get("TUNEGRAPH_DEVICE", "cpu")
+DEVICE = {"auto": "cpu", "portable": "cpu", "metal": "mps"}.get(WANTED, WANTED)
 LR = 1e-3
 SAMPLES = 4
 IGNORED = -100
@@ -43,7 +46,7 @@ def fine_tune(model: Any, tokenizer: Any, rows: Rows, options: Namespace) -> Job
         return {"input_ids": asked + answer, "labels": [IGNORED] * len(asked) + answer}
 
     examples = [encode(row) for row in rows]
-    batches = [collate(some) for some in batched(examples, options.batch_size)]
+    batches = [collate(some).to(DEVICE) for some in batched(examples, options.batch_size)]
 
     def work() -> int:
         for batch in batches:
@@ -74,7 +77,7 @@ def sample(model: Any, tokenizer: Any, rows: Rows, options: Namespace) -> Job:
         count = 0
         for some in batched([row["prompt"] for row in rows], options.batch_size // SAMPLES):
             asked = tokenizer(some, padding=True, padding_side="left", return_tensors="pt")
-            written = model.generate(**asked, generation_config=settings)
+            written = model.generate(**asked.to(DEVICE), generation_config=settings)
             for new in written[:, asked["input_ids"].size(1) :].tolist():
                 count += new.index(end) + 1 if end in new else len(new)
         return count
@@ -99,7 +102,7 @@ def reinforce(model: Any, tokenizer: Any, rows: Rows, options: Namespace) -> Job
         learning_rate=LR,
         temperature=0.8,
         beta=0.01,
-        use_cpu=True,
+        use_cpu=DEVICE == "cpu",
         # TRL turns both on, and on a CPU both cost time.
         bf16=False,
         gradient_checkpointing=False,
@@ -131,12 +134,14 @@ if __name__ == "__main__":
 
     torch.manual_seed(0)
     has_bf16 = sys.platform == "linux" and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
-    dtype = torch.bfloat16 if has_bf16 else torch.float32
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
+    dtype = torch.bfloat16 if has_bf16 or DEVICE != "cpu" else torch.float32
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype).to(DEVICE)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     tokenizer.pad_token = tokenizer.eos_token
     rows = [json.loads(line) for line in options.rows.read_text(encoding="utf-8").splitlines()]
     job = JOBS[options.job](model, tokenizer, rows, options)
     start = time.perf_counter()
     tokens = job()
+    if DEVICE != "cpu":
+        torch.accelerator.synchronize()
     print(json.dumps({"tokens_per_second": tokens / (time.perf_counter() - start)}))

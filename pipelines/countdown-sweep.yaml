@@ -44,7 +44,7 @@ stages:
   further:
     op: train.sft
     inputs: {model: best, data: more_traces}
-    with: {lr: 1e-3, batch_size: 4}
+    with: {lr: 1e-3, batch_size: 4, lora: {rank: 16, alpha: 32, targets: all-linear}}
   eval_further:
     op: eval.strategies
     inputs: {model: further, data: test}

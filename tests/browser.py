@@ -23,7 +23,10 @@ def view(browser: webdriver.Chrome, page: str, width: int, pictures: Path | None
     browser.get(page)
     if pictures:
         height = browser.execute_script("return document.documentElement.scrollHeight")
-        whole = {"captureBeyondViewport": True, "clip": {"x": 0, "y": 0, "width": width, "height": height, "scale": 1}}
+        whole = {
+            "captureBeyondViewport": True,
+            "clip": {"x": 0, "y": 0, "width": width, "height": height, "scale": 1},
+        }
         picture = browser.execute_cdp_cmd("Page.captureScreenshot", whole)["data"]
         (pictures / f"{width}.png").write_bytes(base64.b64decode(picture))
     seen = browser.execute_script("""
@@ -32,7 +35,11 @@ def view(browser: webdriver.Chrome, page: str, width: int, pictures: Path | None
         return {title: document.title, text: document.body.innerText, overflow: root.scrollWidth - root.clientWidth,
                 active_elements: document.querySelectorAll('script, img, iframe, object, a').length}""")
     events = [json.loads(entry["message"])["message"] for entry in browser.get_log("performance")]
-    asked = [event["params"]["request"]["url"] for event in events if event["method"] == "Network.requestWillBeSent"]
+    asked = [
+        event["params"]["request"]["url"]
+        for event in events
+        if event["method"] == "Network.requestWillBeSent"
+    ]
     assert page in asked, "the browser's requests are not being logged"
     requests = [url for url in asked if url != page and not url.startswith("data:")]
     return {**seen, "console": browser.get_log("browser"), "requests": requests}
@@ -41,7 +48,12 @@ def view(browser: webdriver.Chrome, page: str, width: int, pictures: Path | None
 def main(page: str, pictures: str | None = None) -> None:
     options = webdriver.ChromeOptions()
     # Chromium refuses to start its sandbox as root.
-    for flag in ["--headless", "--disable-gpu", *QUIET.split(), *(["--no-sandbox"] if os.geteuid() == 0 else [])]:
+    for flag in [
+        "--headless",
+        "--disable-gpu",
+        *QUIET.split(),
+        *(["--no-sandbox"] if os.geteuid() == 0 else []),
+    ]:
         options.add_argument(flag)
     options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
     driver = shutil.which("chromedriver")

@@ -17,7 +17,7 @@ use self::workloads::Workload;
 
 #[derive(Parser)]
 struct Arguments {
-    /// [default: all but `large`]
+    /// [default: all but the large ones]
     workloads: Vec<Workload>,
     #[arg(long, default_value_t = 3)]
     rounds: usize,
@@ -42,7 +42,7 @@ fn main() {
     let mut arguments = Arguments::parse();
     if arguments.workloads.is_empty() {
         arguments.workloads.extend(Workload::value_variants());
-        arguments.workloads.retain(|workload| *workload != Workload::Large);
+        arguments.workloads.retain(|workload| !workload.is_large());
     }
     let project = workloads::project(arguments.rows.as_deref());
     println!("Tokens a second and peak memory: medians of {} rounds\n", arguments.rounds);

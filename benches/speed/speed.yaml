@@ -21,7 +21,7 @@ stages:
   sampling:
     op: model.generate
     inputs: {model: base, data: prompts}
-    with: {samples: 4, max_new_tokens: 64, temperature: 0.6, top_k: 20, top_p: 0.95}
+    with: &sampling {samples: 4, max_new_tokens: 64, temperature: 0.6, top_k: 20, top_p: 0.95}
 
   warm_up:
     op: train.sft
@@ -42,3 +42,7 @@ stages:
   large_model: {op: model.load, with: {source: ./large}}
   large_rows: {op: data.load, with: {source: large.jsonl}}
   large: {op: train.sft, inputs: {model: large_model, data: large_rows}, with: {<<: *sft, batch_size: 4}}
+  many: {op: data.load, with: {source: many.jsonl}}
+  large-many: {op: train.sft, inputs: {model: large_model, data: many}, with: {<<: *sft, batch_size: 4}}
+  many_prompts: {op: data.load, with: {source: many_prompts.jsonl}}
+  large-sampling: {op: model.generate, inputs: {model: large_model, data: many_prompts}, with: *sampling}

@@ -19,6 +19,8 @@ pub enum Workload {
     Decode1,
     Prefill,
     Large,
+    LargeMany,
+    LargeSampling,
 }
 
 pub enum Peer {
@@ -29,6 +31,11 @@ pub enum Peer {
 impl Workload {
     pub fn name(self) -> String {
         self.to_possible_value().unwrap().get_name().to_owned()
+    }
+
+    /// On a model of Qwen2.5-0.5B's shape. All but the first are sized for a GPU.
+    pub fn is_large(self) -> bool {
+        matches!(self, Self::Large | Self::LargeMany | Self::LargeSampling)
     }
 
     pub fn peer(self) -> Peer {
@@ -44,6 +51,10 @@ impl Workload {
             Self::Prefill => Peer::Llama { sequences: 32, field: "speed_pp" },
             // PyTorch's memory grows with the batch, and ours does not.
             Self::Large => Peer::PyTorch("sft-loop large.jsonl --model large --batch-size 1"),
+            Self::LargeMany => Peer::PyTorch("sft-loop many.jsonl --model large --batch-size 4"),
+            Self::LargeSampling => {
+                Peer::PyTorch("generate many_prompts.jsonl --model large --batch-size 256")
+            }
         }
     }
 
@@ -64,7 +75,7 @@ impl Workload {
         if self == Self::Rloo {
             project.run("warm_up");
             project.succeed("export p.yaml warm_up --to tuned --merge");
-        } else if self == Self::Large {
+        } else if self.is_large() {
             let mut config = tiny::config("qwen2");
             let qwen = json!({
                 "vocab_size": 151_936, "hidden_size": 896, "intermediate_size": 4864,
@@ -99,6 +110,11 @@ pub fn project(rows: Option<&Path>) -> Project {
         "large.jsonl",
         (0..4).map(|_| json!({"prompt": digits(24), "completion": digits(999)})),
     );
+    project.write_rows(
+        "many.jsonl",
+        (0..256).map(|_| json!({"prompt": digits(24), "completion": digits(999)})),
+    );
+    project.write_rows("many_prompts.jsonl", (0..256).map(|_| json!({"prompt": digits(146)})));
     // A run checks every source of the file, so those that are made later need a stand-in.
     ["short.jsonl", "tuned/empty", "large/empty"].iter().for_each(|name| project.write(name, ""));
     project.run("traces");

@@ -10,7 +10,7 @@ use anyhow::anyhow;
 use super::failure::Failure;
 use super::locked;
 use crate::engine::{Engine, Options, Outcome, Supply, Workflow, hide_secrets};
-use crate::model::network::Device;
+use crate::model::Device;
 use crate::ops::REGISTRY;
 use crate::pipeline::layers::{Layers, read_text};
 use crate::pipeline::overrides::Override;
@@ -202,8 +202,8 @@ impl Selection {
 /// Where models run, and what may be reached.
 #[derive(clap::Args)]
 pub struct Reach {
-    /// Where models run: auto, cpu, cuda:N, or portable (the GPU's code on the CPU)
-    #[arg(long, default_value = "auto")]
+    /// Where models run: auto, cpu, cuda:N, metal, or portable (the GPU's code on the CPU)
+    #[arg(long, env = "TUNEGRAPH_DEVICE", default_value = "auto")]
     device: Device,
     /// Let the pipeline send rows to this host. OpenAI, Tavily and this machine need no permission
     #[arg(long = "allow-host", value_name = "HOST")]
@@ -217,6 +217,7 @@ impl Reach {
     pub fn options(&self, project: &Project) -> Options {
         Options {
             device: self.device.to_string(),
+            gpus: self.device.gpus().iter().map(Device::to_string).collect(),
             allowed_hosts: self.allowed_hosts.clone(),
             offline: self.offline,
             ..project.options()

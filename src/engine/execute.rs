@@ -36,6 +36,8 @@ pub struct Options {
     pub allowed_hosts: Vec<String>,
     /// As given to `--device`.
     pub device: String,
+    /// Those that it stands for, which stages take turns with.
+    pub gpus: Vec<String>,
     /// Zero saves after every step.
     pub checkpoint_every: Duration,
     pub interrupt: Arc<Interrupt>,
@@ -231,11 +233,12 @@ impl<'a> Engine<'a> {
             return Ok(Outcome { reason: "made meanwhile by another run".to_owned(), ..found });
         }
         let partial = self.store.partial(keyed.key);
-        let record = share.run(&step.stage.resources, self.is_heavy(step), || {
+        let record = share.run(&step.stage.resources, self.is_heavy(step), |gpu| {
             self.observer.started(step, &attempt.reason);
             let start = Instant::now();
             let mut job = self.job(keyed.index, inputs, &keyed.sources, claim.scratch());
             job.partial = Some(&partial);
+            job.device = gpu.unwrap_or(job.device);
             let result = step.operator.run(&mut job);
             attempt.seconds = start.elapsed().as_secs_f64();
             result?;
@@ -267,6 +270,7 @@ impl<'a> Engine<'a> {
             steps,
             done: Done::default(),
             sources,
+            device: &options.device,
             options,
         }
     }

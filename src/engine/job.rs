@@ -32,6 +32,7 @@ pub struct Job<'a> {
     pub(super) steps: &'a [Step],
     pub(super) done: Done,
     pub sources: &'a [Source],
+    pub device: &'a str,
     pub options: &'a Options,
 }
 

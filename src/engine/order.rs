@@ -126,7 +126,7 @@ impl Engine<'_> {
         let keyed = self.key_with(order.index, &inputs, order.sources);
         ensure!(keyed.key == order.key, OTHER_RELEASE);
         let mut attempt = Outcome::new(keyed.step, Status::Failed, order.reason);
-        let budget = Budget::new(threads.get(), threads.get());
+        let budget = Budget::new(threads.get(), None, &[]);
         match self.make(&keyed, &inputs, &mut budget.share(), &mut attempt) {
             Ok(outcome) => self.observer.finished(&outcome),
             Err(error) => {

@@ -62,7 +62,7 @@ impl Engine<'_> {
             .or(std::thread::available_parallelism().ok())
             .map_or(1, NonZeroUsize::get);
         let jobs = self.options.jobs.map(NonZeroUsize::get);
-        let budget = Budget::new(threads, (threads / jobs.unwrap_or(1)).max(1));
+        let budget = Budget::new(threads, jobs, &self.options.gpus);
         let pass = &Pass { budget, before, losses: self.supply.losses() };
         let usual = if self.options.slurm.is_some() { USUAL_CLUSTER_JOBS } else { threads };
         let jobs = jobs.unwrap_or(usual).min(order.len()).max(1);

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::batch::Batch;
 use super::config::Heads;
+use super::generate::{Asks, Drawn};
 
 /// How frozen weights are held. Sums, activations and whatever is trained are always f32.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -29,6 +30,7 @@ pub trait Backend: Send + Sync + Sized + 'static {
     type Attention: Attention<Self::Matrix>;
 
     fn limits(&self) -> Limits;
+    fn free_bytes(&self) -> Option<u64>;
 
     fn weight(&self, tensor: &Tensor, precision: Precision) -> Result<Self::Weight>;
     fn matrix(&self, tensor: &Tensor) -> Result<Self::Matrix>;
@@ -37,6 +39,8 @@ pub trait Backend: Send + Sync + Sized + 'static {
     fn read(&self, matrix: &Self::Matrix, visit: &mut dyn FnMut(&[f32], usize)) -> Result<()>;
     fn zeros(&self, rows: usize, columns: usize) -> Result<Self::Matrix>;
 
+    /// The same values in rows of another length, which divides the present one or is a multiple of it.
+    fn regroup(&self, x: &Self::Matrix, columns: usize) -> Result<Self::Matrix>;
     fn embed(&self, table: &Self::Weight, tokens: &[u32]) -> Result<Self::Matrix>;
     fn select_rows(&self, x: &Self::Matrix, rows: &[usize]) -> Result<Self::Matrix>;
     /// Adds row `n` of `x` to row `rows[n]` of `onto`.
@@ -108,6 +112,9 @@ pub trait Backend: Send + Sync + Sized + 'static {
         dy: &[f32],
     ) -> Result<Self::Matrix>;
 
+    /// A token for each of `asks`. `None` if the logits are not numbers.
+    fn sample(&self, logits: &Self::Matrix, asks: &Asks) -> Result<Option<Vec<Drawn>>>;
+
     /// An empty key and value cache.
     fn attention(&self, heads: &Heads, layers: usize) -> Self::Attention;
 }
@@ -148,11 +155,15 @@ impl Mask {
     /// 0 for a dropped element, and otherwise the factor that keeps the mean.
     #[inline(always)]
     pub fn factor(self, index: usize) -> f32 {
-        // The output function of SplitMix64.
+        if self.uniform(index) < self.rate { 0.0 } else { (1.0 - self.rate).recip() }
+    }
+
+    /// From 0 to 1, by the output function of SplitMix64.
+    #[inline(always)]
+    pub fn uniform(self, index: usize) -> f32 {
         let mut bits = self.seed.wrapping_add((index as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15));
         bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        let uniform = (bits >> 40) as f32 / (1 << 24) as f32;
-        if uniform < self.rate { 0.0 } else { (1.0 - self.rate).recip() }
+        (bits >> 40) as f32 / (1 << 24) as f32
     }
 }

@@ -1,4 +1,4 @@
-//! A DistilBERT sentiment classifier, such as the one fine-tuned on SST-2. It runs on the CPU.
+//! A DistilBERT sentiment classifier, such as the one fine-tuned on SST-2. It runs in f32.
 
 use anyhow::{Context, Result, anyhow};
 use candle_core::{DType, Device, IndexOp, Module, Tensor};
@@ -22,6 +22,7 @@ pub struct Classifier {
     encoder: DistilBertModel,
     head: [Linear; 2],
     positive: usize,
+    device: Device,
 }
 
 impl Classifier {
@@ -29,7 +30,8 @@ impl Classifier {
         Ok(files.json(CONFIG)?["model_type"] == FAMILY)
     }
 
-    pub fn load(files: &ModelFiles) -> Result<Self> {
+    pub fn load(files: &ModelFiles, device: super::Device) -> Result<Self> {
+        let device = device.candle()?.unwrap_or(Device::Cpu);
         let json = files.json(CONFIG)?;
         let config = Config::deserialize(&json).context(CONFIG)?;
         let labels = json["id2label"].as_object().cloned().unwrap_or_default();
@@ -44,7 +46,7 @@ impl Classifier {
         let stored = Checkpoint::open(shards.map(|(_, path)| path.as_path()))?;
         let tensors = stored.names().map(|name| Ok((name.to_owned(), stored.read(name)?)));
         let weights =
-            VarBuilder::from_tensors(tensors.collect::<Result<_>>()?, DType::F32, &Device::Cpu);
+            VarBuilder::from_tensors(tensors.collect::<Result<_>>()?, DType::F32, &device);
         let tokenizer = tokenizer(files).map_err(|error| anyhow!("its tokenizer: {error}"))?;
         let id = |token| tokenizer.token_to_id(token).context("its tokenizer is not BERT's");
         Ok(Self {
@@ -57,6 +59,7 @@ impl Classifier {
                 candle_nn::linear(config.dim, labels.len(), weights.pp("classifier"))?,
             ],
             positive,
+            device,
         })
     }
 
@@ -66,8 +69,8 @@ impl Classifier {
         let skipped = (encoded.len() + 2).saturating_sub(self.most_tokens).min(encoded.len());
         let ids =
             [&self.brackets[..1], &encoded.get_ids()[skipped..], &self.brackets[1..]].concat();
-        let nothing_hidden = Tensor::zeros((1, 1), DType::U8, &Device::Cpu)?;
-        let ids = Tensor::new(ids, &Device::Cpu)?.unsqueeze(0)?;
+        let nothing_hidden = Tensor::zeros((1, 1), DType::U8, &self.device)?;
+        let ids = Tensor::new(ids, &self.device)?.unsqueeze(0)?;
         let first = self.encoder.forward(&ids, &nothing_hidden)?.i((.., 0))?;
         let logits = self.head[1].forward(&self.head[0].forward(&first)?.relu()?)?;
         Ok(candle_nn::ops::softmax(&logits, 1)?.i((0, self.positive))?.to_scalar::<f32>()?.into())

@@ -20,6 +20,7 @@ pub struct Config {
     qkv_bias: bool,
     output_bias: bool,
     mlp_bias: bool,
+    has_head_norms: bool,
 }
 
 /// The shape of attention, the same in every layer.
@@ -79,11 +80,11 @@ impl Config {
         let family = json["model_type"].as_str().context("it has no `model_type`")?;
         ensure!(
             family != super::classifier::FAMILY,
-            "a DistilBERT classifier can only be the `sentiment` of a gate; use a `llama` or `qwen2` model here"
+            "a DistilBERT classifier can only be the `sentiment` of a gate; use a language model here"
         );
         ensure!(
-            matches!(family, "llama" | "qwen2"),
-            "the architecture `{family}` is not supported; use a `llama` or `qwen2` model"
+            matches!(family, "llama" | "qwen2" | "qwen3"),
+            "the architecture `{family}` is not supported; use a `llama`, `qwen2` or `qwen3` model"
         );
         ensure!(
             json["quantization_config"].is_null(),
@@ -100,7 +101,11 @@ impl Config {
             queries > 0 && queries.is_multiple_of(keys),
             "{queries} attention heads cannot share {keys} key heads"
         );
-        let width = written.head_dim.unwrap_or(written.hidden_size / queries);
+        let width = written.head_dim.unwrap_or(if family == "qwen3" {
+            128
+        } else {
+            written.hidden_size / queries
+        });
         ensure!(width > 0 && width.is_multiple_of(2), "a head of width {width} cannot be rotated");
         let attention_bias = written.attention_bias == Some(true);
         Ok(Self {
@@ -113,7 +118,8 @@ impl Config {
             tied_embeddings: written.tie_word_embeddings == Some(true),
             max_positions: written.max_position_embeddings,
             qkv_bias: family == "qwen2" || attention_bias,
-            output_bias: family == "llama" && attention_bias,
+            has_head_norms: family == "qwen3",
+            output_bias: family != "qwen2" && attention_bias,
             mlp_bias: written.mlp_bias == Some(true),
         })
     }
@@ -149,6 +155,13 @@ impl Config {
             .map(|name| format!("model.layers.{layer}.{name}.weight"))
     }
 
+    /// The gains of the norms of a layer's queries and keys, if it has them.
+    pub fn head_norms(&self, layer: usize) -> Option<[String; 2]> {
+        self.has_head_norms.then(|| {
+            ["q_norm", "k_norm"].map(|name| format!("model.layers.{layer}.self_attn.{name}.weight"))
+        })
+    }
+
     /// The name and shape of every tensor that a checkpoint must hold.
     pub fn tensors(&self) -> Vec<(String, Vec<usize>)> {
         let table = vec![self.vocabulary, self.hidden];
@@ -159,6 +172,8 @@ impl Config {
         }
         let gains = (0..self.layers).flat_map(Self::norms);
         tensors.extend(gains.map(|name| (name, vec![self.hidden])));
+        let head_gains = (0..self.layers).filter_map(|layer| self.head_norms(layer)).flatten();
+        tensors.extend(head_gains.map(|name| (name, vec![self.heads.width])));
         for Projection { name, outputs, inputs, biased } in self.all_projections() {
             tensors.push((format!("{name}.weight"), vec![outputs, inputs]));
             if biased {

@@ -1,10 +1,9 @@
-//! Whether work will fit in main memory. Each estimate is a lower bound, so nothing that fits is refused.
+//! Whether work will fit in memory. Each estimate is a lower bound, so nothing that fits is refused.
 
 use anyhow::{Result, ensure};
 
-use super::Precision;
 use super::config::Config;
-use super::network::Device;
+use super::{Device, Precision};
 
 const F32: u64 = 4;
 
@@ -26,11 +25,24 @@ pub fn for_all_weights(config: &Config) -> u64 {
     parameters(config) * F32 * 23 / 4
 }
 
-/// What each layer's `Tape` holds.
-pub fn for_activations(config: &Config, tokens: usize) -> u64 {
+/// What one layer's `Tape` holds.
+fn for_tape(config: &Config, tokens: usize) -> u64 {
     let attention = (config.heads.queries + 2 * config.heads.keys) * config.heads.width;
-    let per_token = config.layers * (2 * config.hidden + attention + 2 * config.intermediate);
-    per_token as u64 * tokens as u64 * F32
+    (2 * config.hidden + attention + 2 * config.intermediate) as u64 * tokens as u64 * F32
+}
+
+/// With each layer run again on the way back.
+pub fn for_activations(config: &Config, tokens: usize) -> u64 {
+    for_tape(config, tokens)
+        + (config.layers.saturating_sub(1) * config.hidden) as u64 * tokens as u64 * F32
+}
+
+/// Whether keeping every layer's tape would take over half of what is `free`.
+pub fn must_recompute(config: &Config, tokens: usize, free: impl FnOnce() -> Option<u64>) -> bool {
+    const NEGLIGIBLE: u64 = 64 << 20;
+    const TAKEN_TO_BE_FREE: u64 = 8 << 30;
+    let tapes = config.layers as u64 * for_tape(config, tokens);
+    tapes > NEGLIGIBLE && tapes > free().unwrap_or(TAKEN_TO_BE_FREE) / 2
 }
 
 pub fn smaller_model(precision: Precision) -> &'static str {
@@ -41,12 +53,7 @@ pub fn smaller_model(precision: Precision) -> &'static str {
 }
 
 pub fn require(device: Device, bytes: u64, purpose: &str, advice: &str) -> Result<()> {
-    let is_in_main_memory = match device {
-        Device::Auto => !candle_core::utils::cuda_is_available(),
-        Device::Cuda(_) => false,
-        Device::Cpu | Device::Portable => true,
-    };
-    let free = available().filter(|_| is_in_main_memory).unwrap_or(u64::MAX);
+    let free = device.free_bytes().unwrap_or(u64::MAX);
     let [needed, left] = [bytes, free].map(|bytes| bytes as f64 / 1e9);
     ensure!(
         bytes <= free,
@@ -56,7 +63,7 @@ pub fn require(device: Device, bytes: u64, purpose: &str, advice: &str) -> Resul
 }
 
 /// The least of what the machine has free, and of what a container's or a job's limit and `ulimit -v` leave.
-fn available() -> Option<u64> {
+pub(super) fn available() -> Option<u64> {
     let number = |path: &str, label: &str| -> Option<u64> {
         let text = std::fs::read_to_string(path).ok()?;
         text.lines()

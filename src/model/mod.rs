@@ -9,6 +9,7 @@ pub mod classifier;
 pub mod config;
 mod cpu;
 mod decoder;
+mod device;
 pub mod files;
 pub mod generate;
 pub mod memory;
@@ -30,8 +31,9 @@ use self::adapter::Adapter;
 pub use self::backend::Precision;
 use self::checkpoint::{Checkpoint, Tensors};
 use self::config::Config;
+pub use self::device::Device;
 use self::files::{ADAPTER_CONFIG, CONFIG, ModelFiles, WEIGHTS};
-use self::network::{Device, Network};
+use self::network::Network;
 use self::tokenizer::Tokenizer;
 
 /// A model whose files have been checked, and whose base weights are still on disk.

@@ -1,24 +1,20 @@
 //! The decoder as the rest of the program sees it, whichever back end runs it.
 
-use std::fmt;
-use std::str::FromStr;
-
-use anyhow::{Context, Result};
+use anyhow::Result;
 use candle_core::Tensor;
 
 use super::adapter::Adapter;
-use super::backend::{Limits, Precision};
+use super::backend::Limits;
 use super::batch::Batch;
 use super::checkpoint::Tensors;
-use super::config::Config;
-use super::cpu::Cpu;
-use super::decoder::Decoder;
+use super::generate::{Asks, Drawn};
 use super::pack::{Pack, Target};
-use super::portable::Portable;
 use crate::random::Seed;
 
 pub trait Network: Send + Sync {
     fn limits(&self) -> Limits;
+    /// Of the memory that it runs in, where that can be told.
+    fn free_bytes(&self) -> Option<u64>;
     /// Replaces the adapter, and leaves the base weights where they are.
     fn adapt(&mut self, adapter: &Adapter) -> Result<()>;
     /// Tells `visit` of each target, with its log-probability and the state that predicted it.
@@ -37,19 +33,19 @@ pub trait Network: Send + Sync {
 }
 
 pub trait Session {
-    /// Reads `batch`, and gives `visit` the logits of `rows` with the distance between two rows.
-    fn step(
-        &mut self,
-        batch: &Batch,
-        rows: &[usize],
-        visit: &mut dyn FnMut(&[f32], usize),
-    ) -> Result<()>;
+    /// Reads `batch`, and draws a token for each of `asks` from the logits of `rows`.
+    fn step(&mut self, batch: &Batch, rows: &[usize], asks: &Asks) -> Result<Option<Vec<Drawn>>>;
+    /// Reads `batch`, and returns the logits of `rows`.
+    #[cfg(test)]
+    fn logits(&mut self, batch: &Batch, rows: &[usize]) -> Result<Tensor>;
 }
 
 #[derive(Clone, Copy)]
 pub struct Learning<'a> {
     /// Whether the base weights learn. The adapter's always do.
     pub all_weights: bool,
+    /// Whether to keep only each layer's input, and run the layer again on the way back. The gradient is the same.
+    pub recompute: bool,
     pub dropout: Option<Dropout>,
     pub loss: Loss<'a>,
 }
@@ -75,72 +71,3 @@ pub struct Dropout {
 }
 
 pub type TensorSource<'a> = &'a (dyn Fn(&str) -> Result<Tensor> + Sync);
-
-/// Where a model runs.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Device {
-    /// The first GPU if this build and this machine have one, and otherwise the CPU.
-    #[default]
-    Auto,
-    Cpu,
-    /// The CPU through candle's own operations: the code that a GPU runs.
-    Portable,
-    Cuda(usize),
-}
-
-impl Device {
-    pub fn load(
-        self,
-        config: &Config,
-        precision: Precision,
-        source: TensorSource,
-    ) -> Result<Box<dyn Network>> {
-        let device = match self {
-            Self::Auto => candle_core::Device::new_cuda(0).ok(),
-            Self::Cpu => None,
-            Self::Portable => Some(candle_core::Device::Cpu),
-            Self::Cuda(index) => Some(
-                candle_core::Device::new_cuda(index)
-                    .with_context(|| format!("could not open {self}"))?,
-            ),
-        };
-        Ok(match device {
-            Some(device) => {
-                Box::new(Decoder::load(Portable::new(device), config, precision, source)?)
-            }
-            None => Box::new(Decoder::load(Cpu::fastest(), config, precision, source)?),
-        })
-    }
-}
-
-impl FromStr for Device {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        let gpu = match name {
-            "auto" => return Ok(Self::Auto),
-            "cpu" => return Ok(Self::Cpu),
-            "portable" => return Ok(Self::Portable),
-            "cuda" => Some(0),
-            _ => name.strip_prefix("cuda:").and_then(|index| index.parse().ok()),
-        };
-        match gpu {
-            Some(index) if cfg!(feature = "cuda") => Ok(Self::Cuda(index)),
-            Some(_) => {
-                Err("this build has no CUDA; get one with `cargo install --path . --features cuda`")
-            }
-            None => Err("choose from auto, cpu, cuda:N and portable"),
-        }
-    }
-}
-
-impl fmt::Display for Device {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Auto => write!(out, "auto"),
-            Self::Cpu => write!(out, "cpu"),
-            Self::Portable => write!(out, "portable"),
-            Self::Cuda(index) => write!(out, "cuda:{index}"),
-        }
-    }
-}

@@ -152,8 +152,25 @@ impl Tokenizer {
                     // Generation stops at the end token, so what the template adds after it is not learned.
                     let end = reply.iter().rposition(|token| self.chat_ends.contains(token));
                     let (counted, rest) = reply.split_at(end.map_or(reply.len(), |end| end + 1));
-                    sequence.push(counted, true);
-                    sequence.push(rest, false);
+                    let is_last =
+                        messages[turn + 1..].iter().all(|later| later["role"] != "assistant");
+                    match counted
+                        .split_last()
+                        .filter(|(last, _)| end.is_some() && !self.ends.contains(last))
+                    {
+                        None => [(counted, true), (rest, false)]
+                            .into_iter()
+                            .for_each(|(part, counts)| sequence.push(part, counts)),
+                        // A base model such as Qwen2.5's never learned the token that closes a turn, and an
+                        // adapter cannot single it out. It is taught its own end token, at which generation stops too.
+                        Some((_, words)) => {
+                            sequence.push(words, true);
+                            sequence.push(
+                                if is_last { &self.ends[..1] } else { &reply[words.len()..] },
+                                is_last,
+                            );
+                        }
+                    }
                     said = after;
                 }
             }

@@ -8,10 +8,9 @@ use super::{assert_within, python};
 use crate::model::Precision;
 use crate::model::classifier::Classifier;
 use crate::model::files::ModelFiles;
-use crate::model::network::Device;
 use crate::model::score::{Keep, score};
-use crate::model::tests::{Tiny, open, sequence, values};
-use crate::model::tokenizer::Prompt;
+use crate::model::tests::{Tiny, device, files_in, open, sequence, values};
+use crate::model::tokenizer::{Example, Prompt, Tokenizer};
 
 const TEXT: &str = "Make 98 from 44, 19, 35.\n44+35+19=98 yes";
 const PIPELINE: &str = "stages:
@@ -24,7 +23,7 @@ const PIPELINE: &str = "stages:
 
 /// At every position of `TEXT`.
 fn logits(folders: &[&Path]) -> Vec<f32> {
-    let model = open(folders).load(Device::Cpu, Precision::F32).unwrap();
+    let model = open(folders).load(device(), Precision::F32).unwrap();
     let tokens =
         [model.tokenizer.prompt(&Prompt::Plain(TEXT.to_owned())).unwrap(), vec![0]].concat();
     let states = score(&*model.network, &[&sequence(&[], &tokens)], 1.0, Keep::States)
@@ -107,6 +106,54 @@ fn a_random_qwen2_agrees_with_transformers_and_peft() {
 }
 
 #[test]
+#[ignore = "needs Python"]
+fn a_random_qwen3_and_llama_3_2_agree_with_transformers_and_peft() {
+    for family in ["qwen3", "llama3.2"] {
+        agrees(Tiny::new(family).folder().to_str().unwrap(), true);
+    }
+}
+
+#[test]
+#[ignore = "needs Python and TUNEGRAPH_DATA"]
+fn on_real_data_qwens_tokenizer_and_chat_template_give_the_ids_of_transformers() {
+    let folder = Path::new(&std::env::var("TUNEGRAPH_DATA").unwrap()).join("qwen2.5-0.5b");
+    let tokenizer = Tokenizer::load(&files_in(&[&folder])).unwrap();
+    let texts =
+        [TEXT, "It's  naïve:\r\n\t你好, 1,204 🙂 ", "e\u{301} <answer>(1 + 2) / 3</answer>\n\n"];
+    let turn = |role: &str, content: &str| json!({"role": role, "content": content});
+    let call = json!({"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {"q": "é", "n": [1, 2]}}}]});
+    let chats = [
+        vec![turn("user", texts[1])],
+        vec![
+            turn("system", "Be brief."),
+            turn("user", TEXT),
+            turn("assistant", texts[2]),
+            turn("user", "Why?"),
+        ],
+        vec![turn("user", "Look."), call, turn("tool", "4")],
+    ];
+    let theirs = python(
+        "models.py",
+        &json!({"job": "encode", "folder": folder, "texts": texts, "chats": chats}),
+    );
+    let prompts = texts
+        .map(|text| Prompt::Plain(text.to_owned()))
+        .into_iter()
+        .chain(chats.clone().map(Prompt::Chat));
+    assert_eq!(Value::from_iter(prompts.map(|prompt| tokenizer.prompt(&prompt).unwrap())), theirs);
+
+    let (end_of_text, end_of_turn) = (151_643, 151_645);
+    let messages = vec![turn("user", "Hi"), turn("assistant", "Hello")];
+    let row = tokenizer.example(&Example::Chat { messages, first_counted: 0 }).unwrap();
+    assert_eq!(row.targets.last().map(|&last| row.tokens[last]), Some(end_of_text));
+    assert!(
+        [end_of_text, end_of_turn]
+            .iter()
+            .all(|end| tokenizer.ends(&Prompt::Chat(vec![])).contains(end))
+    );
+}
+
+#[test]
 #[ignore = "needs Python and the hub"]
 fn the_sentiment_classifier_agrees_with_transformers() {
     let texts =
@@ -114,7 +161,7 @@ fn the_sentiment_classifier_agrees_with_transformers() {
     let source = "distilbert/distilbert-base-uncased-finetuned-sst-2-english";
     let theirs = python("models.py", &json!({"job": "classify", "folder": source, "texts": texts}));
     let files = serde_json::from_value(theirs["files"].clone()).unwrap();
-    let classifier = Classifier::load(&ModelFiles(files)).unwrap();
+    let classifier = Classifier::load(&ModelFiles(files), device()).unwrap();
     let ours = texts.map(|text| classifier.positivity(text).unwrap());
     assert_within("sentiments", ours, &theirs["positive"], 1e-3);
 }

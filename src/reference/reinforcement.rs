@@ -2,7 +2,6 @@ use serde_json::{Value, json};
 
 use super::{assert_within, python};
 use crate::model::generate::{Completion, Draw};
-use crate::model::network::Device;
 use crate::model::score::{Keep, score};
 use crate::model::tests::{Tiny, random, sequence, tokens};
 use crate::model::{Precision, checkpoint};
@@ -35,12 +34,13 @@ impl FixedBatch {
         let learner = Learner::with_adapter(
             tiny.stored(),
             tiny.adapter(),
-            Device::Cpu,
+            crate::model::tests::device(),
             Precision::F32,
             optimiser,
         )
         .unwrap();
-        let reference = tiny.stored().load(Device::Cpu, Precision::F32).unwrap().network;
+        let reference =
+            tiny.stored().load(crate::model::tests::device(), Precision::F32).unwrap().network;
         let episode = |(index, reward): (usize, f64)| {
             let sequence = sequence(
                 &tokens(index as u64 / 4, 3 + index / 4),

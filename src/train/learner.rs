@@ -7,10 +7,10 @@ use super::state::State;
 use crate::model::adapter::Adapter;
 use crate::model::checkpoint::Tensors;
 use crate::model::config::Config;
-use crate::model::network::{Device, Dropout, Learning, Loss, Network};
+use crate::model::network::{Dropout, Learning, Loss, Network};
 use crate::model::pack::{Sequence, packs};
 use crate::model::score::{Keep, Scores, score};
-use crate::model::{Model, Precision, StoredModel};
+use crate::model::{Device, Model, Precision, StoredModel, memory};
 
 pub struct Learner {
     pub model: Model,
@@ -56,12 +56,16 @@ impl Learner {
         device: Device,
         settings: adamw::Settings,
     ) -> Result<Self> {
-        let weights = stored.merged()?;
+        let weights = on_device(stored.merged()?, device)?;
         let network = load(device, &stored.config, &weights)?;
         let model = Model { config: stored.config, tokenizer: stored.tokenizer, network };
         Ok(Self {
             model,
-            optimiser: AdamW::new(settings),
+            optimiser: if device.candle()?.is_some() {
+                AdamW::beside_the_weights(settings)
+            } else {
+                AdamW::new(settings)
+            },
             trained: Trained::AllWeights(weights),
             device,
         })
@@ -80,8 +84,15 @@ impl Learner {
         for (index, pack) in packs(sequences, network.limits().tokens).iter().enumerate() {
             let dropout =
                 dropout.map(|dropout| Dropout { seed: dropout.seed.at(index), ..dropout });
-            let found =
-                network.learn(pack, &Learning { all_weights, dropout, loss }, &mut gradients)?;
+            let recompute =
+                memory::must_recompute(&self.model.config, pack.batch.tokens.len(), || {
+                    network.free_bytes()
+                });
+            let found = network.learn(
+                pack,
+                &Learning { all_weights, recompute, dropout, loss },
+                &mut gradients,
+            )?;
             pack.targets
                 .iter()
                 .zip(found)
@@ -108,7 +119,12 @@ impl Learner {
     }
 
     pub fn restore(&mut self, state: &mut State) -> Result<()> {
-        *self.trained.weights() = state.take("weights");
+        match &mut self.trained {
+            Trained::Adapter(adapter) => adapter.tensors = state.take("weights"),
+            Trained::AllWeights(weights) => {
+                *weights = on_device(state.take("weights"), self.device)?
+            }
+        }
         self.optimiser.restore(state.take("optimiser"))?;
         self.refresh()
     }
@@ -163,6 +179,11 @@ impl Learner {
 pub enum Frozen {
     Adapter(Adapter),
     Network(Box<dyn Network>),
+}
+
+fn on_device(weights: Tensors, device: Device) -> Result<Tensors> {
+    let Some(device) = device.candle()? else { return Ok(weights) };
+    weights.into_iter().map(|(name, weight)| Ok((name, weight.to_device(&device)?))).collect()
 }
 
 fn load(device: Device, config: &Config, weights: &Tensors) -> Result<Box<dyn Network>> {

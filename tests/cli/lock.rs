@@ -168,6 +168,7 @@ fn a_source_that_has_drifted_is_refused_by_name_before_anything_runs() {
 #[test]
 fn other_bytes_are_reported_with_how_far_the_metrics_moved_and_a_remote_keeps_both() {
     let (theirs, ours) = (project(), project());
+    theirs.run("--device cpu");
     let flags = publish(&theirs, "");
     ours.write("p.lock", theirs.read("p.lock"));
     // Another back end rounds as another machine would.

@@ -18,6 +18,7 @@ mod lock;
 mod matrix;
 mod mistakes;
 mod models;
+mod papers;
 mod precision;
 mod qa;
 mod real_data;

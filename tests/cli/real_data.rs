@@ -35,3 +35,19 @@ fn files_in_the_shapes_that_people_bring_load_and_train() {
         assert!(project.run("").metric("sft", "loss") > 0.0, "{file}");
     }
 }
+
+#[test]
+#[ignore = "needs TUNEGRAPH_DATA"]
+fn question_sets_in_their_own_shapes_give_questions_with_types() {
+    for (file, shape, rows) in
+        [("hotpotqa_hub_shape.jsonl", "hotpotqa", 40.0), ("sciqag.json", "sciqag", 1000.0)]
+    {
+        let project = Project::new(&format!(
+            "rows: {{op: data.load, with: {{source: '{}/qa/{file}'}}}}
+             asked: {{op: data.format, inputs: {{data: rows}}, with: {{from: {shape}}}}}
+             whole: {{op: data.filter, inputs: {{data: asked}}, with: {{where: question and answer and type}}}}",
+            std::env::var("TUNEGRAPH_DATA").unwrap()
+        ));
+        assert_eq!(project.run("").metric("whole", "rows"), rows);
+    }
+}

@@ -57,7 +57,7 @@ fn long_row() -> Project {
     );
     let mut config = tiny::config("qwen2");
     config["max_position_embeddings"] = 100_000.into();
-    config["intermediate_size"] = 1000.into();
+    config["intermediate_size"] = 2000.into();
     tiny::write(&project.path("model"), &config);
     project.write("r.csv", format!("text\n{}\n", "x".repeat(90_000)));
     project

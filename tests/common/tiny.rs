@@ -13,19 +13,33 @@ const TEMPLATE: &str = "{% for m in messages %}<turn>{{ m.role }}:{{ m.content }
 
 /// No size is a multiple of a kernel's width, and the last embedding rows have no token.
 pub fn config(family: &str) -> Value {
-    json!({
+    let mut config = json!({
         "model_type": family, "vocab_size": 107, "hidden_size": 60, "intermediate_size": 75,
         "num_hidden_layers": 2, "num_attention_heads": 6, "num_key_value_heads": 2,
         "rms_norm_eps": 1e-5, "rope_theta": 1000.0, "max_position_embeddings": 512,
-        "hidden_act": "silu", "tie_word_embeddings": family == "qwen2", "eos_token_id": 0,
+        "hidden_act": "silu", "tie_word_embeddings": family != "llama", "eos_token_id": 0,
         "sliding_window": 512, "max_window_layers": 2, "use_sliding_window": false,
-    })
+    });
+    let own = match family {
+        "qwen3" => json!({"head_dim": 14, "attention_bias": false}),
+        // With so short a first context, some pairs are slowed, some blended and some left alone.
+        "llama3.2" => json!({"model_type": "llama", "head_dim": 16, "rope_scaling": {
+            "rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64,
+        }}),
+        _ => json!({}),
+    };
+    config.as_object_mut().unwrap().extend(own.as_object().unwrap().clone());
+    config
 }
 
 pub fn weights(config: &Value) -> HashMap<String, Tensor> {
     let size = |name: &str| config[name].as_u64().unwrap() as usize;
     let (hidden, inner) = (size("hidden_size"), size("intermediate_size"));
-    let keys = hidden / size("num_attention_heads") * size("num_key_value_heads");
+    let width = config["head_dim"]
+        .as_u64()
+        .map_or(hidden / size("num_attention_heads"), |width| width as usize);
+    let [queries, keys] =
+        ["num_attention_heads", "num_key_value_heads"].map(|heads| width * size(heads));
     let mut rng = rand_chacha::ChaCha8Rng::seed_from_u64(0);
     let mut tensors = HashMap::new();
     let mut add = |name: String, shape: &[usize], centre: f32, spread: f32| {
@@ -43,11 +57,14 @@ pub fn weights(config: &Value) -> HashMap<String, Tensor> {
         let name = |part: &str| format!("model.layers.{layer}.{part}");
         add(name("input_layernorm.weight"), &[hidden], 1.0, 0.2);
         add(name("post_attention_layernorm.weight"), &[hidden], 1.0, 0.2);
+        for norm in ["q", "k"].into_iter().filter(|_| config["model_type"] == "qwen3") {
+            add(name(&format!("self_attn.{norm}_norm.weight")), &[width], 1.0, 0.5);
+        }
         for (part, outputs, inputs) in [
-            ("self_attn.q_proj", hidden, hidden),
+            ("self_attn.q_proj", queries, hidden),
             ("self_attn.k_proj", keys, hidden),
             ("self_attn.v_proj", keys, hidden),
-            ("self_attn.o_proj", hidden, hidden),
+            ("self_attn.o_proj", hidden, queries),
             ("mlp.gate_proj", inner, hidden),
             ("mlp.up_proj", inner, hidden),
             ("mlp.down_proj", hidden, inner),

@@ -45,7 +45,8 @@ stages:
   t: {op: gathers, inputs: {i: s, j: 's@m=${a}'}}";
 
 fn read(text: &str, overrides: &[Override]) {
-    let (layers, mistake) = Layers::read(Path::new("p.yaml"), text.to_owned(), &|_| Ok(FIXED.to_owned()));
+    let (layers, mistake) =
+        Layers::read(Path::new("p.yaml"), text.to_owned(), &|_| Ok(FIXED.to_owned()));
     let mut mistakes = Vec::from_iter(mistake);
     if mistakes.is_empty() {
         Pipeline::parse(layers.into(), overrides, |op| op == "gathers", &mut mistakes);

@@ -38,11 +38,13 @@ def save_base():
         return
     config = AutoConfig.from_pretrained(request["source"])
     config.hidden_size, config.intermediate_size = 16 * config.num_attention_heads, 96
-    config.num_hidden_layers, config.layer_types = 2, config.layer_types[:2]
+    config.num_hidden_layers = 2
+    if hasattr(config, "layer_types"):
+        config.layer_types = config.layer_types[:2]
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     for name, weight in model.named_parameters():
-        if "norm" not in name:
-            torch.nn.init.normal_(weight, std=0.5 if name.endswith("bias") else 0.1)
+        mean = 1.0 if "norm" in name else 0.0
+        torch.nn.init.normal_(weight, mean, std=0.5 if name.endswith("bias") else 0.1)
     model.save_pretrained(folder / "base")
     for path in Path(request["source"]).glob("tokenizer*.json"):
         shutil.copy(path, folder / "base")
@@ -111,4 +113,14 @@ def classify():
     }
 
 
-print(json.dumps({"train": train, "load": load, "classify": classify}[request["job"]]()))
+def encode():
+    own = AutoTokenizer.from_pretrained(folder)
+    chats = [
+        own.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        for chat in request["chats"]
+    ]
+    return [own.encode(text) for text in request["texts"]] + chats
+
+
+jobs = {"train": train, "load": load, "classify": classify, "encode": encode}
+print(json.dumps(jobs[request["job"]]()))

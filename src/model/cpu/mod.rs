@@ -11,7 +11,8 @@ mod matrix;
 mod pages;
 mod product;
 pub mod rows;
-pub mod spread;
+mod sample;
+mod spread;
 mod strip;
 mod tile;
 mod weight;
@@ -31,6 +32,7 @@ use self::spread::Spread;
 use self::weight::Weight;
 use super::backend::{Backend, Limits, Mask, Precision};
 use super::config::Heads;
+use super::generate::{Asks, Drawn};
 
 #[derive(Clone, Copy)]
 pub struct Cpu(Isa);
@@ -61,6 +63,10 @@ impl Backend for Cpu {
 
     fn limits(&self) -> Limits {
         Limits { tokens: 768, logit_rows: 192, sequences: 64, cache_bytes: 2 << 30 }
+    }
+
+    fn free_bytes(&self) -> Option<u64> {
+        super::memory::available()
     }
 
     fn weight(&self, tensor: &Tensor, precision: Precision) -> Result<Weight> {
@@ -94,6 +100,15 @@ impl Backend for Cpu {
 
     fn zeros(&self, rows: usize, columns: usize) -> Result<Matrix> {
         Ok(Matrix::zeros(rows, columns))
+    }
+
+    fn regroup(&self, x: &Matrix, columns: usize) -> Result<Matrix> {
+        let (before, piece) = (x.columns(), columns.min(x.columns()));
+        Ok(Matrix::scratch(x.rows() * before / columns, columns).each_row(|index, row| {
+            for (part, start) in row.chunks_mut(piece).zip((index * columns..).step_by(piece)) {
+                part.copy_from_slice(&x.row(start / before)[start % before..][..piece]);
+            }
+        }))
     }
 
     fn embed(&self, table: &Weight, tokens: &[u32]) -> Result<Matrix> {
@@ -203,6 +218,10 @@ impl Backend for Cpu {
             row[tokens[index] as usize] -= 1.0;
             rows::scale(row, -dy[index]);
         }))
+    }
+
+    fn sample(&self, logits: &Matrix, asks: &Asks) -> Result<Option<Vec<Drawn>>> {
+        Ok(sample::sample(logits, asks))
     }
 
     fn attention(&self, heads: &Heads, layers: usize) -> TiledAttention {

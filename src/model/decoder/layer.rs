@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::linear::{Linear, Norm};
+use super::linear::{HeadNorm, Linear, Norm};
 use super::{Loader, Pass};
 use crate::model::adapter::Adapter;
 use crate::model::backend::{Attention, Backend};
@@ -13,6 +13,8 @@ pub struct Layer<B: Backend> {
     index: usize,
     attention_norm: Norm<B>,
     qkv: [Linear<B>; 3],
+    /// Of the queries and of the keys, in Qwen3.
+    head_norms: Option<[HeadNorm<B>; 2]>,
     output: Linear<B>,
     mlp_norm: Norm<B>,
     gate: Linear<B>,
@@ -22,7 +24,8 @@ pub struct Layer<B: Backend> {
 
 /// What the backward pass needs and cannot cheaply compute again.
 pub struct Tape<B: Backend> {
-    input: B::Matrix,
+    pub input: B::Matrix,
+    before_head_norms: Option<[B::Matrix; 2]>,
     qkv: [B::Matrix; 3],
     attended: Option<B::Matrix>,
     middle: B::Matrix,
@@ -36,8 +39,16 @@ impl<B: Backend> Layer<B> {
         let [q, k, v, output, gate, up, down] =
             projections.map(|shape| Linear::load(loader, shape));
         let [attention_norm, mlp_norm] = Config::norms(index).map(|name| Norm::load(loader, name));
+        let head_norms = match loader.config.head_norms(index) {
+            Some([q, k]) => Some([
+                HeadNorm::load(loader, q, loader.config.heads.queries)?,
+                HeadNorm::load(loader, k, loader.config.heads.keys)?,
+            ]),
+            None => None,
+        };
         Ok(Self {
             index,
+            head_norms,
             attention_norm: attention_norm?,
             qkv: [q?, k?, v?],
             output: output?,
@@ -66,7 +77,13 @@ impl<B: Backend> Layer<B> {
     ) -> Result<(B::Matrix, Tape<B>)> {
         let normed = self.attention_norm.forward(pass, &input)?;
         let [q, k, v] = self.qkv.each_ref().map(|linear| linear.forward(pass, &normed, None));
-        let qkv = [attention.rotate(q?, 1.0)?, attention.rotate(k?, 1.0)?, v?];
+        let ([q, k], before_head_norms) = match (&self.head_norms, [q?, k?]) {
+            (Some([of_q, of_k]), [q, k]) => {
+                ([of_q.forward(pass, &q)?, of_k.forward(pass, &k)?], Some([q, k]))
+            }
+            (None, plain) => (plain, None),
+        };
+        let qkv = [attention.rotate(q, 1.0)?, attention.rotate(k, 1.0)?, v?];
         let attended = attention.forward(pass.batch, self.index, &qkv)?;
         let middle = self.output.forward(pass, &attended, Some(input.clone()))?;
 
@@ -77,7 +94,7 @@ impl<B: Backend> Layer<B> {
             self.down.forward(pass, &pass.backend.swiglu(&gate, &up)?, Some(middle.clone()))?;
 
         let attended = self.output.learns(pass).then_some(attended);
-        Ok((output, Tape { input, qkv, attended, middle, gate, up }))
+        Ok((output, Tape { input, before_head_norms, qkv, attended, middle, gate, up }))
     }
 
     /// Adds this layer's gradients, and returns its input's if something `below` learns.
@@ -91,7 +108,7 @@ impl<B: Backend> Layer<B> {
         gradients: &mut Tensors,
     ) -> Result<Option<B::Matrix>> {
         let backend = pass.backend;
-        let Tape { input, qkv, attended, middle, gate, up } = tape;
+        let Tape { input, before_head_norms, qkv, attended, middle, gate, up } = tape;
 
         let activated = self.down.learns(pass).then(|| backend.swiglu(&gate, &up)).transpose()?;
         self.down.learn(pass, activated.as_ref(), &dy, gradients)?;
@@ -106,7 +123,13 @@ impl<B: Backend> Layer<B> {
         self.output.learn(pass, attended.as_ref(), &d_middle, gradients)?;
         let d_attended = self.output.backward(pass, &d_middle, None)?;
         let [dq, dk, dv] = attention.backward(pass.batch, &qkv, &d_attended)?;
-        let (dq, dk) = (attention.rotate(dq, -1.0)?, attention.rotate(dk, -1.0)?);
+        let (mut dq, mut dk) = (attention.rotate(dq, -1.0)?, attention.rotate(dk, -1.0)?);
+        if let Some(([of_q, of_k], [q, k])) = self.head_norms.as_ref().zip(before_head_norms) {
+            (dq, dk) = (
+                of_q.backward(pass, &q, &dq, gradients)?,
+                of_k.backward(pass, &k, &dk, gradients)?,
+            );
+        }
         let [q, k, v] = &self.qkv;
         learn_after_norm(
             pass,

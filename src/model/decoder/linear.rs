@@ -159,3 +159,35 @@ impl<B: Backend> Norm<B> {
         backend.rms_norm_backward(x, &self.gain, self.epsilon, dy, onto)
     }
 }
+
+/// One norm, applied to each head apart.
+pub struct HeadNorm<B: Backend> {
+    norm: Norm<B>,
+    heads: usize,
+    width: usize,
+}
+
+impl<B: Backend> HeadNorm<B> {
+    pub fn load(loader: &Loader<B>, name: String, heads: usize) -> Result<Self> {
+        Ok(Self { norm: Norm::load(loader, name)?, heads, width: loader.config.heads.width })
+    }
+
+    pub fn forward(&self, pass: &Pass<B>, x: &B::Matrix) -> Result<B::Matrix> {
+        let by_head = self.norm.forward(pass, &pass.backend.regroup(x, self.width)?)?;
+        pass.backend.regroup(&by_head, self.heads * self.width)
+    }
+
+    pub fn backward(
+        &self,
+        pass: &Pass<B>,
+        x: &B::Matrix,
+        dy: &B::Matrix,
+        gradients: &mut Tensors,
+    ) -> Result<B::Matrix> {
+        let backend = pass.backend;
+        let (x, dy) = (backend.regroup(x, self.width)?, backend.regroup(dy, self.width)?);
+        let zeros = backend.zeros(pass.batch.tokens.len() * self.heads, self.width)?;
+        backend
+            .regroup(&self.norm.backward(pass, &x, &dy, zeros, gradients)?, self.heads * self.width)
+    }
+}

@@ -1,4 +1,4 @@
-//! The one decoder, for Llama and Qwen2, that training, scoring and generation all run.
+//! The one decoder, for Llama, Qwen2 and Qwen3, that training, scoring and generation all run.
 
 mod layer;
 mod linear;
@@ -9,13 +9,14 @@ use std::collections::btree_map::Entry;
 use anyhow::Result;
 use candle_core::Tensor;
 
-use self::layer::Layer;
+use self::layer::{Layer, Tape};
 use self::linear::Norm;
 use super::adapter::Adapter;
 use super::backend::{Attention, Backend, Limits, Precision};
 use super::batch::Batch;
 use super::checkpoint::Tensors;
 use super::config::{Config, EMBEDDING, FINAL_NORM, HEAD};
+use super::generate::{Asks, Drawn};
 use super::network::{Dropout, Learning, Network, Session, TensorSource};
 use super::pack::{Pack, Target};
 
@@ -52,6 +53,11 @@ struct Pass<'a, B> {
     batch: &'a Batch,
     all_weights: bool,
     dropout: Option<Dropout>,
+}
+
+enum Kept<B: Backend> {
+    Tape(Tape<B>),
+    Input(B::Matrix),
 }
 
 fn accumulate(gradients: &mut Tensors, name: String, gradient: Tensor) -> Result<()> {
@@ -114,6 +120,10 @@ impl<B: Backend> Network for Decoder<B> {
         self.backend.limits()
     }
 
+    fn free_bytes(&self) -> Option<u64> {
+        self.backend.free_bytes()
+    }
+
     fn adapt(&mut self, adapter: &Adapter) -> Result<()> {
         self.layers.iter_mut().try_for_each(|layer| layer.adapt(&self.backend, adapter))
     }
@@ -143,7 +153,7 @@ impl<B: Backend> Network for Decoder<B> {
     }
 
     fn learn(&self, pack: &Pack, learning: &Learning, gradients: &mut Tensors) -> Result<Vec<f32>> {
-        let Learning { all_weights, dropout, loss } = *learning;
+        let Learning { all_weights, recompute, dropout, loss } = *learning;
         let (backend, batch) = (&self.backend, &pack.batch);
         let pass = Pass { backend, batch, all_weights, dropout };
         let frozen = self.layers.iter().take_while(|layer| !layer.learns(&pass)).count();
@@ -154,14 +164,18 @@ impl<B: Backend> Network for Decoder<B> {
         for layer in &self.layers[frozen..] {
             let (output, tape) = layer.forward(&pass, &mut attention, hidden)?;
             hidden = output;
-            tapes.push((layer, tape));
+            tapes.push((layer, if recompute { Kept::Input(tape.input) } else { Kept::Tape(tape) }));
         }
 
         let (log_probs, d_states) =
             self.head_backward(&pass, &hidden, &pack.predictions(), loss, gradients)?;
         let zeros = backend.zeros(batch.tokens.len(), self.config.hidden)?;
         let mut dy = self.norm.backward(&pass, &hidden, &d_states, zeros, gradients)?;
-        while let Some((layer, tape)) = tapes.pop() {
+        while let Some((layer, kept)) = tapes.pop() {
+            let tape = match kept {
+                Kept::Tape(tape) => tape,
+                Kept::Input(input) => layer.forward(&pass, &mut attention, input)?.1,
+            };
             let below = all_weights || !tapes.is_empty();
             match layer.backward(&pass, &attention, tape, dy, below, gradients)? {
                 Some(dx) => dy = dx,
@@ -188,17 +202,23 @@ struct Decoding<'a, B: Backend> {
     attention: B::Attention,
 }
 
-impl<B: Backend> Session for Decoding<'_, B> {
-    fn step(
-        &mut self,
-        batch: &Batch,
-        rows: &[usize],
-        visit: &mut dyn FnMut(&[f32], usize),
-    ) -> Result<()> {
+impl<B: Backend> Decoding<'_, B> {
+    fn read(&mut self, batch: &Batch, rows: &[usize]) -> Result<B::Matrix> {
         let Decoder { backend, layers, norm, .. } = self.decoder;
         let pass = self.decoder.inference(batch);
         let hidden = self.decoder.run(&pass, &mut self.attention, layers.len())?;
         let normed = norm.forward(&pass, &backend.select_rows(&hidden, rows)?)?;
-        backend.read(&backend.linear(&normed, self.decoder.head().1, None)?, visit)
+        backend.linear(&normed, self.decoder.head().1, None)
+    }
+}
+
+impl<B: Backend> Session for Decoding<'_, B> {
+    fn step(&mut self, batch: &Batch, rows: &[usize], asks: &Asks) -> Result<Option<Vec<Drawn>>> {
+        self.decoder.backend.sample(&self.read(batch, rows)?, asks)
+    }
+
+    #[cfg(test)]
+    fn logits(&mut self, batch: &Batch, rows: &[usize]) -> Result<Tensor> {
+        self.decoder.backend.tensor(&self.read(batch, rows)?)
     }
 }

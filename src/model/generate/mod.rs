@@ -7,22 +7,16 @@ mod queue;
 mod sampling;
 mod stop;
 
-use std::sync::atomic::{AtomicBool, Ordering};
-
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use rand::Rng;
 use rand_chacha::ChaCha8Rng;
-use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use self::queue::Queue;
-use self::sampling::Candidates;
-pub use self::sampling::Sampling;
+pub use self::sampling::{Ask, Asks, Candidates, Draw, Drawn, Normalisers, Sampling};
 use self::stop::StopTexts;
 use super::Model;
 use super::batch::{Batch, Slots};
-use super::cpu::rows::{log_sum_exp, mean_logit};
-use super::cpu::spread::Spread;
 use crate::random::Seed;
 
 /// Each sample may come to need a row of logits, so a step has at most this many times the usual rows.
@@ -45,13 +39,6 @@ pub struct Settings<'a> {
     pub stop: &'a [String],
     /// Whether to fill in `Completion::draws`. The temperatures must then be above 0.
     pub record_draws: bool,
-}
-
-/// One token's draw, at the sampling temperature and before top-k and top-p.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Draw {
-    pub log_prob: f32,
-    pub entropy: f32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -84,7 +71,6 @@ struct Branch {
     /// The token that the decoder reads next.
     unread: u32,
     samples: Vec<Sample>,
-    candidates: Candidates,
 }
 
 struct Sample {
@@ -117,33 +103,6 @@ impl Sample {
 }
 
 impl Branch {
-    /// Draws each sample's next token from the first `spoken`. False if the logits are not numbers.
-    fn draw(&mut self, logits: &[f32], spoken: usize, requests: &[Request], record: bool) -> bool {
-        let normaliser = log_sum_exp(logits, 1.0);
-        let (mut selected, mut tempered, mut entropy) = (None, 0.0, 0.0);
-        normaliser.is_finite()
-            && self.samples.iter_mut().all(|sample| {
-                let sampling = requests[sample.request].sampling;
-                let sharpness = (sampling.temperature as f32).recip();
-                if selected.replace(sampling) != Some(sampling) {
-                    self.candidates.select(&logits[..spoken], sampling);
-                    if record {
-                        tempered = log_sum_exp(logits, sharpness);
-                        entropy = (tempered - sharpness * mean_logit(logits, sharpness, tempered))
-                            .max(0.0);
-                    }
-                }
-                let Some(token) = self.candidates.draw(sample.rng.random()) else { return false };
-                let (logit, completion) = (logits[token as usize], &mut sample.completion);
-                completion.tokens.push(token);
-                completion.log_prob += f64::from(logit - normaliser);
-                completion.draws.extend(
-                    record.then_some(Draw { log_prob: logit * sharpness - tempered, entropy }),
-                );
-                true
-            })
-    }
-
     /// Moves on to the token that was drawn, or to a branch for each if the samples have parted.
     fn advance(mut self, slots: &mut Slots, next: &mut Vec<Self>) {
         if let Some(unread) = self.samples.first().map(Sample::last)
@@ -153,12 +112,7 @@ impl Branch {
         }
         while let Some(unread) = self.samples.first().map(Sample::last) {
             let samples = self.samples.extract_if(.., |sample| sample.last() == unread).collect();
-            next.push(Self {
-                slot: slots.open(Some(self.slot)),
-                unread,
-                samples,
-                candidates: Candidates::default(),
-            });
+            next.push(Self { slot: slots.open(Some(self.slot)), unread, samples });
         }
         slots.release(self.slot);
     }
@@ -181,8 +135,6 @@ impl Model {
             / (2 * size_of::<f32>() * self.config.layers * heads.keys * heads.width).max(1);
         // Every sample may come to need a whole context of its own.
         let claim = |request: usize| requests[request].prompt.len() + room(&requests[request]);
-        // Ids past the tokenizer's pad the embedding table, and have no text.
-        let (vocabulary, spoken) = (self.config.vocabulary, self.tokenizer.size());
 
         let mut queue = Queue::new(requests, limits.sequences);
         let mut stops = StopTexts::new(&self.tokenizer, settings.stop);
@@ -190,7 +142,7 @@ impl Model {
         let (mut batch, mut slots, mut rows) = (Batch::default(), Slots::default(), vec![]);
         let (mut branches, mut next): (Vec<Branch>, Vec<Branch>) = (vec![], vec![]);
         let mut completions = vec![Completion::default(); requests.len()];
-        let (mut claimed, mut live) = (0, 0);
+        let (mut claimed, mut live, mut each) = (0, 0, vec![]);
         loop {
             batch.clear();
             let mut progress = Progress::default();
@@ -211,12 +163,7 @@ impl Model {
                     .map(|&index| Sample::new(index, &requests[index], settings))
                     .collect();
                 let slot = queue.start(&mut batch, &mut slots);
-                branches.push(Branch {
-                    slot,
-                    unread: prompt[prompt.len() - 1],
-                    samples,
-                    candidates: Candidates::default(),
-                });
+                branches.push(Branch { slot, unread: prompt[prompt.len() - 1], samples });
             }
             if branches.is_empty() {
                 return Ok(completions);
@@ -228,19 +175,24 @@ impl Model {
                     .iter()
                     .map(|branch| batch.push(&mut slots, branch.slot, &[branch.unread]).start),
             );
-            let drawn = AtomicBool::new(true);
-            session.step(&batch, &rows, &mut |logits, stride| {
-                let pairs = branches.par_iter_mut().zip(logits.par_chunks(stride));
-                pairs.spread(|(branch, logits)| {
-                    let logits = &logits[..vocabulary];
-                    let could = branch.draw(logits, spoken, requests, settings.record_draws);
-                    drawn.fetch_and(could, Ordering::Relaxed);
-                });
-            })?;
-            ensure!(
-                drawn.into_inner(),
-                "the model's logits are not numbers: its weights are damaged, or its training diverged"
-            );
+            each.clear();
+            for (row, branch) in branches.iter_mut().enumerate() {
+                each.extend(branch.samples.iter_mut().map(|sample| Ask {
+                    row,
+                    sampling: requests[sample.request].sampling,
+                    uniform: sample.rng.random(),
+                }));
+            }
+            let asks =
+                Asks { each: &each, spoken: self.tokenizer.size(), record: settings.record_draws };
+            let drawn = session.step(&batch, &rows, &asks)?.context("the model's logits are not numbers: its weights are damaged, or its training diverged")?;
+            for (Sample { completion, .. }, drawn) in
+                branches.iter_mut().flat_map(|branch| &mut branch.samples).zip(drawn)
+            {
+                completion.tokens.push(drawn.token);
+                completion.log_prob += f64::from(drawn.log_prob);
+                completion.draws.extend(drawn.draw);
+            }
 
             for mut branch in branches.drain(..) {
                 progress.tokens += branch.samples.len();

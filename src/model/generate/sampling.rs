@@ -13,6 +13,65 @@ pub struct Sampling {
     pub top_p: f64,
 }
 
+impl Sampling {
+    /// What the logits are multiplied by. It is infinite at a temperature of 0.
+    pub fn sharpness(self) -> f32 {
+        (self.temperature as f32).recip()
+    }
+}
+
+/// The tokens that one step wants drawn.
+pub struct Asks<'a> {
+    /// In the order of their rows.
+    pub each: &'a [Ask],
+    /// Ids from this one on pad the embedding table, and have no text.
+    pub spoken: usize,
+    /// Whether to fill in `Drawn::draw`.
+    pub record: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Ask {
+    pub row: usize,
+    pub sampling: Sampling,
+    /// From 0 to 1: all the randomness that the draw has.
+    pub uniform: f64,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Drawn {
+    pub token: u32,
+    /// At temperature 1.
+    pub log_prob: f32,
+    pub draw: Option<Draw>,
+}
+
+/// One token's draw, at the sampling temperature and before top-k and top-p.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Draw {
+    pub log_prob: f32,
+    pub entropy: f32,
+}
+
+/// What turns a logit of one row into probabilities.
+#[derive(Clone, Copy)]
+pub struct Normalisers {
+    /// The logarithm of the sum of the exponentials.
+    pub plain: f32,
+    /// The same at the sampling temperature, and the mean logit there.
+    pub tempered: Option<[f32; 2]>,
+}
+
+impl Normalisers {
+    pub fn of(self, token: u32, logit: f32, sharpness: f32) -> Drawn {
+        let draw = self.tempered.map(|[normaliser, mean]| Draw {
+            log_prob: logit * sharpness - normaliser,
+            entropy: (normaliser - sharpness * mean).max(0.0),
+        });
+        Drawn { token, log_prob: logit - self.plain, draw }
+    }
+}
+
 /// Logits are skipped in runs of this many when none of them is large enough.
 const RUN: usize = 128;
 

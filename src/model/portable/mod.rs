@@ -1,6 +1,7 @@
 //! The layer operations composed from candle's own, so that they run on any device that it has.
 
 mod attention;
+mod sample;
 
 use anyhow::Result;
 use candle_core::{D, DType, Device, Tensor};
@@ -9,6 +10,7 @@ use candle_nn::ops;
 use self::attention::PooledAttention;
 use super::backend::{Backend, Limits, Mask, Precision};
 use super::config::Heads;
+use super::generate::{Asks, Drawn};
 
 pub struct Portable {
     device: Device,
@@ -52,6 +54,10 @@ impl Backend for Portable {
         }
     }
 
+    fn free_bytes(&self) -> Option<u64> {
+        super::device::free_bytes(&self.device)
+    }
+
     fn weight(&self, tensor: &Tensor, precision: Precision) -> Result<Tensor> {
         let tensor = tensor.to_device(&self.device)?;
         Ok(match precision {
@@ -81,6 +87,10 @@ impl Backend for Portable {
         Ok(Tensor::zeros((rows, columns), DType::F32, &self.device)?)
     }
 
+    fn regroup(&self, x: &Tensor, columns: usize) -> Result<Tensor> {
+        Ok(x.reshape(((), columns))?)
+    }
+
     fn embed(&self, table: &Tensor, tokens: &[u32]) -> Result<Tensor> {
         Ok(table.index_select(&Tensor::new(tokens, &self.device)?, 0)?.to_dtype(DType::F32)?)
     }
@@ -97,9 +107,22 @@ impl Backend for Portable {
         Ok(x.broadcast_add(bias)?)
     }
 
+    /// A whole mask would take longer to make and send than the step does. The fraction of
+    /// `offset[row] + slope[row] × place[column]` is as good, from a few numbers.
     fn dropout(&self, x: &Tensor, mask: Mask, onto: Option<Tensor>) -> Result<Tensor> {
-        let factors = (0..x.elem_count()).map(|index| mask.factor(index));
-        added((x * Tensor::from_iter(factors, &self.device)?.reshape(x.shape())?)?, onto)
+        const STEEPEST: f32 = 1024.0;
+        let (rows, columns) = x.dims2()?;
+        let drawn = |which: usize, count: usize, scale: f32| {
+            Tensor::from_iter(
+                (0..count).map(|index| mask.uniform(3 * index + which) * scale),
+                &self.device,
+            )
+        };
+        let (offset, slope) =
+            (drawn(0, rows, 1.0)?.unsqueeze(1)?, drawn(1, rows, STEEPEST)?.unsqueeze(1)?);
+        let line = slope.broadcast_mul(&drawn(2, columns, 1.0)?)?.broadcast_add(&offset)?;
+        let kept = (&line - line.floor()?)?.ge(mask.rate)?.to_dtype(DType::F32)?;
+        added(((x * kept)? / f64::from(1.0 - mask.rate))?, onto)
     }
 
     fn linear(&self, x: &Tensor, weight: &Tensor, onto: Option<Tensor>) -> Result<Tensor> {
@@ -167,6 +190,10 @@ impl Backend for Portable {
     ) -> Result<Tensor> {
         let dy = Tensor::from_slice(dy, (dy.len(), 1), &self.device)?;
         Ok(probabilities.broadcast_mul(&dy.neg()?)?.scatter_add(&self.column(tokens)?, &dy, 1)?)
+    }
+
+    fn sample(&self, logits: &Tensor, asks: &Asks) -> Result<Option<Vec<Drawn>>> {
+        sample::sample(logits, asks)
     }
 
     fn attention(&self, heads: &Heads, layers: usize) -> PooledAttention {

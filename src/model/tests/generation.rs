@@ -26,7 +26,7 @@ fn prompts() -> Vec<Vec<u32>> {
 
 #[test]
 fn samples_depend_on_neither_their_batch_nor_the_threads() {
-    let (model, prompts) = (Tiny::new("qwen2").model(), prompts());
+    let (model, prompts) = (Tiny::new("qwen2").on_the_cpu(), prompts());
     let together = on_threads(2, || generate(&model, &prompts, 3, 0.4, &[]));
     assert!(together == on_threads(1, || generate(&model, &prompts, 3, 0.4, &[])));
     for (prompt, samples) in prompts.iter().zip(together.chunks(3)) {

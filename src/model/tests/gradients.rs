@@ -24,11 +24,21 @@ fn learn(
     dropout: Option<Dropout>,
     pack_size: usize,
 ) -> (f64, Tensors) {
+    learn_with(network, (all_weights, false), dropout, pack_size)
+}
+
+fn learn_with(
+    network: &dyn Network,
+    (all_weights, recompute): (bool, bool),
+    dropout: Option<Dropout>,
+    pack_size: usize,
+) -> (f64, Tensors) {
     let loss = Loss { temperature: 0.8, slope: &|target, _| weight(target), whole: None };
     let (mut sum, mut gradients) = (0.0, Tensors::new());
     for pack in packs(&Vec::from_iter(&rows()), pack_size) {
-        let log_probs =
-            network.learn(&pack, &Learning { all_weights, dropout, loss }, &mut gradients).unwrap();
+        let log_probs = network
+            .learn(&pack, &Learning { all_weights, recompute, dropout, loss }, &mut gradients)
+            .unwrap();
         sum += pack
             .targets
             .iter()
@@ -78,13 +88,12 @@ fn adapter_gradients_agree_with_finite_differences_with_and_without_dropout() {
 
 #[test]
 fn base_gradients_agree_with_finite_differences() {
-    for family in ["llama", "qwen2"] {
+    for family in ["llama", "qwen2", "qwen3"] {
         let stored = Tiny::new(family);
         let (config, weights) = (stored.stored().config, stored.stored().merged().unwrap());
         let run = |weights: Tensors| {
-            let network = Device::Cpu
-                .load(&config, Precision::F32, &|name| Ok(weights[name].clone()))
-                .unwrap();
+            let network =
+                device().load(&config, Precision::F32, &|name| Ok(weights[name].clone())).unwrap();
             learn(&*network, true, None, 1024)
         };
         check(&weights, &run(weights.clone()).1, |weights| run(weights).0);
@@ -93,8 +102,12 @@ fn base_gradients_agree_with_finite_differences() {
 
 #[test]
 fn every_back_end_gives_the_portable_gradients_whether_or_not_prefixes_are_shared() {
-    let model = Tiny::new("qwen2");
-    for (precision, tolerance) in [(Precision::F32, 1e-4), (Precision::Bf16, 0.05)] {
+    for (family, precision, tolerance) in [
+        ("qwen2", Precision::F32, 1e-4),
+        ("qwen2", Precision::Bf16, 0.05),
+        ("qwen3", Precision::F32, 1e-4),
+    ] {
+        let model = Tiny::new(family);
         let mut networks = model.networks(&model.stored().merged().unwrap(), precision);
         networks.iter_mut().for_each(|network| network.adapt(&model.adapter()).unwrap());
         let (_, expected) = learn(&*networks[0], true, None, 1);
@@ -110,7 +123,7 @@ fn every_back_end_gives_the_portable_gradients_whether_or_not_prefixes_are_share
 #[test]
 fn gradients_are_the_same_bytes_on_any_number_of_threads() {
     let model = Tiny::new("llama");
-    let mut network = model.model().network;
+    let mut network = model.on_the_cpu().network;
     network.adapt(&model.adapter()).unwrap();
     let on = |threads| {
         on_threads(threads, || {
@@ -118,4 +131,23 @@ fn gradients_are_the_same_bytes_on_any_number_of_threads() {
         })
     };
     assert!(on(1) == on(2) && on(1) == on(5));
+}
+
+#[test]
+fn running_each_layer_again_gives_the_very_same_gradients() {
+    let (model, dropout) = (Tiny::new("qwen3"), Some(Dropout { rate: 0.3, seed: Seed::new(1) }));
+    for mut network in model.exact_networks() {
+        network.adapt(&model.adapter()).unwrap();
+        for all_weights in [false, true] {
+            let [kept, again] = [false, true].map(|recompute| {
+                Vec::from_iter(
+                    learn_with(&*network, (all_weights, recompute), dropout, 1024)
+                        .1
+                        .values()
+                        .map(values),
+                )
+            });
+            assert!(kept == again);
+        }
+    }
 }

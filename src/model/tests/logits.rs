@@ -1,6 +1,6 @@
 use candle_core::{DType, Device};
 use candle_nn::VarBuilder;
-use candle_transformers::models::{llama, qwen2};
+use candle_transformers::models::{llama, qwen2, qwen3};
 
 use super::*;
 use crate::model::batch::{Batch, Slots};
@@ -11,6 +11,12 @@ fn reference(family: &str, tokens: &[u32]) -> Vec<f32> {
     let config = tiny::config(family);
     let weights = VarBuilder::from_tensors(tiny::weights(&config), DType::F32, &Device::Cpu);
     let input = Tensor::new(tokens, &Device::Cpu).unwrap().unsqueeze(0).unwrap();
+    if family == "qwen3" {
+        let mut model =
+            qwen3::ModelForCausalLM::new(&serde_json::from_value(config).unwrap(), weights)
+                .unwrap();
+        return values(&model.forward(&input, 0).unwrap());
+    }
     if family == "qwen2" {
         let mut model =
             qwen2::ModelForCausalLM::new(&serde_json::from_value(config).unwrap(), weights)
@@ -37,12 +43,8 @@ fn logits(network: &dyn Network, prompts: &[&[u32]], stride: usize) -> Vec<Vec<f
         if rows.is_empty() {
             break;
         }
-        let mut keep = |logits: &[f32], stride| {
-            read.iter()
-                .zip(logits.chunks(stride))
-                .for_each(|(&index, row)| last[index] = row[..107].to_vec());
-        };
-        session.step(&batch, &rows, &mut keep).unwrap();
+        let logits = session.logits(&batch, &rows).unwrap().to_vec2().unwrap();
+        read.into_iter().zip(logits).for_each(|(index, row)| last[index] = row);
     }
     last
 }
@@ -50,7 +52,7 @@ fn logits(network: &dyn Network, prompts: &[&[u32]], stride: usize) -> Vec<Vec<f
 #[test]
 fn prompts_in_one_batch_get_candle_transformers_logits_with_and_without_the_cache() {
     let prompts = [tokens(1, 2), tokens(2, 9), tokens(3, 70)];
-    for family in ["llama", "qwen2"] {
+    for family in ["llama", "qwen2", "qwen3"] {
         let expected = prompts.each_ref().map(|prompt| reference(family, prompt));
         for network in Tiny::new(family).exact_networks() {
             for stride in [100, 7, 1] {
@@ -77,7 +79,7 @@ fn an_adapter_gives_the_logits_of_its_merged_weights() {
 
 #[test]
 fn changing_a_last_token_moves_nothing_earlier_and_no_other_row() {
-    let network = Tiny::new("llama").model().network;
+    let network = Tiny::new("llama").on_the_cpu().network;
     let scored = |last: u32| {
         let rows = [
             sequence(&[7], &[tokens(1, 20), vec![last, 9]].concat()),

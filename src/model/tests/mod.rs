@@ -4,6 +4,7 @@ mod generation;
 mod gradients;
 mod kernels;
 mod logits;
+mod sampling;
 mod text;
 #[path = "../../../tests/common/tiny.rs"]
 mod tiny;
@@ -19,10 +20,10 @@ use super::checkpoint::Tensors;
 use super::cpu::Cpu;
 use super::decoder::Decoder;
 use super::files::ModelFiles;
-use super::network::{Device, Network};
+use super::network::Network;
 use super::pack::Sequence;
 use super::portable::Portable;
-use super::{Model, Precision, StoredModel};
+use super::{Device, Model, Precision, StoredModel};
 use crate::random::Seed;
 
 pub struct Tiny(TempDir);
@@ -43,6 +44,11 @@ impl Tiny {
     }
 
     pub fn model(&self) -> Model {
+        self.stored().load(device(), Precision::Bf16).unwrap()
+    }
+
+    /// For what only tunegraph's own kernels promise.
+    fn on_the_cpu(&self) -> Model {
         self.stored().load(Device::Cpu, Precision::Bf16).unwrap()
     }
 
@@ -60,7 +66,7 @@ impl Tiny {
     /// The portable back end, a GPU if this build has one, and each instruction set of this CPU.
     fn networks(&self, weights: &Tensors, precision: Precision) -> Vec<Box<dyn Network>> {
         let (config, source) = (self.stored().config, |name: &str| Ok(weights[name].clone()));
-        let devices = [Some(candle_core::Device::Cpu), candle_core::Device::new_cuda(0).ok()];
+        let devices = [Device::Portable, Device::Auto].map(|device| device.candle().unwrap());
         let mut networks: Vec<Box<dyn Network>> = vec![];
         for device in devices.into_iter().flatten() {
             networks.push(Box::new(
@@ -78,12 +84,21 @@ impl Tiny {
     }
 }
 
+/// That of `TUNEGRAPH_DEVICE`, so that the same tests can be run on each.
+pub fn device() -> Device {
+    std::env::var("TUNEGRAPH_DEVICE").map_or(Device::Cpu, |name| name.parse().unwrap())
+}
+
 /// The model that the files of these folders make together.
 pub fn open(folders: &[&Path]) -> StoredModel {
+    StoredModel::open(&files_in(folders)).unwrap()
+}
+
+pub fn files_in(folders: &[&Path]) -> ModelFiles {
     let entries =
         folders.iter().flat_map(|folder| std::fs::read_dir(folder).unwrap()).map(Result::unwrap);
     let files = entries.map(|entry| (entry.file_name().into_string().unwrap(), entry.path()));
-    StoredModel::open(&ModelFiles(files.collect())).unwrap()
+    ModelFiles(files.collect())
 }
 
 /// Uniform from -1 to 1, and the same for the same name.

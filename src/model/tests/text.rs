@@ -16,15 +16,25 @@ fn training_sees_the_prompt_ids_that_generation_sees() {
 }
 
 #[test]
-fn only_the_assistants_turns_count() {
-    let tokenizer = Tiny::new("llama").stored().tokenizer;
-    let turns =
-        [("user", "a"), ("user", "b"), ("assistant", "c"), ("user", "d"), ("assistant", "e")];
-    let messages = turns.map(|(role, content)| json!({"role": role, "content": content})).to_vec();
-    let row = tokenizer.example(&Example::Chat { messages, first_counted: 0 }).unwrap();
-    let counted = Vec::from_iter(row.targets.iter().map(|&position| row.tokens[position]));
-    assert_eq!(tokenizer.decode(&counted).unwrap(), "c<end>e<end>");
-    assert!(tokenizer.ends(&Prompt::Chat(vec![])).contains(&counted[1]));
+fn only_the_assistants_turns_count_and_a_base_model_is_taught_its_own_end_token() {
+    let tiny = Tiny::new("llama");
+    for (ends, expected) in [(json!([0, 3]), "c<end>e<end>"), (json!(0), "ce<eos>")] {
+        std::fs::write(
+            tiny.folder().join("generation_config.json"),
+            json!({"eos_token_id": ends}).to_string(),
+        )
+        .unwrap();
+        let tokenizer = tiny.stored().tokenizer;
+        let turns =
+            [("user", "a"), ("user", "b"), ("assistant", "c"), ("user", "d"), ("assistant", "e")];
+        let messages =
+            turns.map(|(role, content)| json!({"role": role, "content": content})).to_vec();
+        let row = tokenizer.example(&Example::Chat { messages, first_counted: 0 }).unwrap();
+        let counted = Vec::from_iter(row.targets.iter().map(|&position| row.tokens[position]));
+        assert_eq!(tokenizer.decode(&counted).unwrap(), expected);
+        assert!(tokenizer.decode(&row.tokens).unwrap().contains("assistant:c<end><turn>user:d"));
+        assert!([0, 3].iter().all(|end| tokenizer.ends(&Prompt::Chat(vec![])).contains(end)));
+    }
 }
 
 #[test]

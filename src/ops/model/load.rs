@@ -7,12 +7,12 @@ use crate::model::files::{
     self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, ModelFiles, TEXT_FILES, TOKENIZER, VOCABULARY,
     WEIGHT_INDEX, WEIGHTS,
 };
-use crate::model::{Precision, StoredModel};
+use crate::model::{Device, Precision, StoredModel};
 use crate::ops::prelude::*;
 use crate::ops::shared::models;
 use crate::services::hub::{Repo, Snapshot};
 
-/// A Llama or Qwen2 model in safetensors, or a PEFT adapter with its base. Its files stay where they are.
+/// A Llama, Qwen2 or Qwen3 model in safetensors, or a PEFT adapter with its base. Its files stay where they are.
 ///
 /// It also loads a DistilBERT sentiment classifier, for a gate.
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -172,7 +172,7 @@ impl Operator for Load {
         let files = ModelFiles(files.collect::<Result<_>>()?);
         let failed = || format!("could not load `{}`", self.source);
         if Classifier::is_in(&files).with_context(failed)? {
-            Classifier::load(&files).with_context(failed)?;
+            Classifier::load(&files, Device::Cpu).with_context(failed)?;
         } else {
             let tensors = StoredModel::open(&files).with_context(failed)?.config.tensors();
             let sizes = tensors.iter().map(|(_, shape)| shape.iter().product::<usize>() as f64);

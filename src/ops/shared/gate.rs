@@ -170,7 +170,7 @@ impl Reader {
         }
         let files = ModelFiles(job.files("sentiment")?);
         Ok(match Classifier::is_in(&files)? {
-            true => Self::Classifier(Classifier::load(&files)?.into()),
+            true => Self::Classifier(Classifier::load(&files, super::models::device(job)?)?.into()),
             false => Self::Other(Speaker::open(job, "sentiment")?),
         })
     }

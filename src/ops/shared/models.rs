@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
+use crate::model::Device;
 use crate::model::files::ModelFiles;
-use crate::model::network::Device;
 use crate::model::{Model, Precision, StoredModel, memory};
 use crate::ops::prelude::*;
 use crate::train::reward::RewardModel;
@@ -23,7 +23,7 @@ pub fn precision(files: &ModelFiles) -> Result<Precision> {
 }
 
 pub fn device(job: &Job) -> Result<Device> {
-    job.options.device.parse().map_err(anyhow::Error::msg)
+    job.device.parse().map_err(anyhow::Error::msg)
 }
 
 pub fn load(job: &Job, input: &str) -> Result<Model> {

@@ -7,7 +7,6 @@ use super::ppo::Ppo;
 use super::rloo::Rloo;
 use super::*;
 use crate::model::Precision;
-use crate::model::network::Device;
 use crate::model::tests::{Tiny, assert_close, random, tokens, values};
 use crate::train::adamw;
 use crate::train::head::Head;
@@ -56,7 +55,7 @@ fn run(
     let mut learner = Learner::with_adapter(
         tiny.stored(),
         tiny.adapter(),
-        Device::Cpu,
+        crate::model::tests::device(),
         Precision::Bf16,
         optimiser,
     )
