@@ -1,4 +1,4 @@
-"""Opens a page in headless Chromium at a desktop's width and a phone's, and prints what happened as JSON.
+"""Opens a page in headless Chromium at a desktop's width and a phone's, and prints what it saw.
 
 A second argument is a folder for pictures of the two.
 """
@@ -13,7 +13,10 @@ from typing import Any
 
 from selenium import webdriver
 
-QUIET = "--disable-background-networking --disable-component-update --disable-sync --disable-quic --no-first-run"
+QUIET = (
+    "--disable-background-networking --disable-component-update --disable-sync --disable-quic"
+    " --no-first-run"
+)
 
 
 def view(browser: webdriver.Chrome, page: str, width: int, pictures: Path | None) -> dict[str, Any]:
@@ -32,8 +35,9 @@ def view(browser: webdriver.Chrome, page: str, width: int, pictures: Path | None
     seen = browser.execute_script("""
         document.querySelectorAll('details').forEach(details => details.open = true);
         const root = document.documentElement;
-        return {title: document.title, text: document.body.innerText, overflow: root.scrollWidth - root.clientWidth,
-                active_elements: document.querySelectorAll('script, img, iframe, object, a').length}""")
+        return {title: document.title, text: document.body.innerText,
+          overflow: root.scrollWidth - root.clientWidth,
+          active_elements: document.querySelectorAll('script, img, iframe, object, a').length}""")
     events = [json.loads(entry["message"])["message"] for entry in browser.get_log("performance")]
     asked = [
         event["params"]["request"]["url"]

@@ -1,7 +1,9 @@
 use std::io::Write;
 
 use super::failure::Failure;
-use super::project::Project;
+use super::locked;
+use super::project::{Project, targets};
+use crate::engine::{Engine, Options};
 use crate::text::counted;
 
 /// Report every mistake in a pipeline file, and download nothing
@@ -12,6 +14,9 @@ pub struct Arguments {
 }
 
 pub fn check(Arguments { project }: Arguments) -> Result<(), Failure> {
-    let stages = counted(project.workflow()?.steps.len(), "stage");
+    let (workflow, store) = (project.workflow()?, project.store()?);
+    let engine = Engine::new(&workflow, &store, &(), Options::default());
+    locked::refuse_drift(&engine, &targets(&workflow, &[])?)?;
+    let stages = counted(workflow.steps.len(), "stage");
     Ok(writeln!(std::io::stdout(), "{}: {stages}, no mistakes", project.file.display())?)
 }

@@ -152,7 +152,8 @@ impl<'a> Difference<'a> {
                 entry.metrics.iter().map(|(name, &value)| (name.clone(), value.into())).collect()
             });
             difference.metrics.extend(
-                changes(stage, metrics).filter(|change| have_results && change.name != TIMING),
+                changes(stage, metrics)
+                    .filter(|change| have_results && !change.name.ends_with(TIMING)),
             );
         }
         difference

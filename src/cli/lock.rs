@@ -56,11 +56,7 @@ pub fn lock(Arguments { project }: Arguments) -> Result<(), Failure> {
     if !missing.is_empty() {
         progress.say(&format!("no up-to-date result for {}; run the pipeline, or give the --set that the run had, and lock again", some_of(missing)));
     }
-    let sources =
-        lock.stages.values().flat_map(|stage| &stage.sources).map(|source| &source.whence);
-    let local = sources
-        .chain(lock.parents.iter().map(|parent| &parent.whence))
-        .filter(|whence| matches!(whence, Whence::File { .. } | Whence::Outside { .. }));
+    let local = lock.files().map(|(whence, _)| whence).filter(|whence| whence.is_local());
     let local = indexmap::IndexSet::<String>::from_iter(local.map(Whence::to_string));
     if !local.is_empty() {
         progress.say(&format!(

@@ -8,16 +8,15 @@ use serde_json::json;
 use super::display;
 use super::failure::Failure;
 use super::project::Project;
-use crate::engine::lock::{Agreement, Lock, Locked};
+use crate::engine::lock::{Adoption, Agreement, Lock, Locked};
 use crate::engine::{Engine, Outcome, Status, Supply};
 use crate::model::kind_of_cpu;
 use crate::pipeline::layers::read_text;
 use crate::report::format;
-use crate::store::remote::Address;
 use crate::store::{Hash, Store};
 use crate::table::to_row;
 
-/// For each pipeline that has been run with `--locked`, the remote that it was given.
+/// The shelf of each pipeline's `Adoption`.
 const ADOPTED: &str = "adopted";
 const MOST_MOVES: usize = 3;
 
@@ -25,23 +24,31 @@ fn name(store: &Store, pipeline: &Path) -> Hash {
     Hash::of_parts([store.path_from_here(pipeline).as_os_str().as_encoded_bytes()])
 }
 
-/// Under `--locked`, refuses what has drifted. From then on the lock stands in for what this machine
-/// lacks, with or without the flag.
-pub fn enter(engine: &Engine, store: &Store, project: &Project, targets: &[usize]) -> Result<()> {
-    let (drifts, name) = (engine.drifts(targets), name(store, &project.file));
+pub fn refuse_drift(engine: &Engine, targets: &[usize]) -> Result<()> {
+    let drifts = engine.drifts(targets);
     ensure!(drifts.is_empty(), drifts.join("\n       "));
-    if project.locked
-        && (project.remote.is_some() || store.recall::<Option<Address>>(ADOPTED, name).is_none())
-    {
-        // A cache that cannot be written can still be read.
-        let _ = store.remember(ADOPTED, name, &project.remote);
-    }
     Ok(())
 }
 
+/// After a run with `--locked`, the lock stands in for what this machine lacked, with or without the flag.
+pub fn adopt(engine: &Engine, store: &Store, project: &Project) {
+    if project.locked {
+        let remote = project.remote.clone().or_else(|| adoption(store, &project.file)?.remote);
+        // A cache that cannot be written can still be read.
+        let _ = store.remember(
+            ADOPTED,
+            name(store, &project.file),
+            &Adoption { remote, lacked: engine.lacked() },
+        );
+    }
+}
+
+pub fn adoption(store: &Store, pipeline: &Path) -> Option<Adoption> {
+    store.recall(ADOPTED, name(store, pipeline))
+}
+
 pub fn read(store: &Store, pipeline: &Path, is_binding: bool) -> Result<Option<Locked>, Failure> {
-    let (path, adopted) =
-        (Lock::beside(pipeline), store.recall::<Option<Address>>(ADOPTED, name(store, pipeline)));
+    let (path, adopted) = (Lock::beside(pipeline), adoption(store, pipeline));
     let lock = match is_binding {
         true if !path.exists() => Err(anyhow!(
             "there is no {}; `tunegraph lock {}` writes it",
@@ -52,7 +59,7 @@ pub fn read(store: &Store, pipeline: &Path, is_binding: bool) -> Result<Option<L
         false => Ok(adopted.as_ref().and_then(|_| Lock::read(&path).ok())),
     };
     let lock = lock.map_err(|error| Failure::Usage(format!("{error:#}")))?;
-    Ok(lock.map(|lock| Locked::new(lock, path, is_binding, adopted.flatten())))
+    Ok(lock.map(|lock| Locked::new(lock, path, is_binding, adopted.unwrap_or_default())))
 }
 
 /// The text of the file at `depth` among those that a pipeline extends.
@@ -61,12 +68,14 @@ pub fn parent(
     supply: &Supply,
     (path, depth): (&Path, usize),
 ) -> Result<String> {
-    let known = locked.filter(|_| !path.exists()).and_then(|locked| locked.lock.parents.get(depth));
+    let known = locked.filter(|_| !path.exists()).and_then(|locked| {
+        locked.lock.parents.get(depth).filter(|parent| locked.may_stand_in(parent.hash))
+    });
     let is_it = |known: &str| Path::new(known).file_name() == path.file_name();
     let Some(parent) = known.filter(|parent| is_it(&parent.whence.to_string())) else {
         return read_text(path);
     };
-    locked.iter().flat_map(|locked| &locked.remote).for_each(|remote| supply.meet(remote));
+    locked.iter().flat_map(|locked| &locked.adoption.remote).for_each(|remote| supply.meet(remote));
     let copy = supply.fetch("", parent.hash).map_err(|why| {
         anyhow!(
             "{} is not here, and {why}; put it back, or have it pushed with `cache push --sources`",
@@ -127,9 +136,10 @@ pub fn comparison(locked: &Locked, outcomes: &[Outcome]) -> Result<String> {
     let (Lock { cpu, tunegraph, .. }, here) = (&locked.lock, kind_of_cpu());
     if judged.iter().any(|(_, verdict)| verdict.bytes == Agreement::Differs) {
         let version = env!("CARGO_PKG_VERSION");
-        lines.push(display::printable(&format!(
-            "it was locked with tunegraph {tunegraph} on {cpu}, and this is {version} on {here}; kinds of CPU and GPU round differently"
-        )));
+        lines.push(display::printable(&match (cpu, &**tunegraph) == (&here, version) {
+            true => "a GPU rounds differently, and a service may answer differently".to_owned(),
+            false => format!("it was locked with tunegraph {tunegraph} on {cpu}, and this is {version} on {here}; kinds of CPU round differently"),
+        }));
     }
     Ok(lines.join("\n"))
 }

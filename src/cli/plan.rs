@@ -34,7 +34,10 @@ pub fn plan(Arguments { project, selection }: Arguments) -> Result<(), Failure> 
             .last_seconds
             .map(|seconds| format!(" ({} last time)", format::duration(seconds)));
         let detail = match outcome.record {
-            Some(_) if outcome.pinned => outcome.notes.last().cloned().unwrap_or_default(),
+            // That it is pinned, or that the lock stands in for its files.
+            Some(ref record) if outcome.notes.len() > record.notes.len() => {
+                outcome.notes.last().cloned().unwrap_or_default()
+            }
             Some(_) if outcome.remote => "on the remote".to_owned(),
             Some(_) => String::new(),
             None => format!("{}{}", outcome.reason, took.unwrap_or_default()),

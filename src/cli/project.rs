@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use anyhow::anyhow;
 
@@ -16,6 +17,7 @@ use crate::pipeline::layers::{Layers, read_text};
 use crate::pipeline::overrides::Override;
 use crate::pipeline::reference::Reference;
 use crate::store::remote::Address;
+use crate::store::runs::Start;
 use crate::store::{FORMAT, Record, Store};
 
 #[derive(clap::Args)]
@@ -122,6 +124,10 @@ impl Project {
         };
         let (layers, mistake) = Layers::read(&self.file, text, &open);
         let layers = Arc::new(layers);
+        locked
+            .iter()
+            .filter(|_| mistake.is_none())
+            .try_for_each(|locked| locked.check_parents(&layers))?;
         let has_sources = |stage: &str, location| {
             locked.as_ref().is_some_and(|locked| locked.has_sources(stage, location))
         };
@@ -138,6 +144,20 @@ impl Project {
 
     pub fn store(&self) -> Result<Store, Failure> {
         self.cache.store(Some(&self.file))
+    }
+
+    /// The first line of a run's record.
+    pub fn start(&self, workflow: &Workflow, store: &Store, targets: &[String]) -> Start {
+        Start {
+            pipeline: store.path_from_here(&self.file).to_string_lossy().into_owned(),
+            started: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
+            targets: targets.to_vec(),
+            set: public_overrides(workflow),
+            force: vec![],
+            device: Device::Auto.to_string(),
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            commit: self.commit(),
+        }
     }
 
     /// That of the git repository that holds the pipeline.

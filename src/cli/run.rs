@@ -1,6 +1,6 @@
 use std::io::Write;
 use std::num::NonZeroUsize;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use indexmap::IndexMap;
@@ -10,7 +10,7 @@ use super::display;
 use super::failure::Failure;
 use super::locked;
 use super::progress::Progress;
-use super::project::{Project, Reach, Selection, public_overrides};
+use super::project::{Project, Reach, Selection};
 use crate::engine::{Engine, Options, Outcome, Status, Workflow};
 use crate::report::format;
 use crate::services::slurm::Slurm;
@@ -72,6 +72,16 @@ impl Cluster {
             named.into_iter().filter_map(|(flag, value)| Some(format!("--{flag}={}", value?)));
         let flags = Vec::from_iter(named.chain(self.sbatch));
         match self.executor {
+            Executor::Slurm
+                if flags
+                    .iter()
+                    .any(|flag| flag.starts_with("-M") || flag.starts_with("--clusters")) =>
+            {
+                Err(Failure::Usage(
+                    "jobs on another cluster could not be followed; run this on that cluster"
+                        .to_owned(),
+                ))
+            }
             Executor::Slurm => Ok(Some(Slurm::new(flags))),
             Executor::Local if flags.is_empty() => Ok(None),
             Executor::Local => Err(Failure::Usage(
@@ -118,16 +128,12 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     progress.exit_on_interrupt(interrupt.clone())?;
     let _attending = store.attend(|| progress.say("waiting for `tunegraph cache gc` to end"));
     let engine = Engine::new(&workflow, &store, &progress, options);
-    locked::enter(&engine, &store, &project, &targets)?;
+    locked::refuse_drift(&engine, &targets)?;
+    locked::adopt(&engine, &store, &project);
     let mut journal = store.begin_run(&Start {
-        pipeline: store.path_from_here(&project.file).to_string_lossy().into_owned(),
-        started: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
-        targets: selection.stages.clone(),
-        set: public_overrides(&workflow),
         force: selection.force.clone(),
         device,
-        version: env!("CARGO_PKG_VERSION").to_owned(),
-        commit: project.commit(),
+        ..project.start(&workflow, &store, &selection.stages)
     });
     let mut outcomes = engine.run(&targets, &mut journal)?;
     if interrupt.is_requested() {
@@ -148,7 +154,11 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     if !has_failed {
         progress.say(&summary);
     }
-    if let Some(lock) = workflow.locked.as_ref().filter(|lock| lock.is_binding()) {
+    if let Some(lock) = workflow
+        .locked
+        .as_ref()
+        .filter(|lock| lock.is_binding() && outcomes.iter().any(|outcome| outcome.record.is_some()))
+    {
         lock.judge(&workflow, &mut outcomes);
         progress.say(&locked::comparison(lock, &outcomes)?);
     }

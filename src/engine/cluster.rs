@@ -2,13 +2,14 @@
 //! whether there is still hope of one.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::execute::{Inputs, Keyed};
 use super::interrupt::INTERRUPTED;
-use super::order::take_failure;
+use super::order::failure;
 use super::outcome::ClusterJob;
 use super::{Engine, Outcome, Status, Step};
 use crate::pipeline::Resources;
@@ -95,7 +96,7 @@ impl Engine<'_> {
         let lives = |job: &&Listed| {
             job.name.ends_with(&tag) && !job.has_ended() && job.state != "COMPLETING"
         };
-        let (id, how) = match slurm.jobs(Instant::now())?.iter().find(lives) {
+        let (id, how) = match self.fresh_jobs(slurm)?.iter().find(lives) {
             Some(job) => (job.id, "reattached to"),
             None => {
                 let name = shorten(stage, 80).replace(|c: char| !c.is_ascii_graphic(), "_") + &tag;
@@ -108,6 +109,20 @@ impl Engine<'_> {
         let log = logs.join(format!("{id}.log"));
         self.observer.remark(stage, &format!("{how} job {id}; its log is {}", log.display()));
         Ok(ClusterJob { id, node: None, log })
+    }
+
+    /// A controller that has answered before is waited for.
+    fn fresh_jobs(&self, slurm: &Slurm) -> Result<Arc<[Listed]>> {
+        let start = Instant::now();
+        loop {
+            ensure!(!self.options.interrupt.is_requested(), INTERRUPTED);
+            match slurm.jobs(Instant::now()) {
+                Err(_) if slurm.has_answered() && start.elapsed() < MOST_SILENCE => {
+                    std::thread::sleep(BETWEEN_ASKS[0])
+                }
+                jobs => return jobs,
+            }
+        }
     }
 
     fn follow(
@@ -166,7 +181,7 @@ impl Engine<'_> {
                 return Ok(End::Stored(record));
             }
             let log = job.log.display();
-            if let Some(message) = take_failure(self.store, key, id) {
+            if let Some(message) = failure(self.store, key, id) {
                 bail!("{message} (job {id}; its log is {log})");
             }
             let state = ended
@@ -228,7 +243,9 @@ fn flags(
         Some(format!("--output={}/%j.log", logs.to_string_lossy().replace('%', "%%"))),
         Some("--open-mode=append".to_owned()),
         cpus.map(|cpus| format!("--cpus-per-task={cpus}")),
-        gpus.filter(|&gpus| gpus > 0).map(|gpus| format!("--gres=gpu:{gpus}")),
+        gpus.map(
+            |gpus| if gpus == 0 { "--gres=none".to_owned() } else { format!("--gres=gpu:{gpus}") },
+        ),
         memory.map(|memory| format!("--mem={}M", memory.0)),
         time.map(|time| format!("--time={}", time.0)),
     ];

@@ -107,7 +107,7 @@ impl<'a> Engine<'a> {
         workflow
             .locked
             .iter()
-            .flat_map(|locked| &locked.remote)
+            .flat_map(|locked| &locked.adoption.remote)
             .for_each(|remote| supply.meet(remote));
         Self { workflow, store, observer, options, known: Known::default(), supply, identities }
     }
@@ -148,7 +148,15 @@ impl<'a> Engine<'a> {
             self.fetch()
         };
         let result = match self.pinned(index) {
-            Some(pinned) => pinned.inspect_err(|_| outcome.reason = "pinned".to_owned()),
+            Some(pinned) => pinned
+                .and_then(|found| {
+                    if self.options.wanted.contains(&index) {
+                        self.bring(&found).map(|()| found)
+                    } else {
+                        Ok(found)
+                    }
+                })
+                .inspect_err(|_| outcome.reason = "pinned".to_owned()),
             None => self.key(index, inputs, fetch).and_then(|keyed| {
                 outcome.key = Some(keyed.key);
                 let mut found = self.find_or_make(&keyed, inputs, share, &mut outcome)?;

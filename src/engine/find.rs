@@ -21,15 +21,23 @@ impl Engine<'_> {
         let is_whole = |record: &Record| {
             step.outputs.iter().all(|output| record.outputs.contains_key(&*output.name))
         };
-        if let Some(record) = self.store.result(key).filter(is_whole) {
-            return Some(self.outcome(step, key, Status::Cached, "up to date", record));
-        }
         let locked = self.workflow.locked.as_ref().and_then(|locked| locked.outputs(key));
-        let record = self.supply.result(&step.name, key, locked).filter(is_whole)?;
-        Some(Outcome {
-            remote: true,
-            ..self.outcome(step, key, Status::Cached, "from the remote", record)
-        })
+        let here = self.store.result(key).filter(is_whole);
+        // What the lock has is preferred to other bytes that happen to be here.
+        let will_do = here
+            .as_ref()
+            .is_some_and(|record| locked.is_none_or(|outputs| record.output_hashes() == *outputs));
+        match (!will_do)
+            .then(|| self.supply.result(&step.name, key, locked))
+            .flatten()
+            .filter(is_whole)
+        {
+            Some(record) => Some(Outcome {
+                remote: true,
+                ..self.outcome(step, key, Status::Cached, "from the remote", record)
+            }),
+            None => Some(self.outcome(step, key, Status::Cached, "up to date", here?)),
+        }
     }
 
     /// Makes sure that all of a result is here.

@@ -28,7 +28,7 @@ impl Step {
 }
 
 impl Engine<'_> {
-    pub(super) fn entry(&self, index: usize, outcome: &Outcome) -> Entry {
+    pub fn entry(&self, index: usize, outcome: &Outcome) -> Entry {
         let (step, record) = (&self.workflow.steps[index], outcome.record.as_deref());
         let inputs = step.inputs.iter().filter(|(_, wires)| !wires.is_empty());
         let facts = record.iter().flat_map(|record| &record.facts);

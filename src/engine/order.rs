@@ -70,11 +70,9 @@ impl Order {
     }
 }
 
-/// Why a job failed, as it told it. It can be asked for once.
-pub(super) fn take_failure(store: &Store, key: Hash, job: u64) -> Option<String> {
-    store
-        .recall(FAILURES, failure_name(key, job))
-        .inspect(|_| store.forget(FAILURES, failure_name(key, job)))
+/// Why a job failed, as it told it.
+pub(super) fn failure(store: &Store, key: Hash, job: u64) -> Option<String> {
+    store.recall(FAILURES, failure_name(key, job))
 }
 
 fn failure_name(key: Hash, job: u64) -> Hash {

@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::execute::Inputs;
 use super::outcome::{Host, Touches};
-use super::sources::{Fetch, NotFetched};
+use super::sources::{Fetch, NotFetched, absence};
 use super::{Engine, Outcome, Source, Status};
 use crate::store::Hash;
 
@@ -89,7 +89,10 @@ impl Engine<'_> {
                 None => stale(format!("{error:#}")),
             },
             Ok(Ok(keyed)) => match self.stored(&keyed) {
-                Some(found) => found,
+                Some(mut found) => {
+                    found.notes.extend(absence(&keyed.sources));
+                    found
+                }
                 None => Outcome { key: Some(keyed.key), ..stale(self.reason(&keyed)) },
             },
         }

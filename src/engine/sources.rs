@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::lock::Whence;
 use super::{Advance, Observer, Step, Supply};
 use crate::pipeline::{Pipeline, Stage};
 use crate::services::http;
@@ -33,7 +34,7 @@ pub(super) enum Origin {
     /// The snapshot lists only this file.
     Hub(Snapshot, String),
     /// A file that the lock names, and that is not on this machine.
-    Absent(String),
+    Absent(Whence),
 }
 
 /// What the user should know of sources that are known only from the lock file.
@@ -45,7 +46,7 @@ pub(super) fn absence(sources: &[Source]) -> Option<String> {
             .map(Source::label),
     );
     (!absent.is_empty())
-        .then(|| format!("not on this machine, and taken to be as locked: {}", some_of(absent)))
+        .then(|| format!("not found here, and taken to be as locked: {}", some_of(absent)))
 }
 
 impl Source {
@@ -53,7 +54,7 @@ impl Source {
         match &self.origin {
             Origin::File(path, _) => path.display().to_string(),
             Origin::Url(url) => http::without_secrets(url),
-            Origin::Absent(file) => file.clone(),
+            Origin::Absent(file) => file.to_string(),
             Origin::Hub(snapshot, file) => format!("{}/{file}", snapshot.repo.id),
         }
     }
@@ -203,7 +204,12 @@ impl Finder<'_> {
         let (path, hash) = match &source.origin {
             Origin::File(path, _) => return Ok(path.clone()),
             Origin::Absent(file) => {
-                return from_remote().map_err(|why| anyhow!("{file} is not here, and {why}; put it back, or have it pushed with `cache push --sources`"));
+                let mend = if matches!(file, Whence::Outside { .. }) {
+                    "give the --set that names it"
+                } else {
+                    "put it back"
+                };
+                return from_remote().map_err(|why| anyhow!("{file} is not here, and {why}; {mend}, or have it pushed with `cache push --sources`"));
             }
             Origin::Url(url) => (
                 self.store.blob(source.hash),

@@ -28,7 +28,9 @@ pub struct Lost;
 
 impl std::fmt::Display for Lost {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        out.write_str("a result on a remote cannot be had whole; `tunegraph run` makes it again")
+        out.write_str(
+            "a result on a remote cannot be had now; `tunegraph run FILE STAGE` makes it here",
+        )
     }
 }
 
@@ -71,7 +73,7 @@ impl<'a> Supply<'a> {
     }
 
     /// The record that an earlier run took from a remote, whether or not it can still be used.
-    pub(super) fn remembered(&self, key: Hash) -> Option<(Address, Record)> {
+    pub fn remembered(&self, key: Hash) -> Option<(Address, Record)> {
         let Promise { remote, record } = self.store.recall(PROMISES, key)?;
         Some((remote, Record::unsealed(key, record)?))
     }
@@ -88,10 +90,7 @@ impl<'a> Supply<'a> {
         let can_be_kept = |(address, record): &(Address, Record)| {
             self.meet(address);
             let state = self.state();
-            let is_down = matches!(state.remotes[address], Some(Err(_)));
-            record
-                .blobs()
-                .all(|hash| (!is_down && !state.lost.contains(&hash)) || self.store.has_blob(hash))
+            record.blobs().all(|hash| !state.lost.contains(&hash) || self.store.has_blob(hash))
         };
         let asked = || {
             let address = self.named.as_ref()?;
@@ -130,7 +129,8 @@ impl<'a> Supply<'a> {
         Ok(())
     }
 
-    /// Where a blob of some result can be read. If it cannot be had, no promise of it is believed again.
+    /// Where a blob of some result can be read. If it cannot be had, this command believes no promise of it
+    /// again. Nor do later ones, unless a remote was only out of reach.
     pub(super) fn blob(&self, stage: &str, hash: Hash) -> Result<PathBuf> {
         let owners = |state: &State| {
             let owning = state
@@ -148,7 +148,9 @@ impl<'a> Supply<'a> {
                 self.observer
                     .warn(stage, &format!("a file that it needs cannot be fetched: {why}"));
             }
-            owners(&state).into_iter().for_each(|key| self.store.forget(PROMISES, key));
+            if !state.remotes.values().any(|remote| matches!(remote, Some(Err(_)))) {
+                owners(&state).into_iter().for_each(|key| self.store.forget(PROMISES, key));
+            }
             Lost.into()
         })
     }
@@ -179,7 +181,11 @@ impl<'a> Supply<'a> {
                 },
             );
         }
-        Err(if faults.is_empty() { "no --remote is given".to_owned() } else { faults.join("; ") })
+        Err(if faults.is_empty() {
+            "no remote is known to have it".to_owned()
+        } else {
+            faults.join("; ")
+        })
     }
 
     pub(super) fn losses(&self) -> usize {

@@ -152,15 +152,25 @@ pub struct Mask {
 }
 
 impl Mask {
-    /// 0 for a dropped element, and otherwise the factor that keeps the mean.
+    /// An element is dropped if the fraction of its row's `offset + slope × place` is under the rate.
+    /// A whole mask would take longer to make and send to a GPU than the step does.
     #[inline(always)]
-    pub fn factor(self, index: usize) -> f32 {
-        if self.uniform(index) < self.rate { 0.0 } else { (1.0 - self.rate).recip() }
+    pub fn line(self, row: usize) -> [f32; 2] {
+        [self.uniform(3 * row), self.uniform(3 * row + 1) * 1024.0]
+    }
+
+    pub fn places(self, columns: usize) -> Vec<f32> {
+        (0..columns).map(|column| self.uniform(3 * column + 2)).collect()
+    }
+
+    /// What a kept element is multiplied by, to keep the mean.
+    pub fn gain(self) -> f32 {
+        (1.0 - self.rate).recip()
     }
 
     /// From 0 to 1, by the output function of SplitMix64.
     #[inline(always)]
-    pub fn uniform(self, index: usize) -> f32 {
+    fn uniform(self, index: usize) -> f32 {
         let mut bits = self.seed.wrapping_add((index as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15));
         bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);

@@ -105,11 +105,11 @@ pub fn download(url: &str, token: Option<&str>, path: &Path, watcher: Watcher) -
     Ok(())
 }
 
-/// A URL without its password and query, either of which may be a credential.
+/// A URL without its user, password and query, any of which may be a credential.
 pub fn without_secrets(url: &str) -> String {
     let parsed = reqwest::Url::parse(url).ok().filter(|url| url.scheme().starts_with("http"));
     let Some(mut url) = parsed else { return url.to_owned() };
-    let _ = url.set_password(None);
+    let _ = (url.set_username(""), url.set_password(None));
     url.set_query(None);
     url.set_fragment(None);
     url.into()

@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
@@ -30,6 +31,7 @@ pub struct Slurm {
     flags: Vec<String>,
     /// One answer of `squeue` serves all the stages that wait, with when it was asked for.
     queue: Mutex<Option<(Instant, Listing)>>,
+    has_answered: AtomicBool,
 }
 
 impl Listed {
@@ -56,7 +58,11 @@ impl Listed {
 
 impl Slurm {
     pub fn new(flags: Vec<String>) -> Self {
-        Self { flags, queue: Mutex::default() }
+        Self { flags, queue: Mutex::default(), has_answered: AtomicBool::new(false) }
+    }
+
+    pub fn has_answered(&self) -> bool {
+        self.has_answered.load(Ordering::Relaxed)
     }
 
     /// These `flags` win over the user's.
@@ -81,6 +87,7 @@ impl Slurm {
                     .map_err(|error| format!("{error:#}")),
             )
         });
+        self.has_answered.fetch_or(listing.is_ok(), Ordering::Relaxed);
         listing.clone().map_err(|error| anyhow!(error))
     }
 

@@ -57,6 +57,14 @@ impl Inventory<'_> {
         Some((record, before - self.bytes))
     }
 
+    /// Keeps a blob although no result here may need it.
+    pub fn spare(&mut self, hash: Hash) {
+        if let Some((size, users)) = self.blobs.get_mut(&hash) {
+            self.bytes += if *users == 0 { *size } else { 0 };
+            *users += 1;
+        }
+    }
+
     /// What `collect` would free.
     pub fn spare_bytes(&self) -> u64 {
         self.blobs.values().map(|(size, _)| size).sum::<u64>() - self.bytes

@@ -38,7 +38,8 @@ fn hub_sources_and_urls_are_pinned_and_fetched_only_to_compute() {
     let theirs = project();
     let (address, requests) = crate::downloads::serve(&theirs);
     theirs.write("model/rows.jsonl", theirs.read("data/r.jsonl"));
-    let stages = STAGES.replace("data/r.jsonl", &format!("'{address}/rows.jsonl'"));
+    let stages = STAGES
+        .replace("data/r.jsonl", &format!("'{}/rows.jsonl'", address.replace("//", "//token@")));
     theirs.pipeline(&format!("base: {{op: model.load, with: {{source: owner/tiny}}}}\n{stages}"));
     let call = |project: &Project, arguments: &str, status| {
         finish(
@@ -54,7 +55,7 @@ fn hub_sources_and_urls_are_pinned_and_fetched_only_to_compute() {
     for command in ["run p.yaml", "lock p.yaml", &format!("cache push p.yaml {remote}")] {
         call(&theirs, command, 0);
     }
-    assert_says(&lock_text(&theirs), &["hub: owner/tiny", "commit: c0ffee", "url: http"]);
+    assert_says(&lock_text(&theirs), &["hub: owner/tiny", "commit: c0ffee", "url: http://127"]);
 
     let (ours, before) = (theirs.share(TWO_FILES), requests.load(Ordering::SeqCst));
     let run = |arguments: &str| {
@@ -100,7 +101,7 @@ fn parents_and_local_inputs_travel_through_the_remote() {
     let ours = theirs.share(TWO_FILES);
     assert_says(
         &ours.fail("run p.yaml --locked", 2),
-        &["base.yaml is not here, and no --remote is given"],
+        &["base.yaml is not here, and no remote is known"],
     );
     assert_eq!(ours.run(&flags).ran(), "");
     assert_eq!(ours.rows("said"), theirs.rows("said"));
@@ -109,6 +110,12 @@ fn parents_and_local_inputs_travel_through_the_remote() {
         "same"
     );
     assert!(!ours.path("data").exists());
+    ours.succeed("lock p.yaml --locked");
+    assert_eq!(lock_text(&ours), lock_text(&theirs));
+    ours.succeed("cache gc");
+    std::fs::rename(theirs.path("far"), theirs.path("away")).unwrap();
+    assert_says(&ours.succeed("plan p.yaml"), &["taken to be as locked: `data/r.jsonl`"]);
+    std::fs::rename(theirs.path("away"), theirs.path("far")).unwrap();
 
     ours.succeed(&format!("cache pull p.yaml --sources {flags}"));
     for file in ["parts/base.yaml", "data/r.jsonl", "model/model.safetensors"] {
@@ -179,7 +186,7 @@ fn other_bytes_are_reported_with_how_far_the_metrics_moved_and_a_remote_keeps_bo
         ["same", "differs"]
     );
     assert_eq!(report.0["sft"]["locked"]["moved"]["loss"][1], report.metric("sft", "loss"));
-    assert_says(&told, &["not reproduced", "loss ", "round differently"]);
+    assert_says(&told, &["not reproduced", "loss ", "rounds differently"]);
 
     ours.succeed("lock p.yaml");
     let stranger = ours.share(TWO_FILES);
@@ -190,6 +197,10 @@ fn other_bytes_are_reported_with_how_far_the_metrics_moved_and_a_remote_keeps_bo
     ours.succeed(&format!("cache push p.yaml {flags}"));
     for author in [&theirs, &ours] {
         let colleague = author.share(TWO_FILES);
+        let mixed = project();
+        mixed.write("p.lock", author.read("p.lock"));
+        mixed.run("--device cpu");
+        assert_eq!((mixed.run(&flags).ran(), mixed.hashes()), (String::new(), author.hashes()));
         assert_eq!(
             (colleague.run(&flags).ran(), colleague.hashes()),
             (String::new(), author.hashes())
@@ -229,4 +240,45 @@ fn a_lock_is_read_as_people_save_it_or_refused_with_the_cause() {
     assert!(ours.path("model").exists() && !ours.path(".hidden").exists());
     project.write("p.lock", "[[package]]");
     assert_says(&project.fail("lock p.yaml", 2), &["is not tunegraph's"]);
+}
+
+#[test]
+fn every_command_refuses_a_drifted_parent_and_a_file_that_goes_missing_later_is_missed() {
+    let project = project();
+    project.write("base.yaml", project.read("p.yaml"));
+    project.write("p.yaml", "extends: base.yaml");
+    publish(&project, "");
+    project.run("--locked");
+    std::fs::remove_file(project.path("data/r.jsonl")).unwrap();
+    assert_says(&project.fail("show p.yaml rows", 2), &["there is no file"]);
+    project.write("base.yaml", [&b"seed: 1\n"[..], &project.read("base.yaml")].concat());
+    for command in ["check p.yaml", "plan p.yaml", "show p.yaml rows", "lock p.yaml"] {
+        assert_says(&project.fail(&format!("{command} --locked"), 1), &["base.yaml is not what"]);
+    }
+}
+
+#[test]
+fn a_set_is_never_locked_as_something_that_gives_other_results_or_gives_a_path_away() {
+    let project = project();
+    project.write(
+        "p.yaml",
+        "params: {dir: data}
+stages:
+  rows: {op: data.load, matrix: {name: [r.jsonl]}, with: {source: '${dir}/${name}'}}
+  from: {op: data.map, inputs: {data: rows}, with: {columns: {from: '${dir}'}}}
+  more: {op: data.load, matrix: {file: [data/r.jsonl]}, with: {source: '${file}'}}",
+    );
+    publish(&project, "--set dir=./data");
+    assert_eq!(project.run("--locked").ran(), "");
+    let data = project.path("data").display().to_string();
+    for set in [
+        format!("dir={data}"),
+        format!("file=[{data}/r.jsonl]"),
+        "from.columns.z=http://127.0.0.1/w?id=3".to_owned(),
+    ] {
+        assert_says(
+            &project.fail(&format!("lock p.yaml --set {set}"), 1),
+            &["a lock file cannot hold"],
+        );
+    }
 }

@@ -133,12 +133,15 @@ fn a_remote_that_is_down_gives_one_warning_and_a_local_run() {
 fn what_a_remote_promised_before_it_went_down_is_made_here() {
     let (project, _) = pushed();
     project.run("--remote far");
+    std::fs::rename(project.path("far"), project.path("away")).unwrap();
+    project.fail("show p.yaml rows", 1);
+    std::fs::rename(project.path("away"), project.path("far")).unwrap();
+    project.succeed("show p.yaml rows");
+    project.succeed("cache gc");
     std::fs::remove_dir_all(project.path("far")).unwrap();
-    assert_says(
-        &project.fail("show p.yaml said", 1),
-        &["no such folder", "`tunegraph run` makes it again"],
-    );
-    assert_eq!(project.run("").ran(), "base rows said sft");
+    assert_says(&project.fail("show p.yaml said", 1), &["no such folder", "makes it here"]);
+    assert_eq!(project.run("").ran(), "");
+    assert_eq!(project.run("said").ran(), "base said sft");
     assert_eq!(project.run("").ran(), "");
 }
 

@@ -12,6 +12,8 @@ use crate::common::running::Running;
 use crate::common::*;
 
 const OFTEN: &str = "--checkpoint-every 0s";
+/// Only there is a sample's rounding independent of the rows that share its batch.
+const CPU: &str = "--device cpu";
 
 fn project() -> Project {
     let rl = "steps: 12, batch_size: 3, max_new_tokens: 8, lr: 1e-2, grader: reward";
@@ -56,20 +58,20 @@ fn empty_the_cache(project: &Project) {
 
 fn kill_at_random(moments: u64) {
     let (project, start) = (project(), Instant::now());
-    project.run(OFTEN);
+    project.run(&format!("{OFTEN} {CPU}"));
     let length = start.elapsed();
     empty_the_cache(&project);
-    let undisturbed = results(&project, "");
+    let undisturbed = results(&project, CPU);
     let (mut rng, mut killed, mut resumed) = (rand_chacha::ChaCha8Rng::seed_from_u64(0), 0, 0);
     while killed < moments {
         empty_the_cache(&project);
-        let mut command = project.command(&format!("run p.yaml {OFTEN}"));
+        let mut command = project.command(&format!("run p.yaml {OFTEN} {CPU}"));
         let mut child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
         std::thread::sleep(length.mul_f64(rng.random()));
         child.kill().unwrap();
         killed += u64::from(child.wait().unwrap().code().is_none());
         resumed += u64::from(!checkpoints(&project).is_empty());
-        assert_eq!(results(&project, ""), undisturbed, "after kill {killed}");
+        assert_eq!(results(&project, CPU), undisturbed, "after kill {killed}");
         project.succeed("cache verify");
         assert!(checkpoints(&project).is_empty() && project.files("cache/v1/scratch").is_empty());
     }
@@ -170,7 +172,7 @@ fn generation_keeps_its_finished_rows() {
         said: {op: model.generate, inputs: {model: base, data: rows}, with: {max_new_tokens: 60}}",
     );
     project.write_rows("r.jsonl", (0..3000).map(|n| json!({"prompt": n})));
-    let running = Running::until(&project, "", "running  said");
+    let running = Running::until(&project, CPU, "running  said");
     while checkpoints(&project).iter().all(|file| file.metadata().unwrap().len() < 20_000) {
         assert!(
             project.files("cache/latest/p/said").is_empty(),
@@ -179,6 +181,9 @@ fn generation_keeps_its_finished_rows() {
     }
     running.signal("KILL");
     running.finish(-1);
-    assert_says(&finish(&mut project.command("run p.yaml"), 0).1, &["of 3000 samples from before"]);
-    assert_eq!(results(&project, ""), results(&project, "--force said"));
+    assert_says(
+        &finish(&mut project.command(&format!("run p.yaml {CPU}")), 0).1,
+        &["of 3000 samples from before"],
+    );
+    assert_eq!(results(&project, ""), results(&project, &format!("--force said {CPU}")));
 }

@@ -8,11 +8,12 @@ use serde_json::json;
 
 use crate::cli::display;
 use crate::cli::failure::Failure;
+use crate::cli::locked;
 use crate::cli::project::{Cache, Project, project_folder};
 use crate::cli::runs::short;
-use crate::engine::{Engine, Options};
+use crate::engine::{Engine, Options, Supply};
 use crate::store::partial::Partial;
-use crate::store::usage::Usage;
+use crate::store::usage::{Usage, Used};
 use crate::store::{Hash, Store};
 use crate::table::to_row;
 use crate::text::counted;
@@ -62,6 +63,9 @@ pub fn gc(arguments: Arguments) -> Result<(), Failure> {
 
     let (theirs, current) =
         (arguments.out_of_scope(&store, &usage)?, arguments.kept_as_current(&store, &usage));
+    fetched(&store, &usage, (&current, &theirs), arguments.current)
+        .into_iter()
+        .for_each(|hash| inventory.spare(hash));
     let (mut struck, mut rows, mut spared) = (vec![], vec![], [0, 0]);
     for (at, _, key) in keys {
         let (used, age) = (usage.uses.get(&key), at.elapsed().unwrap_or_default());
@@ -126,6 +130,30 @@ pub fn gc(arguments: Arguments) -> Result<(), Failure> {
         lines.extend((count > 0).then(|| format!("kept {} {why}", counted(count, "result"))));
     }
     Ok(writeln!(std::io::stdout(), "{}", lines.join("\n"))?)
+}
+
+/// The blobs from a remote that no stored result names: parts of promised results, and what a lock stands in for.
+fn fetched(
+    store: &Store,
+    usage: &Usage,
+    (current, theirs): (&HashSet<Hash>, &BTreeSet<&String>),
+    takes_current: bool,
+) -> Vec<Hash> {
+    let (supply, here) = (Supply::new(store, &(), None, true), store.here().unwrap_or_default());
+    let is_kept = |key: &Hash, used: &Used| {
+        current.contains(key) || used.pipelines.iter().any(|one| theirs.contains(one))
+    };
+    let promised = usage
+        .uses
+        .iter()
+        .filter(|(key, used)| is_kept(key, used))
+        .filter_map(|(key, _)| supply.remembered(*key));
+    let adopted =
+        pipelines(usage).into_iter().filter(|file| !takes_current || theirs.contains(file));
+    let lacked = adopted
+        .filter_map(|file| locked::adoption(store, &here.join(file)))
+        .flat_map(|adoption| adoption.lacked);
+    promised.flat_map(|(_, record)| Vec::from_iter(record.blobs())).chain(lacked).collect()
 }
 
 fn pipelines(usage: &Usage) -> BTreeSet<&String> {

@@ -1,5 +1,6 @@
 use std::io::Write;
 use std::path::{Component, Path};
+use std::time::Instant;
 
 use anyhow::{Result, anyhow};
 
@@ -30,7 +31,9 @@ pub fn pull(Arguments { project, stages, sources }: Arguments) -> Result<(), Fai
     let (progress, targets) = (Progress::new(&workflow), targets(&workflow, &stages)?);
     let _attending = store.attend(|| progress.say("waiting for `tunegraph cache gc` to end"));
     let engine = Engine::new(&workflow, &store, &progress, project.options());
-    locked::enter(&engine, &store, &project, &targets)?;
+    locked::refuse_drift(&engine, &targets)?;
+    locked::adopt(&engine, &store, &project);
+    let start = Instant::now();
     let outcomes = engine.look_up(&targets);
     if let Some(why) = engine.supply.failure() {
         return Err(anyhow!("could not pull from {address}: {why}").into());
@@ -49,6 +52,17 @@ pub fn pull(Arguments { project, stages, sources }: Arguments) -> Result<(), Fai
         }
         Ok((!is_whole).then(|| outcome.name.clone()))
     })?;
+    // From the record `cache gc` knows whose results these are.
+    let mut journal = store.begin_run(&project.start(&workflow, &store, &stages));
+    for outcome in &outcomes {
+        workflow
+            .pipeline
+            .stages
+            .get_index_of(&outcome.name)
+            .into_iter()
+            .for_each(|index| journal.add(&engine.entry(index, outcome)));
+    }
+    journal.end(start.elapsed().as_secs_f64())?;
     let (lost, fetched) = (
         Vec::from_iter(lost.into_iter().flatten()),
         outcomes.iter().filter(|outcome| outcome.remote).count(),
@@ -62,6 +76,7 @@ pub fn pull(Arguments { project, stages, sources }: Arguments) -> Result<(), Fai
     }
     if let Some(locked) = workflow.locked.as_ref().filter(|_| sources) {
         restore(locked, &engine, &progress)?;
+        locked::adopt(&engine, &store, &project);
     }
     let here = Some(outcomes.len() - fetched)
         .filter(|&count| count > 0)
@@ -76,19 +91,10 @@ pub fn pull(Arguments { project, stages, sources }: Arguments) -> Result<(), Fai
 
 /// A stranger's lock may name any path, so only new, visible files below the pipeline's folder are written.
 fn restore(locked: &Locked, engine: &Engine, progress: &Progress) -> Result<()> {
-    let sources = locked
-        .lock
-        .stages
-        .values()
-        .flat_map(|stage| &stage.sources)
-        .map(|source| (&source.whence, source.hash));
-    let folder = locked.path.with_file_name("");
-    for (whence, hash) in
-        sources.chain(locked.lock.parents.iter().map(|parent| (&parent.whence, parent.hash)))
-    {
+    for (whence, hash) in locked.lock.files() {
         let path = match whence {
-            Whence::File { file } if folder.join(file).symlink_metadata().is_ok() => continue,
-            Whence::File { file } => is_below(file).then(|| folder.join(file)),
+            Whence::File { file } if locked.place_of(file).symlink_metadata().is_ok() => continue,
+            Whence::File { file } => is_below(file).then(|| locked.place_of(file)),
             Whence::Outside { .. } => None,
             Whence::Hub { .. } | Whence::Url { .. } => continue,
         };

@@ -7,6 +7,7 @@ use indicatif::DecimalBytes;
 
 use super::{remote, transfer, with_results};
 use crate::cli::failure::Failure;
+use crate::cli::locked;
 use crate::cli::progress::Progress;
 use crate::cli::project::{Project, targets};
 use crate::engine::{Advance, Engine, Observer, Options, Outcome};
@@ -24,7 +25,7 @@ pub struct Arguments {
     /// Also the files that it extends, and its local and downloaded inputs. What is on the hub stays there
     #[arg(long)]
     sources: bool,
-    /// Also what the remote has already. This mends what is damaged there
+    /// Also the files that the remote has already. This mends those that are damaged there
     #[arg(long)]
     overwrite: bool,
 }
@@ -43,6 +44,7 @@ pub fn push(Arguments { project, stages, sources, overwrite }: Arguments) -> Res
     let (progress, targets) = (Progress::new(&workflow), targets(&workflow, &stages)?);
     let _attending = store.attend(|| progress.say("waiting for `tunegraph cache gc` to end"));
     let engine = Engine::new(&workflow, &store, &progress, Options::default());
+    locked::refuse_drift(&engine, &targets)?;
     let outcomes = with_results(
         engine.plan(&targets),
         &progress,
@@ -126,9 +128,8 @@ fn send(
     let records = Vec::from_iter(IndexMap::<Hash, _>::from_iter(
         outcomes.iter().filter_map(|outcome| outcome.key.zip(outcome.record.as_deref())),
     ));
-    let new = transfer(&records, |(key, record)| {
-        Ok(remote.put_record(*key, record, overwrite)?.then_some(*key))
-    })?;
+    let new =
+        transfer(&records, |(key, record)| Ok(remote.put_record(*key, record)?.then_some(*key)))?;
     let results = outcomes.iter().filter(|outcome| new.contains(&outcome.key)).count();
     Ok((sizes.into_iter().flatten().collect(), results))
 }

@@ -68,7 +68,7 @@ pub struct LockedSource {
     pub hash: Hash,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum Whence {
     Hub {
@@ -92,6 +92,12 @@ pub enum Whence {
     },
 }
 
+impl Whence {
+    pub fn is_local(&self) -> bool {
+        matches!(self, Self::File { .. } | Self::Outside { .. })
+    }
+}
+
 impl std::fmt::Display for Whence {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         match self {
@@ -102,14 +108,21 @@ impl std::fmt::Display for Whence {
     }
 }
 
+/// What a cache remembers of a run with `--locked`.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Adoption {
+    pub remote: Option<Address>,
+    /// The lock's local files that this machine did not have. No other file may go missing unnoticed.
+    pub lacked: Vec<Hash>,
+}
+
 /// A lock as a command uses it.
 pub struct Locked {
     pub lock: Lock,
     pub path: PathBuf,
     /// Whether it binds. Otherwise it only stands in for sources that are not on this machine.
     is_binding: bool,
-    /// Where an earlier run was told that those are.
-    pub remote: Option<Address>,
+    pub adoption: Adoption,
     by_key: HashMap<Hash, usize>,
 }
 
@@ -140,20 +153,30 @@ impl Lock {
             .map_err(|error| anyhow!("{name} is not a whole lock file: {error}; {mend}"))
     }
 
+    /// Each source and parent file, with its hash.
+    pub fn files(&self) -> impl Iterator<Item = (&Whence, Hash)> {
+        let sources = self
+            .stages
+            .values()
+            .flat_map(|stage| &stage.sources)
+            .map(|source| (&source.whence, source.hash));
+        sources.chain(self.parents.iter().map(|parent| (&parent.whence, parent.hash)))
+    }
+
     pub fn text(&self) -> Result<String> {
         Ok(format!("{HEADING}\n{}", serde_yaml::to_string(self)?))
     }
 }
 
 impl Locked {
-    pub fn new(lock: Lock, path: PathBuf, is_binding: bool, remote: Option<Address>) -> Self {
+    pub fn new(lock: Lock, path: PathBuf, is_binding: bool, adoption: Adoption) -> Self {
         let by_key = lock
             .stages
             .values()
             .enumerate()
             .filter_map(|(index, stage)| Some((stage.key?, index)))
             .collect();
-        Self { lock, path, is_binding, remote, by_key }
+        Self { lock, path, is_binding, adoption, by_key }
     }
 
     pub fn is_binding(&self) -> bool {
@@ -161,7 +184,20 @@ impl Locked {
     }
 
     pub fn has_sources(&self, stage: &str, location: Hash) -> bool {
-        self.lock.stages.get(stage).is_some_and(|stage| stage.location == Some(location))
+        let stage = self.lock.stages.get(stage).filter(|stage| stage.location == Some(location));
+        stage.is_some_and(|stage| {
+            stage.sources.iter().any(|source| self.may_stand_in(source.hash))
+                || !stage.sources.iter().any(|source| source.whence.is_local())
+        })
+    }
+
+    pub fn may_stand_in(&self, file: Hash) -> bool {
+        self.is_binding || self.adoption.lacked.contains(&file)
+    }
+
+    /// Where a file of the lock would be on this machine.
+    pub fn place_of(&self, file: &Path) -> PathBuf {
+        self.path.with_file_name("").join(file)
     }
 
     /// What a result with this key must be, if the lock binds.

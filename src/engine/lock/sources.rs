@@ -1,10 +1,11 @@
 //! A stage's sources as the lock has them, and refusing those that have drifted from it.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::{Locked, LockedSource, Whence};
 use crate::engine::sources::{Fetch, NotFetched, Origin};
 use crate::engine::{Engine, Finder, Source};
+use crate::pipeline::layers::Layers;
 use crate::services::http::without_secrets;
 use crate::services::hub::{Repo, Snapshot};
 use crate::store::Hash;
@@ -29,6 +30,9 @@ impl Locked {
             let files =
                 found.iter().flatten().filter(|source| matches!(source.origin, Origin::File(..)));
             files.clone().try_for_each(|source| self.vouch(source, own.iter()))?;
+            if let Some(extra) = files.clone().nth(own.len()) {
+                bail!(self.drift(&extra.label()));
+            }
             let is_locked = |found: &&Vec<Source>| {
                 found
                     .iter()
@@ -40,6 +44,18 @@ impl Locked {
         let (found, all) = (found?, self.lock.stages.values().flat_map(|stage| &stage.sources));
         found.iter().try_for_each(|source| self.vouch(source, all.clone()))?;
         Ok(found)
+    }
+
+    /// Fails if a file that the pipeline extends has drifted.
+    pub fn check_parents(&self, layers: &Layers) -> Result<()> {
+        for parent in layers.parents().iter().filter(|_| self.is_binding) {
+            let hash = Hash::of_bytes(parent.text.as_bytes());
+            ensure!(
+                self.lock.parents.iter().any(|locked| locked.hash == hash),
+                self.drift(&parent.path.display().to_string())
+            );
+        }
+        Ok(())
     }
 
     fn vouch<'a>(
@@ -64,12 +80,12 @@ impl Locked {
         finder: &Finder,
     ) -> Result<Source> {
         let origin = match whence {
-            Whence::File { file } if self.path.with_file_name("").join(file).is_file() => {
-                let source = finder.file(part.clone(), &self.path.with_file_name("").join(file))?;
+            Whence::File { file } if self.place_of(file).is_file() => {
+                let source = finder.file(part.clone(), &self.place_of(file))?;
                 ensure!(source.hash == *hash, self.drift(&source.label()));
                 return Ok(source);
             }
-            Whence::File { .. } | Whence::Outside { .. } => Origin::Absent(whence.to_string()),
+            Whence::File { .. } | Whence::Outside { .. } => Origin::Absent(whence.clone()),
             // The pipeline's own, which may have a key in it.
             Whence::Url { url } => {
                 let mut given = finder
@@ -100,29 +116,25 @@ impl Locked {
 impl Engine<'_> {
     /// Every drift that can be seen with no download, so that a run can be refused before it starts.
     pub fn drifts(&self, targets: &[usize]) -> Vec<String> {
-        let Some(locked) = self.workflow.locked.as_ref().filter(|locked| locked.is_binding) else {
+        if !self.workflow.locked.as_ref().is_some_and(Locked::is_binding) {
             return vec![];
-        };
-        let is_locked = |text: &str| {
-            locked.lock.parents.iter().any(|parent| parent.hash == Hash::of_bytes(text.as_bytes()))
-        };
-        let parents = self
-            .workflow
-            .pipeline
-            .layers
-            .parents()
-            .iter()
-            .filter(|parent| !is_locked(&parent.text));
-        let errors = self
-            .workflow
-            .graph
-            .order(targets.iter().copied())
-            .into_iter()
-            .filter_map(|index| self.sources(index, Fetch::Never).err());
+        }
+        let order = self.workflow.graph.order(targets.iter().copied());
+        let errors = order.into_iter().filter_map(|index| self.sources(index, Fetch::Never).err());
         let drifts =
             errors.filter(|error| !error.is::<NotFetched>()).map(|error| format!("{error:#}"));
-        let all =
-            parents.map(|parent| locked.drift(&parent.path.display().to_string())).chain(drifts);
-        Vec::from_iter(indexmap::IndexSet::<String>::from_iter(all))
+        Vec::from_iter(indexmap::IndexSet::<String>::from_iter(drifts))
+    }
+
+    /// The parent files and sources that the lock stands in for.
+    pub fn lacked(&self) -> Vec<Hash> {
+        let sources = (0..self.workflow.steps.len())
+            .flat_map(|index| self.sources(index, Fetch::Never).unwrap_or_default());
+        let parents =
+            self.workflow.pipeline.layers.parents().iter().filter(|parent| !parent.path.exists());
+        let absent = sources
+            .filter(|source| matches!(source.origin, Origin::Absent(_)))
+            .map(|source| source.hash);
+        absent.chain(parents.map(|parent| Hash::of_bytes(parent.text.as_bytes()))).collect()
     }
 }

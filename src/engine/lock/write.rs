@@ -6,10 +6,13 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::{Lock, LockedSource, LockedStage, Parent, VERSION, Whence};
+use crate::engine::key::Recipe;
 use crate::engine::sources::Origin;
 use crate::engine::{Definition, Engine, Outcome, Source, Step, Workflow, hide_secrets};
 use crate::pipeline::overrides::Override;
 use crate::store::{Hash, Metrics};
+
+const CANNOT_HOLD: &str = "which a lock file cannot hold; use a path inside the project, or write the value in the pipeline";
 
 /// Without those that say how a run went, and not what it gave.
 pub(super) fn lasting(metrics: &Metrics) -> Metrics {
@@ -35,14 +38,19 @@ impl Engine<'_> {
                 .with_context(|| format!("`{}` cannot be locked", steps[index].name))
         });
         let sources = sources.collect::<Result<Vec<_>>>()?;
-        let set =
-            Vec::from_iter(pipeline.overrides.iter().map(|set| portable(set, steps, &sources)));
+        let set = pipeline
+            .overrides
+            .iter()
+            .map(|set| portable(set, steps, &sources))
+            .collect::<Result<Vec<_>>>()?;
         // The stages as they will be for whoever has only the lock.
         let theirs = Workflow::new(pipeline.layers.clone(), &set, registry, &|_, _| true).ok();
-        let theirs = theirs.filter(|theirs| {
-            theirs.steps.iter().map(|step| &step.name).eq(steps.iter().map(|step| &step.name))
-        });
-        let theirs = theirs.context("a path or a secret from --set is part of a stage's name; write it in the pipeline, and lock that")?;
+        let essence = |step: &Step| {
+            (step.name.clone(), Recipe::new(step, &[], |_| Hash::of_bytes(&[])).key())
+        };
+        let theirs =
+            theirs.filter(|theirs| theirs.steps.iter().map(essence).eq(steps.iter().map(essence)));
+        let theirs = theirs.with_context(|| format!("a path or a URL's query from --set is part of a stage's name or settings, {CANNOT_HOLD}"))?;
 
         let folder = pipeline.path().with_file_name("");
         let mut stages =
@@ -72,9 +80,17 @@ impl Engine<'_> {
             (stage.key, stage.outputs, stage.metrics) =
                 (outcome.key, record.output_hashes(), lasting(&record.metrics));
         }
-        let parents = pipeline.layers.parents().iter().map(|parent| Parent {
-            whence: local(&parent.path, &folder, project),
-            hash: Hash::of_bytes(parent.text.as_bytes()),
+        let parents = pipeline.layers.parents().iter().map(|parent| {
+            let hash = Hash::of_bytes(parent.text.as_bytes());
+            let mut before = self.workflow.locked.iter().flat_map(|locked| locked.lock.files());
+            let absent = before.find(|(_, own)| *own == hash && !parent.path.exists());
+            Parent {
+                whence: absent.map_or_else(
+                    || local(&parent.path, &folder, project),
+                    |(whence, _)| whence.clone(),
+                ),
+                hash,
+            }
         });
         Ok(Lock {
             version: VERSION,
@@ -87,28 +103,41 @@ impl Engine<'_> {
     }
 }
 
-/// A `--set` that names local files keeps only the last part of its path.
-fn portable(set: &Override, steps: &[Step], sources: &[Vec<Source>]) -> Override {
+/// A `--set` that names files by a path of this machine keeps only the last part of that.
+fn portable(set: &Override, steps: &[Step], sources: &[Vec<Source>]) -> Result<Override> {
     let names_files = |(step, sources): (&Step, &Vec<Source>)| {
         sources.iter().any(|source| matches!(source.origin, Origin::File(..)))
             && step
                 .definition
                 .unkeyed(&step.parameters)
                 .any(|(name, _)| step.stage.takes(name, set))
-            && set.value.as_str().is_some_and(|path| path.contains('/') || Path::new(path).exists())
     };
     let mut value = set.value.clone();
     hide_secrets(&mut value);
-    if let Some(path) = set.value.as_str().filter(|_| steps.iter().zip(sources).any(names_files)) {
+    if leads_outside(&value) && steps.iter().zip(sources).any(names_files) {
+        let path = value.as_str().with_context(|| {
+            format!("--set {} lists paths of this machine, {CANNOT_HOLD}", set.path.join("."))
+        })?;
         value = Value::from(format!("(locked)/{}", name_of(Path::new(path))));
     }
-    set.with_value(value)
+    Ok(set.with_value(value))
+}
+
+fn leads_outside(value: &Value) -> bool {
+    match value {
+        Value::String(path) => {
+            path.starts_with(['/', '~']) || path.split('/').any(|part| part == "..")
+        }
+        Value::Array(items) => items.iter().any(leads_outside),
+        Value::Object(map) => map.values().any(leads_outside),
+        _ => false,
+    }
 }
 
 fn whence(source: &Source, folder: &Path, project: &Path) -> Whence {
     match &source.origin {
         Origin::File(path, _) => local(path, folder, project),
-        Origin::Absent(name) => Whence::Outside { outside: name.clone() },
+        Origin::Absent(whence) => whence.clone(),
         Origin::Url(_) => Whence::Url { url: source.label() },
         Origin::Hub(snapshot, file) => Whence::Hub {
             hub: format!(

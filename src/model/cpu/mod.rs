@@ -132,9 +132,13 @@ impl Backend for Cpu {
     }
 
     fn dropout(&self, x: &Matrix, mask: Mask, onto: Option<Matrix>) -> Result<Matrix> {
+        let (places, gain) = (mask.places(x.columns()), mask.gain());
         Ok(onto.unwrap_or_else(|| Matrix::zeros(x.rows(), x.columns())).each_row(|index, row| {
-            for ((sum, x), place) in row.iter_mut().zip(x.row(index)).zip(index * x.columns()..) {
-                *sum += x * mask.factor(place);
+            let [offset, slope] = mask.line(index);
+            for ((sum, x), place) in row.iter_mut().zip(x.row(index)).zip(&places) {
+                let height = slope * place + offset;
+                // It is small and not negative, so this is its fraction, without a call to `floor`.
+                *sum += if height - ((height as i32) as f32) < mask.rate { 0.0 } else { x * gain };
             }
         }))
     }

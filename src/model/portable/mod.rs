@@ -107,22 +107,16 @@ impl Backend for Portable {
         Ok(x.broadcast_add(bias)?)
     }
 
-    /// A whole mask would take longer to make and send than the step does. The fraction of
-    /// `offset[row] + slope[row] × place[column]` is as good, from a few numbers.
     fn dropout(&self, x: &Tensor, mask: Mask, onto: Option<Tensor>) -> Result<Tensor> {
-        const STEEPEST: f32 = 1024.0;
         let (rows, columns) = x.dims2()?;
-        let drawn = |which: usize, count: usize, scale: f32| {
-            Tensor::from_iter(
-                (0..count).map(|index| mask.uniform(3 * index + which) * scale),
-                &self.device,
-            )
-        };
-        let (offset, slope) =
-            (drawn(0, rows, 1.0)?.unsqueeze(1)?, drawn(1, rows, STEEPEST)?.unsqueeze(1)?);
-        let line = slope.broadcast_mul(&drawn(2, columns, 1.0)?)?.broadcast_add(&offset)?;
-        let kept = (&line - line.floor()?)?.ge(mask.rate)?.to_dtype(DType::F32)?;
-        added(((x * kept)? / f64::from(1.0 - mask.rate))?, onto)
+        let lines = Tensor::from_iter((0..rows).flat_map(|row| mask.line(row)), &self.device)?
+            .reshape((rows, 2))?;
+        let (offset, slope) = (lines.narrow(1, 0, 1)?, lines.narrow(1, 1, 1)?);
+        let heights = slope
+            .broadcast_mul(&Tensor::new(mask.places(columns), &self.device)?)?
+            .broadcast_add(&offset)?;
+        let kept = (&heights - heights.floor()?)?.ge(mask.rate)?.to_dtype(DType::F32)?;
+        added(((x * kept)? * f64::from(mask.gain()))?, onto)
     }
 
     fn linear(&self, x: &Tensor, weight: &Tensor, onto: Option<Tensor>) -> Result<Tensor> {

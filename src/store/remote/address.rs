@@ -37,6 +37,9 @@ impl FromStr for Address {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        if text.is_empty() {
+            return Err("it is empty; give one, or unset TUNEGRAPH_REMOTE".into());
+        }
         if !text.contains("://") {
             return std::path::absolute(text).map(Self::Folder).map_err(|error| error.to_string());
         }

@@ -69,10 +69,10 @@ impl Remote {
     }
 
     /// Call it after the record's blobs are there, so that a reader sees a whole result or none.
-    pub fn put_record(&self, key: Hash, record: &Record, overwrite: bool) -> Result<bool> {
+    pub fn put_record(&self, key: Hash, record: &Record) -> Result<bool> {
         let (bytes, mut is_new) = (serde_json::to_vec_pretty(&record.sealed(key)?)?, false);
         for place in [exact_place(key, &record.output_hashes()), place("records", key)] {
-            if overwrite || !matches!(self.record_at(&place, key)?, Found::Whole(_)) {
+            if !matches!(self.record_at(&place, key)?, Found::Whole(_)) {
                 self.wait(self.objects.put(&place.into(), bytes.clone().into()))?;
                 is_new = true;
             }
