@@ -31,9 +31,11 @@ use self::failure::Failure;
 use crate::engine::editor_schema;
 use crate::ops::REGISTRY;
 
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (format 1)");
+
 /// Runs LLM post-training experiments written as a YAML graph, and reruns only what changed.
 #[derive(Parser)]
-#[command(name = "tunegraph", version, max_term_width = 110)]
+#[command(name = "tunegraph", version = VERSION, max_term_width = 110)]
 enum Command {
     Init(init::Arguments),
     Run(run::Arguments),

@@ -63,16 +63,7 @@ fn trials(schema: &Value, base: &Value) -> Vec<(String, bool, Vec<Value>)> {
 #[test]
 fn every_parameter_changes_the_key_unless_it_is_execution_only() {
     for definition in REGISTRY.iter() {
-        let base = match definition.spec.name {
-            "data.filter" => json!({"where": "a"}),
-            "data.split" => json!({"parts": {"a": 1}}),
-            "data.format" => json!({"from": "alpaca"}),
-            "model.load" => json!({"source": "owner/name"}),
-            "model.remote" => json!({"model": "m", "url": "http://localhost:1"}),
-            "select.best" => json!({"metric": "rows"}),
-            "eval.strategies" => json!({"strategies": {"use": "confidence"}}),
-            _ => json!({}),
-        };
+        let base = least_parameters(definition);
         let usual = key(definition, &base).unwrap();
         for (name, is_keyed, values) in trials(definition.schema(), &base) {
             let keys = Vec::from_iter(values.iter().filter_map(|with| key(definition, with)));
@@ -89,4 +80,30 @@ fn every_parameter_changes_the_key_unless_it_is_execution_only() {
             );
         }
     }
+}
+
+fn least_parameters(definition: &Definition) -> Value {
+    match definition.spec.name {
+        "data.filter" => json!({"where": "a"}),
+        "data.split" => json!({"parts": {"a": 1}}),
+        "data.format" => json!({"from": "alpaca"}),
+        "model.load" => json!({"source": "owner/name"}),
+        "model.remote" => json!({"model": "m", "url": "http://localhost:1"}),
+        "select.best" => json!({"metric": "rows"}),
+        "eval.strategies" => json!({"strategies": {"use": "confidence"}}),
+        _ => json!({}),
+    }
+}
+
+/// A key that moves makes every stored result of its operator stale, so it may move only with `Spec::version`.
+#[test]
+fn each_operators_key_is_what_it_was_when_released() {
+    let pinned =
+        std::fs::read(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/keys.json")).unwrap();
+    let keys = Value::from_iter(REGISTRY.iter().map(|definition| {
+        let (spec, key) =
+            (&definition.spec, key(definition, &least_parameters(definition)).unwrap());
+        (format!("{} version {}", spec.name, spec.version), key.to_string())
+    }));
+    assert!(keys == serde_json::from_slice::<Value>(&pinned).unwrap(), "they are now:\n{keys:#}");
 }

@@ -7,7 +7,7 @@ use std::env;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use reqwest::Url;
+use reqwest::{StatusCode, Url};
 use serde::{Deserialize, Serialize};
 
 use super::http::{self, Refusal, Watcher};
@@ -31,6 +31,13 @@ pub struct Snapshot {
 #[derive(Deserialize)]
 struct Revision {
     sha: String,
+    #[serde(default)]
+    siblings: Vec<Sibling>,
+}
+
+#[derive(Deserialize)]
+struct Sibling {
+    rfilename: String,
 }
 
 #[derive(Deserialize)]
@@ -62,26 +69,48 @@ impl Repo {
 
     /// Asks the hub what `revision` is now.
     pub fn resolve(&self, revision: &str) -> Result<Snapshot> {
-        let api = |tail: [&str; 2]| {
-            url(["api", self.kind()].into_iter().chain(self.id.split('/')).chain(tail))
-        };
-        let token = token();
-        let asked = http::get(&api(["revision", revision])?, token.as_deref(), |reply| {
+        let asked = http::get(&self.api(["revision", revision])?, token().as_deref(), |reply| {
             Ok(serde_json::from_reader(reply)?)
         });
-        let Revision { sha: commit } = asked.map_err(|error| match error.downcast_ref() {
-            Some(Refusal(status)) if status.is_client_error() => error.context(format!(
-                "the hub has no `{}` at revision `{revision}` that you may read; \
+        let Revision { sha: commit, siblings } =
+            asked.map_err(|error| match error.downcast_ref() {
+                Some(Refusal(status)) if status.is_client_error() => error.context(format!(
+                    "the hub has no `{}` at revision `{revision}` that you may read; \
                      check the name, or set HF_TOKEN if it is private or gated",
-                self.id
-            )),
-            _ => error,
-        })?;
+                    self.id
+                )),
+                _ => error,
+            })?;
 
+        let files = match self.tree(&commit) {
+            // A mirror may have no tree. The revision names the files too, though not their blobs.
+            Err(error)
+                if matches!(error.downcast_ref(), Some(Refusal(StatusCode::NOT_FOUND)))
+                    && !siblings.is_empty() =>
+            {
+                let blob =
+                    |file: &str| blake3::hash(format!("{commit}/{file}").as_bytes()).to_string();
+                siblings
+                    .iter()
+                    .map(|file| (file.rfilename.clone(), blob(&file.rfilename)))
+                    .collect()
+            }
+            tree => tree?,
+        };
+        if revision != commit && !self.folder()?.join("refs").join(inside(revision)?).exists() {
+            let reference = self.folder()?.join("refs").join(revision);
+            fs_err::create_dir_all(reference.parent().unwrap_or(&reference))?;
+            fs_err::write(reference, &commit)?;
+        }
+        Ok(Snapshot { repo: self.clone(), commit, files })
+    }
+
+    /// Each file's path, and the name of its blob.
+    fn tree(&self, commit: &str) -> Result<BTreeMap<String, String>> {
         let mut files = BTreeMap::new();
-        let mut page = Some(api(["tree", &commit])? + "?recursive=true");
+        let mut page = Some(self.api(["tree", commit])? + "?recursive=true");
         while let Some(address) = page.take() {
-            let entries: Vec<Entry> = http::get(&address, token.as_deref(), |reply| {
+            let entries: Vec<Entry> = http::get(&address, token().as_deref(), |reply| {
                 let link = reply.headers().get("link").and_then(|link| link.to_str().ok());
                 // Only the query is taken, so that the token stays with the hub.
                 let query = link.and_then(|link| {
@@ -95,12 +124,11 @@ impl Repo {
                 entries.map(|entry| (entry.path, entry.lfs.map_or(entry.oid, |lfs| lfs.oid))),
             );
         }
-        if revision != commit && !self.folder()?.join("refs").join(inside(revision)?).exists() {
-            let reference = self.folder()?.join("refs").join(revision);
-            fs_err::create_dir_all(reference.parent().unwrap_or(&reference))?;
-            fs_err::write(reference, &commit)?;
-        }
-        Ok(Snapshot { repo: self.clone(), commit, files })
+        Ok(files)
+    }
+
+    fn api(&self, tail: [&str; 2]) -> Result<String> {
+        url(["api", self.kind()].into_iter().chain(self.id.split('/')).chain(tail))
     }
 
     /// What the shared cache holds of `revision`, for when the hub cannot be asked.

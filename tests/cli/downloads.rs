@@ -20,10 +20,10 @@ pub fn serve(project: &Project) -> (String, Arc<AtomicUsize>) {
     std::thread::spawn(move || {
         for request in server.incoming_requests() {
             let url = request.url();
-            let body = if url.contains("/absent/") {
+            let body = if url.contains("/absent/") || url.contains("/mirrored/tree/") {
                 None
             } else if url.contains("/revision/") {
-                Some(json!({"sha": "c0ffee"}).to_string().into_bytes())
+                Some(json!({"sha": "c0ffee", "siblings": MODEL_FILES.map(|name| json!({"rfilename": name}))}).to_string().into_bytes())
             } else if url.contains("/tree/") {
                 let entries = MODEL_FILES
                     .iter()
@@ -84,6 +84,11 @@ fn sources_are_fetched_once_and_a_second_run_needs_no_network_and_no_model() {
     project.write("model/rows.csv", "prompt\nchanged\n");
     assert_eq!((ran(""), requests.load(Ordering::SeqCst)), (String::new(), before));
     assert_eq!(ran("--force from_url"), "from_url said");
+    assert_eq!(
+        ran("--set base.source=owner/mirrored"),
+        "",
+        "the same files, from a hub that lists no tree"
+    );
     assert_says(
         &run("run p.yaml --set base.source=absent/model", 1).1,
         &["the hub has no `absent/model`", "HF_TOKEN"],

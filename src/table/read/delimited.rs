@@ -78,6 +78,8 @@ pub fn read(file: File, usual: u8, options: Options, sink: Sink) -> Result<()> {
 
 struct Layout {
     separator: u8,
+    /// Whether a space follows each separator, as it does in the header.
+    is_spaced: bool,
     quoting: bool,
     header_start: u64,
     names: Vec<String>,
@@ -133,7 +135,8 @@ impl Layout {
                 line(file, start(&header))
             );
         }
-        Ok(Some(Self { separator, quoting, header_start: start(&header), names }))
+        let is_spaced = header.len() > 1 && header.iter().skip(1).all(|name| name.starts_with(' '));
+        Ok(Some(Self { separator, is_spaced, quoting, header_start: start(&header), names }))
     }
 
     fn body(&self, file: File) -> Result<impl Iterator<Item = Result<StringRecord>>> {
@@ -155,7 +158,13 @@ impl Layout {
                 char::from(self.separator).escape_default(),
                 shorten(&record[0], 40)
             );
-            Ok(record)
+            if !self.is_spaced {
+                return Ok(record);
+            }
+            let cells = record.iter().enumerate();
+            Ok(cells
+                .map(|(index, cell)| cell.strip_prefix(' ').filter(|_| index > 0).unwrap_or(cell))
+                .collect())
         }))
     }
 }

@@ -73,6 +73,12 @@ fn csv_reads_the_same_as_spreadsheets_save_it() {
 }
 
 #[test]
+fn a_space_after_a_separator_is_text_unless_the_header_has_them_too() {
+    assert_eq!(rows(Format::Csv, "q, a\nwhy, no\n"), json!([{"q": "why", "a": "no"}]));
+    assert_eq!(rows(Format::Csv, "q,a\nwhy, no\n"), json!([{"q": "why", "a": " no"}]));
+}
+
+#[test]
 fn a_damaged_file_is_refused_with_its_line() {
     for (format, bytes, expected) in [
         (Format::Jsonl, &b"{\"a\": 1}\n{\"a\": }\n"[..], "line 2"),
