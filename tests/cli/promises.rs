@@ -29,7 +29,7 @@ fn a_cache_a_lock_file_and_a_run_record_of_format_1_still_open() {
             std::fs::read(&file).unwrap(),
         );
     }
-    assert_says(&project.succeed("runs 1"), &["graded", "eval.grade"]);
+    assert_says(&project.succeed("runs 1"), &["2 ran", "graded  ran     c307e417b7ad"]);
     let report = project.run("--locked");
     assert_eq!(
         (&*report.with("cached"), &report.0["graded"]["locked"]),
