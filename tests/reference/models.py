@@ -13,6 +13,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
+    DistilBertForSequenceClassification,
     TokenizersBackend,
     pipeline,
 )
@@ -107,8 +108,12 @@ def classify():
     source = request["folder"]
     names = ["config.json", "model.safetensors", "tokenizer_config.json", "vocab.txt"]
     # As candle-transformers computes it.
-    config = AutoConfig.from_pretrained(source, activation="gelu_pytorch_tanh")
-    verdicts = pipeline("text-classification", source, config, top_k=None)(request["texts"])
+    model = DistilBertForSequenceClassification.from_pretrained(
+        source, activation="gelu_pytorch_tanh"
+    )
+    verdicts = pipeline("text-classification", model, tokenizer=source, top_k=None)(
+        request["texts"]
+    )
     return {
         "files": {name: hf_hub_download(source, name) for name in names},
         "positive": [one["score"] for row in verdicts for one in row if one["label"] == "POSITIVE"],
