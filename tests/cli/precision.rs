@@ -22,5 +22,8 @@ fn the_loss_in_bf16_stays_within_two_percent_of_f32_for_fifty_steps() {
     let gaps = bf16.iter().zip(&f32).map(|(bf16, f32)| (bf16 / f32 - 1.0).abs());
     let largest = gaps.fold(0.0, f64::max);
     println!("loss {:.3} to {:.3}, largest gap {:.2}%", f32[0], f32[49], 100.0 * largest);
-    assert!(largest > 0.0 && largest < 0.02);
+    // This model is stored in bf16, so only the kernel that rounds activations too can differ at all.
+    project.succeed("lock p.yaml");
+    let rounds = String::from_utf8(project.read("p.lock")).unwrap().contains("AVX-512 BF16");
+    assert!((largest > 0.0) == rounds && largest < 0.02);
 }
