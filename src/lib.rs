@@ -3,6 +3,7 @@
 //! Its stable interface is the pipeline format and the command line. The library offers the latter.
 
 mod cli;
+mod draft;
 mod engine;
 mod model;
 mod ops;

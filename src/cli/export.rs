@@ -5,7 +5,8 @@ use anyhow::{Context, Result};
 
 use super::failure::Failure;
 use super::progress::Progress;
-use super::project::{Project, Stored, stored};
+use super::project::Project;
+use super::stored::{Stored, stored};
 use crate::engine::{Engine, Kind};
 use crate::model::files::{self, ModelFiles, TEXT_FILES};
 use crate::model::{StoredModel, write_weights};

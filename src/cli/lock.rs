@@ -39,9 +39,7 @@ pub fn lock(Arguments { project }: Arguments) -> Result<(), Failure> {
         &REGISTRY,
     )?;
 
-    let shared = std::os::unix::fs::PermissionsExt::from_mode(0o666);
-    let mut draft =
-        tempfile::Builder::new().permissions(shared).tempfile_in(path.with_file_name("."))?;
+    let mut draft = crate::draft::beside(&path)?;
     draft.write_all(lock.text()?.as_bytes())?;
     draft.persist(&path)?;
 

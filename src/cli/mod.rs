@@ -20,6 +20,7 @@ mod report;
 mod run;
 mod runs;
 mod show;
+mod stored;
 
 use std::ffi::OsString;
 use std::io::Write;

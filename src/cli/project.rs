@@ -1,16 +1,14 @@
 //! The arguments that name a pipeline and its cache, and what commands do with them first.
 
 use std::cell::Cell;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use anyhow::anyhow;
-
 use super::failure::Failure;
 use super::locked;
-use crate::engine::{Engine, Options, Outcome, Supply, Workflow, hide_secrets};
+use crate::engine::{Options, Supply, Workflow, hide_secrets};
 use crate::model::Device;
 use crate::ops::REGISTRY;
 use crate::pipeline::layers::{Layers, read_text};
@@ -18,7 +16,7 @@ use crate::pipeline::overrides::Override;
 use crate::pipeline::reference::Reference;
 use crate::store::remote::Address;
 use crate::store::runs::Start;
-use crate::store::{FORMAT, Record, Store};
+use crate::store::{FORMAT, Store};
 
 #[derive(clap::Args)]
 pub struct Cache {
@@ -242,56 +240,5 @@ impl Reach {
             offline: self.offline,
             ..project.options()
         }
-    }
-}
-
-/// One output of a stage whose result is up to date.
-pub struct Stored {
-    pub step: usize,
-    pub output: String,
-    pub outcome: Outcome,
-    pub record: Arc<Record>,
-}
-
-/// The one result that `reference` names.
-pub fn stored(workflow: &Workflow, engine: &Engine, reference: &str) -> Result<Stored, Failure> {
-    let steps = workflow.select(&Reference::parse(reference)).map_err(Failure::Usage)?;
-    if steps.len() > 1 {
-        let (count, first) = (steps.len(), &workflow.steps[steps[0]].name);
-        return Err(Failure::Usage(format!(
-            "`{reference}` stands for {count} results; name one, such as `{first}`"
-        )));
-    }
-    Ok(all_stored(workflow, engine, reference)?.remove(0))
-}
-
-/// Those of the results that `reference` names that are up to date. There is at least one.
-pub fn all_stored(
-    workflow: &Workflow,
-    engine: &Engine,
-    reference: &str,
-) -> Result<Vec<Stored>, Failure> {
-    let wanted = Reference::parse(reference);
-    let steps = workflow.select(&wanted).map_err(Failure::Usage)?;
-    let outcomes = engine.plan(&steps);
-    let by_name: HashMap<&str, &Outcome> =
-        outcomes.iter().map(|outcome| (&*outcome.name, outcome)).collect();
-    let mut found = vec![];
-    for step in steps {
-        let output = workflow.steps[step].output(wanted.output);
-        let output =
-            output.map_err(|(message, hint)| Failure::Usage(format!("{message}; {hint}")))?;
-        let (output, outcome) =
-            (output.name.to_string(), by_name[&*workflow.steps[step].name].clone());
-        found.extend(outcome.record.clone().map(|record| Stored { step, output, outcome, record }));
-    }
-    match outcomes.iter().find(|outcome| outcome.record.is_none()) {
-        Some(Outcome { name, reason, .. }) if found.is_empty() => Err(anyhow!(
-            "`{reference}` has no up-to-date result (`{name}`: {reason}); \
-             run `tunegraph run {} {reference}` first, with the same --set or --locked",
-            workflow.pipeline.path().display()
-        )
-        .into()),
-        _ => Ok(found),
     }
 }

@@ -36,6 +36,10 @@ impl Checkpoint {
         Ok(Self(places))
     }
 
+    pub fn read_all(&self) -> Result<Tensors> {
+        self.0.keys().map(|name| Ok((name.clone(), self.read(name)?))).collect()
+    }
+
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.0.keys().map(String::as_str)
     }

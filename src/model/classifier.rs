@@ -44,9 +44,8 @@ impl Classifier {
         )?;
         let shards = files.0.iter().filter(|(name, _)| files::is_base_weights(name));
         let stored = Checkpoint::open(shards.map(|(_, path)| path.as_path()))?;
-        let tensors = stored.names().map(|name| Ok((name.to_owned(), stored.read(name)?)));
         let weights =
-            VarBuilder::from_tensors(tensors.collect::<Result<_>>()?, DType::F32, &device);
+            VarBuilder::from_tensors(stored.read_all()?.into_iter().collect(), DType::F32, &device);
         let tokenizer = tokenizer(files).map_err(|error| anyhow!("its tokenizer: {error}"))?;
         let id = |token| tokenizer.token_to_id(token).context("its tokenizer is not BERT's");
         Ok(Self {

@@ -114,6 +114,11 @@ impl Tokenizer {
         Ok(sequence)
     }
 
+    /// Text that follows other text, and so gets no token that marks a start.
+    pub fn piece(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode(text, false)
+    }
+
     pub fn reads_messages(&self) -> bool {
         self.template.is_ok()
     }

@@ -11,6 +11,7 @@ mod data {
     pub mod load;
     pub mod map;
     pub mod mix;
+    pub mod pairs;
     pub mod sample;
     pub mod split;
 }
@@ -41,6 +42,9 @@ mod select {
     pub mod best;
 }
 mod train {
+    pub mod dpo;
+    pub mod gate;
+    pub mod grpo;
     pub mod ppo;
     pub mod reward;
     pub mod rloo;
@@ -49,7 +53,9 @@ mod train {
 /// What several operators have in common.
 mod shared {
     pub mod arms;
+    pub mod benefit;
     pub mod gate;
+    pub mod generation;
     pub mod grader;
     pub mod models;
     pub mod prompts;
@@ -59,6 +65,7 @@ mod shared {
     pub mod search;
     pub mod sitting;
     pub mod speaker;
+    pub mod supervise;
     pub mod tuning;
     pub mod wording;
 }
@@ -71,6 +78,7 @@ pub use self::qa::system::{Answer, SYSTEM, System};
 pub use self::shared::models::{MODEL, REMOTE_MODEL};
 use self::shared::reinforce::Reinforce;
 pub use self::shared::speaker::{Speaker, Speech};
+use self::shared::supervise::Supervise;
 use crate::engine::Definition;
 
 pub static REGISTRY: LazyLock<Vec<Definition>> = LazyLock::new(|| {
@@ -83,15 +91,19 @@ pub static REGISTRY: LazyLock<Vec<Definition>> = LazyLock::new(|| {
         Definition::of::<data::mix::Mix>(),
         Definition::of::<data::exclude::Exclude>(),
         Definition::of::<data::format::Format>(),
+        Definition::of::<data::pairs::Pairs>(),
         Definition::of::<countdown::generate::Generate>(),
         Definition::of::<countdown::traces::Traces>(),
         Definition::of::<model::load::Load>(),
         Definition::of::<model::remote::Remote>(),
         Definition::of::<model::generate::Generate>(),
-        Definition::of::<train::sft::Sft>(),
+        Definition::of::<Supervise<train::sft::Sft>>(),
+        Definition::of::<Supervise<train::dpo::Dpo>>(),
         Definition::of::<Reinforce<train::rloo::Rloo>>(),
+        Definition::of::<Reinforce<train::grpo::Grpo>>(),
         Definition::of::<Reinforce<train::ppo::Ppo>>(),
         Definition::of::<train::reward::Reward>(),
+        Definition::of::<train::gate::Gate>(),
         Definition::of::<distill::comments::Comments>(),
         Definition::of::<distill::examples::Examples>(),
         Definition::of::<search::index::Index>(),

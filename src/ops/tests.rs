@@ -1,3 +1,4 @@
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde_json::{Value, json};
@@ -63,21 +64,28 @@ fn trials(schema: &Value, base: &Value) -> Vec<(String, bool, Vec<Value>)> {
 #[test]
 fn every_parameter_changes_the_key_unless_it_is_execution_only() {
     for definition in REGISTRY.iter() {
-        let base = least_parameters(definition);
-        let usual = key(definition, &base).unwrap();
-        for (name, is_keyed, values) in trials(definition.schema(), &base) {
-            let keys = Vec::from_iter(values.iter().filter_map(|with| key(definition, with)));
-            assert!(
-                !keys.is_empty(),
-                "nothing was accepted for {name} of {}",
-                definition.spec.name
-            );
-            assert_eq!(
-                keys.iter().any(|key| *key != usual),
-                is_keyed,
-                "{name} of {}",
-                definition.spec.name
-            );
+        let mut bases = vec![least_parameters(definition)];
+        if definition.spec.name == "eval.strategies" {
+            bases
+                .extend(["tree_search", "revise"].map(|name| json!({"strategies": {"use": name}})));
+        }
+        // For each parameter: whether it should change the key, and whether each accepted value did.
+        let mut found: BTreeMap<String, (bool, Vec<bool>)> = BTreeMap::new();
+        for base in bases {
+            let usual = key(definition, &base).unwrap();
+            for (name, is_keyed, values) in trials(definition.schema(), &base) {
+                let keys = values.iter().filter_map(|with| key(definition, with));
+                found
+                    .entry(name)
+                    .or_insert((is_keyed, vec![]))
+                    .1
+                    .extend(keys.map(|key| key != usual));
+            }
+        }
+        for (name, (is_keyed, changed)) in found {
+            let name = format!("{name} of {}", definition.spec.name);
+            assert!(!changed.is_empty(), "nothing was accepted for {name}");
+            assert_eq!(changed.contains(&true), is_keyed, "{name}");
         }
     }
 }
@@ -105,5 +113,8 @@ fn each_operators_key_is_what_it_was_when_released() {
             (&definition.spec, key(definition, &least_parameters(definition)).unwrap());
         (format!("{} version {}", spec.name, spec.version), key.to_string())
     }));
-    assert!(keys == serde_json::from_slice::<Value>(&pinned).unwrap(), "they are now:\n{keys:#}");
+    let pinned: Value = serde_json::from_slice(&pinned).unwrap();
+    let new = keys.as_object().unwrap().iter().filter(|(name, key)| pinned[name] != **key);
+    let new = String::from_iter(new.map(|(name, key)| format!("  \"{name}\": {key},\n")));
+    assert!(keys == pinned, "tests/fixtures/keys.json lacks:\n{new}");
 }

@@ -7,11 +7,14 @@ use crate::model::tests::{Tiny, random, sequence, tokens};
 use crate::model::{Precision, checkpoint};
 use crate::random::Seed;
 use crate::tasks::statistics::mean;
-use crate::train::adamw;
+use crate::train::dpo::Dpo;
+use crate::train::epochs::Objective;
 use crate::train::learner::{Frozen, Learner};
 use crate::train::rl::arithmetic::policy_loss;
+use crate::train::rl::grpo::{self, Average, Grpo};
 use crate::train::rl::tests::{ppo, settings};
-use crate::train::rl::{Algorithm, Episode, Figures, Rollout, Settings, ppo::Ppo, rloo};
+use crate::train::rl::{Algorithm, Episode, Rollout, Settings, ppo::Ppo, rloo};
+use crate::train::{Figures, adamw};
 
 const SCORES: [f64; 8] = [1.0, 0.1, 0.1, 0.0, 0.0, 1.0, 1.0, 0.1];
 const LR: f64 = 5e-3;
@@ -130,6 +133,40 @@ fn rloo_agrees_with_trl() {
         &theirs["log_probs"],
         1e-3,
     );
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn grpo_agrees_with_trl() {
+    for (average, loss_type) in [(Average::Tokens, "dapo"), (Average::Completions, "grpo")] {
+        let mut batch = FixedBatch::new();
+        let theirs = batch.ask(json!({"job": "grpo", "loss_type": loss_type}));
+        let advantages = grpo::advantages(&batch.episodes, &batch.settings);
+        assert_within("GRPO's advantages", advantages, &theirs["advantages"], 1e-4);
+        let figures = batch.optimise(&mut Grpo { epochs: 3, clip: 0.2, average });
+        assert!(figures["clip_fraction"] > 0.1);
+        let compared = [figures["loss"], figures["grad_norm"]];
+        assert_within("GRPO's loss and gradient norm", compared, &theirs["figures"], 1e-3);
+        assert_within(
+            "log-probabilities after GRPO",
+            batch.log_probs(),
+            &theirs["log_probs"],
+            1e-3,
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn dpo_agrees_with_trl() {
+    let mut batch = FixedBatch::new();
+    let theirs = batch.ask(json!({"job": "dpo"}));
+    let reference = std::mem::replace(&mut batch.reference, batch.learner.freeze().unwrap());
+    let pairs = Vec::from_iter(batch.episodes.iter().map(|episode| &episode.sequence));
+    let lesson = Dpo { beta: 0.1, reference }.gradients(&mut batch.learner, &pairs, None).unwrap();
+    let compared = [lesson.loss, batch.learner.update(lesson.gradients, LR, None).unwrap()];
+    assert_within("DPO's loss and gradient norm", compared, &theirs["figures"], 1e-3);
+    assert_within("log-probabilities after DPO", batch.log_probs(), &theirs["log_probs"], 1e-3);
 }
 
 #[test]

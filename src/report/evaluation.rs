@@ -8,7 +8,7 @@ use super::chart::{Chart, Series, Stroke, estimate_in, exact};
 use super::format;
 use super::results::{Item, Results, Section};
 use super::scale::Scale;
-use crate::table::{Row, cell, to_row};
+use crate::table::{Row, Table, cell, to_row};
 use crate::tasks::statistics::{Estimate, estimate, mean};
 
 /// Of one stage's arms, where each would be a figure.
@@ -143,6 +143,9 @@ pub fn strategies(all: &[Results]) -> Result<Section> {
         let chart = (series.len() > 1)
             .then(|| Chart::curves(["tokens per problem", "accuracy"], Scale::linear, &series));
         items.extend(chart.map(|chart| Item::figure(results.name, caption, chart)));
+        if let [(_, budgets)] = &results.tables("budgets")?[..] {
+            items.extend(at_equal_tokens(results.name, budgets)?);
+        }
     }
     items.extend((!rows.is_empty()).then(|| {
         Item::table(
@@ -152,6 +155,21 @@ pub fn strategies(all: &[Results]) -> Result<Section> {
         )
     }));
     Ok(Section { title: "Strategies", items })
+}
+
+/// `None` unless some strategy has more to gain from more tokens.
+fn at_equal_tokens(stage: &str, budgets: &Table) -> Result<Option<Item>> {
+    let points = budgets.collect(|row| {
+        let strategy = cell::text(&row, "strategy")?.into_owned();
+        Ok((strategy, number(&row, "budget"), exact(number(&row, "accuracy"))))
+    })?;
+    let series = grouped(Stroke::Joined, points);
+    let rises = |one: &Series| one.points.iter().any(|(_, at)| at.mean != one.points[0].1.mean);
+    Ok((series.len() > 1 && series.iter().any(rises)).then(|| {
+        let axes = ["tokens allowed per problem", "accuracy"];
+        let caption = "Each strategy's accuracy when it is cut off after generating the same number of tokens.";
+        Item::figure(stage, caption, Chart::curves(axes, Scale::of_settings, &series))
+    }))
 }
 
 pub fn thresholds(all: &[Results]) -> Result<Section> {

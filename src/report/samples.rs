@@ -12,13 +12,14 @@ use crate::text::shorten;
 const ROWS: usize = 6;
 const MOST_CHARACTERS: usize = 4000;
 /// The operators whose tables hold a model's text, each with that table's name.
-const WRITERS: [(&str, &str); 7] = [
+const WRITERS: [(&str, &str); 8] = [
     ("eval.strategies", "data"),
     ("eval.grade", "data"),
     ("model.generate", "data"),
     ("qa.confidence", "data"),
     ("distill.comments", "data"),
     ("train.rloo", "rollouts"),
+    ("train.grpo", "rollouts"),
     ("train.ppo", "rollouts"),
 ];
 const ASKED: [&str; 3] = ["question", "prompt", "messages"];

@@ -62,9 +62,7 @@ pub fn get<T>(
                 },
             );
         let is_final = |error: &anyhow::Error| match error.downcast_ref() {
-            Some(Refusal(status)) => {
-                !(status.is_server_error() || matches!(status.as_u16(), 408 | 429))
-            }
+            Some(Refusal(status)) => !may_pass(*status),
             None => error.downcast_ref().is_some_and(reqwest::Error::is_builder),
         };
         match result {
@@ -79,13 +77,16 @@ pub fn get<T>(
     }
 }
 
+/// Whether a refusal is worth another try.
+pub fn may_pass(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 408 | 409 | 429 | 500..)
+}
+
 /// `path` appears only once it is whole.
 pub fn download(url: &str, token: Option<&str>, path: &Path, watcher: Watcher) -> Result<()> {
     let folder = path.parent().context("a download needs a folder")?;
     fs_err::create_dir_all(folder)?;
-    let shared = std::os::unix::fs::PermissionsExt::from_mode(0o666);
-    let mut file =
-        tempfile::Builder::new().suffix(".incomplete").permissions(shared).tempfile_in(folder)?;
+    let mut file = crate::draft::beside(path)?;
     get(url, token, |mut reply| {
         file.as_file().set_len(0)?;
         file.rewind()?;

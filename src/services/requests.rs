@@ -208,7 +208,7 @@ impl<'a> Sender<'a> {
             format!("the server answered {}: {}", status.as_u16(), shorten(said.trim(), 300));
         Err(Fault {
             message: message.trim_end_matches([':', ' ', '.']).to_owned() + &self.advice(status),
-            may_pass: !is_spent && matches!(status.as_u16(), 200..300 | 408 | 409 | 429 | 500..),
+            may_pass: !is_spent && (status.is_success() || super::http::may_pass(status)),
             wait,
         })
     }

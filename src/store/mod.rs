@@ -150,9 +150,8 @@ impl Store {
 
     fn write_json(&self, path: &Path, value: &impl Serialize, durable: bool) -> Result<()> {
         self.create_ignored(FORMAT)?;
-        let shared = PermissionsExt::from_mode(0o666);
-        let mut file =
-            tempfile::Builder::new().permissions(shared).tempfile_in(self.create_parent(path)?)?;
+        self.create_parent(path)?;
+        let mut file = crate::draft::beside(path)?;
         file.write_all(&serde_json::to_vec_pretty(value)?)?;
         if durable {
             file.as_file().sync_all()?;

@@ -2,7 +2,7 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::{FORMAT, Hash, Record, Store, StoredFile};
 
@@ -27,20 +27,20 @@ impl Store {
                 let target = if external {
                     outside(hash)
                 } else {
-                    Some(self.relative(&link, &self.blob(hash))?)
+                    Some(Self::relative(&link, &self.blob(hash))?)
                 };
                 target.map_or(Ok(()), |target| self.link(&link, &target))?;
             }
         }
         let latest = self.create_ignored("latest")?.join(plain(pipeline)?).join(plain(stage)?);
         let views = self.root.join(FORMAT).join("views").join(view_name(record));
-        self.link(&latest, &self.relative(&latest, &views)?)
+        self.link(&latest, &Self::relative(&latest, &views)?)
     }
 
     /// Relative links survive moving or copying the cache.
-    fn relative(&self, link: &Path, target: &Path) -> Result<PathBuf> {
-        let up: PathBuf = link.strip_prefix(&self.root)?.iter().skip(1).map(|_| "..").collect();
-        Ok(up.join(target.strip_prefix(&self.root)?))
+    fn relative(link: &Path, target: &Path) -> Result<PathBuf> {
+        let relative = link.parent().and_then(|folder| pathdiff::diff_paths(target, folder));
+        relative.with_context(|| format!("{} cannot be linked to", target.display()))
     }
 
     fn link(&self, link: &Path, target: &Path) -> Result<()> {

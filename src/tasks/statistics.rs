@@ -87,6 +87,13 @@ fn t_quantile(freedom: usize) -> f64 {
     [f64::NAN, 12.706, 4.303, 3.182, 2.776].get(freedom).copied().unwrap_or(series)
 }
 
+/// The chance that `k` of the `drawn` samples, of which `right` are right, include a right one.
+pub fn pass_at(k: usize, right: usize, drawn: usize) -> f64 {
+    let all_wrong =
+        (0..k).map(|taken| (drawn - right).saturating_sub(taken) as f64 / (drawn - taken) as f64);
+    1.0 - all_wrong.product::<f64>()
+}
+
 pub struct Fit {
     pub pearson: f64,
     pub rmse: f64,
@@ -133,6 +140,12 @@ mod tests {
         assert!((width(&[5.5; 3]) - 2.166).abs() < 1e-3);
         // Variances of 0.917 and 3 on 9 and 2 degrees of freedom, which pool to 3.
         assert!((width(&[2.5, 5.5, 8.5]) - 3.182 * 3.9167f64.sqrt()).abs() < 1e-3);
+    }
+
+    #[test]
+    fn pass_at_k_counts_the_subsets_that_hold_a_right_sample() {
+        assert_eq!(rounded([1, 2, 3].map(|k| pass_at(k, 2, 4))), [0.5, 0.833, 1.0]);
+        assert_eq!(pass_at(4, 0, 4), 0.0);
     }
 
     #[test]

@@ -190,11 +190,7 @@ impl Best {
 
 impl RewardModel {
     pub fn read(encoder: Model, files: &ModelFiles) -> Result<Self> {
-        let stored = Checkpoint::open([files.require(REWARD_HEAD)?])?;
-        let weights = stored
-            .names()
-            .map(|name| Ok((name.to_owned(), stored.read(name)?)))
-            .collect::<Result<_>>()?;
+        let weights = Checkpoint::open([files.require(REWARD_HEAD)?])?.read_all()?;
         Ok(Self {
             encoder,
             head: Head { weights },

@@ -62,3 +62,51 @@ fn a_grader_leaves_no_verdict_of_an_earlier_one() {
     project.run("");
     assert_eq!(project.rows("graded"), [json!({"answer": "x", "completion": "y", "score": 0.0})]);
 }
+
+#[test]
+fn a_model_that_has_learned_a_trace_solves_it_with_every_new_strategy() {
+    let project = Project::with_model(
+        "rows: {op: data.load, with: {source: rows.jsonl}}
+         traces: {op: countdown.traces, inputs: {data: rows}, with: {order: greedy}}
+         sft: {op: train.sft, inputs: {model: base, data: traces}, with: {lr: 5e-3, epochs: 200, lora: false}}
+         scored: {op: data.load, with: {source: scored.jsonl}}
+         reward: {op: train.reward, inputs: {model: base, data: scored}, with: {epochs: 1}}
+         eval: {op: eval.strategies, inputs: {model: sft, data: rows, reward: reward}, with: {strategies: [revise, tree_search, learned_verifier], pass_at: [1, 3], token_budgets: [8, 999]}}",
+    );
+    project.write_rows("rows.jsonl", [json!({"prompt": "Go: ", "nums": [9, 5, 2], "target": 6})]);
+    project.write_rows(
+        "scored.jsonl",
+        (0..9).map(|n| json!({"prompt": n, "completion": "a", "score": n})),
+    );
+    let report = project.run("");
+    assert_eq!(project.column("eval", "expression"), json!(vec!["9-5+2"; 3]));
+    assert_eq!(project.column("eval", "verifier_calls"), json!([1, 2, 0]));
+    assert_eq!(project.column("eval", "operations"), json!(vec!["sums"; 3]));
+    assert_eq!(project.column("eval.budgets", "accuracy"), json!([0.0, 1.0, 0.0, 1.0, 0.0, 1.0]));
+    assert_eq!(report.metric("eval", "pass@3"), 1.0);
+    let [one, five, eight] = ["learned_verifier", "revise", "tree_search"]
+        .map(|name| report.metric("eval", &format!("{name}/guess_accuracy")));
+    assert!(0.0 < one && one < five && five < eight && eight < 0.6);
+
+    let mistake = |strategies: &str| {
+        project.fail(&format!("check p.yaml --set eval.strategies={strategies}"), 2)
+    };
+    assert_says(&mistake("rerank"), &["no strategy would use the input `reward`"]);
+    assert_says(
+        &mistake("{\"use\":\"learned_verifier\",\"max_expansions\":2}"),
+        &["no use for `max_expansions`"],
+    );
+}
+
+#[test]
+fn revising_past_the_models_context_is_no_error() {
+    let project = Project::with_model(
+        "rows: {op: data.load, with: {source: rows.jsonl}}
+         eval: {op: eval.strategies, inputs: {model: base, data: rows}, with: {strategies: {use: revise, samples: 9}, max_new_tokens: 4}}",
+    );
+    project.write_rows("rows.jsonl", [json!({"prompt": "Go: ", "nums": [9, 5, 2], "target": 6})]);
+    let long =
+        format!("--set eval.strategies={}", json!({"use": "revise", "feedback": "x".repeat(9000)}));
+    assert!(project.run(&long).metric("eval", "revise/tokens") <= 4.0);
+    assert!(project.run("").metric("eval", "revise/tokens") > 4.0);
+}

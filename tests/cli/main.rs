@@ -20,6 +20,7 @@ mod mistakes;
 mod models;
 mod papers;
 mod precision;
+mod preferences;
 mod promises;
 mod qa;
 mod real_data;

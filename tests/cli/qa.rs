@@ -188,3 +188,58 @@ fn the_shipped_pipeline_runs_whole_and_its_system_answers_as_its_stages_did() {
     let kinds = project.column(&format!("train {mixed}"), "type").to_string();
     assert_eq!(types.map(|kind| kinds.matches(kind).count()), [3, 14, 4]);
 }
+
+#[test]
+fn a_trained_gate_searches_where_that_helps_and_not_where_the_answer_is_merely_wrong() {
+    let project = Project::with_model(&format!(
+        "{LOAD}
+         searched: {{op: data.load, with: {{source: searched.jsonl}}}}
+         split: {{op: data.split, inputs: {{data: rows}}, with: {{parts: {{train: 0.5, test: 0.5}}}}}}
+         gate: {{op: train.gate, inputs: {{model: base, direct: split.train, searched: searched}}}}
+         trust: {{op: qa.confidence, inputs: {{data: split.test, gate: gate}}}}
+         sweep: {{op: eval.threshold_sweep, inputs: {{direct: trust, searched: searched}}, with: {{thresholds: [0.3]}}}}"
+    ));
+    // A likely answer is right. Of the others, a search helps only where the answer was `a`.
+    let direct = |n: usize| {
+        let (completion, is_right) = (["a", "b"][n % 2], n % 4 > 1);
+        json!({"question": n, "completion": completion, "logprob": if is_right { -0.1 } else { -3.0 }, "score": u8::from(is_right)})
+    };
+    project.write_rows("rows.jsonl", (0..400).map(direct));
+    project.write_rows(
+        "searched.jsonl",
+        (0..400).map(|n| json!({"question": n, "score": u8::from(n % 4 != 1)})),
+    );
+    let report = project.run("");
+    assert!(report.metric("gate", "r2") > 0.8);
+    assert_eq!(report.metric("sweep", "accuracy"), report.metric("sweep", "always/accuracy"));
+    assert!(report.metric("sweep", "search_rate") < 0.35);
+
+    project.write_rows("rows.jsonl", (0..4).map(direct));
+    assert_says(&project.fail("run p.yaml", 1), &["too few questions"]);
+}
+
+#[test]
+fn a_system_that_does_not_search_answers_again_after_the_comment() {
+    let server = Server::new(|heard, _| match heard.prompt() {
+        prompt if prompt.contains("reviewer") => Reply::saying("0.9"),
+        prompt if prompt.contains("First answer: five\nComment: One too many.") => {
+            Reply::saying("four")
+        }
+        prompt if prompt.contains("Comment on") => Reply::saying("One too many."),
+        _ => Reply::saying("five"),
+    });
+    let project = Project::new(&format!(
+        "{LOAD}
+         far: {{op: model.remote, with: {{model: m, url: '{}'}}}}
+         index: {{op: search.index, inputs: {{data: rows}}}}
+         system: {{op: qa.system, inputs: {{generator: far, choice: rows, evaluator: far, reviser: far, index: index}}}}",
+        server.url
+    ));
+    project.write_rows("rows.jsonl", [json!({"threshold": 0.5, "text": "Nothing."})]);
+    project.run("");
+    let answer: Value = project.succeed("ask p.yaml system 2+2 --json").parse().unwrap();
+    assert_eq!(
+        json!([answer["first_answer"], answer["searched"], answer["answer"]]),
+        json!(["five", false, "four"])
+    );
+}

@@ -38,6 +38,17 @@ fn files_in_the_shapes_that_people_bring_load_and_train() {
 
 #[test]
 #[ignore = "needs TUNEGRAPH_DATA"]
+fn a_preference_file_trains_as_it_is() {
+    let project = Project::with_model(&format!(
+        "rows: {{op: data.load, with: {{source: '{}/formats/hh_rlhf_tiny.json'}}}}
+         dpo: {{op: train.dpo, inputs: {{model: base, data: rows}}, with: {{epochs: 2, lr: 1e-3}}}}",
+        std::env::var("TUNEGRAPH_DATA").unwrap()
+    ));
+    assert_eq!(project.run("").metric("dpo", "accuracy"), 1.0);
+}
+
+#[test]
+#[ignore = "needs TUNEGRAPH_DATA"]
 fn question_sets_in_their_own_shapes_give_questions_with_types() {
     for (file, shape, rows) in
         [("hotpotqa_hub_shape.jsonl", "hotpotqa", 40.0), ("sciqag.json", "sciqag", 1000.0)]

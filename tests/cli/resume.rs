@@ -24,12 +24,15 @@ fn project() -> Project {
         reward: {{op: train.reward, inputs: {{model: sft, data: rows}}, with: {{epochs: 12, hidden: [8], patience: 6}}}}
         rloo: {{op: train.rloo, inputs: {{model: sft, data: rows, reward: reward}}, with: {{{rl}}}}}
         ppo: {{op: train.ppo, inputs: {{model: rloo, data: rows, reward: reward}}, with: {{{rl}, ppo_epochs: 2}}}}
+        grpo: {{op: train.grpo, inputs: {{model: sft, data: rows, reward: reward}}, with: {{{rl}}}}}
+        dpo: {{op: train.dpo, inputs: {{model: sft, data: rows}}, with: {{epochs: 3, lr: 1e-2}}}}
+        searched: {{op: eval.strategies, inputs: {{model: sft, data: problems}}, with: {{max_new_tokens: 12, strategies: [revise, {{use: tree_search, max_expansions: 4}}]}}}}
         said: {{op: model.generate, inputs: {{model: ppo, data: rows}}, with: {{samples: 12, max_new_tokens: 40}}}}
         graded: {{op: eval.grade, inputs: {{data: said, reward: reward}}}}
         problems: {{op: data.sample, inputs: {{data: rows}}, with: {{count: 12}}}}
         eval: {{op: eval.strategies, inputs: {{model: ppo, data: problems}}, with: {{max_new_tokens: 24}}}}"
     ));
-    let row = |n: usize| json!({"prompt": format!("{n}?"), "completion": "ab".repeat(n % 5), "score": n % 5, "nums": [n, 2], "target": n});
+    let row = |n: usize| json!({"prompt": format!("{n}?"), "completion": "ab".repeat(n % 5), "score": n % 5, "chosen": "a", "rejected": "b", "nums": [n, 2], "target": n});
     project.write_rows("r.jsonl", (0..24).map(row));
     project
 }

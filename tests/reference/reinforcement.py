@@ -1,4 +1,4 @@
-"""RLOO by TRL and PPO in plain PyTorch, with the batch and settings of the Rust test."""
+"""RLOO, GRPO and DPO by TRL and PPO in plain PyTorch, on the Rust test's batch and settings."""
 
 import json
 import sys
@@ -10,7 +10,7 @@ from datasets import Dataset
 from peft import LoraConfig, PeftModel, set_peft_model_state_dict
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, TokenizersBackend
-from trl import RLOOConfig, RLOOTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 
 TEMPERATURE, KL, LR, MAX_NORM = 0.8, 0.05, 5e-3, 0.5
 
@@ -38,7 +38,19 @@ def log_probs(model):
     return torch.cat(rows)
 
 
-class FixedRollouts(RLOOTrainer):
+COMMON = {
+    "output_dir": folder / "trl",
+    "use_cpu": True,
+    "bf16": False,
+    "gradient_checkpointing": False,
+    "report_to": "none",
+    "per_device_train_batch_size": 8,
+}
+SAMPLING = COMMON | {"num_generations": 4, "temperature": TEMPERATURE, "beta": KL}
+ROWS = [{"prompt": "a", "chosen": "b", "rejected": "c"}] * 8
+
+
+class FixedRloo(RLOOTrainer):
     def _tokenize_prompts(self, prompts):
         return batch["prompts"], None, {}
 
@@ -46,40 +58,79 @@ class FixedRollouts(RLOOTrainer):
         return batch["completions"]
 
 
-def rloo():
-    config = RLOOConfig(
-        output_dir=folder / "trl",
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        report_to="none",
-        per_device_train_batch_size=8,
-        num_generations=4,
-        temperature=TEMPERATURE,
-        beta=KL,
-    )
-    rows = [{"prompt": ""}] * 8
+class FixedGrpo(GRPOTrainer):
+    _tokenize_prompts = FixedRloo._tokenize_prompts
+
+    def _generate_single_turn(self, *_):
+        return batch["completions"], None, None
+
+
+def adapted(kind, **arguments):
+    """A trainer whose policy has the test's adapter, and whose reference has none."""
     lora = LoraConfig.from_pretrained(folder / "adapter")
     lora.inference_mode = False
-    trainer = FixedRollouts(
+    trainer = kind(
         base(),
-        lambda **_: batch["scores"],
-        config,
-        train_dataset=Dataset.from_list(rows),
+        train_dataset=Dataset.from_list(ROWS),
         processing_class=TokenizersBackend.from_pretrained(folder),
         peft_config=lora,
+        **arguments,
     )
     model = trainer.model.train()
     set_peft_model_state_dict(model, load_file(folder / "adapter/adapter_model.safetensors"))
-    inputs = trainer._generate_and_score_completions(rows)
+    return trainer, model
+
+
+def optimise(trainer, inputs, updates):
+    """The mean loss and gradient norm."""
+    weights, figures = trainable(trainer.model), []
+    optimiser = torch.optim.AdamW(weights, lr=LR)
+    for _ in range(updates):
+        loss = trainer.compute_loss(trainer.model, inputs)
+        loss.backward()
+        figures.append([loss.item(), torch.nn.utils.clip_grad_norm_(weights, MAX_NORM).item()])
+        optimiser.step()
+        optimiser.zero_grad()
+    return torch.tensor(figures).mean(0).tolist()
+
+
+def scores(**_):
+    return batch["scores"]
+
+
+def rloo():
+    trainer, model = adapted(FixedRloo, reward_funcs=scores, args=RLOOConfig(**SAMPLING))
+    inputs = trainer._generate_and_score_completions(ROWS)
     moved = inputs | {"old_logps": inputs["old_logps"] - torch.tensor(request["log_ratios"])}
     loss = trainer.compute_loss(model, moved).item()
-    trainer.compute_loss(model, inputs).backward()
-    norm = torch.nn.utils.clip_grad_norm_(trainable(model), MAX_NORM).item()
-    torch.optim.AdamW(trainable(model), lr=LR).step()
+    _, norm = optimise(trainer, inputs, 1)
     return {
         "advantages": inputs["advantages"].tolist(),
         "figures": [loss, norm],
+        "log_probs": log_probs(model).tolist(),
+    }
+
+
+def grpo():
+    config = GRPOConfig(**SAMPLING, num_iterations=3, loss_type=request["loss_type"])
+    trainer, model = adapted(FixedGrpo, reward_funcs=scores, args=config)
+    trainer.current_gradient_accumulation_steps = 1
+    inputs = trainer._generate_and_score_completions(ROWS)
+    return {
+        "advantages": inputs["advantages"].tolist(),
+        "figures": optimise(trainer, inputs, 3),
+        "log_probs": log_probs(model).tolist(),
+    }
+
+
+def dpo():
+    trainer, model = adapted(DPOTrainer, args=DPOConfig(**COMMON, beta=0.1))
+    rows = [
+        {"prompt_ids": prompt, "chosen_ids": chosen, "rejected_ids": rejected}
+        for (prompt, chosen), (_, rejected) in zip(pairs[::2], pairs[1::2], strict=True)
+    ]
+    return {
+        "figures": optimise(trainer, trainer.data_collator(rows), 1),
         "log_probs": log_probs(model).tolist(),
     }
 
@@ -163,4 +214,4 @@ def ppo():
     }
 
 
-print(json.dumps({"rloo": rloo, "ppo": ppo}[request["job"]]()))
+print(json.dumps({"rloo": rloo, "grpo": grpo, "dpo": dpo, "ppo": ppo}[request["job"]]()))

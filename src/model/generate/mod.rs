@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use self::queue::Queue;
 pub use self::sampling::{Ask, Asks, Candidates, Draw, Drawn, Normalisers, Sampling};
 use self::stop::StopTexts;
+pub use self::stop::end_of_first;
 use super::Model;
 use super::batch::{Batch, Slots};
 use crate::random::Seed;
@@ -233,7 +234,7 @@ impl Model {
             return Ok(false);
         }
         completion.text = self.tokenizer.decode(&tokens[..tokens.len() - usize::from(ended)])?;
-        if let Some(end) = stops.end_of_first(&completion.text) {
+        if let Some(end) = end_of_first(stops.texts, &completion.text) {
             completion.text.truncate(end);
         }
         completion.cut_off = !stopped;

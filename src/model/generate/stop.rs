@@ -8,7 +8,7 @@ use crate::model::tokenizer::Tokenizer;
 
 pub struct StopTexts<'a> {
     tokenizer: &'a Tokenizer,
-    texts: &'a [String],
+    pub texts: &'a [String],
     /// Whether a token could hold the end of a stop text. Few can, and only those cost a decoding.
     may_finish: HashMap<u32, bool>,
 }
@@ -33,11 +33,12 @@ impl<'a> StopTexts<'a> {
             self.may_finish.insert(last, own.chars().any(ends_one));
         }
         let tail = &tokens[tokens.len().saturating_sub(longest + 1)..];
-        Ok(self.may_finish[&last] && self.end_of_first(&self.tokenizer.decode(tail)?).is_some())
+        Ok(self.may_finish[&last]
+            && end_of_first(self.texts, &self.tokenizer.decode(tail)?).is_some())
     }
+}
 
-    /// Where the first stop text in `text` ends.
-    pub fn end_of_first(&self, text: &str) -> Option<usize> {
-        self.texts.iter().filter_map(|stop| Some(text.find(stop)? + stop.len())).min()
-    }
+/// Where the first of `stops` in `text` ends.
+pub fn end_of_first(stops: &[String], text: &str) -> Option<usize> {
+    stops.iter().filter_map(|stop| Some(text.find(stop)? + stop.len())).min()
 }

@@ -1,10 +1,9 @@
-use std::collections::{HashMap, VecDeque};
-
 use crate::engine::Output;
 use crate::ops::data::split::deal;
 use crate::ops::prelude::*;
+use crate::ops::shared::benefit::both_scores;
 use crate::table::Table;
-use crate::table::identity::{self, Identity};
+use crate::table::identity;
 use crate::tasks::qa::gate::{self, ALWAYS, Case, Point};
 use crate::tasks::statistics::{Estimate, estimate, student};
 use crate::text::counted;
@@ -44,26 +43,14 @@ impl Default for ThresholdSweep {
     }
 }
 
-/// One for each row of `direct`, unless a grader gave it no score. A repeated question pairs in order.
+/// One for each row of `direct`, unless a grader gave it no score.
 fn cases(direct: &Table, searched: &Table, on: &[String]) -> Result<Vec<Option<Case>>> {
-    let mut scores: HashMap<Identity, VecDeque<Option<f64>>> = HashMap::new();
-    searched.collect(|row| {
-        let score = cell::nullable_number(&row, "score")?;
-        scores.entry(Identity::of(&row, on)?).or_default().push_back(score);
-        Ok(())
-    })?;
-    direct.collect(|row| {
-        let partner = scores.get_mut(&Identity::of(&row, on)?).and_then(VecDeque::pop_front);
-        let partner = partner.with_context(|| {
-            format!(
-                "`{}` has no row for this question; answer the same questions both ways",
-                searched.name
-            )
-        })?;
-        let confidence = cell::nullable_number(&row, "confidence")?;
-        let both = cell::nullable_number(&row, "score")?.zip(partner);
-        Ok(both.map(|(direct, searched)| Case { confidence, direct, searched }))
-    })
+    let scores = both_scores(direct, searched, on)?;
+    let confidences = direct.collect(|row| cell::nullable_number(&row, "confidence"))?;
+    let case = |(both, confidence): (Option<(f64, f64)>, _)| {
+        both.map(|(direct, searched)| Case { confidence, direct, searched })
+    };
+    Ok(scores.into_iter().zip(confidences).map(case).collect())
 }
 
 fn with_estimates<const N: usize>(row: Value, estimates: [(&str, Estimate); N]) -> Result<Row> {

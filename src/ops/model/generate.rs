@@ -2,7 +2,8 @@ use std::time::Instant;
 
 use crate::model::generate::{Sampling, Settings};
 use crate::ops::prelude::*;
-use crate::ops::shared::prompts::{Generated, complete, prompt, questions};
+use crate::ops::shared::generation::{Generated, complete, questions};
+use crate::ops::shared::prompts::prompt;
 use crate::ops::shared::rating::{count_unusable, marked};
 use crate::ops::shared::remote::Remote;
 use crate::ops::shared::speaker::{Speaker, Speech};

@@ -1,4 +1,5 @@
 use crate::ops::prelude::*;
+use crate::ops::shared::benefit::GATE;
 use crate::ops::shared::gate::{Assessment, Gating};
 use crate::ops::shared::rating::{count_unusable, marked};
 use crate::tasks::statistics::mean;
@@ -29,6 +30,7 @@ impl Operator for Confidence {
             MODEL.optional("evaluator").or(&[REMOTE_MODEL]),
             MODEL.optional("sentiment").or(&[REMOTE_MODEL]),
             TABLE.optional("graded"),
+            GATE.optional("gate"),
         ];
         Spec::new("qa.confidence", inputs, [TABLE.output("data")])
     }

@@ -1,5 +1,6 @@
 use crate::model::tokenizer::Prompt;
 use crate::ops::prelude::*;
+use crate::ops::shared::benefit::GATE;
 use crate::ops::shared::gate::{GOLD, Gate, Gating};
 use crate::ops::shared::search::{INDEX, Searcher, Searching};
 use crate::ops::shared::speaker::{Said, Speaker, Speech};
@@ -7,14 +8,15 @@ use crate::ops::shared::wording::{self, Wording};
 use crate::random::Seed;
 use crate::services::endpoint::Endpoint;
 use crate::tasks::qa::gate::{ALWAYS, searches};
-use crate::tasks::qa::prompts::{ANSWER, ANSWER_FROM_PASSAGES};
+use crate::tasks::qa::prompts::{ANSWER, ANSWER_AGAIN, ANSWER_FROM_PASSAGES};
 
 pub const SYSTEM: Kind = Kind("QA system");
 
 /// Puts a generator, a gate and a search together, for `tunegraph ask` to run.
 ///
 /// `choice` is that output of `eval.threshold_sweep`. Its threshold suits only the prompts and the gate
-/// that it was chosen with, so share those through YAML anchors.
+/// that it was chosen with, so share those through YAML anchors. Given `reviser`, a question that is not searched for
+/// is answered again by that model, after it has read the evaluator's comment.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct System {
@@ -22,6 +24,8 @@ pub struct System {
     prompt: Option<Wording>,
     /// What it is asked after a search. It reads `question` and `passages`.
     search_prompt: Option<Wording>,
+    /// What `reviser` is asked. It reads `question`, `completion` (the first answer) and `comment`.
+    revise_prompt: Option<Wording>,
     /// The longest answer.
     #[schemars(range(min = 1))]
     max_new_tokens: usize,
@@ -48,6 +52,7 @@ impl Default for System {
         Self {
             prompt: None,
             search_prompt: None,
+            revise_prompt: None,
             max_new_tokens: 100,
             stop: vec![],
             gate: Gating::default(),
@@ -62,6 +67,7 @@ pub struct Answerer<'a> {
     system: &'a System,
     job: &'a Job<'a>,
     generator: Speaker,
+    reviser: Option<Speaker>,
     gate: Gate<'a>,
     searcher: Searcher<'a>,
     threshold: f64,
@@ -99,6 +105,7 @@ impl System {
             system: self,
             job,
             generator: Speaker::open(job, "generator")?,
+            reviser: job.has("reviser").then(|| Speaker::open(job, "reviser")).transpose()?,
             gate: self.gate.open(job, &[])?,
             searcher: self.searching.open(job)?,
             threshold: threshold(job)?,
@@ -107,14 +114,14 @@ impl System {
 }
 
 impl Answerer<'_> {
-    fn say(&self, prompt: Prompt) -> Result<Said> {
+    fn say(&self, speaker: &Speaker, prompt: Prompt) -> Result<Said> {
         let greedy = Speech::at(0.0, self.system.max_new_tokens, &self.system.stop, Seed::new(0));
-        self.generator.say(self.job, &[prompt], &greedy)?.pop().context("there is no answer")
+        speaker.say(self.job, &[prompt], &greedy)?.pop().context("there is no answer")
     }
 
     pub fn answer(&self, question: &str) -> Result<Answer> {
         let (system, row) = (self.system, to_row(json!({"question": question}))?);
-        let first = self.say(Wording::or(&system.prompt, ANSWER).prompt(&row)?)?;
+        let first = self.say(&self.generator, Wording::or(&system.prompt, ANSWER).prompt(&row)?)?;
         let completion = first.text.unwrap_or_default();
         let row = cell::with(&row, json!({"completion": completion, "logprob": first.log_prob}))?;
         let assessed =
@@ -131,27 +138,39 @@ impl Answerer<'_> {
             sources: vec![],
             answer: completion.trim().to_owned(),
         };
-        if !answer.searched {
-            return Ok(answer);
-        }
+        let second = match answer.searched {
+            true => self.after_search(&row, &mut answer.sources)?,
+            false => self.after_comment(&row, answer.comment.as_deref())?,
+        };
+        answer.answer = second.map_or(answer.answer, |text| text.trim().to_owned());
+        Ok(answer)
+    }
+
+    fn after_comment(&self, row: &Row, comment: Option<&str>) -> Result<Option<String>> {
+        let Some((reviser, comment)) = self.reviser.as_ref().zip(comment) else { return Ok(None) };
+        let wording = Wording::or(&self.system.revise_prompt, ANSWER_AGAIN);
+        let prompt = wording.prompt(&cell::with(row, json!({"comment": comment}))?)?;
+        Ok(self.say(reviser, prompt)?.text.ok())
+    }
+
+    fn after_search(&self, row: &Row, sources: &mut Vec<Value>) -> Result<Option<String>> {
+        let system = self.system;
         let found = self
             .searcher
-            .search(self.job, &[system.searching.query(&row)?])?
+            .search(self.job, &[system.searching.query(row)?])?
             .pop()
             .unwrap_or_default();
-        answer.sources = found["passages"].as_array().cloned().unwrap_or_default();
-        let better = match system.after_search {
+        *sources = found["passages"].as_array().cloned().unwrap_or_default();
+        Ok(match system.after_search {
             AfterSearch::Answer => {
                 let wording = Wording::or(&system.search_prompt, ANSWER_FROM_PASSAGES);
-                self.say(wording.prompt(&cell::with(&row, found)?)?)?.text.ok()
+                self.say(&self.generator, wording.prompt(&cell::with(row, found)?)?)?.text.ok()
             }
             AfterSearch::Retrieval => found["search_answer"]
                 .as_str()
                 .or(found["passages"][0]["text"].as_str())
                 .map(str::to_owned),
-        };
-        answer.answer = better.map_or(answer.answer, |text| text.trim().to_owned());
-        Ok(answer)
+        })
     }
 }
 
@@ -163,6 +182,8 @@ impl Operator for System {
             MODEL.optional("evaluator").or(&[REMOTE_MODEL]),
             MODEL.optional("sentiment").or(&[REMOTE_MODEL]),
             INDEX.optional("index"),
+            GATE.optional("gate"),
+            MODEL.optional("reviser").or(&[REMOTE_MODEL]),
         ];
         Spec::new("qa.system", inputs, [SYSTEM.output("system")])
     }
@@ -170,6 +191,11 @@ impl Operator for System {
     fn check(&self, checker: &mut Checker) {
         wording::check(checker, "prompt", &self.prompt, &GOLD);
         wording::check(checker, "search_prompt", &self.search_prompt, &GOLD[..5]);
+        wording::check(checker, "revise_prompt", &self.revise_prompt, &GOLD[..5]);
+        if checker.connected("reviser") > 0 && checker.connected("evaluator") == 0 {
+            let message = "`reviser` reads a comment, and nothing here writes one";
+            checker.fail_input("reviser", message, "under `inputs`, add `evaluator:`");
+        }
         self.searching.check(checker);
         match self.gate.is_prior() {
             true => checker.fail(

@@ -4,24 +4,30 @@ use std::collections::HashMap;
 
 use indexmap::IndexSet;
 
+use super::benefit::{Answered, evidence};
+use super::models;
 use super::rating::{Rater, Rating};
 use super::speaker::{Speaker, Speech};
 use super::wording::{self, Wording};
+use crate::model::Model;
 use crate::model::classifier::Classifier;
 use crate::model::files::ModelFiles;
 use crate::ops::prelude::*;
 use crate::table::Table;
 use crate::tasks::qa::prompts::{BLIND_JUDGE, EVALUATOR, SENTIMENT};
 use crate::tasks::statistics::mean;
+use crate::train::gate::Predictor;
 
 /// The gold answer, its grade, and the columns in which data sets and operators repeat them.
 pub const GOLD: [&str; 7] =
     ["answer", "score", "correct", "correct_answer", "A", "comment", "trace"];
 
+const NO_LOGPROB: &str = "the answer has no `logprob`";
+
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Gating {
-    /// `sentiment` scores the evaluator's comment. `judge` asks the evaluator for a score. `logprob` is the answer's own probability. `prior` is the mean score in `graded`. Unset, it is `prior` or `sentiment` if its input is given, and otherwise `logprob`.
+    /// `sentiment` scores the evaluator's comment. `judge` asks the evaluator for a score. `logprob` is the answer's own probability. `prior` is the mean score in `graded`. `benefit` is (1 − b) / 2, where `gate` predicts that a search adds b. Unset, it is `benefit`, `prior` or `sentiment` if its input is given, and otherwise `logprob`.
     method: Option<Method>,
     /// What the evaluator is asked. It cannot read `answer` or `score`. Unset, it is that of `distill.examples`, or for `judge` a request for a score.
     prompt: Option<Wording>,
@@ -51,6 +57,7 @@ enum Method {
     Logprob,
     Judge,
     Prior,
+    Benefit,
 }
 
 impl Default for Gating {
@@ -78,6 +85,7 @@ enum Basis<'a> {
     Judge(Speaker),
     Logprob,
     Prior { by: &'a [String], means: HashMap<String, f64>, overall: f64 },
+    Benefit(Box<Model>, Predictor),
 }
 
 /// What scores a comment.
@@ -96,11 +104,13 @@ pub struct Assessment {
 
 impl Gating {
     fn method(&self, has: impl Fn(&str) -> bool) -> Method {
-        self.method.unwrap_or(match (has("graded"), has("evaluator")) {
-            (true, _) => Method::Prior,
-            (_, true) => Method::Sentiment,
-            _ => Method::Logprob,
-        })
+        let inputs = [
+            ("gate", Method::Benefit),
+            ("graded", Method::Prior),
+            ("evaluator", Method::Sentiment),
+        ];
+        let implied = inputs.into_iter().find(|(input, _)| has(input)).map(|(_, method)| method);
+        self.method.or(implied).unwrap_or(Method::Logprob)
     }
 
     pub fn is_prior(&self) -> bool {
@@ -114,6 +124,7 @@ impl Gating {
             Method::Sentiment => (Some("evaluator"), &["evaluator", "sentiment"]),
             Method::Judge => (Some("evaluator"), &["evaluator"]),
             Method::Prior => (Some("graded"), &["graded"]),
+            Method::Benefit => (Some("gate"), &["gate"]),
             Method::Logprob => (None, &[]),
         };
         let (at, name) = (format!("{prefix}method"), cell::display(&json!(method)).into_owned());
@@ -121,7 +132,7 @@ impl Gating {
             let message = format!("the method `{name}` needs the input `{input}`");
             checker.fail(&at, message, format!("under `inputs`, add `{input}:`"));
         }
-        for input in ["evaluator", "sentiment", "graded"] {
+        for input in ["evaluator", "sentiment", "graded", "gate"] {
             if checker.connected(input) > 0 && !used.contains(&input) {
                 let message = format!("the method `{name}` would not use the input `{input}`");
                 checker.fail(&at, message, "remove the input, or set another `method`");
@@ -145,6 +156,10 @@ impl Gating {
                 Basis::Sentiment(Speaker::open(job, "evaluator")?, Reader::open(job)?)
             }
             Method::Prior => prior(&job.table("graded")?, by)?,
+            Method::Benefit => {
+                let predictor = Predictor::read(&ModelFiles(job.files("gate")?))?;
+                Basis::Benefit(models::load(job, "gate")?.into(), predictor)
+            }
         };
         Ok(Gate { settings: self, basis })
     }
@@ -170,7 +185,7 @@ impl Reader {
         }
         let files = ModelFiles(job.files("sentiment")?);
         Ok(match Classifier::is_in(&files)? {
-            true => Self::Classifier(Classifier::load(&files, super::models::device(job)?)?.into()),
+            true => Self::Classifier(Classifier::load(&files, models::device(job)?)?.into()),
             false => Self::Other(Speaker::open(job, "sentiment")?),
         })
     }
@@ -189,11 +204,23 @@ impl Gate<'_> {
         Ok(match &self.basis {
             Basis::Logprob => blind(rows, place, |row| {
                 let log_prob = cell::nullable_number(row, "logprob")?;
-                Ok(bare(log_prob.map(f64::exp).ok_or("the answer has no `logprob`".to_owned())))
+                Ok(bare(log_prob.map(f64::exp).ok_or(NO_LOGPROB.to_owned())))
             })?,
             Basis::Prior { by, means, overall } => blind(rows, place, |row| {
                 Ok(bare(Ok(*means.get(&cell::label(row, by)?).unwrap_or(overall))))
             })?,
+            Basis::Benefit(encoder, predictor) => {
+                let answers = blind(rows, place, Answered::of)?;
+                let known = evidence(job, encoder, &Vec::from_iter(answers.iter().flatten()))?;
+                let mut benefits = known.iter().map(|evidence| predictor.benefit(evidence));
+                let confidences = answers.iter().map(|answer| {
+                    let benefit = answer.as_ref().and_then(|_| benefits.next());
+                    benefit.map(|benefit| (0.5 - 0.5 * benefit).clamp(0.0, 1.0))
+                });
+                confidences
+                    .map(|confidence| bare(confidence.ok_or(NO_LOGPROB.to_owned())))
+                    .collect()
+            }
             Basis::Judge(judge) => {
                 let rater = Rater::new(judge, &BLIND_JUDGE, (prompt, labels), *max_new_tokens);
                 let ratings = rater.rate(job, &blind(rows, place, |row| rater.prompt(row))?)?;

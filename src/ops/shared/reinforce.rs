@@ -1,7 +1,8 @@
 //! The parameters and the wiring that the RL trainers share.
 
+use super::generation::questions;
 use super::grader::Grading;
-use super::prompts::{answered, questions};
+use super::prompts::answered;
 use super::sitting::Sitting;
 use super::tuning::{self, Adam, Lora};
 use crate::model::Model;

@@ -6,6 +6,7 @@ use std::path::Path;
 use super::prompts::messages_of;
 use super::speaker::{Said, Speech};
 use crate::model::files::ModelFiles;
+use crate::model::generate::end_of_first;
 use crate::model::tokenizer::Prompt;
 use crate::ops::prelude::*;
 use crate::services::chat::{ChatModel, Reply, Request};
@@ -64,7 +65,7 @@ fn heard(reply: Reply, stop: &[String]) -> Said {
     let reason = reply.finish_reason.as_deref();
     let mut said = Said::new(&reply.content, false, reason == Some("length"));
     if let Ok(text) = &mut said.text
-        && let Some(end) = stop.iter().filter_map(|stop| Some(text.find(stop)? + stop.len())).min()
+        && let Some(end) = end_of_first(stop, text)
     {
         text.truncate(end);
         said.cut_off = false;

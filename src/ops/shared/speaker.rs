@@ -1,7 +1,7 @@
 //! A model that is talked to in the same way whether it runs here or on a server.
 
-use super::prompts::{self, Question, complete};
-use super::{models, remote};
+use super::generation::{Question, complete};
+use super::{models, prompts, remote};
 use crate::model::Model;
 use crate::model::files::ModelFiles;
 use crate::model::generate::{Sampling, Settings};

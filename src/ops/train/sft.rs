@@ -1,138 +1,29 @@
-use crate::model::Model;
-use crate::model::pack::Sequence;
+use crate::model::tokenizer::Example;
 use crate::ops::prelude::*;
 use crate::ops::shared::prompts::example;
-use crate::ops::shared::sitting::Sitting;
-use crate::ops::shared::tuning::{self, Adam, Lora};
-use crate::table::Table;
-use crate::train::schedule::{Rate, Schedule};
+use crate::ops::shared::supervise::Supervisor;
+use crate::train::epochs::Objective;
+use crate::train::learner::Learner;
 use crate::train::sft;
 
 /// Supervised fine-tuning on `prompt` and `completion`, or `messages`, or `text`.
 ///
 /// Only completions and the assistant's turns count. `log` has a row for each step. The metric `loss`
 /// is the mean over the last tenth of the steps.
-#[derive(Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
-pub struct Sft {
-    /// The peak learning rate.
-    #[schemars(range(min = 0))]
-    lr: f64,
-    /// How the rate falls after the warm-up.
-    schedule: Schedule,
-    /// The share of the steps over which the rate rises.
-    #[schemars(range(min = 0, max = 1))]
-    warmup: f64,
-    /// Passes over the data.
-    #[schemars(range(min = 1))]
-    epochs: usize,
-    /// Rows in a batch.
-    #[schemars(range(min = 1))]
-    batch_size: usize,
-    /// Batches in a step. Memory does not depend on either.
-    #[schemars(range(min = 1))]
-    grad_accum: usize,
-    /// A row is cut to this many tokens, and dropped if none that counts is left.
-    #[schemars(range(min = 2))]
-    max_length: usize,
-    /// Take the rows in a new order each epoch.
-    shuffle: bool,
-    /// The adapter to train where the model has none. `false` trains every weight.
-    #[serde(deserialize_with = "Lora::read")]
-    lora: Lora,
-    /// The gradient is scaled down to this norm. 0 turns that off.
-    #[schemars(range(min = 0))]
-    max_grad_norm: f64,
-    #[serde(flatten)]
-    adam: Adam,
-}
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
+pub struct Sft {}
 
-impl Default for Sft {
-    fn default() -> Self {
-        Self {
-            lr: 2e-4,
-            schedule: Schedule::Linear,
-            warmup: 0.05,
-            epochs: 1,
-            batch_size: 8,
-            grad_accum: 1,
-            max_length: 1024,
-            shuffle: true,
-            lora: Lora::default(),
-            max_grad_norm: 1.0,
-            adam: Adam::default(),
-        }
-    }
-}
+impl Supervisor for Sft {
+    const NAME: &str = "train.sft";
+    const LR: f64 = 2e-4;
+    const NEEDS: &str = "a completion or an assistant's turn";
+    const METRICS: &[&str] = &["loss"];
 
-impl Sft {
-    /// The rows that have something to learn, and how many had not.
-    fn sequences(
-        &self,
-        job: &mut Job,
-        model: &Model,
-        data: &Table,
-    ) -> Result<(Vec<Sequence>, usize)> {
-        let most = self.max_length.min(model.config.max_positions);
-        let mut rows = data.collect(|row| model.tokenizer.example(&example(&row)?))?;
-        let (given, cut) = (rows.len(), rows.iter().filter(|row| row.tokens.len() > most).count());
-        ensure!(given > 0, "`{}` has no rows", data.name);
-        rows.iter_mut().for_each(|row| row.truncate(most));
-        rows.retain(|row| !row.targets.is_empty());
-        ensure!(
-            !rows.is_empty(),
-            "no row of `{}` has a completion or an assistant's turn within {most} tokens; raise `max_length`",
-            data.name
-        );
-        if cut > 0 {
-            job.note(format!("{cut} of {given} rows were cut to {most} tokens"));
-        }
-        let dropped = given - rows.len();
-        Ok((rows, dropped))
-    }
-}
-
-impl Operator for Sft {
-    fn spec() -> Spec {
-        let inputs = [MODEL.input("model"), TABLE.input("data"), TABLE.optional("validation")];
-        Spec::new("train.sft", inputs, [MODEL.output("model"), TABLE.output("log")])
+    fn read(row: &Row) -> Result<Vec<Example>> {
+        Ok(vec![example(row)?])
     }
 
-    fn uses_seed(&self) -> bool {
-        true
-    }
-
-    fn run(&self, job: &mut Job) -> Result<()> {
-        let mut learner = self.lora.learner(job, self.adam.clipped(self.max_grad_norm))?;
-        let (rows, dropped) = self.sequences(job, &learner.model, &job.table("data")?)?;
-        let validation =
-            job.tables("validation").pop().map(|table| self.sequences(job, &learner.model, &table));
-        let (validation, _) = validation.transpose()?.unwrap_or_default();
-        let longest = rows.iter().map(|row| row.tokens.len()).max().unwrap_or(0);
-        tuning::check_room(job, &learner, longest, "`max_length`")?;
-        let settings = sft::Settings {
-            rate: Rate { peak: self.lr, schedule: self.schedule, warmup: self.warmup },
-            epochs: self.epochs,
-            rows_per_step: self.batch_size.saturating_mul(self.grad_accum),
-            shuffle: self.shuffle,
-            dropout: self.lora.dropout(),
-            seed: job.seed("sft")?,
-        };
-
-        let (mut sitting, resume) = Sitting::begin(job, "step")?;
-        sft::train(&mut learner, &rows, &validation, &settings, resume, &mut |line, snapshot| {
-            sitting.step(line, line.tokens, snapshot)?;
-            let detail = format!("loss {:.3}, {:.0} tokens/s", line.loss, sitting.history.rate());
-            job.advance(line.step, settings.steps(rows.len()), "steps", &detail);
-            Ok(())
-        })?;
-        let history = sitting.end();
-
-        job.metric("loss", history.at_ends("loss")[1]);
-        let validation_loss = history.log.last().and_then(|line| line["validation_loss"].as_f64());
-        job.metric("validation_loss", validation_loss.unwrap_or(f64::NAN));
-        job.tokens(history.tokens, history.rate());
-        job.dropped(dropped, "with nothing to learn");
-        tuning::store(job, &learner, history.log)
+    fn objective(&self, _: &Learner) -> Result<Box<dyn Objective>> {
+        Ok(Box::new(sft::Sft))
     }
 }

@@ -2,7 +2,9 @@
 
 mod expression;
 pub mod generator;
+mod guessing;
 mod solver;
+mod steps;
 pub mod strategies;
 #[cfg(test)]
 mod tests;
@@ -13,6 +15,9 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 
 use crate::table::{Row, cell};
+
+/// What follows a wrong answer, in the traces that teach revision and in the strategy `revise`.
+pub const WRONG_MARK: &str = "\nWrong.\n";
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Problem {

@@ -30,6 +30,12 @@ impl Term {
         is_allowed
             .then(|| Self { value, parts: Some(Rc::new((self.clone(), operation, right.clone()))) })
     }
+
+    /// The greater less the smaller.
+    pub fn difference(&self, other: &Self) -> Option<Self> {
+        self.join(Operation::Subtract, other, Steps::Whole)
+            .or_else(|| other.join(Operation::Subtract, self, Steps::Whole))
+    }
 }
 
 impl Problem {
@@ -45,6 +51,31 @@ impl Problem {
     pub(super) fn solve(&self, steps: Steps) -> Option<Term> {
         search(self.terms(), whole(self.target), steps, &mut HashSet::new())
     }
+
+    pub(super) fn solve_by_sums(&self) -> Option<Term> {
+        sums(&self.terms()).into_iter().find(|sum| sum.value == whole(self.target))
+    }
+
+    /// `sums` if + and − are enough, and `products` if × or ÷ is needed. `None` with no solution, or too many numbers to tell.
+    pub fn operations(&self) -> Option<&'static str> {
+        if self.nums.len() > MOST_NUMBERS {
+            return None;
+        }
+        let by_sums = self.solve_by_sums().map(|_| "sums");
+        by_sums.or_else(|| {
+            self.solve(Steps::Whole).or_else(|| self.solve(Steps::Any)).map(|_| "products")
+        })
+    }
+}
+
+/// Every way to subtract or add each number in turn, never going below zero. Differences come first:
+/// they solve more problems, and a small model needs more practice at them.
+pub fn sums(terms: &[Term]) -> Vec<Term> {
+    let Some((last, before)) = terms.split_last().filter(|(_, before)| !before.is_empty()) else {
+        return terms.to_vec();
+    };
+    let both = |sum: Term| [sum.difference(last), sum.join(Operation::Add, last, Steps::Whole)];
+    sums(before).into_iter().flat_map(both).flatten().collect()
 }
 
 /// Each way to replace two of `terms` by what they make, with the result first.

@@ -1,13 +1,16 @@
 use super::generator::{Ranges, problems};
-use super::strategies::{Method, Sample, Strategy};
+use super::steps::{Reach, Working, equations};
 use super::traces::{Order, Style, trace};
 use super::verifier::{Scores, Verdict, answer};
-use super::{Problem, expression};
-use crate::model::generate::Completion;
+use super::{Problem, WRONG_MARK, expression};
 use crate::random::Seed;
 
 fn problem(nums: &[i64], target: i64) -> Problem {
     Problem { nums: nums.to_vec(), target }
+}
+
+fn style(order: Order) -> Style {
+    Style { order, dead_ends: 3, miss_rate: 0.5, revision_rate: 0.0 }
 }
 
 #[test]
@@ -60,12 +63,10 @@ fn generated_problems_are_distinct_and_every_line_of_their_traces_is_true() {
         .len(),
         200
     );
-    for order in [Order::SumsFirst, Order::Varied] {
+    for order in [Order::SumsFirst, Order::Varied, Order::Greedy] {
         let mut all = String::new();
         for problem in made.iter().chain([&problem(&[3, 3, 8, 8], 24)]) {
-            let text = trace(problem, Style { order, dead_ends: 3, miss_rate: 0.5 }, Seed::new(0))
-                .unwrap()
-                .unwrap();
+            let text = trace(problem, style(order), Seed::new(0)).unwrap().unwrap().completion;
             assert_eq!(problem.verdict(answer(&text)), Verdict::Right, "{text}");
             assert!(text.matches(" no\n").count() <= 3);
             for line in text.lines().filter(|line| line.contains('=')) {
@@ -85,71 +86,61 @@ fn generated_problems_are_distinct_and_every_line_of_their_traces_is_true() {
 
 #[test]
 fn an_unsolvable_problem_has_no_trace_and_a_small_range_runs_out() {
-    let style = Style { order: Order::Varied, dead_ends: 3, miss_rate: 0.5 };
-    assert_eq!(trace(&problem(&[1, 1, 1], 50), style, Seed::new(0)).unwrap(), None);
+    assert_eq!(trace(&problem(&[1, 1, 1], 50), style(Order::Varied), Seed::new(0)).unwrap(), None);
     let few = problems(Ranges { sizes: &[3], numbers: 1..=1, targets: 3..=3 }, Seed::new(0));
     assert_eq!(Vec::from_iter(few.take(2).map(|problem| problem.is_ok())), [true, false]);
 }
 
-/// Samples for making 24 from 2, 3 and 4, as their text, tokens and log-probability.
-fn pool(strategy: &Strategy, drawn: &[(&str, usize, f64)]) -> Vec<Sample> {
-    let completions = drawn.iter().map(|&(text, tokens, log_prob)| {
-        let text = if text.contains("<answer>") {
-            text.to_owned()
-        } else {
-            format!("<answer>{text}</answer>")
-        };
-        Completion { text, tokens: vec![0; tokens], log_prob, ..Completion::default() }
-    });
-    strategy
-        .tickets()
-        .into_iter()
-        .zip(completions)
-        .map(|(ticket, completion)| Sample { ticket, completion, reward: None })
-        .collect()
-}
-
-fn picked(strategy: &Strategy, drawn: &[(&str, usize, f64)]) -> (String, usize) {
-    let (problem, pool) = (problem(&[2, 3, 4], 24), pool(strategy, drawn));
-    let (samples, needed) = strategy.gather(&problem, &pool, false);
-    assert_eq!(needed, []);
-    let pick = strategy.pick(&problem, &samples, &Scores::default()).unwrap();
-    (pick.expression.unwrap().to_owned(), pick.tokens)
+fn threes() -> impl Iterator<Item = Problem> {
+    let ranges = Ranges { sizes: &[3], numbers: 1..=99, targets: 10..=100 };
+    problems(ranges, Seed::new(0)).take(200).map(Result::unwrap)
 }
 
 #[test]
-fn each_strategy_picks_by_its_own_rule() {
-    use Method::*;
-    let worked = "Try (2*3*4=24), so <answer>2+3+4</answer>";
-    for (method, texts, expected, samples_spent) in [
-        (Single, &[worked][..], "2+3+4", 1),
-        (ParseMultiple, &[worked], "2*3*4", 1),
-        (ParseMultiple, &["12*2 <answer>2+3</answer>"], "2+3", 1),
-        (Rerank, &["2+3+4", "4*3*2", "2*3*4"], "4*3*2", 2),
-        (SelfConsistency, &["2*3*4", "2+3+4", "4+3+2"], "2+3+4", 3),
-        (SelfConsistency, &["what", "what", "2+3"], "2+3", 3),
-        (SelfConsistency, &["2-3", "2*3*4", "2+3"], "2-3", 3),
-        (SelfConsistencyVerified, &["2+3+4", "2+3+4", "2*3*4"], "2*3*4", 3),
-        (SelfConsistencyVerified, &["4*3*2", "2*3*4", "2 * 3 * 4"], "2*3*4", 3),
-        (ConfidenceTemperature, &["2+3+4", "2*3*4"], "2*3*4", 2),
-        (ConfidenceTemperature, &["4*3*2", "2*3*4"], "4*3*2", 2),
-        (AltVerifier, &["2+3+4", "12*2"], "12*2", 2),
-        (AltVerifier, &["2+3", "2+3+4"], "2+3+4", 2),
-    ] {
-        let drawn = Vec::from_iter(texts.iter().map(|&text| (text, 10, -1.0)));
-        assert_eq!(
-            picked(&Strategy::new(method), &drawn),
-            (expected.to_owned(), 10 * samples_spent),
-            "{method:?}"
-        );
+fn the_greedy_attempt_solves_all_three_numbers_that_sums_can() {
+    for problem in threes() {
+        let text = trace(&problem, style(Order::Greedy), Seed::new(0)).unwrap().unwrap().completion;
+        assert_eq!(text.contains(" no\n"), problem.operations() == Some("products"), "{text}");
     }
 }
 
 #[test]
-fn confidence_takes_the_likeliest_by_sum_or_by_mean() {
-    let drawn =
-        [("2*3*4", 5, -9.0), ("2", 2, -2.0), ("3", 30, -3.0), ("4", 5, -9.0), ("5", 5, -9.0)];
-    let by_sum = Strategy::new(Method::Confidence);
-    assert_eq!(picked(&by_sum, &drawn).0, "2");
-    assert_eq!(picked(&Strategy { per_token: true, ..by_sum }, &drawn).0, "3");
+fn a_revision_reads_only_wrong_answers_and_learns_only_a_right_one() {
+    let (style, mut revisions) = (Style { revision_rate: 1.0, ..style(Order::Greedy) }, 0);
+    for problem in threes() {
+        let trace = trace(&problem, style, Seed::new(0)).unwrap().unwrap();
+        for attempt in trace.rejected.split_terminator(WRONG_MARK) {
+            assert_eq!(problem.verdict(answer(attempt)), Verdict::RightNumbers, "{attempt}");
+            revisions += 1;
+        }
+        assert_eq!(problem.verdict(answer(&trace.completion)), Verdict::Right);
+        assert!(equations(&trace.completion).all(|equation| equation.holds), "{trace:?}");
+    }
+    assert!(revisions > 100);
+}
+
+#[test]
+fn equations_are_found_in_prose_too() {
+    let holds = |text| Vec::from_iter(equations(text).map(|equation| equation.holds));
+    assert_eq!(holds("40+33=73 yes\n9*7=61"), [true, false]);
+    assert_eq!(holds("- Step 2: (9 − 5) × 3 = 4 × 3 = 12.\n-2+26=24"), [true, true]);
+    assert_eq!(holds("x = y\n7/2=3.5\n3 x 4 + 2 = 14\n1.5+2=4"), [false; 0]);
+}
+
+#[test]
+fn a_step_may_use_each_number_and_earlier_result_once() {
+    use Reach::*;
+    let mut working = Working::new(&problem(&[9, 5, 5], 20));
+    let steps = "9-5=4\n4+9=13\n6+5=11\n4*5=20\n5+5=10\n10+4=14";
+    assert_eq!(
+        Vec::from_iter(equations(steps).map(|equation| working.add(&equation))),
+        [Partial, Impossible, Impossible, Whole, Partial, Impossible]
+    );
+}
+
+#[test]
+fn a_guess_is_right_as_often_as_its_spellings_allow() {
+    // Of the 8 expressions over two numbers, 2 add them.
+    assert!((problem(&[4, 6], 10).chance_of_a_guess() - 0.25).abs() < 0.03);
+    assert_eq!(problem(&[1, 1, 1], 50).chance_of_a_guess(), 0.0);
 }

@@ -8,9 +8,9 @@ use rand_chacha::ChaCha8Rng;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Problem;
-use super::expression::{Operation, whole};
-use super::solver::{MOST_NUMBERS, Steps, Term, moves};
+use super::expression::{Fraction, Operation, whole};
+use super::solver::{MOST_NUMBERS, Steps, Term, moves, sums};
+use super::{Problem, WRONG_MARK};
 use crate::random::Seed;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -18,6 +18,7 @@ use crate::random::Seed;
 pub enum Order {
     SumsFirst,
     Varied,
+    Greedy,
 }
 
 #[derive(Clone, Copy)]
@@ -25,65 +26,101 @@ pub struct Style {
     pub order: Order,
     /// The most failed attempts.
     pub dead_ends: usize,
-    /// In varied order, the chance that an attempt fails.
+    /// The chance that a further attempt is a near miss.
     pub miss_rate: f64,
+    /// The chance that the trace starts after wrong answers.
+    pub revision_rate: f64,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Trace {
+    /// Wrong answers, each with its working and its mark. They are to be read, and not learned.
+    pub rejected: String,
+    pub completion: String,
 }
 
 /// Random expressions from which the near misses are chosen. Three numbers make about thirty.
 const WANDERS: usize = 64;
+/// A model that revises is often wrong several times running, and should have seen that.
+const MISS_RATE_IN_REVISIONS: f64 = 0.6;
 
 /// `None` if the problem has no solution. A problem's trace does not depend on any other's.
-pub fn trace(problem: &Problem, style: Style, seed: Seed) -> Result<Option<String>> {
+pub fn trace(problem: &Problem, style: Style, seed: Seed) -> Result<Option<Trace>> {
     ensure!(
         problem.nums.len() <= MOST_NUMBERS,
         "it has {} numbers, and the solver takes at most {MOST_NUMBERS}",
         problem.nums.len()
     );
     let target = whole(problem.target);
-    let mut attempts = sums(&problem.terms());
-    let by_sums = attempts.iter().find(|attempt| attempt.value == target).cloned();
-    let Some(solution) =
-        by_sums.or_else(|| problem.solve(Steps::Whole)).or_else(|| problem.solve(Steps::Any))
+    let mut attempts = match style.order {
+        Order::SumsFirst | Order::Varied => sums(&problem.terms()),
+        Order::Greedy => Vec::from_iter(greedy(problem.terms(), target)),
+    };
+    let Some(solution) = (attempts.iter().find(|attempt| attempt.value == target).cloned())
+        .or_else(|| problem.solve_by_sums())
+        .or_else(|| problem.solve(Steps::Whole))
+        .or_else(|| problem.solve(Steps::Any))
     else {
         return Ok(None);
     };
-    if style.order == Order::Varied {
-        let mut rng = seed.of(format!("{problem:?}")).rng();
-        attempts.extend((0..WANDERS).filter_map(|_| wander(problem.terms(), &mut rng)));
-        attempts.retain(|attempt| attempt.value != target);
-        attempts.sort_by_key(|attempt| {
-            (attempt.value.numer().abs_diff(problem.target.into()), attempt.value)
-        });
-        attempts.dedup_by_key(|attempt| attempt.value);
-        attempts.truncate(
-            (0..attempts.len().min(style.dead_ends))
-                .take_while(|_| rng.random_bool(style.miss_rate))
-                .count(),
-        );
-        attempts.shuffle(&mut rng);
+    let seed = seed.of(format!("{problem:?}"));
+    let (mut rng, mut revising) = (seed.rng(), seed.of("revision").rng());
+    let revises = revising.random_bool(style.revision_rate);
+    let miss_rate = if revises { MISS_RATE_IN_REVISIONS } else { style.miss_rate };
+    match style.order {
+        Order::SumsFirst => {}
+        Order::Varied => attempts = near_misses(problem, style.dead_ends, miss_rate, &mut rng),
+        Order::Greedy => {
+            if revises {
+                attempts.retain(|attempt| attempt.value != target);
+            }
+            let mut misses = near_misses(problem, style.dead_ends, miss_rate, &mut rng);
+            misses.retain(|miss| attempts.iter().all(|attempt| attempt.value != miss.value));
+            attempts.extend(misses);
+        }
     }
-    let failed =
-        attempts.iter().take_while(|attempt| attempt.value != target).take(style.dead_ends);
-    let mut lines = vec![];
-    for (attempt, check) in failed.map(|attempt| (attempt, "no")).chain([(&solution, "yes")]) {
-        work_out(attempt, Some(check), &mut lines);
+    let failed = attempts.iter().take_while(|attempt| attempt.value != target);
+    let failed = Vec::from_iter(failed.take(style.dead_ends));
+
+    let (mut lines, mut rejected) = (vec![], 0);
+    for (index, attempt) in failed.iter().enumerate() {
+        if revises && (index + 1 == failed.len() || revising.random_bool(0.5)) {
+            // A model's wrong answer comes of claiming the target, so this one does too.
+            work_out(&Term { value: target, ..(*attempt).clone() }, Some("yes"), &mut lines);
+            lines.push(format!("<answer>{}</answer>{WRONG_MARK}", spell(attempt)));
+            rejected = lines.len();
+        } else {
+            work_out(attempt, Some("no"), &mut lines);
+        }
     }
-    Ok(Some(format!("{}<answer>{}</answer>", lines.concat(), spell(&solution))))
+    work_out(&solution, Some("yes"), &mut lines);
+    Ok(Some(Trace {
+        rejected: lines[..rejected].concat(),
+        completion: format!("{}<answer>{}</answer>", lines[rejected..].concat(), spell(&solution)),
+    }))
 }
 
-/// Every way to subtract or add each number in turn, never going below zero. Differences come first:
-/// they solve more problems, and a small model needs more practice at them.
-fn sums(terms: &[Term]) -> Vec<Term> {
-    let Some((last, before)) = terms.split_last().filter(|(_, before)| !before.is_empty()) else {
-        return terms.to_vec();
-    };
-    let both = |sum: Term| {
-        let difference = sum
-            .join(Operation::Subtract, last, Steps::Whole)
-            .or_else(|| last.join(Operation::Subtract, &sum, Steps::Whole));
-        [difference, sum.join(Operation::Add, last, Steps::Whole)]
-    };
-    sums(before).into_iter().flat_map(both).flatten().collect()
+/// Adds the next number if the target is above both it and the sum so far, and otherwise takes their
+/// difference. That solves any three numbers that + and − can, by comparisons that a small model learns fast.
+fn greedy(terms: Vec<Term>, target: Fraction) -> Option<Term> {
+    let mut terms = terms.into_iter();
+    let first = terms.next()?;
+    terms.try_fold(first, |sum, next| match target > sum.value.max(next.value) {
+        true => sum.join(Operation::Add, &next, Steps::Whole),
+        false => sum.difference(&next),
+    })
+}
+
+/// Some of the wrong expressions that come nearest to the target, in random order.
+fn near_misses(problem: &Problem, most: usize, miss_rate: f64, rng: &mut ChaCha8Rng) -> Vec<Term> {
+    let mut misses = sums(&problem.terms());
+    misses.extend((0..WANDERS).filter_map(|_| wander(problem.terms(), rng)));
+    misses.retain(|miss| miss.value != whole(problem.target));
+    misses.sort_by_key(|miss| (miss.value.numer().abs_diff(problem.target.into()), miss.value));
+    misses.dedup_by_key(|miss| miss.value);
+    misses.truncate((0..misses.len().min(most)).take_while(|_| rng.random_bool(miss_rate)).count());
+    misses.shuffle(rng);
+    misses
 }
 
 /// A random expression in whole steps, unless it only adds and subtracts.

@@ -7,6 +7,9 @@ pub const ANSWER: &str = "Question: {{ question }}\nShort answer:";
 pub const ANSWER_FROM_PASSAGES: &str = "{% for passage in passages %}\
     {{ passage.title }}: {{ passage.text }}\n{% endfor %}\nQuestion: {{ question }}\nShort answer:";
 
+pub const ANSWER_AGAIN: &str = "Question: {{ question }}\nFirst answer: {{ completion | trim }}\n\
+    Comment: {{ comment }}\nShort answer:";
+
 pub const TEACHER: &str = "Question: {{ question }}\nProposed answer: {{ completion | trim }}\n\n\
     Comment on the proposed answer in a sentence or two, and say whether it is right or wrong.";
 

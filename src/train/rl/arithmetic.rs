@@ -19,6 +19,12 @@ pub fn leave_one_out(group: &[f64]) -> Vec<f64> {
     group.iter().map(|own| group.iter().map(|other| own - other).sum::<f64>() / others).collect()
 }
 
+/// Each reward of a group, less the mean and over the deviation. Equal rewards give exact zeros.
+pub fn group_relative(group: &[f64]) -> Vec<f64> {
+    let (size, spread) = (group.len() as f64, variance(group).sqrt() + 1e-4);
+    leave_one_out(group).into_iter().map(|gap| gap * (size - 1.0) / size / spread).collect()
+}
+
 /// The KL penalty on every token, and the score on the last.
 pub fn token_rewards(token_kl: &[f64], kl_weight: f64, score: f64) -> Vec<f64> {
     let mut rewards: Vec<f64> = token_kl.iter().map(|kl| -kl_weight * kl).collect();
@@ -47,7 +53,7 @@ pub fn whiten(completions: &mut [Vec<f64>]) {
     completions.iter_mut().flatten().for_each(|value| *value = (*value - centre) / spread);
 }
 
-/// The clipped surrogate, for one token in PPO and for one whole completion in RLOO.
+/// The clipped surrogate, for one token in PPO and GRPO, and for one whole completion in RLOO.
 pub fn policy_loss(log_ratio: f64, advantage: f64, clip: f64) -> Term {
     let ratio = log_ratio.exp();
     let (free, held) = (-advantage * ratio, -advantage * ratio.clamp(1.0 - clip, 1.0 + clip));
@@ -56,6 +62,18 @@ pub fn policy_loss(log_ratio: f64, advantage: f64, clip: f64) -> Term {
     } else {
         Term { loss: free, slope: free, is_clipped: false }
     }
+}
+
+/// The k3 estimate of the KL divergence at one token, from log π − log π_ref. It is never negative.
+pub fn k3(log_ratio: f64) -> Term {
+    let inverse = (-log_ratio).exp();
+    Term { loss: inverse + log_ratio - 1.0, slope: 1.0 - inverse, is_clipped: false }
+}
+
+/// DPO's −log σ(margin), in a form that no margin overflows.
+pub fn preference_loss(margin: f64) -> Term {
+    let loss = (-margin).max(0.0) + (-margin.abs()).exp().ln_1p();
+    Term { loss, slope: -(1.0 + margin.exp()).recip(), is_clipped: false }
 }
 
 pub fn value_loss(value: f64, old_value: f64, target: f64, clip: f64) -> Term {
@@ -94,6 +112,24 @@ mod tests {
             [0.93333, -0.26667, -0.26667, -0.4]
         );
         assert_eq!(leave_one_out(&[0.1; 7]), [0.0; 7]);
+    }
+
+    #[test]
+    fn a_group_is_standardised_unless_its_rewards_are_equal() {
+        assert_eq!(rounded(&group_relative(&[1.0, 2.0, 3.0])), [-0.9999, 0.0, 0.9999]);
+        assert_eq!(group_relative(&[0.1; 7]), [0.0; 7]);
+    }
+
+    #[test]
+    fn k3_and_the_preference_loss_have_the_slopes_that_they_claim() {
+        for term in [k3, preference_loss] {
+            for at in [-2.0, 0.0, 0.5] {
+                let slope = (term(at + 1e-6).loss - term(at - 1e-6).loss) / 2e-6;
+                assert!((term(at).slope - slope).abs() < 1e-6);
+            }
+        }
+        let losses = [-1000.0, 0.0, 1000.0].map(|margin| preference_loss(margin).loss);
+        assert_eq!((losses, k3(0.0).loss), ([1000.0, 2f64.ln(), 0.0], 0.0));
     }
 
     #[test]

@@ -4,6 +4,7 @@
 //! at the sampling temperature, so those recorded while sampling are the old policy's.
 
 pub mod arithmetic;
+pub mod grpo;
 pub mod paper;
 pub mod ppo;
 pub mod rloo;
@@ -14,6 +15,7 @@ use anyhow::{Context, Result, ensure};
 use rand::seq::SliceRandom;
 use serde::Serialize;
 
+use super::Figures;
 use super::learner::{Frozen, Learner, total};
 use super::schedule::Rate;
 use super::state::{Resume, Snapshot};
@@ -88,7 +90,11 @@ pub trait Algorithm {
     }
 }
 
-pub type Figures = indexmap::IndexMap<&'static str, f64>;
+/// The mean of each figure over a rollout's updates.
+fn averaged(updates: &[Figures]) -> Figures {
+    let names = updates.iter().take(1).flat_map(Figures::keys);
+    names.map(|&name| (name, mean(updates.iter().map(|update| update[name])))).collect()
+}
 
 /// One line of the log. `kl` and `length` are per completion, and `entropy` is per token.
 #[derive(Clone, Serialize)]

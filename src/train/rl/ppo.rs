@@ -9,7 +9,7 @@ use rand::seq::SliceRandom;
 use super::arithmetic::{
     Term, explained_variance, gae, policy_loss, token_rewards, value_loss, whiten,
 };
-use super::{Algorithm, Episode, Figures, Rollout, Settings};
+use super::{Algorithm, Episode, Figures, Rollout, Settings, averaged};
 use crate::model::checkpoint::Tensors;
 use crate::model::network::Loss;
 use crate::model::score::Keep;
@@ -57,10 +57,7 @@ impl Algorithm for Ppo {
                 updates.push(self.update(learner, minibatch, rollout)?);
             }
         }
-        let mut figures: Figures = updates[0]
-            .keys()
-            .map(|&name| (name, mean(updates.iter().map(|update| update[name]))))
-            .collect();
+        let mut figures = averaged(&updates);
         let (values, returns): (Vec<f64>, Vec<f64>) = tokens(&Vec::from_iter(&estimated))
             .map(|(one, index)| (one.values[index], one.returns[index]))
             .unzip();

@@ -2,6 +2,7 @@ use std::cell::RefCell;
 
 use candle_core::{D, Tensor, Var};
 
+use super::grpo::{Average, Grpo};
 use super::paper::kl_gradient;
 use super::ppo::Ppo;
 use super::rloo::Rloo;
@@ -99,7 +100,11 @@ fn each_trainer_learns_to_write_digits_unless_the_reward_is_shuffled() {
         scores.shuffle(&mut *rng.borrow_mut());
         Ok(scores)
     };
-    let trainers: [fn() -> Box<dyn Algorithm>; 2] = [|| Box::new(Rloo), || Box::new(ppo())];
+    let trainers: [fn() -> Box<dyn Algorithm>; 3] = [
+        || Box::new(Rloo),
+        || Box::new(ppo()),
+        || Box::new(Grpo { epochs: 2, clip: 0.2, average: Average::Tokens }),
+    ];
     for trainer in trainers {
         let [real, control] = [&digits as Grade, &shuffled].map(|grade| {
             let log = run(&mut *trainer(), grade, &settings(80, 5e-3), &mut |_, _| ());

@@ -1,0 +1,29 @@
+# Do GRPO and DPO improve on the fine-tuned model of countdown-search.yaml? Its results are reused.
+extends: countdown-search.yaml
+
+x-answer: &answer {max_new_tokens: 112, stop: ["</answer>"]}
+
+stages:
+  grpo:
+    op: train.grpo
+    inputs: {model: sft, data: feedback}
+    with:
+      <<: *answer
+      scores: {wrong: 0}
+      steps: 16
+      batch_size: 32
+      lr: 1e-4
+      kl: 0
+
+  pairs: {op: data.pairs, inputs: {data: graded}}
+  dpo:
+    op: train.dpo
+    inputs: {model: sft, data: pairs}
+    with: {lr: 3e-5}
+
+  eval_tuned:
+    op: eval.strategies
+    matrix: {model_of: [sft, grpo, dpo]}
+    inputs: {model: "${model_of}", data: test}
+    with: {<<: *answer, strategies: [single]}
+  gains: {op: eval.compare, inputs: {results: eval_tuned}}
