@@ -21,9 +21,10 @@ stages:
     inputs: {model: sft, data: pairs}
     with: {lr: 3e-5}
 
-  eval_tuned:
+  eval_sft: {op: data.filter, inputs: {data: eval_three}, with: {where: strategy == 'single'}}
+  eval_grpo: &single
     op: eval.strategies
-    matrix: {model_of: [sft, grpo, dpo]}
-    inputs: {model: "${model_of}", data: test}
+    inputs: {model: grpo, data: test}
     with: {<<: *answer, strategies: [single]}
-  gains: {op: eval.compare, inputs: {results: eval_tuned}}
+  eval_dpo: {<<: *single, inputs: {model: dpo, data: test}}
+  gains: {op: eval.compare, inputs: {results: [eval_sft, eval_grpo, eval_dpo]}}

@@ -24,7 +24,7 @@ pub struct Arguments {
 enum Template {
     /// Fine-tune on your own file, and compare with the base model
     Sft,
-    /// Test-time strategies on Countdown, and a sweep over learning rates
+    /// Test-time strategies on Countdown, with a sweep, tree search, GRPO and DPO
     Countdown,
     /// Question answering that searches when it doubts its answer
     Qa,
@@ -39,9 +39,15 @@ macro_rules! shipped {
 pub fn init(Arguments { template, to, data }: Arguments) -> Result<(), Failure> {
     let mut files = match template {
         Template::Sft => shipped!["sft.yaml", "data/examples.csv"],
-        Template::Countdown => shipped!["countdown.yaml", "countdown-sweep.yaml"],
+        Template::Countdown => shipped![
+            "countdown.yaml",
+            "countdown-sweep.yaml",
+            "countdown-search.yaml",
+            "countdown-feedback.yaml"
+        ],
         Template::Qa => shipped![
             "reflect-qa.yaml",
+            "reflect-qa-learned.yaml",
             "data/questions.jsonl",
             "data/corpus.jsonl",
             "data/README.md"

@@ -114,7 +114,6 @@ fn parameters(schema: &Value, prefix: &str) -> anyhow::Result<Vec<Row>> {
             .is_some_and(|required| required.contains(&name.as_str().into()));
         let default = match &property["default"] {
             _ if is_required => "required".to_owned(),
-            Value::Array(items) if items.len() > 2 => "all".to_owned(),
             Value::Array(items) if items.is_empty() => String::new(),
             Value::Object(_) => String::new(),
             value => cell::display(value).replace('"', "").replace(',', ", "),

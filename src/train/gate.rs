@@ -1,6 +1,6 @@
 //! A gate that predicts what a search would add to an answer's score, from what is known before it.
 //!
-//! Its features are a frozen encoder's state, the answer's probability, and their product: how much a
+//! Its features are a frozen encoder's states, the answer's probability, and their product: how much a
 //! likely answer says depends on the kind of question. The targets are few and noisy, so the fit is linear.
 
 use std::path::Path;
@@ -9,10 +9,14 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::ridge::{Observation, Ridge, Trial, cross_validate};
+use crate::model::Model;
 use crate::model::files::ModelFiles;
+use crate::model::score::{Keep, score};
+use crate::model::tokenizer::Prompt;
 use crate::tasks::statistics::{mean, variance};
 
 const FILE: &str = "gate.json";
+const MOST_TOKENS: usize = 1024;
 
 /// What is known of a question before any search.
 pub struct Evidence {
@@ -42,6 +46,23 @@ impl Scale {
     fn apply(self, value: f64) -> f64 {
         (value - self.mean) / (self.deviation + 1e-6)
     }
+}
+
+/// For each prompt and answer: the mean of the encoder's states, which tells the topic, and then the last.
+pub fn states(encoder: &Model, pairs: &[(&Prompt, &str)]) -> Result<Vec<Vec<f32>>> {
+    let (width, most) = (encoder.config.hidden, MOST_TOKENS.min(encoder.config.max_positions));
+    let sequences = pairs.iter().map(|(prompt, completion)| {
+        let mut sequence = encoder.tokenizer.to_judge(prompt, completion, most)?;
+        sequence.targets = Vec::from_iter(1..sequence.tokens.len());
+        Ok(sequence)
+    });
+    let sequences = sequences.collect::<Result<Vec<_>>>()?;
+    let scores = score(&*encoder.network, &Vec::from_iter(&sequences), 1.0, Keep::States)?;
+    let pooled = |all: &[f32]| {
+        let column = |index| mean(all.chunks(width).map(|state| f64::from(state[index]))) as f32;
+        (0..width).map(column).chain(all[all.len() - width..].iter().copied()).collect()
+    };
+    Ok(scores.iter().map(|scores| pooled(&scores.states)).collect())
 }
 
 fn features(states: &[Scale], probability: Scale, evidence: &Evidence) -> Vec<f64> {

@@ -136,14 +136,15 @@ fn a_sweep_needs_each_question_answered_both_ways() {
 }
 
 #[test]
-fn the_shipped_pipeline_runs_whole_and_its_system_answers_as_its_stages_did() {
+fn the_shipped_pipelines_run_whole_and_the_system_answers_as_its_stages_did() {
     let project = Project::with_model("");
     // The classifier would need the hub; a language model takes its place.
     let pipeline = include_str!("../../pipelines/reflect-qa.yaml");
     project.write(
-        "p.yaml",
+        "reflect-qa.yaml",
         pipeline.replace("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "./model"),
     );
+    project.write("p.yaml", include_str!("../../pipelines/reflect-qa-learned.yaml"));
     let types = ["factual", "bridge", "comparison"];
     let question = |n: usize| json!({"question": format!("Is w{n} so?"), "answer": n % 2, "type": types[n % 3]});
     project.write_rows("data/questions.jsonl", (0..60).map(question));
@@ -154,6 +155,11 @@ fn the_shipped_pipeline_runs_whole_and_its_system_answers_as_its_stages_did() {
     let small = "--set model=./model --set ppo_steps=1 --set comment_samples=2";
     let report = project.run(small);
     assert!(report.metric("eval_sft", "bridge/score").is_finite());
+    assert!(report.metric("benefit_sweep", "validation/search_rate") <= 0.5);
+    assert_says(
+        &project.succeed(&format!("ask p.yaml benefit_system Why? {small}")),
+        &["confidence    0."],
+    );
     assert_eq!(project.rows(&format!("comments {small}"))[0]["comment_by"], "rule");
 
     let always = format!(

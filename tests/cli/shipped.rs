@@ -51,6 +51,32 @@ fn countdown_runs_whole_and_reruns_only_what_a_setting_reaches() {
 }
 
 #[test]
+fn the_search_and_feedback_pipelines_run_whole_and_train_on_no_test_problem() {
+    let project = Project::with_model("");
+    project.write("countdown-search.yaml", include_str!("../../pipelines/countdown-search.yaml"));
+    project.write("p.yaml", include_str!("../../pipelines/countdown-feedback.yaml"));
+    let mut small = "--set model=model --set problems.count=200 --set examples=10 --set four_examples.count=2 \
+        --set test_count=2 --set four_count=1 --set to_sample.count=12 --set grpo.steps=1 --set grpo.batch_size=2"
+        .to_owned();
+    project.run(&format!("split {small}"));
+    let seen = project.rows(&format!("split.train {small}"))[..20].to_vec();
+    project.write_rows("test.jsonl", seen.clone());
+    small += " --set test_file=test.jsonl";
+    // So small a model solves nothing, which would leave the reward model and DPO nothing to learn.
+    project.write(
+        "p.yaml",
+        String::from_utf8(project.read("p.yaml")).unwrap()
+            + "  graded: {op: data.map, with: {scores: null, columns: {score: '{{ sample }}'}}}\n",
+    );
+    let printed = project.succeed(&format!("run p.yaml {small}"));
+    assert_says(&printed, &["tree_search", "learned_verifier", "revise", "eval_grpo", "eval_dpo"]);
+    let is_tested = |row: &serde_json::Value| {
+        seen.iter().any(|one| one["nums"] == row["nums"] && one["target"] == row["target"])
+    };
+    assert!(!project.rows(&format!("traces {small}")).iter().any(is_tested));
+}
+
+#[test]
 fn the_operator_reference_is_up_to_date() {
     let printed = Project::new("").succeed("ops --markdown");
     assert!(

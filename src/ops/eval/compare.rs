@@ -172,8 +172,12 @@ impl Compare {
         }
         let (differences, bases) =
             baseline.map(|baseline| group.paired(baseline)).unwrap_or_default();
-        if baseline
-            .is_some_and(|other| differences.len() < group.problems.len().max(other.problems.len()))
+        // `by` may divide the problems themselves, and then there is nothing to pair.
+        let is_apart = self.by.is_some() && differences.is_empty();
+        if !is_apart
+            && baseline.is_some_and(|other| {
+                differences.len() < group.problems.len().max(other.problems.len())
+            })
         {
             job.note(format!(
                 "`{name}` shares {} of its {} problems with the baseline, and its difference is on those",

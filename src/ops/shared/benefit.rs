@@ -9,13 +9,11 @@ use crate::ops::prelude::*;
 use crate::table::Table;
 use crate::table::identity::Identity;
 use crate::tasks::qa::prompts::ANSWER;
-use crate::train::gate::Evidence;
-use crate::train::reward::states;
+use crate::train::gate::{Evidence, states};
 
 pub const GATE: Kind = Kind("gate");
 
 const ENCODED_AT_ONCE: usize = 128;
-const MOST_TOKENS: usize = 1024;
 
 /// For each row of `direct`, its score and that in `searched`, unless a grader gave none. A repeated question pairs in order.
 pub fn both_scores(
@@ -64,7 +62,7 @@ impl Answered {
 pub fn evidence(job: &Job, encoder: &Model, answers: &[&Answered]) -> Result<Vec<Evidence>> {
     let states = job.in_chunks((answers, ENCODED_AT_ONCE, "rows encoded"), |_, chunk| {
         let pairs = chunk.iter().map(|one| (&one.prompt, one.completion.as_str()));
-        states(encoder, &Vec::from_iter(pairs), MOST_TOKENS)
+        states(encoder, &Vec::from_iter(pairs))
     })?;
     let both = states.into_iter().zip(answers);
     Ok(both.map(|(state, one)| Evidence { state, probability: one.probability }).collect())

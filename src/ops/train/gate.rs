@@ -10,7 +10,7 @@ use crate::train::ridge::FOLDS;
 /// Fits a gate that predicts how much a search will add to an answer's score, for `qa.confidence` and `qa.system`.
 ///
 /// `direct` has `question`, `completion`, `logprob` and `score`, and `searched` has `score` for the same questions. Use
-/// questions that the generator was not trained on. It is a ridge regression on the frozen `model`'s state and the answer's
+/// questions that the generator was not trained on. It is a ridge regression on the frozen `model`'s states and the answer's
 /// probability. `log` has each penalty's cross-validated fit, and the metrics `pearson`, `rmse` and `r2` are the best one's.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]

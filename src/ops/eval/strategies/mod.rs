@@ -23,7 +23,7 @@ use crate::tasks::statistics::{estimate, mean, pass_at};
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Strategies {
-    /// Each is a name, or a map such as `{use: rerank, name: best_of_16, samples: 16}`. Unset, they are the paper's eight.
+    /// Each is a name, or a map such as `{use: rerank, name: best_of_16, samples: 16}`.
     #[schemars(length(min = 1))]
     strategies: Vec<Choice>,
     /// The longest completion.
