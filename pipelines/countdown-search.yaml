@@ -10,7 +10,7 @@ params:
   test_file: null    # a table of `nums` and `target`, in place of the held-out problems
   test_count: 1000   # for `single` and `tree_search`
   compared_count: 200
-  four_count: 100
+  four_count: 60
 
 x-prompt: &prompt
   columns:
