@@ -1,5 +1,5 @@
 # Past the Countdown paper: shorter traces, revision, tree search and a learned verifier.
-# docs/countdown.md explains it.
+# docs/countdown-search.md explains it.
 version: 1
 seed: 0
 
