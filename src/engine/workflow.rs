@@ -133,9 +133,18 @@ impl Workflow {
                 let axes = IndexSet::<&String>::from_iter(
                     arms.iter().flat_map(|arm| &arm.0).map(|own| &own.axis),
                 );
-                return Err(match labels.is_empty() {
-                    true => format!("`{pattern}` has no axis `{axis}`; {}", suggest(axis, axes)),
-                    false => format!(
+                let misplaced = typed.rsplit_once('.').filter(|(value, output)| {
+                    output.starts_with(char::is_alphabetic)
+                        && labels.iter().any(|label| spells(value, label))
+                });
+                return Err(match misplaced {
+                    Some((value, output)) => format!(
+                        "`{pattern}` has no arm with `{axis}={typed}`; an output goes before the arm, as in `{pattern}.{output}@{axis}={value}`"
+                    ),
+                    None if labels.is_empty() => {
+                        format!("`{pattern}` has no axis `{axis}`; {}", suggest(axis, axes))
+                    }
+                    None => format!(
                         "`{pattern}` has no arm with `{axis}={typed}`; choose from {}, or add --set {axis}={typed}",
                         quoted(labels.iter().take(24))
                     ),

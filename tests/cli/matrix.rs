@@ -38,6 +38,7 @@ fn stages_are_chosen_by_name_glob_or_arm() {
     assert_eq!(project.run("f*@a=3").ran(), "fit@a=3@b=0");
     assert_eq!(project.run("@a=1 --force fit@a=3@b=0").0.len(), 6);
     assert_says(&project.fail("run p.yaml fit@a=7", 2), &["no arm with `a=7`", "`1`, `3`, `2`"]);
+    assert_says(&project.fail("show p.yaml fit@a=3.data", 2), &["`fit.data@a=3`"]);
     assert_says(&project.fail("export p.yaml fit --to x", 2), &["6 results", "`fit@a=1@b=0`"]);
     assert_eq!(project.column("fit@a=1", "b"), json!([0, 0, 0, 0, 1, 1, 1, 1]));
     assert_says(&project.succeed("show p.yaml fit@a=1"), &["a  b  rows", "2 results"]);
