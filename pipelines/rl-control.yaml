@@ -2,14 +2,13 @@
 # well-formed answer that uses the right numbers, whatever it comes to.
 version: 1
 
+x-scores: &scores {scores: {right: 1, right_numbers: 1, wrong: 0, missing: 0}}
+x-sampled: &sampled {temperature: 1, max_new_tokens: 24, stop: ["</answer>"]}
 x-rl: &rl
-  scores: {right: 1, right_numbers: 1, wrong: 0, missing: 0}
+  <<: [*scores, *sampled]
   steps: 10
   batch_size: 8
   samples: 4
-  temperature: 1
-  max_new_tokens: 24
-  stop: ["</answer>"]
   lr: 2e-4
   kl: 0.01
 
@@ -23,7 +22,7 @@ stages:
   prompts:
     op: data.map
     inputs: {data: problems}
-    with:
+    with: &prompt
       columns:
         prompt: "Make {{ target }} from {{ nums | join(', ') }}.\n"
   split:
@@ -59,3 +58,28 @@ stages:
     op: train.ppo
     inputs: {model: sft, data: split.rl}
     with: {<<: *rl, ppo_epochs: 2, objective: paper}
+  grpo:
+    op: train.grpo
+    inputs: {model: sft, data: split.rl}
+    with: *rl
+
+  # DPO gets as many samples as the others do.
+  to_sample: {op: data.sample, inputs: {data: split.rl}, with: {count: 80}}
+  samples: {op: model.generate, inputs: {model: sft, data: to_sample}, with: {<<: *sampled, samples: 4}}
+  graded: {op: eval.grade, inputs: {data: samples}, with: *scores}
+  pairs: {op: data.pairs, inputs: {data: graded}}
+  dpo:
+    op: train.dpo
+    inputs: {model: sft, data: pairs}
+    with: {lr: 2e-4}
+
+  more: {op: countdown.generate, with: {count: 400, numbers: 3}}
+  unseen: {op: data.exclude, inputs: {data: more, other: problems}}
+  test: {op: data.map, inputs: {data: unseen}, with: *prompt}
+  tried:
+    op: model.generate
+    matrix: {model: [sft, grpo, dpo]}
+    inputs: {model: "${model}", data: test}
+    with: *sampled
+  scored: {op: eval.grade, inputs: {data: tried}, with: *scores}
+  gains: {op: eval.compare, inputs: {results: scored}, with: {column: score}}
