@@ -14,7 +14,7 @@ const MARGIN: f64 = 12.0;
 const FOR_LABELS: f64 = 52.0;
 const BELOW: f64 = 40.0;
 /// As many as `page.css` has.
-const COLOURS: usize = 10;
+const COLOURS: usize = 12;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
