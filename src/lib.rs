@@ -2,18 +2,24 @@
 //!
 //! Its stable interface is the pipeline format and the command line. The library offers the latter.
 
+mod atomic_file;
 mod cli;
-mod draft;
 mod engine;
+mod grading;
+mod inference;
 mod model;
 mod ops;
 mod pipeline;
 mod random;
 #[cfg(test)]
+#[path = "../tests/reference/mod.rs"]
 mod reference;
 mod report;
+mod search;
 mod services;
+mod statistics;
 mod store;
+mod strategies;
 mod table;
 mod tasks;
 mod text;

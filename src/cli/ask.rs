@@ -12,7 +12,7 @@ use super::project::{Project, Reach};
 use super::stored::{Stored, stored};
 use crate::engine::{Engine, Job};
 use crate::model::files::ModelFiles;
-use crate::model::tokenizer::Prompt;
+use crate::model::text::tokenizer::Prompt;
 use crate::ops::{Answer, MODEL, REMOTE_MODEL, SYSTEM, Speaker, Speech, System};
 use crate::random::Seed;
 use crate::report::format::number;

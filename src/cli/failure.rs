@@ -8,9 +8,9 @@ use annotate_snippets::{AnnotationKind, Level, Origin, Renderer, Snippet};
 use console::style;
 
 use super::display::printable;
+use crate::pipeline::diagnostic::{Mistake, Spot};
 use crate::pipeline::layers::Layers;
 use crate::pipeline::locate;
-use crate::pipeline::mistake::{Mistake, Spot};
 
 /// Finding a mistake's line takes a pass over the file.
 const MOST_SHOWN: usize = 50;

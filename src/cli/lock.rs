@@ -39,7 +39,7 @@ pub fn lock(Arguments { project }: Arguments) -> Result<(), Failure> {
         &REGISTRY,
     )?;
 
-    let mut draft = crate::draft::beside(&path)?;
+    let mut draft = crate::atomic_file::beside(&path)?;
     draft.write_all(lock.text()?.as_bytes())?;
     draft.persist(&path)?;
 

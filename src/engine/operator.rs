@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::{Finder, Job, Source};
-use crate::pipeline::mistake::{Mistake, Place};
+use crate::pipeline::diagnostic::{Mistake, Place};
 use crate::pipeline::reference::Arm;
 use crate::pipeline::{self, Pipeline, Stage, schema};
 use crate::services::endpoint::Endpoint;

@@ -7,8 +7,8 @@ use serde_json::Value;
 
 use super::workflow::Wire;
 use super::{Arity, Checker, Definition, Input, Kind, Operator, Output};
+use crate::pipeline::diagnostic::Mistake;
 use crate::pipeline::graph::Graph;
-use crate::pipeline::mistake::Mistake;
 use crate::pipeline::{Link, Pipeline, Stage};
 use crate::store::Hash;
 use crate::text::{one, quoted, suggest};

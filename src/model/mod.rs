@@ -3,7 +3,6 @@
 pub mod adapter;
 mod backend;
 mod batch;
-mod chat;
 pub mod checkpoint;
 pub mod classifier;
 pub mod config;
@@ -20,7 +19,7 @@ mod prefix_tree;
 pub mod score;
 #[cfg(test)]
 pub mod tests;
-pub mod tokenizer;
+pub mod text;
 
 use std::path::Path;
 
@@ -34,7 +33,7 @@ use self::config::Config;
 pub use self::device::Device;
 use self::files::{ADAPTER_CONFIG, CONFIG, ModelFiles, WEIGHTS};
 use self::network::Network;
-use self::tokenizer::Tokenizer;
+use self::text::tokenizer::Tokenizer;
 
 /// A model whose files have been checked, and whose base weights are still on disk.
 pub struct StoredModel {

@@ -20,11 +20,13 @@ mod distill {
     pub mod examples;
 }
 mod eval {
+    pub mod arm_groups;
     pub mod compare;
     pub mod grade;
     pub mod strategies;
     pub mod threshold_sweep;
 }
+mod grader_config;
 mod model {
     pub mod generate;
     pub mod load;
@@ -37,6 +39,7 @@ mod qa {
 mod search {
     pub mod index;
     pub mod query;
+    pub mod searcher;
 }
 mod select {
     pub mod best;
@@ -45,29 +48,14 @@ mod train {
     pub mod dpo;
     pub mod gate;
     pub mod grpo;
+    pub mod offline_trainer;
     pub mod ppo;
     pub mod reward;
+    pub mod rl_trainer;
     pub mod rloo;
+    mod setup;
     pub mod sft;
-}
-/// What several operators have in common.
-mod shared {
-    pub mod arms;
-    pub mod benefit;
-    pub mod gate;
-    pub mod generation;
-    pub mod grader;
-    pub mod models;
-    pub mod prompts;
-    pub mod rating;
-    pub mod reinforce;
-    pub mod remote;
-    pub mod search;
-    pub mod sitting;
-    pub mod speaker;
-    pub mod supervise;
-    pub mod tuning;
-    pub mod wording;
+    mod training_run;
 }
 #[cfg(test)]
 mod tests;
@@ -75,11 +63,11 @@ mod tests;
 use std::sync::LazyLock;
 
 pub use self::qa::system::{Answer, SYSTEM, System};
-pub use self::shared::models::{MODEL, REMOTE_MODEL};
-use self::shared::reinforce::Reinforce;
-pub use self::shared::speaker::{Speaker, Speech};
-use self::shared::supervise::Supervise;
 use crate::engine::Definition;
+pub use crate::inference::language_model::{Speaker, Speech};
+pub use crate::inference::load::{MODEL, REMOTE_MODEL};
+use crate::ops::train::offline_trainer::Supervise;
+use crate::ops::train::rl_trainer::Reinforce;
 
 pub static REGISTRY: LazyLock<Vec<Definition>> = LazyLock::new(|| {
     vec![
@@ -125,8 +113,8 @@ mod prelude {
     pub use serde::{Deserialize, Serialize};
     pub use serde_json::{Value, json};
 
-    pub use super::shared::models::{MODEL, REMOTE_MODEL, REWARD_MODEL};
     pub use crate::engine::{Checker, Job, Kind, Operator, Spec};
+    pub use crate::inference::load::{MODEL, REMOTE_MODEL, REWARD_MODEL};
     pub use crate::table::{Row, cell, to_row};
 
     pub const TABLE: Kind = Kind::TABLE;

@@ -5,8 +5,8 @@ use std::rc::Rc;
 use indexmap::{IndexMap, IndexSet};
 use serde_json::{Map, Value};
 
+use super::diagnostic::{Mistake, Place};
 use super::matrix::{Axis, Fan};
-use super::mistake::{Mistake, Place};
 use super::overrides::Override;
 use super::params::{Origins, Params, mentions};
 use super::reference::Reference;

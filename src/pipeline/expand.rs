@@ -7,9 +7,9 @@ use indexmap::IndexMap;
 use serde_json::Value;
 
 use super::declared::{Declared, MOST_STAGES, references, too_many};
+use super::diagnostic::{Mistake, Place};
 use super::graph::Graph;
 use super::matrix::Fan;
-use super::mistake::{Mistake, Place};
 use super::overrides::Override;
 use super::params::{Origin, Params, mentions};
 use super::reference::{Arm, Reference};

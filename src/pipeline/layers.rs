@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::mistake::{Mistake, Place};
+use super::diagnostic::{Mistake, Place};
 use super::yaml;
 use crate::text::{self, suggest};
 

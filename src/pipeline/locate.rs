@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
-use super::mistake::Spot;
+use super::diagnostic::Spot;
 use super::yaml::MERGE;
 
 const FOUND: &str = "the place that was looked for";

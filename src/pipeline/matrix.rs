@@ -5,7 +5,7 @@ use std::rc::Rc;
 use indexmap::IndexMap;
 use serde_json::Value;
 
-use super::mistake::{Mistake, Place};
+use super::diagnostic::{Mistake, Place};
 use super::params::{Binding, Origin, Origins};
 use super::reference::{Arm, NAME_RULE, Setting, is_name, spells};
 use crate::table::cell;

@@ -1,12 +1,12 @@
 //! YAML text to a checked graph of stages. Reading goes on after a mistake, to find the others.
 
 mod declared;
+pub mod diagnostic;
 mod expand;
 pub mod graph;
 pub mod layers;
 pub mod locate;
 mod matrix;
-pub mod mistake;
 pub mod overrides;
 mod params;
 pub mod reference;
@@ -23,9 +23,9 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use self::declared::Declared;
+use self::diagnostic::{Mistake, Place, Spot};
 use self::expand::{Common, Expansion};
 use self::layers::Layers;
-use self::mistake::{Mistake, Place, Spot};
 use self::overrides::Override;
 use self::params::{Origin, Origins, Params};
 use self::reference::Arm;

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use serde_json::{Map, Value};
 
-use super::mistake::{Mistake, Spot};
+use super::diagnostic::{Mistake, Spot};
 use super::params::{Binding, Origin};
 use super::yaml;
 

@@ -5,8 +5,8 @@ use std::cell::Cell;
 use indexmap::IndexMap;
 use serde_json::{Map, Value};
 
+use super::diagnostic::{Mistake, Place};
 use super::graph::Graph;
-use super::mistake::{Mistake, Place};
 use super::overrides::Override;
 use crate::table::cell;
 use crate::text::{quoted, suggest};

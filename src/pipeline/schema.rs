@@ -8,7 +8,7 @@ use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema};
 use serde_json::{Map, Value};
 
-use super::mistake::{Mistake, Place};
+use super::diagnostic::{Mistake, Place};
 use crate::table::cell;
 use crate::text::{shorten, suggest};
 

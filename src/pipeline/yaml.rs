@@ -9,7 +9,7 @@ use std::fmt;
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Number, Value};
 
-use super::mistake::{Mistake, Spot};
+use super::diagnostic::{Mistake, Spot};
 
 pub const MERGE: &str = "<<";
 /// Values in a file once its aliases are expanded. Long texts count as several.

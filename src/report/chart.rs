@@ -4,8 +4,8 @@ use indexmap::IndexSet;
 use serde::Serialize;
 
 use super::scale::{Scale, Tick};
+use crate::statistics::Estimate;
 use crate::table::Row;
-use crate::tasks::statistics::Estimate;
 use crate::text::shorten;
 
 const WIDTH: f64 = 420.0;

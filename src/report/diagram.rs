@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::outline::Node;
-use crate::tasks::statistics::mean;
+use crate::statistics::mean;
 
 const HEIGHT: f64 = 36.0;
 const LAYER: f64 = 62.0;

@@ -8,8 +8,8 @@ use super::chart::{Chart, Series, Stroke, estimate_in, exact};
 use super::format;
 use super::results::{Item, Results, Section};
 use super::scale::Scale;
+use crate::statistics::{Estimate, estimate, mean};
 use crate::table::{Row, Table, cell, to_row};
-use crate::tasks::statistics::{Estimate, estimate, mean};
 
 /// Of one stage's arms, where each would be a figure.
 const MOST_FIGURES: usize = 12;

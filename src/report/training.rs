@@ -6,8 +6,8 @@ use serde_json::Value;
 use super::chart::{Chart, Series, Stroke, exact};
 use super::results::{Item, Results, Section};
 use super::scale::Scale;
+use crate::statistics::mean;
 use crate::table::Row;
-use crate::tasks::statistics::mean;
 
 /// A column, and what it is called.
 const DRAWN: [(&str, &str); 5] = [

@@ -86,7 +86,7 @@ pub fn may_pass(status: StatusCode) -> bool {
 pub fn download(url: &str, token: Option<&str>, path: &Path, watcher: Watcher) -> Result<()> {
     let folder = path.parent().context("a download needs a folder")?;
     fs_err::create_dir_all(folder)?;
-    let mut file = crate::draft::beside(path)?;
+    let mut file = crate::atomic_file::beside(path)?;
     get(url, token, |mut reply| {
         file.as_file().set_len(0)?;
         file.rewind()?;

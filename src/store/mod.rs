@@ -151,7 +151,7 @@ impl Store {
     fn write_json(&self, path: &Path, value: &impl Serialize, durable: bool) -> Result<()> {
         self.create_ignored(FORMAT)?;
         self.create_parent(path)?;
-        let mut file = crate::draft::beside(path)?;
+        let mut file = crate::atomic_file::beside(path)?;
         file.write_all(&serde_json::to_vec_pretty(value)?)?;
         if durable {
             file.as_file().sync_all()?;

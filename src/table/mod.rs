@@ -4,6 +4,7 @@ pub mod cell;
 pub mod export;
 pub mod identity;
 pub mod read;
+pub mod split;
 pub mod template;
 
 use std::io::{BufRead, BufReader, BufWriter, Write};

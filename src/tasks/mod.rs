@@ -2,4 +2,3 @@
 
 pub mod countdown;
 pub mod qa;
-pub mod statistics;

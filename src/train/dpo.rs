@@ -9,7 +9,7 @@ use super::rl::arithmetic::preference_loss;
 use crate::model::network::{Dropout, Loss};
 use crate::model::pack::Sequence;
 use crate::model::score::{Keep, score};
-use crate::tasks::statistics::mean;
+use crate::statistics::mean;
 
 pub struct Dpo {
     pub beta: f64,

@@ -3,7 +3,6 @@
 pub mod adamw;
 pub mod dpo;
 pub mod epochs;
-pub mod gate;
 pub mod head;
 pub mod learner;
 pub mod reward;

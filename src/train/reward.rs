@@ -16,9 +16,9 @@ use crate::model::files::{ModelFiles, REWARD_HEAD};
 use crate::model::network::Dropout;
 use crate::model::pack::Sequence;
 use crate::model::score::{Keep, score};
-use crate::model::tokenizer::Prompt;
+use crate::model::text::tokenizer::Prompt;
 use crate::random::Seed;
-use crate::tasks::statistics::{fit, mean, variance};
+use crate::statistics::{fit, mean, variance};
 
 const SCALE: &str = "reward.json";
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::tasks::statistics::{fit, mean};
+use crate::statistics::{fit, mean};
 
 pub const FOLDS: usize = 5;
 /// For rows of features whose length is about 1.

@@ -7,8 +7,21 @@ use serde_json::json;
 use crate::common::*;
 
 /// A folder of `src/` may import only from those after it.
-const LAYERS: [&str; 11] = [
-    "cli", "report", "ops", "engine", "pipeline", "store", "train", "tasks", "services", "model",
+const LAYERS: [&str; 15] = [
+    "cli",
+    "report",
+    "ops",
+    "tasks",
+    "strategies",
+    "grading",
+    "inference",
+    "engine",
+    "pipeline",
+    "store",
+    "train",
+    "search",
+    "services",
+    "model",
     "table",
 ];
 

@@ -14,8 +14,10 @@
 mod expression;
 #[path = "../../src/pipeline/mod.rs"]
 mod pipeline;
-#[path = "../../src/tasks/qa/replies.rs"]
-mod replies;
+#[path = "../../src/grading/judge_reply.rs"]
+mod judge_reply;
+#[path = "../../src/model/text/thinking.rs"]
+mod thinking;
 #[path = "../../src/text.rs"]
 mod text;
 
@@ -67,7 +69,7 @@ fn parse(text: &str) {
         }
         "replies" => {
             for is_open in [false, true] {
-                let score = replies::score(replies::split(text, is_open).1);
+                let score = judge_reply::score(thinking::split(text, is_open).1);
                 assert!(score.is_none_or(|score| (0.0..=1.0).contains(&score)));
             }
         }

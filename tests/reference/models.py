@@ -1,4 +1,4 @@
-"""What transformers and PEFT make of a model, for src/reference/models.rs."""
+"""What transformers and PEFT make of a model, for models.rs."""
 
 import json
 import shutil

@@ -106,7 +106,7 @@ fn restore(locked: &Locked, engine: &Engine, progress: &Progress) -> Result<()> 
             continue;
         };
         fs_err::create_dir_all(path.with_file_name(""))?;
-        let mut draft = crate::draft::beside(&path)?;
+        let mut draft = crate::atomic_file::beside(&path)?;
         std::io::copy(&mut fs_err::File::open(copy)?, &mut draft)?;
         draft.persist_noclobber(&path)?;
         progress.say(&printable(&format!("wrote {}", path.display())));

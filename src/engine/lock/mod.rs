@@ -12,8 +12,8 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 pub use self::verdict::{Agreement, Verdict};
+use crate::pipeline::diagnostic::Spot;
 use crate::pipeline::layers::read_text;
-use crate::pipeline::mistake::Spot;
 use crate::pipeline::yaml;
 use crate::store::remote::Address;
 use crate::store::{Hash, Metrics, Outputs};

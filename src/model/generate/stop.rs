@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 
-use crate::model::tokenizer::Tokenizer;
+use crate::model::text::tokenizer::Tokenizer;
 
 pub struct StopTexts<'a> {
     tokenizer: &'a Tokenizer,

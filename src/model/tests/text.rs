@@ -2,7 +2,7 @@ use serde_json::json;
 
 use super::*;
 use crate::model::config::Config;
-use crate::model::tokenizer::{Example, Prompt};
+use crate::model::text::tokenizer::{Example, Prompt};
 
 #[test]
 fn training_sees_the_prompt_ids_that_generation_sees() {

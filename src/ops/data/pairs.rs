@@ -1,7 +1,7 @@
 use indexmap::IndexMap;
 
+use crate::model::text::rows::prompt;
 use crate::ops::prelude::*;
-use crate::ops::shared::prompts::prompt;
 
 /// Makes preference pairs for `train.dpo`: of each prompt's graded samples, the best and the worst.
 ///

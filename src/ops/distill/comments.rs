@@ -1,9 +1,9 @@
-use crate::model::tokenizer::Prompt;
+use crate::grading::reference_answers;
+use crate::inference::language_model::{Speaker, Speech};
+use crate::inference::prompt_template::{self, Wording};
+use crate::inference::unusable::{count_unusable, marked};
+use crate::model::text::tokenizer::Prompt;
 use crate::ops::prelude::*;
-use crate::ops::shared::grader::golds;
-use crate::ops::shared::rating::{count_unusable, marked};
-use crate::ops::shared::speaker::{Speaker, Speech};
-use crate::ops::shared::wording::{self, Wording};
 use crate::table::Table;
 use crate::tasks::qa::{comments, prompts};
 use crate::text::counted;
@@ -42,7 +42,7 @@ struct Written {
 fn by_rule(row: Row) -> Result<Written> {
     let score = cell::nullable_number(&row, "score")
         .context("with no `teacher`, comments come from the grades of `eval.grade`")?;
-    let gold = cell::optional(&row, "answer").map(|_| golds(&row)).transpose()?;
+    let gold = cell::optional(&row, "answer").map(|_| reference_answers(&row)).transpose()?;
     Ok(Written {
         comment: score
             .map(|score| comments::comment(score).into())
@@ -89,7 +89,7 @@ impl Operator for Comments {
     }
 
     fn check(&self, checker: &mut Checker) {
-        wording::check(checker, "prompt", &self.prompt, &[]);
+        prompt_template::check(checker, "prompt", &self.prompt, &[]);
     }
 
     fn uses_seed(&self) -> bool {

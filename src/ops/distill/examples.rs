@@ -1,11 +1,11 @@
+use crate::inference::prompt_template::{self, Wording};
 use crate::model::files::ModelFiles;
-use crate::model::tokenizer::{Prompt, Tokenizer};
+use crate::model::text::rows::answered;
+use crate::model::text::thinking::{CLOSE, OPEN};
+use crate::model::text::tokenizer::{Prompt, Tokenizer};
 use crate::ops::prelude::*;
-use crate::ops::shared::gate::GOLD;
-use crate::ops::shared::prompts::answered;
-use crate::ops::shared::wording::{self, Wording};
+use crate::tasks::qa::confidence::GOLD;
 use crate::tasks::qa::prompts::EVALUATOR;
-use crate::tasks::qa::replies::{CLOSE, OPEN};
 use crate::text::counted;
 
 /// Turns commented rows into the `prompt` and `completion` that an evaluator is trained on.
@@ -69,7 +69,7 @@ impl Operator for Examples {
     }
 
     fn check(&self, checker: &mut Checker) {
-        wording::check(checker, "prompt", &self.prompt, &GOLD);
+        prompt_template::check(checker, "prompt", &self.prompt, &GOLD);
     }
 
     fn is_trivial(&self) -> bool {

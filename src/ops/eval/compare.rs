@@ -1,12 +1,12 @@
 use indexmap::IndexMap;
 
 use crate::engine::{Output, Wire};
+use crate::ops::eval::arm_groups::{self, Heading};
 use crate::ops::prelude::*;
-use crate::ops::shared::arms::{self, Heading};
 use crate::pipeline::reference::spells;
+use crate::statistics::{Estimate, across_runs, estimate, mean, student, variance};
 use crate::table::Table;
 use crate::table::identity::{self, Identity};
-use crate::tasks::statistics::{Estimate, across_runs, estimate, mean, student, variance};
 use crate::text::{counted, suggest};
 
 /// Puts means side by side, with 95% intervals and each group's paired difference from a baseline.
@@ -215,7 +215,7 @@ impl Operator for Compare {
 
     fn check(&self, checker: &mut Checker) {
         let own = ["results", "n", "runs", "mean", "spread", "difference", "relative", "tokens"];
-        arms::check(checker, &self.over, &own);
+        arm_groups::check(checker, &self.over, &own);
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {

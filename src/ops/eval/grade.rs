@@ -1,13 +1,15 @@
 use indexmap::IndexMap;
 
+use crate::grading::rating::Rater;
+use crate::grading::{self, GraderInput};
+use crate::inference::language_model::Speaker;
+use crate::inference::prompt_template::{self, Wording};
+use crate::inference::unusable::{count_unusable, marked};
+use crate::ops::grader_config::GraderConfig;
 use crate::ops::prelude::*;
-use crate::ops::shared::grader::{Grading, Mark};
-use crate::ops::shared::rating::{Rater, count_unusable, marked};
-use crate::ops::shared::speaker::Speaker;
-use crate::ops::shared::wording::{self, Wording};
+use crate::statistics::estimate;
 use crate::table::{Table, Writer};
 use crate::tasks::qa::prompts::JUDGE;
-use crate::tasks::statistics::estimate;
 
 const GRADED_AT_ONCE: usize = 128;
 
@@ -20,7 +22,7 @@ const GRADED_AT_ONCE: usize = 128;
 #[serde(default)]
 pub struct Grade {
     #[serde(flatten)]
-    grading: Grading,
+    grading: GraderConfig,
     /// Also report the metrics for each value of these columns, as `VALUE/score`.
     by: Vec<String>,
     /// What a judge is asked. Unset, it is shown `question`, `answer` and `completion`.
@@ -36,7 +38,7 @@ pub struct Grade {
 impl Default for Grade {
     fn default() -> Self {
         Self {
-            grading: Grading::default(),
+            grading: GraderConfig::default(),
             by: vec![],
             prompt: None,
             labels: None,
@@ -76,17 +78,18 @@ impl Grade {
         let (grader, total) = (self.grading.open(job)?, data.count()?);
         let mut rows = data.map(|row| {
             cell::label(&row, &self.by)?;
-            Ok((grader.key(&row)?, cell::text(&row, "completion")?.into_owned(), row))
+            grader.check_row(&row)?;
+            Ok((cell::text(&row, "completion")?.into_owned(), row))
         })?;
         let mut pieces = job.pieces();
         for done in (0..total).step_by(GRADED_AT_ONCE) {
             let chunk = rows.by_ref().take(GRADED_AT_ONCE).collect::<Result<Vec<_>>>()?;
-            let answers = chunk.iter().map(|(key, completion, _)| (key, completion.as_str()));
+            let answers = chunk.iter().map(|(completion, row)| GraderInput { row, completion });
             let grade = || grader.grade(&Vec::from_iter(answers));
             // The other graders take less time than keeping their marks would.
             let marks = if job.has("reward") { pieces.get_or(done, grade)? } else { grade()? };
             job.advance(done + chunk.len(), total, "rows", "");
-            for ((.., row), Mark { score, correct }) in chunk.into_iter().zip(marks) {
+            for ((.., row), grading::Grade { score, correct }) in chunk.into_iter().zip(marks) {
                 let mut added = to_row(json!({"score": score}))?;
                 added.extend(correct.map(|correct| ("correct".to_owned(), correct.into())));
                 results.add(row, added)?;
@@ -124,7 +127,7 @@ impl Operator for Grade {
 
     fn check(&self, checker: &mut Checker) {
         self.grading.check(checker);
-        wording::check(checker, "prompt", &self.prompt, &[]);
+        prompt_template::check(checker, "prompt", &self.prompt, &[]);
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {

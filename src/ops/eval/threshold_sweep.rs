@@ -1,11 +1,11 @@
 use crate::engine::Output;
-use crate::ops::data::split::deal;
 use crate::ops::prelude::*;
-use crate::ops::shared::benefit::both_scores;
+use crate::statistics::{Estimate, estimate, student};
 use crate::table::Table;
 use crate::table::identity;
-use crate::tasks::qa::gate::{self, ALWAYS, Case, Point};
-use crate::tasks::statistics::{Estimate, estimate, student};
+use crate::table::split::assign_parts;
+use crate::tasks::qa::benefit::both_scores;
+use crate::tasks::qa::threshold::{self, ALWAYS, Case, Point};
 use crate::text::counted;
 
 /// Weighs accuracy against searches, for a gate that searches when `confidence` is below a threshold.
@@ -92,7 +92,7 @@ impl Operator for ThresholdSweep {
         let on = identity::columns(&self.on, &[&direct, &searched])?;
         let cases = cases(&direct, &searched, &on)?;
         let shares = [self.validation, 1.0 - self.validation];
-        let parts = deal(&direct, &shares, &on, &[], job.seed("validation")?)?;
+        let parts = assign_parts(&direct, &shares, &on, &[], job.seed("validation")?)?;
         let [validation, test] = [0, 1].map(|wanted| {
             Vec::from_iter(
                 cases
@@ -110,16 +110,17 @@ impl Operator for ThresholdSweep {
         let all = Vec::from_iter(cases.iter().flatten().copied());
 
         let mut thresholds = match self.thresholds.is_empty() {
-            true => gate::even_thresholds(&validation),
+            true => threshold::even_thresholds(&validation),
             false => self.thresholds.clone(),
         };
         thresholds.push(ALWAYS);
         thresholds.sort_by(f64::total_cmp);
         thresholds.dedup();
-        let points =
-            |cases: &[Case]| Vec::from_iter(thresholds.iter().map(|&at| gate::point(cases, at)));
+        let points = |cases: &[Case]| {
+            Vec::from_iter(thresholds.iter().map(|&at| threshold::point(cases, at)))
+        };
         let tried = points(&validation);
-        let chosen = gate::choose(&tried, self.max_search_rate).unwrap_or_else(|| {
+        let chosen = threshold::choose(&tried, self.max_search_rate).unwrap_or_else(|| {
             job.note(
                 "every threshold searches more than `max_search_rate`, so the lowest was chosen",
             );
@@ -127,8 +128,8 @@ impl Operator for ThresholdSweep {
         });
 
         let Point { threshold, search_rate, accuracy, random, oracle, gain } =
-            gate::point(&test, chosen.threshold);
-        let auroc = gate::auroc(&test, self.right_from);
+            threshold::point(&test, chosen.threshold);
+        let auroc = threshold::auroc(&test, self.right_from);
         let choice = with_estimates(
             json!({"threshold": threshold, "n": test.len(), "search_rate": search_rate}),
             [("accuracy", accuracy), ("gain", gain), ("auroc", auroc)],

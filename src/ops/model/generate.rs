@@ -1,12 +1,12 @@
 use std::time::Instant;
 
+use crate::inference::generation::{Generated, complete, questions};
+use crate::inference::language_model::{Speaker, Speech};
+use crate::inference::remote::Remote;
+use crate::inference::unusable::{count_unusable, marked};
 use crate::model::generate::{Sampling, Settings};
+use crate::model::text::rows::prompt;
 use crate::ops::prelude::*;
-use crate::ops::shared::generation::{Generated, complete, questions};
-use crate::ops::shared::prompts::prompt;
-use crate::ops::shared::rating::{count_unusable, marked};
-use crate::ops::shared::remote::Remote;
-use crate::ops::shared::speaker::{Speaker, Speech};
 
 /// Continues each row's `prompt` or `messages`, and gives one row for each sample.
 ///

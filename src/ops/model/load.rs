@@ -2,6 +2,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use crate::engine::{Finder, Source};
+use crate::inference::load;
 use crate::model::classifier::Classifier;
 use crate::model::files::{
     self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, ModelFiles, TEXT_FILES, TOKENIZER, VOCABULARY,
@@ -9,7 +10,6 @@ use crate::model::files::{
 };
 use crate::model::{Device, Precision, StoredModel};
 use crate::ops::prelude::*;
-use crate::ops::shared::models;
 use crate::services::hub::{Repo, Snapshot};
 
 /// A Llama, Qwen2 or Qwen3 model in safetensors, or a PEFT adapter with its base. Its files stay where they are.
@@ -179,6 +179,6 @@ impl Operator for Load {
             job.metric("parameters", sizes.sum());
         }
         job.sources.iter().for_each(|source| job.refer("model", source));
-        models::write_precision(&job.folder("model")?, self.precision)
+        load::write_precision(&job.folder("model")?, self.precision)
     }
 }

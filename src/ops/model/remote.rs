@@ -1,5 +1,5 @@
+use crate::inference::remote;
 use crate::ops::prelude::*;
-use crate::ops::shared::remote;
 use crate::services::chat::{ChatModel, OPENAI};
 use crate::services::endpoint::{Connection, Endpoint};
 

@@ -1,8 +1,8 @@
+use crate::inference::unusable::{count_unusable, marked};
 use crate::ops::prelude::*;
-use crate::ops::shared::benefit::GATE;
-use crate::ops::shared::gate::{Assessment, Gating};
-use crate::ops::shared::rating::{count_unusable, marked};
-use crate::tasks::statistics::mean;
+use crate::statistics::mean;
+use crate::tasks::qa::benefit::GATE;
+use crate::tasks::qa::confidence::{Assessment, Gating};
 
 /// Says how far each row's `completion` is to be trusted, and adds `comment`, `trace` and `confidence`, from 0 to 1.
 ///

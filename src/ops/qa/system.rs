@@ -1,14 +1,14 @@
-use crate::model::tokenizer::Prompt;
+use crate::inference::language_model::{Said, Speaker, Speech};
+use crate::inference::prompt_template::{self, Wording};
+use crate::model::text::tokenizer::Prompt;
 use crate::ops::prelude::*;
-use crate::ops::shared::benefit::GATE;
-use crate::ops::shared::gate::{GOLD, Gate, Gating};
-use crate::ops::shared::search::{INDEX, Searcher, Searching};
-use crate::ops::shared::speaker::{Said, Speaker, Speech};
-use crate::ops::shared::wording::{self, Wording};
+use crate::ops::search::searcher::{INDEX, Searcher, Searching};
 use crate::random::Seed;
 use crate::services::endpoint::Endpoint;
-use crate::tasks::qa::gate::{ALWAYS, searches};
+use crate::tasks::qa::benefit::GATE;
+use crate::tasks::qa::confidence::{GOLD, Gate, Gating};
 use crate::tasks::qa::prompts::{ANSWER, ANSWER_AGAIN, ANSWER_FROM_PASSAGES};
+use crate::tasks::qa::threshold::{ALWAYS, searches};
 
 pub const SYSTEM: Kind = Kind("QA system");
 
@@ -189,9 +189,9 @@ impl Operator for System {
     }
 
     fn check(&self, checker: &mut Checker) {
-        wording::check(checker, "prompt", &self.prompt, &GOLD);
-        wording::check(checker, "search_prompt", &self.search_prompt, &GOLD[..5]);
-        wording::check(checker, "revise_prompt", &self.revise_prompt, &GOLD[..5]);
+        prompt_template::check(checker, "prompt", &self.prompt, &GOLD);
+        prompt_template::check(checker, "search_prompt", &self.search_prompt, &GOLD[..5]);
+        prompt_template::check(checker, "revise_prompt", &self.revise_prompt, &GOLD[..5]);
         if checker.connected("reviser") > 0 && checker.connected("evaluator") == 0 {
             let message = "`reviser` reads a comment, and nothing here writes one";
             checker.fail_input("reviser", message, "under `inputs`, add `evaluator:`");

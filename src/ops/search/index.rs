@@ -1,7 +1,7 @@
 use crate::ops::prelude::*;
-use crate::ops::shared::search::INDEX;
-use crate::services::Passage;
-use crate::services::bm25::{self, Language};
+use crate::ops::search::searcher::INDEX;
+use crate::search::Passage;
+use crate::search::bm25::{self, Language};
 
 /// Builds a BM25 index of documents, each of which is a row with `text`, and perhaps `title` and `url`.
 #[derive(Serialize, Deserialize, JsonSchema)]

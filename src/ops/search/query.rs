@@ -1,5 +1,5 @@
 use crate::ops::prelude::*;
-use crate::ops::shared::search::{INDEX, Searching};
+use crate::ops::search::searcher::{INDEX, Searching};
 use crate::services::endpoint::Endpoint;
 
 /// Searches for each row's question, and adds `passages`: a list of `title`, `text`, `score` and any `url`.

@@ -1,11 +1,11 @@
 use indexmap::IndexMap;
 
 use crate::engine::{Output, Wire};
+use crate::ops::eval::arm_groups::{self, Heading};
 use crate::ops::prelude::*;
-use crate::ops::shared::arms::{self, Heading};
-use crate::ops::shared::search::INDEX;
+use crate::ops::search::searcher::INDEX;
 use crate::pipeline::reference::Setting;
-use crate::tasks::statistics::{mean, variance};
+use crate::statistics::{mean, variance};
 use crate::text::suggest;
 
 /// Hands on the candidate whose result has the best `metric`, and ranks them all.
@@ -75,7 +75,7 @@ impl Operator for Best {
     }
 
     fn check(&self, checker: &mut Checker) {
-        arms::check(checker, &self.over, &["place", "results", "mean", "runs", "spread"]);
+        arm_groups::check(checker, &self.over, &["place", "results", "mean", "runs", "spread"]);
         let Some((candidates, results)) = checker.axes("candidates").zip(checker.axes("results"))
         else {
             return;

@@ -1,7 +1,7 @@
-use crate::model::tokenizer::Example;
+use crate::model::text::rows::replied;
+use crate::model::text::tokenizer::Example;
 use crate::ops::prelude::*;
-use crate::ops::shared::prompts::replied;
-use crate::ops::shared::supervise::Supervisor;
+use crate::ops::train::offline_trainer::Supervisor;
 use crate::train::dpo;
 use crate::train::epochs::Objective;
 use crate::train::learner::Learner;

@@ -1,10 +1,10 @@
-use crate::ops::data::split::deal;
+use crate::inference::load;
 use crate::ops::prelude::*;
-use crate::ops::shared::benefit::{Answered, GATE, both_scores, evidence};
-use crate::ops::shared::models;
+use crate::statistics::{mean, variance};
 use crate::table::identity;
-use crate::tasks::statistics::{mean, variance};
-use crate::train::gate::Predictor;
+use crate::table::split::assign_parts;
+use crate::tasks::qa::benefit::{Answered, GATE, both_scores, evidence};
+use crate::tasks::qa::benefit_predictor::Predictor;
 use crate::train::ridge::FOLDS;
 
 /// Fits a gate that predicts how much a search will add to an answer's score, for `qa.confidence` and `qa.system`.
@@ -33,7 +33,8 @@ impl Operator for Gate {
         let (direct, searched) = (job.table("direct")?, job.table("searched")?);
         let on = identity::columns(&self.on, &[&direct, &searched])?;
         let answers = direct.collect(|row| Answered::of(&row))?;
-        let folds = deal(&direct, &[1.0 / FOLDS as f64; FOLDS], &on, &[], job.seed("folds")?)?;
+        let folds =
+            assign_parts(&direct, &[1.0 / FOLDS as f64; FOLDS], &on, &[], job.seed("folds")?)?;
         let rows = answers.iter().zip(both_scores(&direct, &searched, &on)?).zip(folds);
         let (usable, outcomes): (Vec<_>, Vec<_>) = rows
             .filter_map(|((answer, scores), fold)| {
@@ -47,8 +48,7 @@ impl Operator for Gate {
             direct.name
         );
 
-        let known =
-            evidence(job, &models::load(job, "model")?, &usable)?.into_iter().zip(&outcomes);
+        let known = evidence(job, &load::load(job, "model")?, &usable)?.into_iter().zip(&outcomes);
         let rows =
             Vec::from_iter(known.map(|(evidence, &(benefit, fold))| (evidence, benefit, fold)));
         let (predictor, trials) = Predictor::fit(&rows);

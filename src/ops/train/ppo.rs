@@ -1,6 +1,6 @@
 use crate::model::Model;
 use crate::ops::prelude::*;
-use crate::ops::shared::reinforce::Trainer;
+use crate::ops::train::rl_trainer::Trainer;
 use crate::train::head::Head;
 use crate::train::rl::{Algorithm, paper, ppo};
 

@@ -1,9 +1,10 @@
-use crate::ops::data::split::deal;
+use crate::inference::load;
+use crate::model::text::rows;
 use crate::ops::prelude::*;
-use crate::ops::shared::sitting::Sitting;
-use crate::ops::shared::tuning::Adam;
-use crate::ops::shared::{models, prompts};
+use crate::ops::train::setup::Adam;
+use crate::ops::train::training_run::Sitting;
 use crate::table::identity;
+use crate::table::split::assign_parts;
 use crate::train::reward::{self, Fitted, Scored};
 
 /// Rows that are encoded between two reports of progress.
@@ -84,13 +85,13 @@ impl Operator for Reward {
         let data = job.table("data")?;
         let rows = data.collect(|row| {
             Ok((
-                prompts::prompt(&row)?,
+                rows::prompt(&row)?,
                 cell::text(&row, "completion")?.into_owned(),
                 cell::nullable_number(&row, "score")?,
             ))
         })?;
         let shares = [1.0 - self.validation, self.validation];
-        let parts = deal(
+        let parts = assign_parts(
             &data,
             &shares,
             &identity::columns(&self.on, &[&data])?,
@@ -109,7 +110,7 @@ impl Operator for Reward {
             data.name
         );
 
-        let encoder = models::load(job, "model")?;
+        let encoder = load::load(job, "model")?;
         let states = job.in_chunks((&rows, ENCODED_AT_ONCE, "rows encoded"), |_, chunk| {
             let pairs = chunk.iter().map(|(prompt, completion, _)| (prompt, completion.as_str()));
             reward::states(&encoder, &Vec::from_iter(pairs), self.max_length)

@@ -2,6 +2,7 @@
 
 mod expression;
 pub mod generator;
+pub mod grader;
 mod guessing;
 mod solver;
 mod steps;

@@ -1,7 +1,8 @@
 //! Question answering: grades, comments on answers, and the gate that decides when to search.
 
-pub mod answers;
+pub mod benefit;
+pub mod benefit_predictor;
 pub mod comments;
-pub mod gate;
+pub mod confidence;
 pub mod prompts;
-pub mod replies;
+pub mod threshold;

@@ -2,6 +2,8 @@
 //!
 //! These are not parameters' defaults, so a change here needs a new version of the operators.
 
+use crate::grading::rating::Rubric;
+
 pub const ANSWER: &str = "Question: {{ question }}\nShort answer:";
 
 pub const ANSWER_FROM_PASSAGES: &str = "{% for passage in passages %}\
@@ -15,17 +17,6 @@ pub const TEACHER: &str = "Question: {{ question }}\nProposed answer: {{ complet
 
 pub const EVALUATOR: &str = "Comment on whether this answer is right.\n\
     Question: {{ question }}\nAnswer: {{ completion | trim }}\nComment:\n";
-
-/// A way to get a number from 0 to 1 out of a model.
-pub struct Rubric {
-    pub subject: &'static str,
-    /// What follows the subject for a model on a server, which is to write the number.
-    pub for_number: &'static str,
-    /// What follows it for a local one, whose odds on the two labels are read.
-    pub for_label: &'static str,
-    /// The label for 1, and that for 0.
-    pub labels: [&'static str; 2],
-}
 
 pub const JUDGE: Rubric = Rubric {
     subject: "Question: {{ question }}\n\

@@ -3,7 +3,7 @@
 //! A *group* is the samples of one prompt. Slices named for tokens have one value for each token of
 //! one completion, with no prompt and no padding, so the last is always its last real token.
 
-use crate::tasks::statistics::{mean, variance};
+use crate::statistics::{mean, variance};
 
 /// A loss, and its derivative by the first argument of the function that gave it.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -9,7 +9,7 @@ use super::arithmetic::{Term, group_relative, k3, policy_loss};
 use super::{Algorithm, Episode, Figures, Rollout, Settings, averaged};
 use crate::model::network::Loss;
 use crate::model::score::Keep;
-use crate::tasks::statistics::mean;
+use crate::statistics::mean;
 use crate::train::learner::Learner;
 
 #[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]

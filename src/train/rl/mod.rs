@@ -24,7 +24,7 @@ use crate::model::generate::{self, Completion, Request, Sampling};
 use crate::model::pack::Sequence;
 use crate::model::score::{Keep, Scores, score};
 use crate::random::Seed;
-use crate::tasks::statistics::mean;
+use crate::statistics::mean;
 
 pub struct Settings<'a> {
     pub steps: usize,

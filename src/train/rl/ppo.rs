@@ -13,7 +13,7 @@ use super::{Algorithm, Episode, Figures, Rollout, Settings, averaged};
 use crate::model::checkpoint::Tensors;
 use crate::model::network::Loss;
 use crate::model::score::Keep;
-use crate::tasks::statistics::mean;
+use crate::statistics::mean;
 use crate::train::adamw::Group;
 use crate::train::head::Head;
 use crate::train::learner::{Learner, count_targets};

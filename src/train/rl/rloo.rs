@@ -7,7 +7,7 @@ use super::arithmetic::{leave_one_out, policy_loss};
 use super::{Algorithm, Episode, Figures, Rollout, Settings};
 use crate::model::network::Loss;
 use crate::model::score::Keep;
-use crate::tasks::statistics::mean;
+use crate::statistics::mean;
 use crate::train::learner::{Learner, total};
 
 pub struct Rloo;

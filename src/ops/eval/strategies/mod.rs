@@ -1,18 +1,23 @@
+mod config;
 mod sampler;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeSet;
 
 use indexmap::IndexSet;
 
+use self::config::{Method, Strategy};
 use self::sampler::Sampler;
+use crate::inference::generation::questions;
+use crate::inference::load;
 use crate::ops::prelude::*;
-use crate::ops::shared::generation::questions;
-use crate::ops::shared::models;
 use crate::pipeline::{NAME_RULE, is_name};
+use crate::statistics::{estimate, mean, pass_at};
+use crate::strategies::{Sample, SampleCache, SampleSpec, StrategyOutput, Trial};
 use crate::tasks::countdown::Problem;
-use crate::tasks::countdown::strategies::{Method, Outcome, Pool, Strategy, Ticket, Trial};
+use crate::tasks::countdown::strategies::read_sample;
 use crate::tasks::countdown::verifier::{Scores, Verdict, answer};
-use crate::tasks::statistics::{estimate, mean, pass_at};
 
 /// Answers Countdown problems with each test-time strategy, and grades the answers strictly.
 ///
@@ -88,7 +93,7 @@ impl Default for Strategies {
 /// A problem with every sample that has been drawn for it.
 struct Case {
     problem: Problem,
-    pool: Pool,
+    pool: SampleCache,
 }
 
 impl Case {
@@ -103,37 +108,46 @@ impl Strategies {
     }
 
     fn trial<'a>(&'a self, case: &'a Case) -> Trial<'a> {
-        Trial::new(&case.problem, &case.pool, &self.scores, self.max_new_tokens)
+        Trial::new(&case.pool, self.max_new_tokens)
     }
 
-    fn outcome(&self, strategy: &Strategy, case: &Case, most_tokens: usize) -> Result<Outcome> {
-        strategy.run(self.trial(case).within(most_tokens)).ok().context("a sample was not drawn")
+    fn outcome(
+        &self,
+        strategy: &Strategy,
+        case: &Case,
+        most_tokens: usize,
+    ) -> Result<StrategyOutput> {
+        strategy
+            .run(self.trial(case).with_token_budget(most_tokens), &case.problem)
+            .ok()
+            .context("a sample was not drawn")
     }
 
     /// The samples that pass@k is estimated from.
-    fn passes(&self) -> Vec<Ticket> {
+    fn passes(&self) -> Vec<SampleSpec> {
         let samples = Some(self.pass_at.last().copied().unwrap_or(0));
-        Strategy { samples, ..Strategy::new(Method::Single) }.tickets()
+        Strategy { samples, ..Strategy::new(Method::Single) }.sample_specs()
     }
 
     /// Draws in rounds, until no strategy wants more.
     fn draw(&self, sampler: &Sampler, cases: &mut [Case]) -> Result<()> {
         let with_each = |index| self.each().map(move |strategy| (index, strategy));
         let mut unfinished = Vec::from_iter((0..cases.len()).flat_map(with_each));
-        let passes = |index| self.passes().into_iter().map(move |ticket| (index, ticket));
+        let passes = |index| self.passes().into_iter().map(move |spec| (index, spec));
         let mut orders = IndexSet::from_iter((0..cases.len()).flat_map(passes));
         loop {
             unfinished.retain(|&(index, strategy)| {
-                let wanted = strategy.run(self.trial(&cases[index])).err();
-                let tickets = wanted.iter().flat_map(|wanted| &wanted.0);
-                orders.extend(tickets.map(|ticket| (index, ticket.clone())));
+                let wanted = strategy.run(self.trial(&cases[index]), &cases[index].problem).err();
+                let specs = wanted.iter().flat_map(|wanted| &wanted.0);
+                orders.extend(specs.map(|spec| (index, spec.clone())));
                 wanted.is_some()
             });
             if orders.is_empty() {
                 return Ok(());
             }
-            for ((index, ticket), sample) in sampler.draw(std::mem::take(&mut orders))? {
-                cases[index].pool.insert(ticket, sample);
+            for ((index, spec), completion, reward) in sampler.draw(std::mem::take(&mut orders))? {
+                let sample = read_sample(&cases[index].problem, &self.scores, completion);
+                cases[index].pool.insert(spec, Sample { reward, ..sample });
             }
         }
     }
@@ -141,12 +155,12 @@ impl Strategies {
     /// The columns that `strategy` adds to a problem's row.
     fn columns(&self, strategy: &Strategy, case: &Case, chance: f64) -> Result<Value> {
         let outcome = self.outcome(strategy, case, usize::MAX)?;
-        let verdict = case.problem.verdict(outcome.expression.as_deref());
+        let verdict = case.problem.verdict(outcome.answer.as_deref());
         let guesses = strategy.allowance().max(outcome.verifier_calls);
         Ok(json!({
             "strategy": strategy.name(),
             "completion": outcome.completion,
-            "expression": outcome.expression,
+            "expression": outcome.answer,
             "score": self.scores.of(verdict),
             "correct": verdict == Verdict::Right,
             "tokens": outcome.tokens,
@@ -160,7 +174,7 @@ impl Strategies {
     fn at_budget(&self, strategy: &Strategy, cases: &[Case], budget: usize) -> Result<Row> {
         let correct = cases.iter().map(|case| {
             let outcome = self.outcome(strategy, case, budget)?;
-            Ok(f64::from(case.is_right(outcome.expression.as_deref())))
+            Ok(f64::from(case.is_right(outcome.answer.as_deref())))
         });
         let accuracy = estimate(&correct.collect::<Result<Vec<_>>>()?).named("accuracy");
         let mut row = to_row(json!({"strategy": strategy.name(), "budget": budget}))?;
@@ -186,7 +200,7 @@ impl Strategies {
         }
         let passes = self.passes();
         let right = Vec::from_iter(cases.iter().map(|case| {
-            let samples = passes.iter().map(|ticket| &case.pool[ticket]);
+            let samples = passes.iter().map(|spec| &case.pool[spec]);
             samples.filter(|sample| case.is_right(answer(&sample.completion.text))).count()
         }));
         for &k in &self.pass_at {
@@ -219,7 +233,7 @@ impl Operator for Strategies {
                     "give one a `name` of its own",
                 );
             }
-            if strategy.method == Method::Single && strategy.tickets().len() > 1 {
+            if strategy.method == Method::Single && strategy.sample_specs().len() > 1 {
                 checker.fail(
                     &place,
                     "`single` draws one sample",
@@ -254,8 +268,8 @@ impl Operator for Strategies {
     fn run(&self, job: &mut Job) -> Result<()> {
         let data = job.table("data")?;
         let mut cases =
-            data.collect(|row| Ok(Case { problem: Problem::of(&row)?, pool: Pool::new() }))?;
-        let model = models::load(job, "model")?;
+            data.collect(|row| Ok(Case { problem: Problem::of(&row)?, pool: SampleCache::new() }))?;
+        let model = load::load(job, "model")?;
         let questions = questions(&model, &data)?;
         let learned = self.each().filter(|strategy| strategy.method == Method::LearnedVerifier);
         let sampler = Sampler {
@@ -264,8 +278,8 @@ impl Operator for Strategies {
             questions: &questions,
             max_new_tokens: self.max_new_tokens,
             stop: &self.stop,
-            reward_model: models::reward_model(job)?,
-            scored: learned.flat_map(Strategy::tickets).collect(),
+            reward_model: load::reward_model(job)?,
+            scored: learned.flat_map(Strategy::sample_specs).collect(),
         };
         self.draw(&sampler, &mut cases)?;
 

@@ -2,17 +2,17 @@
 
 use indexmap::IndexSet;
 
+use crate::inference::generation::{Question, complete};
 use crate::model::Model;
 use crate::model::generate::{Completion, Request, Settings};
 use crate::ops::prelude::*;
-use crate::ops::shared::generation::{Question, complete};
-use crate::tasks::countdown::strategies::{Sample, Ticket};
+use crate::strategies::SampleSpec;
 use crate::train::reward::RewardModel;
 
 const SCORED_AT_ONCE: usize = 128;
 
-/// A ticket, with the index of its question.
-pub type Order = (usize, Ticket);
+/// A spec, with the index of its question.
+pub type Order = (usize, SampleSpec);
 
 pub struct Sampler<'a> {
     pub job: &'a Job<'a>,
@@ -22,31 +22,29 @@ pub struct Sampler<'a> {
     pub stop: &'a [String],
     pub reward_model: Option<RewardModel>,
     /// The samples that the reward model is to score.
-    pub scored: IndexSet<Ticket>,
+    pub scored: IndexSet<SampleSpec>,
 }
 
 impl Sampler<'_> {
-    pub fn draw(&self, orders: IndexSet<Order>) -> Result<Vec<(Order, Sample)>> {
-        let (lines, wholes) = orders.into_iter().partition(|(_, ticket)| ticket.one_line);
+    pub fn draw(&self, orders: IndexSet<Order>) -> Result<Vec<(Order, Completion, Option<f64>)>> {
+        let (lines, wholes) = orders.into_iter().partition(|(_, spec)| spec.one_line);
         let mut drawn = self.complete(wholes, self.stop)?;
         drawn.extend(self.complete(lines, &[self.stop, &["\n".to_owned()]].concat())?);
         let rewards = self.rewards(&drawn)?;
         let samples = drawn.into_iter().zip(rewards);
-        Ok(samples
-            .map(|((order, completion), reward)| (order, Sample { completion, reward }))
-            .collect())
+        Ok(samples.map(|((order, completion), reward)| (order, completion, reward)).collect())
     }
 
     /// A transcript that fills the model's context gets a completion with no tokens.
     fn complete(&self, orders: Vec<Order>, stop: &[String]) -> Result<Vec<(Order, Completion)>> {
-        let prompts = orders.iter().map(|(index, ticket)| {
-            let after = self.model.tokenizer.piece(&ticket.after)?;
+        let prompts = orders.iter().map(|(index, spec)| {
+            let after = self.model.tokenizer.piece(&spec.prefix)?;
             let tokens = [&self.questions[*index].tokens[..], &after].concat();
             Ok(Some(tokens).filter(|tokens| self.model.check_prompt(tokens).is_ok()))
         });
         let prompts = prompts.collect::<Result<Vec<_>>>()?;
-        let requests = orders.iter().zip(&prompts).filter_map(|((index, ticket), prompt)| {
-            let request = self.questions[*index].request(ticket.sampling, ticket.index);
+        let requests = orders.iter().zip(&prompts).filter_map(|((index, spec), prompt)| {
+            let request = self.questions[*index].request(spec.sampling, spec.index);
             Some(Request { prompt: prompt.as_ref()?, ..request })
         });
         let (seed, max_new_tokens) = (self.job.seed("samples")?, self.max_new_tokens);
@@ -61,8 +59,8 @@ impl Sampler<'_> {
 
     fn rewards(&self, drawn: &[(Order, Completion)]) -> Result<Vec<Option<f64>>> {
         let mut distinct = IndexSet::new();
-        let places = Vec::from_iter(drawn.iter().map(|((index, ticket), completion)| {
-            let is_wanted = self.scored.contains(ticket);
+        let places = Vec::from_iter(drawn.iter().map(|((index, spec), completion)| {
+            let is_wanted = self.scored.contains(spec);
             is_wanted.then(|| distinct.insert_full((*index, completion.text.as_str())).0)
         }));
         let pairs = distinct.iter().map(|&(index, text)| (&self.questions[index].prompt, text));

@@ -1,0 +1,51 @@
+//! The `f1` grader: HotpotQA's F1 score over the words of the completion and of a reference answer.
+
+use anyhow::Result;
+
+use crate::grading::normalize::normalized_words;
+use crate::grading::{Grade, Grader, GraderInput, grade_by_similarity, reference_answers};
+use crate::table::Row;
+
+pub struct F1Grader;
+
+impl Grader for F1Grader {
+    fn check_row(&self, row: &Row) -> Result<()> {
+        reference_answers(row).map(drop)
+    }
+
+    fn grade(&self, inputs: &[GraderInput]) -> Result<Vec<Grade>> {
+        grade_by_similarity(inputs, f1)
+    }
+}
+
+fn f1(answer: &str, reference: &str) -> f64 {
+    let answer = normalized_words(answer);
+    let mut reference = normalized_words(reference);
+    // HotpotQA gives no partial credit on a yes-or-no question.
+    let is_yes_or_no = |words: &[String]| ["yes", "no", "noanswer"].contains(&&*words.join(" "));
+    if answer != reference && (is_yes_or_no(&answer) || is_yes_or_no(&reference)) {
+        return 0.0;
+    }
+    let total_words = answer.len() + reference.len();
+    let mut shared_words = 0;
+    for word in &answer {
+        if let Some(position) = reference.iter().position(|other| other == word) {
+            reference.swap_remove(position);
+            shared_words += 1;
+        }
+    }
+    2.0 * f64::from(shared_words) / total_words.max(1) as f64
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn overlap_counts_each_word_once_and_yes_or_no_gets_no_partial_credit() {
+        assert_eq!(f1("red red fox", "red dog"), 0.4);
+        assert_eq!(f1("yes it is", "yes"), 0.0);
+        assert_eq!(f1("", ""), 0.0);
+        assert_eq!(f1("A", "A"), 1.0);
+    }
+}

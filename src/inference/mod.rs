@@ -1,0 +1,8 @@
+//! Runs a stage's model on prompts, whether it is local or on a server, with progress and resumption.
+
+pub mod generation;
+pub mod language_model;
+pub mod load;
+pub mod prompt_template;
+pub mod remote;
+pub mod unusable;

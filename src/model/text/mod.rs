@@ -1,0 +1,6 @@
+//! Turns rows, prompts and conversations into tokens, and tokens back into text.
+
+mod chat_template;
+pub mod rows;
+pub mod thinking;
+pub mod tokenizer;

@@ -1,0 +1,167 @@
+use std::path::Path;
+use std::process::ExitCode;
+
+use candle_core::Tensor;
+use serde_json::{Value, json};
+
+use super::{assert_within, python};
+use crate::model::Precision;
+use crate::model::classifier::Classifier;
+use crate::model::files::ModelFiles;
+use crate::model::score::{Keep, score};
+use crate::model::tests::{Tiny, device, files_in, open, sequence, values};
+use crate::model::text::tokenizer::{Example, Prompt, Tokenizer};
+
+const TEXT: &str = "Make 98 from 44, 19, 35.\n44+35+19=98 yes";
+const PIPELINE: &str = "stages:
+  start: {op: model.load, with: {source: ./theirs, precision: f32}}
+  rows: {op: data.load, with: {source: rows.json}}
+  sft:
+    op: train.sft
+    inputs: {model: start, data: rows}
+    with: {lr: 1e-3, schedule: constant, warmup: 0, batch_size: 2, shuffle: false}";
+
+/// At every position of `TEXT`.
+fn logits(folders: &[&Path]) -> Vec<f32> {
+    let model = open(folders).load(device(), Precision::F32).unwrap();
+    let tokens =
+        [model.tokenizer.prompt(&Prompt::Plain(TEXT.to_owned())).unwrap(), vec![0]].concat();
+    let states = score(&*model.network, &[&sequence(&[], &tokens)], 1.0, Keep::States)
+        .unwrap()
+        .remove(0)
+        .states;
+    let states = Tensor::from_vec(
+        states,
+        (tokens.len() - 1, model.config.hidden),
+        &candle_core::Device::Cpu,
+    )
+    .unwrap();
+    values(&model.network.logits(&states).unwrap())
+}
+
+fn agrees(source: &str, is_random: bool) {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name: &str| folder.path().join(name);
+    let tunegraph = |arguments: &[&str]| {
+        let shared = [path("p.yaml"), "--cache-dir".into(), path("cache")]
+            .map(|path| path.display().to_string());
+        let arguments = ["tunegraph", arguments[0]]
+            .into_iter()
+            .chain(shared.iter().map(String::as_str))
+            .chain(arguments[1..].iter().copied());
+        assert_eq!(crate::run_command_line(arguments), ExitCode::SUCCESS);
+    };
+    let rows = Vec::from_iter((1..=6).map(
+        |n| json!({"prompt": format!("Count to {}:\n", n * n), "completion": "1,2,".repeat(n)}),
+    ));
+    std::fs::write(path("rows.json"), json!(rows).to_string()).unwrap();
+    std::fs::write(path("p.yaml"), PIPELINE).unwrap();
+
+    let request = json!({
+        "job": "train",
+        "source": source,
+        "random": is_random,
+        "folder": folder.path(),
+        "text": TEXT,
+        "rows": rows,
+    });
+    let theirs = python("models.py", &request);
+    assert_within("logits", logits(&[&path("base")]), &theirs["base"], 1e-3);
+    assert_within(
+        "logits with PEFT's adapter",
+        logits(&[&path("base"), &path("theirs")]),
+        &theirs["adapted"],
+        1e-3,
+    );
+
+    tunegraph(&["run"]);
+    let log = std::fs::read_to_string(path("cache/latest/p/sft/log.jsonl")).unwrap();
+    let losses = log
+        .lines()
+        .map(|line| serde_json::from_str::<Value>(line).unwrap()["loss"].as_f64().unwrap());
+    assert_within("losses of three steps", losses, &theirs["losses"], 1e-3);
+
+    tunegraph(&["export", "sft", "--to", path("ours").to_str().unwrap()]);
+    tunegraph(&["export", "sft", "--merge", "--to", path("merged").to_str().unwrap()]);
+    let loaded =
+        python("models.py", &json!({"job": "load", "folder": folder.path(), "text": TEXT}));
+    let ours = logits(&[&path("base"), &path("ours")]);
+    assert_within("logits of our adapter in PEFT", ours.clone(), &loaded["adapted"], 1e-3);
+    assert_within("logits of our merged model in transformers", ours, &loaded["merged"], 1e-3);
+}
+
+#[test]
+#[ignore = "needs Python and the hub"]
+fn smollm2_agrees_with_transformers_and_peft() {
+    agrees("HuggingFaceTB/SmolLM2-135M", false);
+}
+
+/// With `TUNEGRAPH_DATA`, its config and tokenizer are those in `qwen2.5-0.5b/` there.
+#[test]
+#[ignore = "needs Python"]
+fn a_random_qwen2_agrees_with_transformers_and_peft() {
+    let tiny = Tiny::new("qwen2");
+    let real = std::env::var("TUNEGRAPH_DATA").map(|data| format!("{data}/qwen2.5-0.5b"));
+    agrees(&real.unwrap_or(tiny.folder().display().to_string()), true);
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn a_random_qwen3_and_llama_3_2_agree_with_transformers_and_peft() {
+    for family in ["qwen3", "llama3.2"] {
+        agrees(Tiny::new(family).folder().to_str().unwrap(), true);
+    }
+}
+
+#[test]
+#[ignore = "needs Python and TUNEGRAPH_DATA"]
+fn on_real_data_qwens_tokenizer_and_chat_template_give_the_ids_of_transformers() {
+    let folder = Path::new(&std::env::var("TUNEGRAPH_DATA").unwrap()).join("qwen2.5-0.5b");
+    let tokenizer = Tokenizer::load(&files_in(&[&folder])).unwrap();
+    let texts =
+        [TEXT, "It's  naïve:\r\n\t你好, 1,204 🙂 ", "e\u{301} <answer>(1 + 2) / 3</answer>\n\n"];
+    let turn = |role: &str, content: &str| json!({"role": role, "content": content});
+    let call = json!({"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {"q": "é", "n": [1, 2]}}}]});
+    let chats = [
+        vec![turn("user", texts[1])],
+        vec![
+            turn("system", "Be brief."),
+            turn("user", TEXT),
+            turn("assistant", texts[2]),
+            turn("user", "Why?"),
+        ],
+        vec![turn("user", "Look."), call, turn("tool", "4")],
+    ];
+    let theirs = python(
+        "models.py",
+        &json!({"job": "encode", "folder": folder, "texts": texts, "chats": chats}),
+    );
+    let prompts = texts
+        .map(|text| Prompt::Plain(text.to_owned()))
+        .into_iter()
+        .chain(chats.clone().map(Prompt::Chat));
+    assert_eq!(Value::from_iter(prompts.map(|prompt| tokenizer.prompt(&prompt).unwrap())), theirs);
+
+    let (end_of_text, end_of_turn) = (151_643, 151_645);
+    let messages = vec![turn("user", "Hi"), turn("assistant", "Hello")];
+    let row = tokenizer.example(&Example::Chat { messages, first_counted: 0 }).unwrap();
+    assert_eq!(row.targets.last().map(|&last| row.tokens[last]), Some(end_of_text));
+    assert!(
+        [end_of_text, end_of_turn]
+            .iter()
+            .all(|end| tokenizer.ends(&Prompt::Chat(vec![])).contains(end))
+    );
+}
+
+#[test]
+#[ignore = "needs Python and the hub"]
+fn the_sentiment_classifier_agrees_with_transformers() {
+    let texts =
+        ["Good: this answer is correct.", "It's WRONG, naïve — 你好!", "", "Perhaps 1,204."];
+    let source = "distilbert/distilbert-base-uncased-finetuned-sst-2-english";
+    let theirs = python("models.py", &json!({"job": "classify", "folder": source, "texts": texts}));
+    let files = serde_json::from_value(theirs["files"].clone()).unwrap();
+    let classifier = Classifier::load(&ModelFiles(files), device()).unwrap();
+    let ours = texts.map(|text| classifier.positivity(text).unwrap());
+    assert_within("sentiments", ours, &theirs["positive"], 1e-3);
+}
