@@ -13,12 +13,12 @@ impl Seed {
         Self(blake3::hash(&seed.to_le_bytes()).into())
     }
 
-    pub fn of(self, purpose: impl AsRef<[u8]>) -> Self {
+    pub fn derive(self, purpose: impl AsRef<[u8]>) -> Self {
         Self(blake3::keyed_hash(&self.0, purpose.as_ref()).into())
     }
 
     pub fn at(self, index: usize) -> Self {
-        self.of((index as u64).to_le_bytes())
+        self.derive((index as u64).to_le_bytes())
     }
 
     pub fn rng(self) -> ChaCha8Rng {

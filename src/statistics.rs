@@ -41,7 +41,7 @@ pub fn variance(values: &[f64]) -> f64 {
 /// Wilson's interval if every value is 0 or 1, and otherwise Student's.
 pub fn estimate(values: &[f64]) -> Estimate {
     if !values.iter().all(|&value| value == 0.0 || value == 1.0) {
-        return student(values).within_range_of(values);
+        return student_interval(values).within_range_of(values);
     }
     let (mean, count) = (mean(values.iter().copied()), values.len() as f64);
     let centre = (mean * count + Z * Z / 2.0) / (count + Z * Z);
@@ -53,7 +53,7 @@ pub fn estimate(values: &[f64]) -> Estimate {
     }
 }
 
-pub fn student(values: &[f64]) -> Estimate {
+pub fn student_interval(values: &[f64]) -> Estimate {
     let mean = mean(values.iter().copied());
     let margin = t_quantile(values.len().saturating_sub(1))
         * (variance(values) / values.len() as f64).sqrt();
@@ -66,7 +66,7 @@ pub fn student(values: &[f64]) -> Estimate {
 pub fn across_runs(problems: &[f64], runs: &[&[f64]]) -> Estimate {
     let varied = Vec::from_iter(runs.iter().copied().filter(|runs| variance(runs) > 0.0));
     if varied.is_empty() {
-        return student(problems);
+        return student_interval(problems);
     }
     let parts = varied
         .into_iter()
@@ -88,19 +88,19 @@ fn t_quantile(freedom: usize) -> f64 {
 }
 
 /// The chance that `k` of the `drawn` samples, of which `right` are right, include a right one.
-pub fn pass_at(k: usize, right: usize, drawn: usize) -> f64 {
+pub fn pass_at_k(k: usize, right: usize, drawn: usize) -> f64 {
     let all_wrong =
         (0..k).map(|taken| (drawn - right).saturating_sub(taken) as f64 / (drawn - taken) as f64);
     1.0 - all_wrong.product::<f64>()
 }
 
-pub struct Fit {
+pub struct RegressionFit {
     pub pearson: f64,
     pub rmse: f64,
     pub r2: f64,
 }
 
-pub fn fit(predicted: &[f64], actual: &[f64]) -> Fit {
+pub fn regression_fit(predicted: &[f64], actual: &[f64]) -> RegressionFit {
     let pairs = || predicted.iter().zip(actual);
     let [predicted_mean, actual_mean] =
         [predicted, actual].map(|values| mean(values.iter().copied()));
@@ -108,7 +108,7 @@ pub fn fit(predicted: &[f64], actual: &[f64]) -> Fit {
         |values: &[f64], centre: f64| mean(values.iter().map(|value| (value - centre).powi(2)));
     let covariance = mean(pairs().map(|(p, a)| (p - predicted_mean) * (a - actual_mean)));
     let error = mean(pairs().map(|(p, a)| (p - a).powi(2)));
-    Fit {
+    RegressionFit {
         pearson: covariance
             / (spread(predicted, predicted_mean) * spread(actual, actual_mean)).sqrt(),
         rmse: error.sqrt(),
@@ -130,7 +130,7 @@ mod tests {
         assert_eq!(rounded([shares.mean, shares.low, shares.high]), [0.2, 0.057, 0.51]);
         let scores = estimate(&(1..=10).map(f64::from).collect::<Vec<_>>());
         assert_eq!(rounded([scores.mean, scores.low, scores.high]), [5.5, 3.334, 7.666]);
-        assert!(student(&[0.5]).low.is_nan());
+        assert!(student_interval(&[0.5]).low.is_nan());
     }
 
     #[test]
@@ -144,13 +144,14 @@ mod tests {
 
     #[test]
     fn pass_at_k_counts_the_subsets_that_hold_a_right_sample() {
-        assert_eq!(rounded([1, 2, 3].map(|k| pass_at(k, 2, 4))), [0.5, 0.833, 1.0]);
-        assert_eq!(pass_at(4, 0, 4), 0.0);
+        assert_eq!(rounded([1, 2, 3].map(|k| pass_at_k(k, 2, 4))), [0.5, 0.833, 1.0]);
+        assert_eq!(pass_at_k(4, 0, 4), 0.0);
     }
 
     #[test]
     fn a_shifted_prediction_correlates_but_fits_badly() {
-        let Fit { pearson, rmse, r2 } = fit(&[2.0, 3.0, 4.0], &[1.0, 2.0, 3.0]);
+        let RegressionFit { pearson, rmse, r2 } =
+            regression_fit(&[2.0, 3.0, 4.0], &[1.0, 2.0, 3.0]);
         assert_eq!(rounded([pearson, rmse, r2]), [1.0, 1.0, -0.5]);
     }
 }

@@ -41,7 +41,7 @@ pub fn quoted<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
 }
 
 /// As `quoted`, but a long list is cut short.
-pub fn some_of<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
+pub fn quoted_few<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
     const MOST_NAMED: usize = 4;
     match Vec::from_iter(names) {
         all if all.len() <= MOST_NAMED => quoted(all),
@@ -63,6 +63,6 @@ pub fn counted(count: usize, noun: &str) -> String {
 }
 
 /// Such as `a table` and `an index`.
-pub fn one(noun: &str) -> String {
+pub fn with_article(noun: &str) -> String {
     format!("a{} {noun}", if noun.starts_with(['a', 'e', 'i', 'o']) { "n" } else { "" })
 }

@@ -13,11 +13,11 @@ use super::stored::{Stored, stored};
 use crate::engine::{Engine, Job};
 use crate::model::files::ModelFiles;
 use crate::model::text::tokenizer::Prompt;
-use crate::ops::{Answer, MODEL, REMOTE_MODEL, SYSTEM, Speaker, Speech, System};
+use crate::ops::{Answer, GenerationConfig, LanguageModel, MODEL, REMOTE_MODEL, SYSTEM, System};
 use crate::random::Seed;
 use crate::report::format::number;
 use crate::table::cell;
-use crate::text::{one, shorten};
+use crate::text::{shorten, with_article};
 
 const MOST_OF_A_SOURCE: usize = 100;
 
@@ -48,7 +48,7 @@ pub fn ask(arguments: Arguments) -> Result<(), Failure> {
     let (workflow, store) = (project.workflow_within(reach.offline)?, project.store()?);
     let engine = Engine::new(&workflow, &store, &Warnings, reach.options(project));
     let Stored { step: index, output, record, .. } = stored(&workflow, &engine, stage)?;
-    let (step, artifact) = (&workflow.steps[index], &record.outputs[&output]);
+    let (step, artifact) = (&workflow.stages[index], &record.outputs[&output]);
     if artifact.kind == SYSTEM.0 {
         if step.stage.pin.is_some() {
             let message =
@@ -65,14 +65,14 @@ pub fn ask(arguments: Arguments) -> Result<(), Failure> {
         })?);
     }
     if artifact.kind != MODEL.0 && artifact.kind != REMOTE_MODEL.0 {
-        let kind = one(&artifact.kind);
+        let kind = with_article(&artifact.kind);
         return Err(Failure::Usage(format!(
             "`{stage}` is {kind}; ask a model or a qa.system stage"
         )));
     }
     let files = ModelFiles(engine.files(index, artifact)?);
     Ok(engine.visit(index, |job| {
-        let speaker = Speaker::load(job, &files, step.operator.endpoint())?;
+        let speaker = LanguageModel::load(job, &files, step.operator.endpoint())?;
         arguments.converse(|question| arguments.reply(job, &speaker, question))
     })?)
 }
@@ -104,13 +104,14 @@ impl Arguments {
         Ok(invite("\n")?)
     }
 
-    fn reply(&self, job: &Job, speaker: &Speaker, question: &str) -> Result<String> {
+    fn reply(&self, job: &Job, speaker: &LanguageModel, question: &str) -> Result<String> {
         let prompt = match self.plain {
             true => Prompt::Plain(question.to_owned()),
-            false => speaker.addressed(question.to_owned()),
+            false => speaker.user_prompt(question.to_owned()),
         };
-        let greedy = Speech::at(0.0, self.max_new_tokens.get(), &[], Seed::new(0));
-        let said = speaker.say(job, &[prompt], &greedy)?.pop();
+        let greedy =
+            GenerationConfig::with_temperature(0.0, self.max_new_tokens.get(), &[], Seed::new(0));
+        let said = speaker.generate(job, &[prompt], &greedy)?.pop();
         let answer = said.and_then(|said| said.text.ok()).unwrap_or_default();
         Ok(match self.json {
             true => json!({"question": question, "answer": answer.trim()}).to_string(),

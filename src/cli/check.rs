@@ -3,7 +3,7 @@ use std::io::Write;
 use super::failure::Failure;
 use super::locked;
 use super::project::{Project, targets};
-use crate::engine::{Engine, Options};
+use crate::engine::{Engine, RunOptions};
 use crate::text::counted;
 
 /// Report every mistake in a pipeline file, and download nothing
@@ -15,8 +15,8 @@ pub struct Arguments {
 
 pub fn check(Arguments { project }: Arguments) -> Result<(), Failure> {
     let (workflow, store) = (project.workflow()?, project.store()?);
-    let engine = Engine::new(&workflow, &store, &(), Options::default());
+    let engine = Engine::new(&workflow, &store, &(), RunOptions::default());
     locked::refuse_drift(&engine, &targets(&workflow, &[])?)?;
-    let stages = counted(workflow.steps.len(), "stage");
+    let stages = counted(workflow.stages.len(), "stage");
     Ok(writeln!(std::io::stdout(), "{}: {stages}, no mistakes", project.file.display())?)
 }

@@ -5,7 +5,7 @@ use comfy_table::{
 };
 use console::{StyledObject, measure_text_width, style};
 
-use crate::engine::{Outcome, Status, Workflow};
+use crate::engine::{StageOutcome, StageStatus, Workflow};
 use crate::report::format::{self, Column};
 use crate::table::Row;
 
@@ -95,19 +95,19 @@ fn grid(columns: &[&Column], has_header: bool) -> String {
     table.trim_fmt()
 }
 
-pub fn status(outcome: &Outcome) -> StyledObject<String> {
+pub fn status(outcome: &StageOutcome) -> StyledObject<String> {
     let word = style(outcome.word()).force_styling(true);
     match outcome.status {
         _ if outcome.pinned => word.magenta().bold(),
-        Status::Ran => word.green(),
-        Status::Failed => word.red().bold(),
-        Status::Stale => word.yellow(),
-        Status::Cached | Status::Skipped | Status::Waiting => word.dim(),
+        StageStatus::Ran => word.green(),
+        StageStatus::Failed => word.red().bold(),
+        StageStatus::Stale => word.yellow(),
+        StageStatus::Cached | StageStatus::Skipped | StageStatus::Waiting => word.dim(),
     }
 }
 
 pub fn name_width(workflow: &Workflow) -> usize {
-    workflow.steps.iter().map(|step| step.name.chars().count()).max().unwrap_or(0).min(32)
+    workflow.stages.iter().map(|step| step.name.chars().count()).max().unwrap_or(0).min(32)
 }
 
 pub fn stage_line(word: StyledObject<String>, name: &str, width: usize, detail: &str) -> String {

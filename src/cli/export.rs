@@ -7,7 +7,7 @@ use super::failure::Failure;
 use super::progress::Progress;
 use super::project::Project;
 use super::stored::{Stored, stored};
-use crate::engine::{Engine, Kind};
+use crate::engine::{ArtifactKind, Engine};
 use crate::model::files::{self, ModelFiles, TEXT_FILES};
 use crate::model::{StoredModel, write_weights};
 use crate::ops::MODEL;
@@ -50,7 +50,7 @@ pub fn export(arguments: Arguments) -> Result<(), Failure> {
     let engine = Engine::new(&workflow, &store, &progress, project.options());
     let Stored { step, output, record, .. } = stored(&workflow, &engine, &stage)?;
     let artifact = &record.outputs[&output];
-    let is_table = artifact.kind == Kind::TABLE.0;
+    let is_table = artifact.kind == ArtifactKind::TABLE.0;
     if (merge && artifact.kind != MODEL.0) || (format.is_some() && !is_table) {
         return Err(Failure::Usage(format!(
             "`{stage}` is a {}; --merge is for models, and --format for tables",
@@ -116,7 +116,7 @@ fn write_model(
     let model = StoredModel::open(files)?;
     let is_rewritten = artifact.kind == MODEL.0 && model.adapter.is_some();
     match model.adapter.as_ref().filter(|_| is_rewritten) {
-        Some(_) if merge => write_weights(files, &model.merged()?, folder)?,
+        Some(_) if merge => write_weights(files, &model.merged_weights()?, folder)?,
         Some(adapter) => {
             let weights = artifact
                 .files

@@ -8,7 +8,7 @@ use annotate_snippets::{AnnotationKind, Level, Origin, Renderer, Snippet};
 use console::style;
 
 use super::display::printable;
-use crate::pipeline::diagnostic::{Mistake, Spot};
+use crate::pipeline::diagnostic::{Diagnostic, Span};
 use crate::pipeline::layers::Layers;
 use crate::pipeline::locate;
 
@@ -20,7 +20,7 @@ pub enum Failure {
     Interrupted,
     Arguments(clap::Error),
     Usage(String),
-    Mistakes(Arc<Layers>, Vec<Mistake>),
+    Mistakes(Arc<Layers>, Vec<Diagnostic>),
     Error(anyhow::Error),
 }
 
@@ -61,13 +61,13 @@ fn is_broken_pipe(error: &(dyn std::error::Error + 'static)) -> bool {
         .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
-fn render(layers: &Layers, mistakes: &[Mistake]) -> String {
+fn render(layers: &Layers, mistakes: &[Diagnostic]) -> String {
     let mut located = Vec::from_iter(mistakes.iter().take(MOST_SHOWN).map(|mistake| {
-        let file = match &mistake.spot {
-            Spot::Key(place) | Spot::Value(place) => layers.writer(place),
+        let file = match &mistake.span {
+            Span::Key(place) | Span::Value(place) => layers.writer(place),
             _ => layers.top(),
         };
-        let position = (file.path.to_string_lossy(), locate::span(&file.text, &mistake.spot));
+        let position = (file.path.to_string_lossy(), locate::span(&file.text, &mistake.span));
         (position, &file.text, mistake)
     }));
     located.sort_by_key(|((path, span), ..)| (path.clone(), span.as_ref().map(|span| span.start)));
@@ -75,10 +75,10 @@ fn render(layers: &Layers, mistakes: &[Mistake]) -> String {
         position == other_position && mistake.message == other.message
     });
     let mut reports = Vec::from_iter(located.into_iter().map(
-        |((path, span), text, Mistake { spot, message, hint })| {
+        |((path, span), text, Diagnostic { span: spot, message, hint })| {
             let title = Level::ERROR.primary_title(message);
             let group = match (spot, span) {
-                (Spot::Argument(argument), _) => {
+                (Span::Argument(argument), _) => {
                     title.element(Origin::path(format!("--set {argument}")))
                 }
                 (_, Some(span)) => title.element(

@@ -31,7 +31,7 @@ enum Format {
 
 pub fn graph(Arguments { project, format, arms }: Arguments) -> Result<(), Failure> {
     let (workflow, store) = (project.workflow()?, project.store()?);
-    let all = Vec::from_iter(0..workflow.steps.len());
+    let all = Vec::from_iter(0..workflow.stages.len());
     let outcomes = Engine::new(&workflow, &store, &Warnings, project.options()).plan(&all);
     let nodes = outline(&workflow, &outcomes, arms);
     let lines = match format {

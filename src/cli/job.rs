@@ -4,7 +4,7 @@ use anyhow::Context;
 
 use super::failure::Failure;
 use super::progress::Progress;
-use crate::engine::{Engine, Order};
+use crate::engine::{Engine, JobSpec};
 use crate::ops::REGISTRY;
 use crate::store::Store;
 
@@ -17,7 +17,7 @@ pub struct Arguments {
 }
 
 pub fn job(Arguments { id, threads }: Arguments) -> Result<(), Failure> {
-    let order: Order = serde_json::from_reader(std::io::stdin().lock())
+    let order: JobSpec = serde_json::from_reader(std::io::stdin().lock())
         .context("standard input holds no order of this release")?;
     let (workflow, store, options) =
         (order.workflow(&REGISTRY)?, Store::new(order.cache.clone()), order.options());

@@ -5,10 +5,10 @@ use super::progress::Progress;
 use super::project::{Project, project_folder};
 use crate::engine::Engine;
 use crate::engine::lock::{HEADING, Lock, Whence};
-use crate::model::kind_of_cpu;
+use crate::model::cpu_description;
 use crate::ops::REGISTRY;
 use crate::pipeline::layers::read_text;
-use crate::text::{counted, some_of};
+use crate::text::{counted, quoted_few};
 
 /// Write a lock file beside the pipeline, with its sources, results and metrics
 #[derive(clap::Args)]
@@ -32,10 +32,10 @@ pub fn lock(Arguments { project }: Arguments) -> Result<(), Failure> {
     }
     let progress = Progress::new(&workflow);
     let engine = Engine::new(&workflow, &store, &progress, project.options());
-    let outcomes = engine.look_up(&Vec::from_iter(0..workflow.steps.len()));
+    let outcomes = engine.look_up(&Vec::from_iter(0..workflow.stages.len()));
     let lock = engine.lock(
         &outcomes,
-        (&project_folder(Some(&project.file))?, kind_of_cpu()),
+        (&project_folder(Some(&project.file))?, cpu_description()),
         &REGISTRY,
     )?;
 
@@ -52,14 +52,14 @@ pub fn lock(Arguments { project }: Arguments) -> Result<(), Failure> {
         counted(outcomes.len(), "stage")
     ));
     if !missing.is_empty() {
-        progress.say(&format!("no up-to-date result for {}; run the pipeline, or give the --set that the run had, and lock again", some_of(missing)));
+        progress.say(&format!("no up-to-date result for {}; run the pipeline, or give the --set that the run had, and lock again", quoted_few(missing)));
     }
     let local = lock.files().map(|(whence, _)| whence).filter(|whence| whence.is_local());
     let local = indexmap::IndexSet::<String>::from_iter(local.map(Whence::to_string));
     if !local.is_empty() {
         progress.say(&format!(
             "a colleague also needs {}, which `cache push --sources` carries",
-            some_of(local)
+            quoted_few(local)
         ));
     }
     Ok(writeln!(std::io::stdout(), "{}", path.display())?)

@@ -9,8 +9,8 @@ use super::display;
 use super::failure::Failure;
 use super::project::Project;
 use crate::engine::lock::{Adoption, Agreement, Lock, Locked};
-use crate::engine::{Engine, Outcome, Status, Supply};
-use crate::model::kind_of_cpu;
+use crate::engine::{Engine, RemoteCache, StageOutcome, StageStatus};
+use crate::model::cpu_description;
 use crate::pipeline::layers::read_text;
 use crate::report::format;
 use crate::store::{Hash, Store};
@@ -65,7 +65,7 @@ pub fn read(store: &Store, pipeline: &Path, is_binding: bool) -> Result<Option<L
 /// The text of the file at `depth` among those that a pipeline extends.
 pub fn parent(
     locked: Option<&Locked>,
-    supply: &Supply,
+    supply: &RemoteCache,
     (path, depth): (&Path, usize),
 ) -> Result<String> {
     let known = locked.filter(|_| !path.exists()).and_then(|locked| {
@@ -86,19 +86,19 @@ pub fn parent(
 }
 
 /// A table of the stages that ran or are not as locked, and a last line.
-pub fn comparison(locked: &Locked, outcomes: &[Outcome]) -> Result<String> {
+pub fn comparison(locked: &Locked, outcomes: &[StageOutcome]) -> Result<String> {
     let judged = Vec::from_iter(
         outcomes.iter().filter_map(|outcome| Some((outcome, outcome.locked.as_ref()?))),
     );
-    let word = |outcome: &Outcome, bytes| match bytes {
-        Agreement::Same if outcome.status == Status::Ran => "reproduced",
+    let word = |outcome: &StageOutcome, bytes| match bytes {
+        Agreement::Same if outcome.status == StageStatus::Ran => "reproduced",
         Agreement::Same => "as locked",
         Agreement::Differs => "not reproduced",
         Agreement::Edited => "edited since",
         Agreement::Unlocked => "not in the lock",
     };
     let told = judged.iter().filter(|(outcome, verdict)| {
-        outcome.status == Status::Ran || verdict.bytes != Agreement::Same
+        outcome.status == StageStatus::Ran || verdict.bytes != Agreement::Same
     });
     let rows = told.map(|(outcome, verdict)| {
         let moved = verdict
@@ -133,7 +133,7 @@ pub fn comparison(locked: &Locked, outcomes: &[Outcome]) -> Result<String> {
         judged.iter().map(|(outcome, verdict)| word(outcome, verdict.bytes).to_owned()),
     );
     lines.push(format!("against {}: {tally}", locked.path.display()));
-    let (Lock { cpu, tunegraph, .. }, here) = (&locked.lock, kind_of_cpu());
+    let (Lock { cpu, tunegraph, .. }, here) = (&locked.lock, cpu_description());
     if judged.iter().any(|(_, verdict)| verdict.bytes == Agreement::Differs) {
         let version = env!("CARGO_PKG_VERSION");
         lines.push(display::printable(&match (cpu, &**tunegraph) == (&here, version) {

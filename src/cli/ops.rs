@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::display;
 use super::failure::Failure;
-use crate::engine::{Arity, Definition, EXECUTION_ONLY};
+use crate::engine::{Arity, EXECUTION_ONLY, OperatorDefinition};
 use crate::ops::REGISTRY;
 use crate::pipeline::schema;
 use crate::table::{Row, cell, to_row};
@@ -78,11 +78,11 @@ pub fn ops(Arguments { op, markdown }: Arguments) -> Result<(), Failure> {
     )?)
 }
 
-fn description(definition: &Definition) -> String {
+fn description(definition: &OperatorDefinition) -> String {
     cell::display(&definition.schema()["description"]).into_owned()
 }
 
-fn ports(definition: &Definition) -> [String; 2] {
+fn ports(definition: &OperatorDefinition) -> [String; 2] {
     let inputs = definition.spec.inputs.iter().map(|input| match input.arity {
         Arity::One => format!("`{}` ({})", input.name, input.kinds()),
         Arity::Optional => format!("`{}` ({}, optional)", input.name, input.kinds()),

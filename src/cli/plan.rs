@@ -6,7 +6,7 @@ use super::display;
 use super::failure::Failure;
 use super::progress::Warnings;
 use super::project::{Project, Selection};
-use crate::engine::{Engine, Options, Outcome};
+use crate::engine::{Engine, RunOptions, StageOutcome};
 use crate::report::format;
 
 /// Say what would run and why, and run nothing
@@ -22,7 +22,7 @@ pub fn plan(Arguments { project, selection }: Arguments) -> Result<(), Failure> 
     let (workflow, store) = (project.workflow()?, project.store()?);
     let (targets, force) = selection.resolve(&workflow)?;
     let outcomes =
-        Engine::new(&workflow, &store, &Warnings, Options { force, ..project.options() })
+        Engine::new(&workflow, &store, &Warnings, RunOptions { force, ..project.options() })
             .plan(&targets);
     let mut out = anstream::stdout();
     if selection.json {
@@ -54,7 +54,7 @@ pub fn plan(Arguments { project, selection }: Arguments) -> Result<(), Failure> 
     Ok(writeln!(out, "{}{}", format::statuses(&outcomes), forecast(&outcomes))?)
 }
 
-fn forecast(outcomes: &[Outcome]) -> String {
+fn forecast(outcomes: &[StageOutcome]) -> String {
     let open = outcomes.iter().filter(|outcome| outcome.record.is_none());
     let times = Vec::from_iter(open.clone().filter_map(|outcome| outcome.last_seconds));
     let total = format::duration(times.iter().sum());
@@ -66,7 +66,7 @@ fn forecast(outcomes: &[Outcome]) -> String {
 }
 
 /// The files that a run would read, and the hosts that it would send rows to.
-fn reach(outcomes: &[Outcome]) -> IndexSet<String> {
+fn reach(outcomes: &[StageOutcome]) -> IndexSet<String> {
     let (mut reads, mut sends) = (IndexSet::new(), IndexSet::new());
     for outcome in outcomes.iter().filter(|outcome| outcome.record.is_none()) {
         let Some(touches) = &outcome.touches else { continue };

@@ -12,7 +12,9 @@ use signal_hook::iterator::Signals;
 
 use super::display;
 use super::failure::INTERRUPTED;
-use crate::engine::{Advance, Interrupt, Observer, Outcome, Status, Step, Workflow};
+use crate::engine::{
+    Interrupt, Observer, ProgressUpdate, ResolvedStage, StageOutcome, StageStatus, Workflow,
+};
 use crate::report::format;
 
 const BETWEEN_DRAWS: Duration = Duration::from_millis(200);
@@ -105,12 +107,12 @@ impl Progress {
 }
 
 impl Observer for Progress {
-    fn started(&self, step: &Step, reason: &str) {
+    fn started(&self, step: &ResolvedStage, reason: &str) {
         self.end_work(&step.name);
         self.tell("running", &step.name, reason);
     }
 
-    fn advanced(&self, stage: &str, Advance { done, total, unit, detail }: Advance) {
+    fn progress(&self, stage: &str, ProgressUpdate { done, total, unit, detail }: ProgressUpdate) {
         let (mut all, now) =
             (self.work.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
         let work = all.entry(stage.to_owned()).or_insert(Work {
@@ -155,7 +157,7 @@ impl Observer for Progress {
         bar.set_message(message);
     }
 
-    fn remark(&self, stage: &str, text: &str) {
+    fn info(&self, stage: &str, text: &str) {
         self.tell("", stage, text);
     }
 
@@ -168,10 +170,10 @@ impl Observer for Progress {
         ));
     }
 
-    fn finished(&self, outcome: &Outcome) {
+    fn finished(&self, outcome: &StageOutcome) {
         self.end_work(&outcome.name);
         let detail = match outcome.status {
-            Status::Ran => {
+            StageStatus::Ran => {
                 let is_headline = |(name, value): &(String, String)| {
                     !name.contains('/') && (!MISHAPS.contains(&&**name) || value != "0")
                 };
@@ -183,8 +185,8 @@ impl Observer for Progress {
                     format!("{line}, {name} {value}")
                 })
             }
-            Status::Cached if outcome.remote => outcome.reason.clone(),
-            Status::Cached => String::new(),
+            StageStatus::Cached if outcome.remote => outcome.reason.clone(),
+            StageStatus::Cached => String::new(),
             _ => outcome.error.clone().unwrap_or(outcome.reason.clone()),
         };
         self.say(&display::stage_line(

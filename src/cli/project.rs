@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use super::failure::Failure;
 use super::locked;
-use crate::engine::{Options, Supply, Workflow, hide_secrets};
+use crate::engine::{RemoteCache, RunOptions, Workflow, hide_secrets};
 use crate::model::Device;
 use crate::ops::REGISTRY;
 use crate::pipeline::layers::{Layers, read_text};
@@ -116,7 +116,7 @@ impl Project {
         overrides.extend(self.overrides.iter().cloned());
 
         let (supply, depth) =
-            (Supply::new(&store, &(), self.remote.clone(), is_offline), Cell::new(0));
+            (RemoteCache::new(&store, &(), self.remote.clone(), is_offline), Cell::new(0));
         let open = |path: &Path| {
             locked::parent(locked.as_ref(), &supply, (path, depth.replace(depth.get() + 1)))
         };
@@ -136,8 +136,8 @@ impl Project {
         Ok(Workflow { locked, ..workflow.map_err(|mistakes| Failure::Mistakes(layers, mistakes))? })
     }
 
-    pub fn options(&self) -> Options {
-        Options { remote: self.remote.clone(), ..Options::default() }
+    pub fn options(&self) -> RunOptions {
+        RunOptions { remote: self.remote.clone(), ..RunOptions::default() }
     }
 
     pub fn store(&self) -> Result<Store, Failure> {
@@ -181,7 +181,11 @@ pub fn public_overrides(workflow: &Workflow) -> Vec<String> {
 
 /// The stages that these names, globs or arms stand for. With none, all of them.
 pub fn targets(workflow: &Workflow, names: &[String]) -> Result<Vec<usize>, Failure> {
-    if names.is_empty() { Ok((0..workflow.steps.len()).collect()) } else { select(workflow, names) }
+    if names.is_empty() {
+        Ok((0..workflow.stages.len()).collect())
+    } else {
+        select(workflow, names)
+    }
 }
 
 fn select(workflow: &Workflow, names: &[String]) -> Result<Vec<usize>, Failure> {
@@ -206,7 +210,7 @@ impl Selection {
     pub fn resolve(&self, workflow: &Workflow) -> Result<(Vec<usize>, BTreeSet<usize>), Failure> {
         let (targets, force) = (targets(workflow, &self.stages)?, select(workflow, &self.force)?);
         if let Some(step) =
-            force.iter().map(|&index| &workflow.steps[index]).find(|step| step.stage.pin.is_some())
+            force.iter().map(|&index| &workflow.stages[index]).find(|step| step.stage.pin.is_some())
         {
             return Err(Failure::Usage(format!(
                 "`{}` is pinned; remove its `pin` to run it",
@@ -232,8 +236,8 @@ pub struct Reach {
 }
 
 impl Reach {
-    pub fn options(&self, project: &Project) -> Options {
-        Options {
+    pub fn options(&self, project: &Project) -> RunOptions {
+        RunOptions {
             device: self.device.to_string(),
             gpus: self.device.gpus().iter().map(Device::to_string).collect(),
             allowed_hosts: self.allowed_hosts.clone(),

@@ -35,7 +35,7 @@ pub fn report(Arguments { project, to, overwrite }: Arguments) -> Result<(), Fai
     }
 
     let engine = Engine::new(&workflow, &store, &Warnings, project.options());
-    let outcomes = engine.plan(&Vec::from_iter(0..workflow.steps.len()));
+    let outcomes = engine.plan(&Vec::from_iter(0..workflow.stages.len()));
     let origin = Origin {
         date: humantime::format_rfc3339(SystemTime::now())
             .to_string()

@@ -11,7 +11,7 @@ use super::failure::Failure;
 use super::locked;
 use super::progress::Progress;
 use super::project::{Project, Reach, Selection};
-use crate::engine::{Engine, Options, Outcome, Status, Workflow};
+use crate::engine::{Engine, RunOptions, StageOutcome, StageStatus, Workflow};
 use crate::report::format;
 use crate::services::slurm::Slurm;
 use crate::store::runs::Start;
@@ -113,7 +113,7 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
         .filter(|&index| !selection.stages.is_empty() || is_last(index))
         .collect();
     let slurm = cluster.slurm()?;
-    let options = Options {
+    let options = RunOptions {
         force,
         wanted,
         slurm,
@@ -150,7 +150,7 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
     let remote = remote.map(|count| format!("; {count} from the remote")).unwrap_or_default();
     let summary =
         format!("{} in {}{named}{remote}", format::statuses(&outcomes), format::duration(seconds));
-    let has_failed = outcomes.iter().any(|outcome| outcome.status == Status::Failed);
+    let has_failed = outcomes.iter().any(|outcome| outcome.status == StageStatus::Failed);
     if !has_failed {
         progress.say(&summary);
     }
@@ -177,11 +177,11 @@ pub fn run(arguments: Arguments) -> Result<(), Failure> {
 fn summaries(
     workflow: &Workflow,
     engine: &Engine,
-    outcomes: &[Outcome],
+    outcomes: &[StageOutcome],
 ) -> Result<Vec<(String, Vec<Row>)>> {
     let mut groups: IndexMap<&str, Vec<(&str, Vec<Row>)>> = IndexMap::new();
     for outcome in outcomes {
-        let Some(step) = workflow.step(&outcome.name) else { continue };
+        let Some(step) = workflow.stage_named(&outcome.name) else { continue };
         for (output, record) in
             step.outputs.iter().filter(|output| output.is_summary).zip(&outcome.record)
         {

@@ -8,12 +8,12 @@ use super::failure::Failure;
 use super::progress::Warnings;
 use super::project::Project;
 use super::stored::{Stored, all_stored};
-use crate::engine::{Engine, Kind, Workflow};
+use crate::engine::{ArtifactKind, Engine, Workflow};
 use crate::pipeline::reference::Reference;
 use crate::report::format;
 use crate::table::export::{write_csv, write_jsonl};
 use crate::table::{Row, Table, cell};
-use crate::text::{counted, one};
+use crate::text::{counted, with_article};
 
 const USUAL_ROWS: usize = 20;
 
@@ -51,12 +51,12 @@ pub fn show(Arguments { project, stage, format, limit }: Arguments) -> Result<()
             "{missing} of {named} have no up-to-date result, and are left out"
         )?;
     }
-    let has_several_stages = found
-        .iter()
-        .any(|one| workflow.steps[one.step].stage.name != workflow.steps[found[0].step].stage.name);
+    let has_several_stages = found.iter().any(|one| {
+        workflow.stages[one.step].stage.name != workflow.stages[found[0].step].stage.name
+    });
     // What tells one result from the others.
     let heading = |one: &Stored| {
-        let stage = &workflow.steps[one.step].stage;
+        let stage = &workflow.stages[one.step].stage;
         let name = has_several_stages.then(|| ("stage".to_owned(), stage.name.as_str().into()));
         Row::from_iter(name.into_iter().chain(stage.arm.columns()).filter(|_| named > 1))
     };
@@ -64,7 +64,7 @@ pub fn show(Arguments { project, stage, format, limit }: Arguments) -> Result<()
     if format != Format::Table {
         let tables = found.iter().map(|one| {
             let table = engine.table(&one.outcome.name, &one.record.outputs[&one.output]);
-            let log = format!("{}.log", workflow.steps[one.step].stage.name);
+            let log = format!("{}.log", workflow.stages[one.step].stage.name);
             let hint = if one.record.outputs.contains_key("log") {
                 format!("; its log is `{log}`")
             } else {
@@ -124,14 +124,14 @@ fn print_result(
     limit: usize,
 ) -> Result<()> {
     let Stored { step, output, outcome, record } = stored;
-    let (step, artifact) = (&workflow.steps[*step], &record.outputs[output]);
-    if artifact.kind == Kind::TABLE.0 {
+    let (step, artifact) = (&workflow.stages[*step], &record.outputs[output]);
+    if artifact.kind == ArtifactKind::TABLE.0 {
         print_rows(out, &engine.table(&step.name, artifact)?, limit, false)?;
     } else {
-        let (kind, path) = (one(&artifact.kind), outcome.outputs[output].display());
+        let (kind, path) = (with_article(&artifact.kind), outcome.outputs[output].display());
         writeln!(out, "{} is {kind}, in {path}", step.name)?;
         for (name, artifact) in
-            record.outputs.iter().filter(|(_, artifact)| artifact.kind == Kind::TABLE.0)
+            record.outputs.iter().filter(|(_, artifact)| artifact.kind == ArtifactKind::TABLE.0)
         {
             let table =
                 engine.table(&format!("{}.{name}{}", step.stage.name, step.stage.arm), artifact)?;

@@ -11,7 +11,7 @@ use super::execute::{Inputs, Keyed};
 use super::interrupt::INTERRUPTED;
 use super::order::failure;
 use super::outcome::ClusterJob;
-use super::{Engine, Outcome, Status, Step};
+use super::{Engine, ResolvedStage, StageOutcome, StageStatus};
 use crate::pipeline::Resources;
 use crate::services::slurm::{Listed, Slurm};
 use crate::store::{Hash, Record};
@@ -33,7 +33,7 @@ enum End {
 }
 
 impl Engine<'_> {
-    pub(super) fn is_for_a_job(&self, step: &Step) -> bool {
+    pub(super) fn is_for_a_job(&self, step: &ResolvedStage) -> bool {
         step.stage.resources != Resources::default()
             || (self.is_heavy(step) && !step.operator.is_trivial())
     }
@@ -43,8 +43,8 @@ impl Engine<'_> {
         slurm: &Slurm,
         keyed: &Keyed,
         inputs: &Inputs,
-        attempt: &mut Outcome,
-    ) -> Result<Outcome> {
+        attempt: &mut StageOutcome,
+    ) -> Result<StageOutcome> {
         let (step, key) = (keyed.step, keyed.key);
         let script =
             script(&serde_json::to_string(&self.order(keyed, inputs, &attempt.reason)?)?)?;
@@ -63,10 +63,10 @@ impl Engine<'_> {
             match end? {
                 End::Stored(record) => {
                     let (seconds, jobs) = (record.seconds, std::mem::take(&mut attempt.jobs));
-                    return Ok(Outcome {
+                    return Ok(StageOutcome {
                         seconds,
                         jobs,
-                        ..self.outcome(step, key, Status::Ran, &attempt.reason, record)
+                        ..self.outcome(step, key, StageStatus::Ran, &attempt.reason, record)
                     });
                 }
                 End::CutShort(state) => {
@@ -76,7 +76,7 @@ impl Engine<'_> {
                         "job {id} ended as {state}, and neither it nor the one before it saved any progress; \
                          raise `time` under `resources`. Its log is {log}"
                     );
-                    self.observer.remark(
+                    self.observer.info(
                         &step.name,
                         &format!("job {id} ended as {state}; another goes on from there"),
                     );
@@ -107,7 +107,7 @@ impl Engine<'_> {
             }
         };
         let log = logs.join(format!("{id}.log"));
-        self.observer.remark(stage, &format!("{how} job {id}; its log is {}", log.display()));
+        self.observer.info(stage, &format!("{how} job {id}; its log is {}", log.display()));
         Ok(ClusterJob { id, node: None, log })
     }
 
@@ -171,7 +171,7 @@ impl Engine<'_> {
                     }
                 };
                 if let Some(news) = news.filter(|news| *news != said) {
-                    self.observer.remark(&keyed.step.name, &news);
+                    self.observer.info(&keyed.step.name, &news);
                     said = news;
                 }
             }

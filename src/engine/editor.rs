@@ -4,13 +4,13 @@
 
 use serde_json::{Map, Value, json};
 
-use super::Definition;
+use super::OperatorDefinition;
 use crate::pipeline::schema::schema_of;
 use crate::pipeline::written;
 
-pub fn editor_schema(registry: &[Definition]) -> Value {
+pub fn editor_schema(registry: &[OperatorDefinition]) -> Value {
     let mut stage = loosened(schema_of::<written::Stage>());
-    let described = |one: &Definition| one.schema()["description"].clone();
+    let described = |one: &OperatorDefinition| one.schema()["description"].clone();
     let names =
         registry.iter().map(|one| json!({"const": one.spec.name, "description": described(one)}));
     stage["properties"]["op"] =
@@ -30,7 +30,7 @@ pub fn editor_schema(registry: &[Definition]) -> Value {
 }
 
 /// What a stage with this operator may hold.
-fn operator(definition: &Definition) -> Value {
+fn operator(definition: &OperatorDefinition) -> Value {
     let inputs = definition
         .spec
         .inputs

@@ -10,19 +10,22 @@ use anyhow::{Context, Result};
 
 use super::budget::Share;
 use super::job::{Done, ROWS};
-use super::key::Recipe;
+use super::key::KeyInputs;
 use super::sources::{Fetch, Known, absence};
-use super::supply::{Lost, Supply};
-use super::workflow::Wire;
-use super::{Finder, Interrupt, Job, Kind, Observer, Outcome, Source, Status, Step, Workflow};
+use super::supply::{Lost, RemoteCache};
+use super::workflow::InputEdge;
+use super::{
+    ArtifactKind, Interrupt, Job, Observer, ResolvedStage, Source, SourceResolver, StageOutcome,
+    StageStatus, Workflow,
+};
 use crate::services::slurm::Slurm;
 use crate::store::remote::Address;
 use crate::store::{Artifact, Hash, Metrics, Record, Store};
 use crate::table::Table;
-use crate::text::some_of;
+use crate::text::quoted_few;
 
 #[derive(Default)]
-pub struct Options {
+pub struct RunOptions {
     /// Stages to run although they are cached.
     pub force: BTreeSet<usize>,
     /// Stages whose results are wanted here whole, and not only known to be on a remote.
@@ -46,10 +49,10 @@ pub struct Options {
 pub struct Engine<'a> {
     pub(super) workflow: &'a Workflow,
     pub(super) observer: &'a dyn Observer,
-    pub(super) options: Options,
+    pub(super) options: RunOptions,
     pub(super) store: &'a Store,
     pub(super) known: Known,
-    pub supply: Arc<Supply<'a>>,
+    pub supply: Arc<RemoteCache<'a>>,
     /// The paths from the cache to the pipeline and to those that it extends. They stay the same when a
     /// project is moved whole.
     pub(super) identities: Vec<PathBuf>,
@@ -63,33 +66,33 @@ impl Inputs {
     pub(super) fn gather(
         workflow: &Workflow,
         index: usize,
-        outcomes: &[Option<Outcome>],
+        outcomes: &[Option<StageOutcome>],
     ) -> Result<Self, String> {
         let record = |input: usize| Some((input, outcomes[input].as_ref()?.record.clone()?));
         let missing = BTreeSet::from_iter(
             workflow.graph.inputs(index).filter(|&input| record(input).is_none()),
         );
         if !missing.is_empty() {
-            return Err(some_of(missing.into_iter().map(|input| &workflow.steps[input].name)));
+            return Err(quoted_few(missing.into_iter().map(|input| &workflow.stages[input].name)));
         }
         Ok(Self(workflow.graph.inputs(index).filter_map(record).collect()))
     }
 
-    pub(super) fn metrics(&self, wire: &Wire) -> &Metrics {
-        &self.0[&wire.step].metrics
+    pub(super) fn metrics(&self, wire: &InputEdge) -> &Metrics {
+        &self.0[&wire.stage].metrics
     }
 
-    pub(super) fn artifact(&self, wire: &Wire) -> &Artifact {
-        &self.0[&wire.step].outputs[&wire.output]
+    pub(super) fn artifact(&self, wire: &InputEdge) -> &Artifact {
+        &self.0[&wire.stage].outputs[&wire.output]
     }
 }
 
 /// A stage whose key is known.
 pub(super) struct Keyed<'a> {
     pub(super) index: usize,
-    pub(super) step: &'a Step,
+    pub(super) step: &'a ResolvedStage,
     pub(super) sources: Vec<Source>,
-    pub(super) recipe: Recipe,
+    pub(super) recipe: KeyInputs,
     pub(super) key: Hash,
 }
 
@@ -98,12 +101,12 @@ impl<'a> Engine<'a> {
         workflow: &'a Workflow,
         store: &'a Store,
         observer: &'a dyn Observer,
-        options: Options,
+        options: RunOptions,
     ) -> Self {
         let files = workflow.pipeline.layers.all().iter();
         let identities = files.map(|file| store.path_from_here(&file.path)).collect();
         let supply =
-            Arc::new(Supply::new(store, observer, options.remote.clone(), options.offline));
+            Arc::new(RemoteCache::new(store, observer, options.remote.clone(), options.offline));
         workflow
             .locked
             .iter()
@@ -131,7 +134,7 @@ impl<'a> Engine<'a> {
         let planned = order.into_iter().zip(self.plan(&[index]));
         let inputs =
             Inputs(planned.filter_map(|(step, outcome)| Some((step, outcome.record?))).collect());
-        self.bring_tables(&self.workflow.steps[index], &inputs)?;
+        self.bring_tables(&self.workflow.stages[index], &inputs)?;
         work(&self.job(index, &inputs, &[], tempfile::tempdir()?.path()))
     }
 
@@ -139,9 +142,10 @@ impl<'a> Engine<'a> {
         self.known.get(hash)
     }
 
-    pub(super) fn execute(&self, index: usize, inputs: &Inputs, share: &mut Share) -> Outcome {
-        let step = &self.workflow.steps[index];
-        let mut outcome = Outcome::new(step, Status::Failed, "its sources could not be read");
+    pub(super) fn execute(&self, index: usize, inputs: &Inputs, share: &mut Share) -> StageOutcome {
+        let step = &self.workflow.stages[index];
+        let mut outcome =
+            StageOutcome::new(step, StageStatus::Failed, "its sources could not be read");
         let fetch = if self.options.force.contains(&index) && !self.options.offline {
             Fetch::Afresh
         } else {
@@ -165,7 +169,7 @@ impl<'a> Engine<'a> {
             }),
         };
         let result = result.inspect(|finished| self.name(step, finished));
-        result.unwrap_or_else(|error| Outcome {
+        result.unwrap_or_else(|error| StageOutcome {
             error: Some(self.explain(step, &error)),
             has_lost_input: error.is::<Lost>(),
             ..outcome
@@ -173,12 +177,13 @@ impl<'a> Engine<'a> {
     }
 
     /// Where a message names a row of a table that is a file, it gets that file's name.
-    fn explain(&self, step: &Step, error: &anyhow::Error) -> String {
+    fn explain(&self, step: &ResolvedStage, error: &anyhow::Error) -> String {
         step.wires().fold(format!("{error:#}"), |message, wire| {
-            let (input, named) = (&self.workflow.steps[wire.step], format!(" of `{}`:", wire.name));
+            let (input, named) =
+                (&self.workflow.stages[wire.stage], format!(" of `{}`:", wire.name));
             let sources = message
                 .contains(&named)
-                .then(|| input.operator.sources(&self.finder(wire.step, Fetch::Never)));
+                .then(|| input.operator.sources(&self.finder(wire.stage, Fetch::Never)));
             match sources.and_then(Result::ok).as_deref() {
                 Some([file]) => {
                     message.replace(&named, &format!(" of `{}` ({}):", wire.name, file.label()))
@@ -194,8 +199,8 @@ impl<'a> Engine<'a> {
         keyed: &Keyed,
         inputs: &Inputs,
         share: &mut Share,
-        attempt: &mut Outcome,
-    ) -> Result<Outcome> {
+        attempt: &mut StageOutcome,
+    ) -> Result<StageOutcome> {
         let step = keyed.step;
         if let Some(found) = self.stored(keyed) {
             let is_wanted = self.options.wanted.contains(&keyed.index)
@@ -213,15 +218,16 @@ impl<'a> Engine<'a> {
     }
 
     /// An operator may hand a model on unread, but it reads every table.
-    fn bring_tables(&self, step: &Step, inputs: &Inputs) -> Result<()> {
-        let mut tables = step.wires().filter(|wire| wire.kind == Kind::TABLE);
+    fn bring_tables(&self, step: &ResolvedStage, inputs: &Inputs) -> Result<()> {
+        let mut tables = step.wires().filter(|wire| wire.kind == ArtifactKind::TABLE);
         tables.try_for_each(|wire| self.table(&step.name, inputs.artifact(wire)).map(drop))
     }
 
     /// Only work on a model has a use for more than one thread.
-    pub(super) fn is_heavy(&self, step: &Step) -> bool {
-        let is_here = |wire: &Wire| self.workflow.steps[wire.step].operator.endpoint().is_none();
-        step.wires().any(|wire| wire.kind != Kind::TABLE && is_here(wire))
+    pub(super) fn is_heavy(&self, step: &ResolvedStage) -> bool {
+        let is_here =
+            |wire: &InputEdge| self.workflow.stages[wire.stage].operator.endpoint().is_none();
+        step.wires().any(|wire| wire.kind != ArtifactKind::TABLE && is_here(wire))
     }
 
     pub(super) fn make(
@@ -229,16 +235,19 @@ impl<'a> Engine<'a> {
         keyed: &Keyed,
         inputs: &Inputs,
         share: &mut Share,
-        attempt: &mut Outcome,
-    ) -> Result<Outcome> {
+        attempt: &mut StageOutcome,
+    ) -> Result<StageOutcome> {
         let step = keyed.step;
         let claim = self.store.claim(keyed.key, || {
-            self.observer.remark(&step.name, "waiting for another run of the same stage")
+            self.observer.info(&step.name, "waiting for another run of the same stage")
         })?;
         if self.store.record(keyed.key).is_some()
             && let Some(found) = self.stored(keyed).filter(|found| !found.remote)
         {
-            return Ok(Outcome { reason: "made meanwhile by another run".to_owned(), ..found });
+            return Ok(StageOutcome {
+                reason: "made meanwhile by another run".to_owned(),
+                ..found
+            });
         }
         let partial = self.store.partial(keyed.key);
         let record = share.run(&step.stage.resources, self.is_heavy(step), |gpu| {
@@ -254,9 +263,9 @@ impl<'a> Engine<'a> {
         })?;
         self.store.put_record(keyed.key, &record)?;
         partial.remove();
-        Ok(Outcome {
+        Ok(StageOutcome {
             seconds: attempt.seconds,
-            ..self.outcome(step, keyed.key, Status::Ran, &attempt.reason, record)
+            ..self.outcome(step, keyed.key, StageStatus::Ran, &attempt.reason, record)
         })
     }
 
@@ -267,7 +276,7 @@ impl<'a> Engine<'a> {
         sources: &'j [Source],
         scratch: &'j Path,
     ) -> Job<'j> {
-        let (finder, steps) = (self.finder(index, self.fetch()), &self.workflow.steps[..]);
+        let (finder, steps) = (self.finder(index, self.fetch()), &self.workflow.stages[..]);
         let (known, options) = (&self.known, &self.options);
         Job {
             finder,
@@ -301,9 +310,9 @@ impl<'a> Engine<'a> {
         inputs: &Inputs,
         sources: Vec<Source>,
     ) -> Keyed<'a> {
-        let step = &self.workflow.steps[index];
+        let step = &self.workflow.stages[index];
         self.known.add(&sources);
-        let mut recipe = Recipe::new(step, &sources, |wire| inputs.artifact(wire).hash());
+        let mut recipe = KeyInputs::new(step, &sources, |wire| inputs.artifact(wire).hash());
         recipe.add_metrics(step, |wire, name| inputs.metrics(wire).get(name).copied());
         Keyed { index, step, sources, key: recipe.key(), recipe }
     }
@@ -312,10 +321,10 @@ impl<'a> Engine<'a> {
         if self.options.offline { Fetch::Offline } else { Fetch::IfMissing }
     }
 
-    pub(super) fn finder(&self, index: usize, fetch: Fetch) -> Finder<'a> {
-        Finder {
+    pub(super) fn finder(&self, index: usize, fetch: Fetch) -> SourceResolver<'a> {
+        SourceResolver {
             pipeline: &self.workflow.pipeline,
-            step: &self.workflow.steps[index],
+            step: &self.workflow.stages[index],
             store: self.store,
             observer: self.observer,
             supply: self.supply.clone(),

@@ -6,18 +6,18 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::execute::Keyed;
-use super::{Engine, Outcome, Status, Step};
+use super::{Engine, ResolvedStage, StageOutcome, StageStatus};
 use crate::store::{Hash, Record};
 
 /// For each stage of each pipeline, the key that it had last: what a change is explained against.
 const HISTORY: &str = "history";
 
 impl Engine<'_> {
-    pub(super) fn stored(&self, keyed: &Keyed) -> Option<Outcome> {
+    pub(super) fn stored(&self, keyed: &Keyed) -> Option<StageOutcome> {
         (!self.options.force.contains(&keyed.index)).then(|| self.find(keyed.step, keyed.key))?
     }
 
-    pub(super) fn find(&self, step: &Step, key: Hash) -> Option<Outcome> {
+    pub(super) fn find(&self, step: &ResolvedStage, key: Hash) -> Option<StageOutcome> {
         let is_whole = |record: &Record| {
             step.outputs.iter().all(|output| record.outputs.contains_key(&*output.name))
         };
@@ -32,23 +32,23 @@ impl Engine<'_> {
             .flatten()
             .filter(is_whole)
         {
-            Some(record) => Some(Outcome {
+            Some(record) => Some(StageOutcome {
                 remote: true,
-                ..self.outcome(step, key, Status::Cached, "from the remote", record)
+                ..self.outcome(step, key, StageStatus::Cached, "from the remote", record)
             }),
-            None => Some(self.outcome(step, key, Status::Cached, "up to date", here?)),
+            None => Some(self.outcome(step, key, StageStatus::Cached, "up to date", here?)),
         }
     }
 
     /// Makes sure that all of a result is here.
-    pub fn bring(&self, outcome: &Outcome) -> Result<()> {
+    pub fn bring(&self, outcome: &StageOutcome) -> Result<()> {
         let mut blobs =
             outcome.record.iter().filter(|_| outcome.remote).flat_map(|record| record.blobs());
         blobs.try_for_each(|hash| self.supply.blob(&outcome.name, hash).map(drop))
     }
 
     /// Stores what a remote gave, and leaves the outcome no path to what has not been fetched.
-    pub fn settle(&self, outcome: &mut Outcome) -> Result<()> {
+    pub fn settle(&self, outcome: &mut StageOutcome) -> Result<()> {
         let Some((key, record)) =
             outcome.key.zip(outcome.record.clone()).filter(|_| outcome.remote)
         else {
@@ -61,7 +61,7 @@ impl Engine<'_> {
     }
 
     /// What a stage gave when it last ran in this pipeline, or else in one that this extends.
-    pub(super) fn last(&self, step: &Step) -> Option<(Hash, Option<Record>)> {
+    pub(super) fn last(&self, step: &ResolvedStage) -> Option<(Hash, Option<Record>)> {
         let key = self
             .identities
             .iter()
@@ -87,13 +87,13 @@ impl Engine<'_> {
 
     pub(super) fn outcome(
         &self,
-        step: &Step,
+        step: &ResolvedStage,
         key: Hash,
-        status: Status,
+        status: StageStatus,
         reason: &str,
         record: Record,
-    ) -> Outcome {
-        Outcome {
+    ) -> StageOutcome {
+        StageOutcome {
             key: Some(key),
             metrics: record.metrics.clone(),
             outputs: record
@@ -103,12 +103,12 @@ impl Engine<'_> {
                 .collect(),
             notes: record.notes.clone(),
             record: Some(Arc::new(record)),
-            ..Outcome::new(step, status, reason)
+            ..StageOutcome::new(step, status, reason)
         }
     }
 
     /// Notes that this is the stage's newest result. The result is good even if that fails.
-    pub fn name(&self, step: &Step, outcome: &Outcome) {
+    pub fn name(&self, step: &ResolvedStage, outcome: &StageOutcome) {
         let (stage, history) = (&step.name, history_name(&self.identities[0], step));
         let pipeline =
             self.workflow.pipeline.path().file_stem().unwrap_or_default().to_string_lossy();
@@ -119,11 +119,11 @@ impl Engine<'_> {
             self.store.name(&pipeline, stage, record, |hash| self.known.get(hash)?.outside())
         });
         if let Err(error) = named {
-            self.observer.remark(stage, &format!("could not link it under `latest`: {error:#}"));
+            self.observer.info(stage, &format!("could not link it under `latest`: {error:#}"));
         }
     }
 }
 
-fn history_name(pipeline: &Path, step: &Step) -> Hash {
+fn history_name(pipeline: &Path, step: &ResolvedStage) -> Hash {
     Hash::of_parts([pipeline.as_os_str().as_encoded_bytes(), step.name.as_bytes()])
 }

@@ -10,30 +10,32 @@ use serde_json::Value;
 
 use super::execute::Inputs;
 use super::sources::Known;
-use super::{Advance, Finder, Kind, Options, Source, Step, Wire};
+use super::{
+    ArtifactKind, InputEdge, ProgressUpdate, ResolvedStage, RunOptions, Source, SourceResolver,
+};
 use crate::random::Seed;
 use crate::services::endpoint::Endpoint;
-use crate::services::requests::{Access, Replies};
+use crate::services::requests::{Replies, RequestContext};
 use crate::store::partial::Partial;
 use crate::store::{Artifact, Facts, Hash, Metrics, Record, Store, StoredFile};
-use crate::table::{Row, Table, Writer};
+use crate::table::{Row, Table, TableWriter};
 
 /// The one file of a table.
 pub const ROWS: &str = "rows.jsonl";
 const REPLIES: &str = "replies";
 
 pub struct Job<'a> {
-    pub(super) finder: Finder<'a>,
+    pub(super) finder: SourceResolver<'a>,
     pub(super) inputs: &'a Inputs,
     pub(super) known: &'a Known,
     pub(super) scratch: &'a Path,
     /// `None` where nothing is kept.
     pub(super) partial: Option<&'a Partial>,
-    pub(super) steps: &'a [Step],
+    pub(super) steps: &'a [ResolvedStage],
     pub(super) done: Done,
     pub sources: &'a [Source],
     pub device: &'a str,
-    pub options: &'a Options,
+    pub options: &'a RunOptions,
 }
 
 #[derive(Default)]
@@ -56,7 +58,7 @@ impl Replies for Store {
     }
 }
 
-impl Finder<'_> {
+impl SourceResolver<'_> {
     /// Where each of an artifact's files can be read.
     pub(super) fn open(
         &self,
@@ -82,7 +84,7 @@ impl<'a> Job<'a> {
             "`{}` uses a seed that is not in its key",
             step.definition.spec.name
         );
-        Ok(Seed::new(step.stage.seed).of(purpose))
+        Ok(Seed::new(step.stage.seed).derive(purpose))
     }
 
     pub fn has(&self, input: &str) -> bool {
@@ -104,13 +106,13 @@ impl<'a> Job<'a> {
     }
 
     /// What feeds `input`, each with the metrics of its stage. Only those of `reads_metric` may be used.
-    pub fn wires(&self, input: &str) -> Vec<(&'a Wire, &'a Metrics)> {
+    pub fn input_edges(&self, input: &str) -> Vec<(&'a InputEdge, &'a Metrics)> {
         let wires = self.finder.step.inputs.get(input).into_iter().flatten();
         wires.map(|wire| (wire, self.inputs.metrics(wire))).collect()
     }
 
     /// Makes `output` the very result that `wire` carries.
-    pub fn hand_on(&mut self, output: &str, wire: &Wire) {
+    pub fn forward_input(&mut self, output: &str, wire: &InputEdge) {
         self.done.kept.insert(output.to_owned(), self.inputs.artifact(wire).files.clone());
     }
 
@@ -121,16 +123,16 @@ impl<'a> Job<'a> {
 
     /// The service behind an input, if it is one. A stored result does not hold its address.
     pub fn endpoint_of(&self, input: &str) -> Option<Endpoint> {
-        self.steps[self.finder.step.inputs.get(input)?.first()?.step].operator.endpoint()
+        self.steps[self.finder.step.inputs.get(input)?.first()?.stage].operator.endpoint()
     }
 
-    pub fn access(&self) -> Access<'_> {
-        Access {
+    pub fn request_context(&self) -> RequestContext<'_> {
+        RequestContext {
             allowed_hosts: &self.options.allowed_hosts,
             is_offline: self.options.offline,
             replies: self.finder.store,
             asked: &self.done.requests,
-            report: Box::new(|done, total, trouble| self.advance(done, total, "replies", trouble)),
+            report: Box::new(|done, total, trouble| self.progress(done, total, "replies", trouble)),
         }
     }
 
@@ -145,8 +147,8 @@ impl<'a> Job<'a> {
         Ok(folder)
     }
 
-    pub fn writer(&self, output: &str) -> Result<Writer> {
-        Writer::create(&self.folder(output)?.join(ROWS))
+    pub fn writer(&self, output: &str) -> Result<TableWriter> {
+        TableWriter::create(&self.folder(output)?.join(ROWS))
     }
 
     /// Writes a table. For the main output, its number of rows becomes the metric `rows`.
@@ -165,7 +167,7 @@ impl<'a> Job<'a> {
     }
 
     /// Makes a source part of `output` by its hash, without copying it.
-    pub fn refer(&mut self, output: &str, source: &Source) {
+    pub fn add_source(&mut self, output: &str, source: &Source) {
         let file = StoredFile { hash: source.hash, external: true };
         self.done.kept.entry(output.to_owned()).or_default().insert(source.name.clone(), file);
     }
@@ -210,13 +212,13 @@ impl<'a> Job<'a> {
     }
 
     /// Something worth saying now. It is not kept.
-    pub fn remark(&self, text: &str) {
-        self.finder.observer.remark(&self.finder.step.name, text);
+    pub fn info(&self, text: &str) {
+        self.finder.observer.info(&self.finder.step.name, text);
     }
 
-    pub fn advance(&self, done: usize, total: usize, unit: &str, detail: &str) {
-        let advance = Advance { done: done as u64, total: Some(total as u64), unit, detail };
-        self.finder.observer.advanced(&self.finder.step.name, advance);
+    pub fn progress(&self, done: usize, total: usize, unit: &str, detail: &str) {
+        let advance = ProgressUpdate { done: done as u64, total: Some(total as u64), unit, detail };
+        self.finder.observer.progress(&self.finder.step.name, advance);
     }
 
     fn artifacts(&self, input: &str) -> impl Iterator<Item = (&'a str, &'a Artifact)> + use<'a> {
@@ -259,7 +261,7 @@ impl<'a> Job<'a> {
             for file in files.values().filter(|file| !file.external) {
                 self.finder.supply.blob(&step.name, file.hash)?;
             }
-            let is_whole = if output.kind == Kind::TABLE {
+            let is_whole = if output.kind == ArtifactKind::TABLE {
                 files.contains_key(ROWS)
             } else {
                 !files.is_empty()

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::key::SOURCE;
-use super::{Engine, Outcome, Step};
+use super::{Engine, ResolvedStage, StageOutcome};
 use crate::services::http::without_secrets;
 use crate::store::runs::Entry;
 use crate::store::{Hash, Record};
@@ -18,7 +18,7 @@ pub fn hide_secrets(value: &mut Value) {
     }
 }
 
-impl Step {
+impl ResolvedStage {
     /// Its parameters, as they may be stored or shown to others.
     pub fn public_parameters(&self) -> Value {
         let mut parameters = self.parameters.clone();
@@ -28,8 +28,8 @@ impl Step {
 }
 
 impl Engine<'_> {
-    pub fn entry(&self, index: usize, outcome: &Outcome) -> Entry {
-        let (step, record) = (&self.workflow.steps[index], outcome.record.as_deref());
+    pub fn entry(&self, index: usize, outcome: &StageOutcome) -> Entry {
+        let (step, record) = (&self.workflow.stages[index], outcome.record.as_deref());
         let inputs = step.inputs.iter().filter(|(_, wires)| !wires.is_empty());
         let facts = record.iter().flat_map(|record| &record.facts);
         let sources =

@@ -6,8 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use indexmap::IndexSet;
 use serde_json::Value;
 
-use super::workflow::Wire;
-use super::{EXECUTION_ONLY, Source, Step};
+use super::workflow::InputEdge;
+use super::{EXECUTION_ONLY, ResolvedStage, Source};
 use crate::store::{Fact, Facts, Hash};
 use crate::text::shorten;
 
@@ -22,14 +22,18 @@ const METRIC: &str = "the metric of ";
 pub const SOURCE: &str = "source ";
 
 /// All that a stage's result depends on.
-pub struct Recipe {
+pub struct KeyInputs {
     pub facts: Facts,
     /// What the user calls each input and source.
     labels: BTreeMap<String, String>,
 }
 
-impl Recipe {
-    pub fn new(step: &Step, sources: &[Source], content: impl Fn(&Wire) -> Hash) -> Self {
+impl KeyInputs {
+    pub fn new(
+        step: &ResolvedStage,
+        sources: &[Source],
+        content: impl Fn(&InputEdge) -> Hash,
+    ) -> Self {
         let mut recipe = Self { facts: Facts::new(), labels: BTreeMap::new() };
         let (spec, schema) = (&step.definition.spec, step.definition.schema());
         recipe.add(OPERATOR, format!("{} version {}", spec.name, spec.version));
@@ -73,7 +77,11 @@ impl Recipe {
     }
 
     /// Two results with the same bytes may yet have other metrics.
-    pub fn add_metrics(&mut self, step: &Step, metric: impl Fn(&Wire, &str) -> Option<f64>) {
+    pub fn add_metrics(
+        &mut self,
+        step: &ResolvedStage,
+        metric: impl Fn(&InputEdge, &str) -> Option<f64>,
+    ) {
         let Some((port, name)) = step.operator.reads_metric() else { return };
         for wire in &step.inputs[port] {
             let fact = format!("{METRIC}{}", Self::slot(port, wire));
@@ -82,7 +90,7 @@ impl Recipe {
         }
     }
 
-    fn slot(port: &str, wire: &Wire) -> String {
+    fn slot(port: &str, wire: &InputEdge) -> String {
         format!("{port} {}{}", wire.position, wire.gathered)
     }
 

@@ -23,18 +23,19 @@ mod wiring;
 mod workflow;
 
 pub use self::editor::editor_schema;
-pub use self::execute::{Engine, Options};
+pub use self::execute::{Engine, RunOptions};
 pub use self::interrupt::Interrupt;
 pub use self::job::Job;
 pub use self::journal::hide_secrets;
 #[cfg(test)]
-pub use self::key::Recipe;
+pub use self::key::KeyInputs;
 pub use self::operator::{
-    Arity, Checker, Definition, EXECUTION_ONLY, Input, Kind, Operator, Output, Spec,
+    Arity, ArtifactKind, EXECUTION_ONLY, InputPort, Operator, OperatorDefinition, OperatorSpec,
+    OutputPort, ParamChecker,
 };
-pub use self::order::Order;
-pub use self::outcome::{Advance, Observer, Outcome, Status};
-pub use self::resume::Checkpoints;
-pub use self::sources::{Finder, Source};
-pub use self::supply::Supply;
-pub use self::workflow::{Step, Wire, Workflow};
+pub use self::order::JobSpec;
+pub use self::outcome::{Observer, ProgressUpdate, StageOutcome, StageStatus};
+pub use self::resume::Checkpointer;
+pub use self::sources::{Source, SourceResolver};
+pub use self::supply::RemoteCache;
+pub use self::workflow::{InputEdge, ResolvedStage, Workflow};

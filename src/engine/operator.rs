@@ -11,8 +11,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{Finder, Job, Source};
-use crate::pipeline::diagnostic::{Mistake, Place};
+use super::{Job, Source, SourceResolver};
+use crate::pipeline::diagnostic::{Diagnostic, YamlPath};
 use crate::pipeline::reference::Arm;
 use crate::pipeline::{self, Pipeline, Stage, schema};
 use crate::services::endpoint::Endpoint;
@@ -22,17 +22,17 @@ use crate::store::Hash;
 pub const EXECUTION_ONLY: &str = "x-execution-only";
 
 pub trait Operator: Send + Sync {
-    fn spec() -> Spec
+    fn spec() -> OperatorSpec
     where
         Self: Sized;
 
     /// Outputs that depend on the parameters, in place of those of the `Spec`.
-    fn outputs(&self) -> Option<Vec<Output>> {
+    fn outputs(&self) -> Option<Vec<OutputPort>> {
         None
     }
 
     /// Reports what the parameters' types cannot. It must download nothing.
-    fn check(&self, _checker: &mut Checker) {}
+    fn check(&self, _checker: &mut ParamChecker) {}
 
     fn uses_seed(&self) -> bool {
         false
@@ -54,56 +54,56 @@ pub trait Operator: Send + Sync {
     }
 
     /// Every file that `run` reads, other than its inputs.
-    fn sources(&self, _finder: &Finder) -> Result<Vec<Source>> {
+    fn sources(&self, _finder: &SourceResolver) -> Result<Vec<Source>> {
         Ok(vec![])
     }
 
     fn run(&self, job: &mut Job) -> Result<()>;
 }
 
-pub struct Spec {
+pub struct OperatorSpec {
     pub name: &'static str,
     /// Raise it whenever the same parameters and inputs would give another result, or a default changes.
     pub version: u32,
-    pub inputs: Vec<Input>,
+    pub inputs: Vec<InputPort>,
     /// The first is the main one.
-    pub outputs: Vec<Output>,
+    pub outputs: Vec<OutputPort>,
     /// Whether it takes all the arms of its inputs at once. It can then see their names, which count in the key.
     pub gathers: bool,
 }
 
-impl Spec {
+impl OperatorSpec {
     pub fn new(
         name: &'static str,
-        inputs: impl Into<Vec<Input>>,
-        outputs: impl Into<Vec<Output>>,
+        inputs: impl Into<Vec<InputPort>>,
+        outputs: impl Into<Vec<OutputPort>>,
     ) -> Self {
         Self { name, version: 1, inputs: inputs.into(), outputs: outputs.into(), gathers: false }
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Kind(pub &'static str);
+pub struct ArtifactKind(pub &'static str);
 
-impl Kind {
+impl ArtifactKind {
     pub const TABLE: Self = Self("table");
     /// For an output that hands on what the first input got.
     pub const AS_GIVEN: Self = Self("the kind of the first input");
 
-    pub const fn input(self, name: &'static str) -> Input {
-        Input { name, kind: self, other_kinds: &[], arity: Arity::One }
+    pub const fn input(self, name: &'static str) -> InputPort {
+        InputPort { name, kind: self, other_kinds: &[], arity: Arity::One }
     }
 
-    pub const fn optional(self, name: &'static str) -> Input {
-        Input { name, kind: self, other_kinds: &[], arity: Arity::Optional }
+    pub const fn optional(self, name: &'static str) -> InputPort {
+        InputPort { name, kind: self, other_kinds: &[], arity: Arity::Optional }
     }
 
-    pub const fn list(self, name: &'static str) -> Input {
-        Input { name, kind: self, other_kinds: &[], arity: Arity::List }
+    pub const fn list(self, name: &'static str) -> InputPort {
+        InputPort { name, kind: self, other_kinds: &[], arity: Arity::List }
     }
 
-    pub fn output(self, name: impl Into<Cow<'static, str>>) -> Output {
-        Output { name: name.into(), kind: self, is_summary: false }
+    pub fn output(self, name: impl Into<Cow<'static, str>>) -> OutputPort {
+        OutputPort { name: name.into(), kind: self, is_summary: false }
     }
 }
 
@@ -115,19 +115,19 @@ pub enum Arity {
 }
 
 #[derive(Clone, Copy)]
-pub struct Input {
+pub struct InputPort {
     pub name: &'static str,
-    pub kind: Kind,
-    pub other_kinds: &'static [Kind],
+    pub kind: ArtifactKind,
+    pub other_kinds: &'static [ArtifactKind],
     pub arity: Arity,
 }
 
-impl Input {
-    pub const fn or(self, other_kinds: &'static [Kind]) -> Self {
+impl InputPort {
+    pub const fn or(self, other_kinds: &'static [ArtifactKind]) -> Self {
         Self { other_kinds, ..self }
     }
 
-    pub fn accepts(&self, kind: Kind) -> bool {
+    pub fn accepts(&self, kind: ArtifactKind) -> bool {
         self.kind == kind || self.other_kinds.contains(&kind)
     }
 
@@ -138,9 +138,9 @@ impl Input {
 }
 
 #[derive(Clone)]
-pub struct Output {
+pub struct OutputPort {
     pub name: Cow<'static, str>,
-    pub kind: Kind,
+    pub kind: ArtifactKind,
     /// A short table that is worth printing at the end of a run.
     pub is_summary: bool,
 }
@@ -149,13 +149,13 @@ pub struct Output {
 type Parsed = (Box<dyn Operator>, Value);
 
 /// An operator as the registry holds it.
-pub struct Definition {
-    pub spec: Spec,
+pub struct OperatorDefinition {
+    pub spec: OperatorSpec,
     schema: (OnceLock<Value>, fn() -> Value),
-    parse: fn(&Value, Value, &Place, &mut Vec<Mistake>) -> Option<Parsed>,
+    parse: fn(&Value, Value, &YamlPath, &mut Vec<Diagnostic>) -> Option<Parsed>,
 }
 
-impl Definition {
+impl OperatorDefinition {
     pub fn of<T: Operator + Serialize + DeserializeOwned + JsonSchema + 'static>() -> Self {
         Self {
             spec: T::spec(),
@@ -192,21 +192,26 @@ impl Definition {
         )
     }
 
-    pub fn parse(&self, with: Value, place: &Place, mistakes: &mut Vec<Mistake>) -> Option<Parsed> {
+    pub fn parse(
+        &self,
+        with: Value,
+        place: &YamlPath,
+        mistakes: &mut Vec<Diagnostic>,
+    ) -> Option<Parsed> {
         (self.parse)(self.schema(), with, place, mistakes)
     }
 }
 
 /// What an operator checks its parameters with.
-pub struct Checker<'a> {
+pub struct ParamChecker<'a> {
     pub(super) pipeline: &'a Pipeline,
     pub(super) stage: &'a Stage,
-    pub(super) mistakes: &'a mut Vec<Mistake>,
+    pub(super) mistakes: &'a mut Vec<Diagnostic>,
     /// False where a lock file or a submitting run has said what the stage's sources are.
     pub needs_files: bool,
 }
 
-impl Checker<'_> {
+impl ParamChecker<'_> {
     /// How many stages feed `input`.
     pub fn connected(&self, input: &str) -> usize {
         self.stage.inputs.get(input).map_or(0, Vec::len)

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::budget::Budget;
 use super::execute::{Inputs, Keyed};
 use super::interrupt::INTERRUPTED;
-use super::{Definition, Engine, Options, Outcome, Source, Status, Workflow};
+use super::{Engine, OperatorDefinition, RunOptions, Source, StageOutcome, StageStatus, Workflow};
 use crate::pipeline::layers::Layers;
 use crate::pipeline::overrides::Override;
 use crate::store::{Hash, Record, Store};
@@ -22,7 +22,7 @@ const OTHER_RELEASE: &str =
     "the tunegraph that the job started is not the one that submitted it; run again";
 
 #[derive(Serialize, Deserialize)]
-pub struct Order {
+pub struct JobSpec {
     pub cache: PathBuf,
     /// The pipeline and those that it extends, each with its text.
     files: Vec<(PathBuf, String)>,
@@ -41,8 +41,8 @@ pub struct Order {
     checkpoint_every: Duration,
 }
 
-impl Order {
-    pub fn workflow(&self, registry: &'static [Definition]) -> Result<Workflow> {
+impl JobSpec {
+    pub fn workflow(&self, registry: &'static [OperatorDefinition]) -> Result<Workflow> {
         let open = |wanted: &std::path::Path| {
             let found = self.files.iter().find(|(path, _)| path == wanted);
             found.map(|(_, text)| text.clone()).context(OTHER_RELEASE)
@@ -55,17 +55,17 @@ impl Order {
             Workflow::new(layers.into(), &overrides.context(OTHER_RELEASE)?, registry, &|_, _| {
                 true
             });
-        workflow.ok().filter(|workflow| self.index < workflow.steps.len()).context(OTHER_RELEASE)
+        workflow.ok().filter(|workflow| self.index < workflow.stages.len()).context(OTHER_RELEASE)
     }
 
-    pub fn options(&self) -> Options {
-        Options {
+    pub fn options(&self) -> RunOptions {
+        RunOptions {
             force: self.is_forced.then_some(self.index).into_iter().collect(),
             device: self.device.clone(),
             offline: self.offline,
             allowed_hosts: self.allowed_hosts.clone(),
             checkpoint_every: self.checkpoint_every,
-            ..Options::default()
+            ..RunOptions::default()
         }
     }
 }
@@ -81,14 +81,14 @@ fn failure_name(key: Hash, job: u64) -> Hash {
 
 impl Engine<'_> {
     /// It first fetches all that the stage reads, since a node may have no network.
-    pub(super) fn order(&self, keyed: &Keyed, inputs: &Inputs, reason: &str) -> Result<Order> {
+    pub(super) fn order(&self, keyed: &Keyed, inputs: &Inputs, reason: &str) -> Result<JobSpec> {
         let (finder, pipeline) = (self.finder(keyed.index, self.fetch()), &self.workflow.pipeline);
         let artifacts = || keyed.step.wires().map(|wire| inputs.artifact(wire));
         artifacts().try_for_each(|artifact| finder.open(artifact, &self.known).map(drop))?;
         keyed.sources.iter().try_for_each(|source| finder.locate(source).map(drop))?;
         let external =
             artifacts().flat_map(|artifact| artifact.files.values()).filter(|file| file.external);
-        Ok(Order {
+        Ok(JobSpec {
             cache: self.store.root().to_owned(),
             files: pipeline
                 .layers
@@ -116,14 +116,14 @@ impl Engine<'_> {
     }
 
     /// What a job does. Its record, or the failure that it leaves, tells the submitter how it went.
-    pub fn fulfil(&self, order: Order, job: u64, threads: NonZeroUsize) -> Result<()> {
+    pub fn fulfil(&self, order: JobSpec, job: u64, threads: NonZeroUsize) -> Result<()> {
         self.known.add(&order.known);
         let inputs = Inputs(
             order.inputs.into_iter().map(|(index, record)| (index, Arc::new(record))).collect(),
         );
         let keyed = self.key_with(order.index, &inputs, order.sources);
         ensure!(keyed.key == order.key, OTHER_RELEASE);
-        let mut attempt = Outcome::new(keyed.step, Status::Failed, order.reason);
+        let mut attempt = StageOutcome::new(keyed.step, StageStatus::Failed, order.reason);
         let budget = Budget::new(threads.get(), None, &[]);
         match self.make(&keyed, &inputs, &mut budget.share(), &mut attempt) {
             Ok(outcome) => self.observer.finished(&outcome),

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use serde::Serialize;
 
-use super::Step;
+use super::ResolvedStage;
 use super::lock::Verdict;
 use crate::store::{Hash, Metrics, Record};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Status {
+pub enum StageStatus {
     Ran,
     Cached,
     Failed,
@@ -23,7 +23,7 @@ pub enum Status {
     Waiting,
 }
 
-impl std::fmt::Display for Status {
+impl std::fmt::Display for StageStatus {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         out.write_str(&format!("{self:?}").to_lowercase())
     }
@@ -31,11 +31,11 @@ impl std::fmt::Display for Status {
 
 /// One element of `stages` in the output of `--json`.
 #[derive(Clone, Serialize)]
-pub struct Outcome {
+pub struct StageOutcome {
     pub name: String,
     pub op: &'static str,
     pub key: Option<Hash>,
-    pub status: Status,
+    pub status: StageStatus,
     pub reason: String,
     /// Spent on it in this run.
     pub seconds: f64,
@@ -90,13 +90,13 @@ pub struct Host {
     pub needs_permission: bool,
 }
 
-impl Outcome {
+impl StageOutcome {
     /// The status as people are told it.
     pub fn word(&self) -> String {
         if self.pinned { "pinned".to_owned() } else { self.status.to_string() }
     }
 
-    pub fn new(step: &Step, status: Status, reason: impl Into<String>) -> Self {
+    pub fn new(step: &ResolvedStage, status: StageStatus, reason: impl Into<String>) -> Self {
         Self {
             name: step.name.clone(),
             op: step.definition.spec.name,
@@ -121,7 +121,7 @@ impl Outcome {
 }
 
 /// How far a piece of long work has come.
-pub struct Advance<'a> {
+pub struct ProgressUpdate<'a> {
     pub done: u64,
     pub total: Option<u64>,
     /// What is counted, such as `steps` or `bytes`.
@@ -131,11 +131,11 @@ pub struct Advance<'a> {
 }
 
 pub trait Observer: Sync {
-    fn started(&self, _step: &Step, _reason: &str) {}
-    fn advanced(&self, _stage: &str, _advance: Advance) {}
-    fn remark(&self, _stage: &str, _text: &str) {}
+    fn started(&self, _step: &ResolvedStage, _reason: &str) {}
+    fn progress(&self, _stage: &str, _advance: ProgressUpdate) {}
+    fn info(&self, _stage: &str, _text: &str) {}
     fn warn(&self, _stage: &str, _text: &str) {}
-    fn finished(&self, _outcome: &Outcome) {}
+    fn finished(&self, _outcome: &StageOutcome) {}
 }
 
 /// Says nothing.

@@ -3,18 +3,18 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use super::sources::Fetch;
-use super::{Engine, Outcome};
+use super::{Engine, StageOutcome};
 use crate::store::Hash;
 
 impl Engine<'_> {
     /// `None` unless the stage has a `pin`.
-    pub(super) fn pinned(&self, index: usize) -> Option<Result<Outcome>> {
-        let pin = self.workflow.steps[index].stage.pin.as_ref()?;
+    pub(super) fn pinned(&self, index: usize) -> Option<Result<StageOutcome>> {
+        let pin = self.workflow.stages[index].stage.pin.as_ref()?;
         Some(self.find_pinned(index, &pin.to_lowercase()))
     }
 
-    fn find_pinned(&self, index: usize, pin: &str) -> Result<Outcome> {
-        let step = &self.workflow.steps[index];
+    fn find_pinned(&self, index: usize, pin: &str) -> Result<StageOutcome> {
+        let step = &self.workflow.stages[index];
         let gone = || {
             format!(
                 "the cache has no whole result under the pinned key {pin}; correct `pin`, or remove it"
@@ -31,7 +31,7 @@ impl Engine<'_> {
             .and_then(|found| found.record.clone())
             .or_else(|| Some(self.store.result(key)?.into()));
         let record = record.with_context(gone)?;
-        let has = |output: &super::Output| {
+        let has = |output: &super::OutputPort| {
             record.outputs.get(&*output.name).is_some_and(|own| own.kind == output.kind.0)
         };
         ensure!(
@@ -41,7 +41,7 @@ impl Engine<'_> {
         );
         // The result may refer to files that the stage loads. If they are gone, what reads them says so.
         self.known.add(&self.sources(index, Fetch::Never).unwrap_or_default());
-        let mut outcome = Outcome { reason: "pinned".to_owned(), ..found.with_context(gone)? };
+        let mut outcome = StageOutcome { reason: "pinned".to_owned(), ..found.with_context(gone)? };
         outcome.pinned = true;
         outcome.notes.push(format!(
             "pinned to {pin}: changes to this stage and to its inputs are ignored until `pin` is removed"

@@ -8,17 +8,17 @@ use anyhow::Result;
 use super::execute::Inputs;
 use super::outcome::{Host, Touches};
 use super::sources::{Fetch, NotFetched, absence};
-use super::{Engine, Outcome, Source, Status};
+use super::{Engine, Source, StageOutcome, StageStatus};
 use crate::store::Hash;
 
 impl Engine<'_> {
     /// For `targets` and all that they need, each after its inputs.
-    pub fn plan(&self, targets: &[usize]) -> Vec<Outcome> {
+    pub fn plan(&self, targets: &[usize]) -> Vec<StageOutcome> {
         self.plan_with(targets, Fetch::Never)
     }
 
     /// As `plan`, but it downloads the sources that it needs to know the keys.
-    pub fn look_up(&self, targets: &[usize]) -> Vec<Outcome> {
+    pub fn look_up(&self, targets: &[usize]) -> Vec<StageOutcome> {
         self.plan_with(targets, self.fetch())
     }
 
@@ -30,21 +30,21 @@ impl Engine<'_> {
         own.map(|source| Ok((source.hash, finder.locate(source)?))).collect()
     }
 
-    fn plan_with(&self, targets: &[usize], fetch: Fetch) -> Vec<Outcome> {
+    fn plan_with(&self, targets: &[usize], fetch: Fetch) -> Vec<StageOutcome> {
         let order = self.workflow.graph.order(targets.iter().copied());
-        let mut outcomes = vec![None; self.workflow.steps.len()];
+        let mut outcomes = vec![None; self.workflow.stages.len()];
         let mut makers: HashMap<Hash, &str> = HashMap::new();
         for &index in &order {
-            let step = &self.workflow.steps[index];
+            let step = &self.workflow.stages[index];
             let mut outcome =
                 self.predict(index, Inputs::gather(self.workflow, index, &outcomes), fetch);
             outcome.touches = Some(self.touches(index));
             let last = outcome.record.as_ref().map(|record| record.seconds);
             outcome.last_seconds = last.or_else(|| Some(self.last(step)?.1?.seconds));
-            if let (Status::Stale, Some(key)) = (outcome.status, outcome.key) {
+            if let (StageStatus::Stale, Some(key)) = (outcome.status, outcome.key) {
                 let maker = *makers.entry(key).or_insert(&step.name);
                 if maker != step.name && !self.options.force.contains(&index) {
-                    outcome.status = Status::Waiting;
+                    outcome.status = StageStatus::Waiting;
                     outcome.reason = format!("it is the same as `{maker}`");
                     outcome.last_seconds = None;
                 }
@@ -55,7 +55,7 @@ impl Engine<'_> {
     }
 
     fn touches(&self, index: usize) -> Touches {
-        let steps = &self.workflow.steps;
+        let steps = &self.workflow.stages;
         let (step, mut touches) = (&steps[index], Touches::default());
         match self.sources(index, Fetch::Never) {
             Ok(sources) => touches.files.extend(sources.iter().map(Source::label)),
@@ -63,7 +63,7 @@ impl Engine<'_> {
         }
         // A stage with no inputs only describes a service, for others to call.
         let callers =
-            step.wires().map(|wire| &steps[wire.step]).filter(|other| other.inputs.is_empty());
+            step.wires().map(|wire| &steps[wire.stage]).filter(|other| other.inputs.is_empty());
         let callers = callers.chain(Some(step).filter(|step| !step.inputs.is_empty()));
         for endpoint in callers.filter_map(|step| step.operator.endpoint()) {
             touches.hosts.push(Host {
@@ -75,15 +75,17 @@ impl Engine<'_> {
         touches
     }
 
-    fn predict(&self, index: usize, inputs: Result<Inputs, String>, fetch: Fetch) -> Outcome {
-        let step = &self.workflow.steps[index];
-        let stale = |reason: String| Outcome::new(step, Status::Stale, reason);
+    fn predict(&self, index: usize, inputs: Result<Inputs, String>, fetch: Fetch) -> StageOutcome {
+        let step = &self.workflow.stages[index];
+        let stale = |reason: String| StageOutcome::new(step, StageStatus::Stale, reason);
         if let Some(pinned) = self.pinned(index).filter(|_| inputs.is_ok()) {
             return pinned.unwrap_or_else(|error| stale(format!("{error:#}")));
         }
         match inputs.map(|inputs| self.key(index, &inputs, fetch)) {
             Err(_) if self.options.force.contains(&index) => stale("forced".to_owned()),
-            Err(missing) => Outcome::new(step, Status::Waiting, format!("waits for {missing}")),
+            Err(missing) => {
+                StageOutcome::new(step, StageStatus::Waiting, format!("waits for {missing}"))
+            }
             Ok(Err(error)) => match error.downcast_ref() {
                 Some(NotFetched(source)) => stale(format!("{source} has not been downloaded")),
                 None => stale(format!("{error:#}")),
@@ -93,7 +95,7 @@ impl Engine<'_> {
                     found.notes.extend(absence(&keyed.sources));
                     found
                 }
-                None => Outcome { key: Some(keyed.key), ..stale(self.reason(&keyed)) },
+                None => StageOutcome { key: Some(keyed.key), ..stale(self.reason(&keyed)) },
             },
         }
     }

@@ -17,7 +17,7 @@ use crate::store::partial::{Ledger, Partial};
 const MOST_OVERHEAD: u32 = 20;
 
 /// While one exists, an interrupt waits for the next `offer`.
-pub struct Checkpoints<'a> {
+pub struct Checkpointer<'a> {
     job: &'a Job<'a>,
     saved: Instant,
     between: Duration,
@@ -25,17 +25,17 @@ pub struct Checkpoints<'a> {
 }
 
 /// Results that stand alone, each known by its index.
-pub struct Pieces<'a, T> {
+pub struct ResultLog<'a, T> {
     job: &'a Job<'a>,
     ledger: Option<Ledger>,
     /// Those that an earlier run finished.
-    pub kept: HashMap<usize, T>,
+    pub finished: HashMap<usize, T>,
 }
 
 impl Job<'_> {
-    pub fn checkpoints(&self) -> Checkpoints<'_> {
+    pub fn checkpoints(&self) -> Checkpointer<'_> {
         let _delay = self.options.interrupt.delay_to_save();
-        Checkpoints {
+        Checkpointer {
             job: self,
             saved: Instant::now(),
             between: self.options.checkpoint_every,
@@ -44,11 +44,11 @@ impl Job<'_> {
     }
 
     /// Calls are told apart by their order, so that must be the same in every run.
-    pub fn pieces<T: DeserializeOwned>(&self) -> Pieces<'_, T> {
+    pub fn result_log<T: DeserializeOwned>(&self) -> ResultLog<'_, T> {
         let ledger = self
             .partial
             .map(|partial| partial.ledger(self.done.ledgers.fetch_add(1, Ordering::Relaxed)));
-        Pieces { job: self, kept: ledger.iter().flat_map(Ledger::read).collect(), ledger }
+        ResultLog { job: self, finished: ledger.iter().flat_map(Ledger::read).collect(), ledger }
     }
 
     /// One result for each item, worked out `size` at a time, with progress in `unit`.
@@ -57,28 +57,28 @@ impl Job<'_> {
         (items, size, unit): (&[I], usize, &str),
         mut work: impl FnMut(usize, &[I]) -> Result<Vec<T>>,
     ) -> Result<Vec<T>> {
-        let (mut pieces, mut results) = (self.pieces(), vec![]);
+        let (mut pieces, mut results) = (self.result_log(), vec![]);
         for chunk in items.chunks(size) {
             let start = results.len();
             results.extend::<Vec<T>>(pieces.get_or(start, || work(start, chunk))?);
-            self.advance(results.len(), items.len(), unit, "");
+            self.progress(results.len(), items.len(), unit, "");
         }
         Ok(results)
     }
 
     /// Losing a safeguard is no reason to lose the work that it guards.
     fn could_not_keep(&self, error: &anyhow::Error) {
-        self.remark(&format!("could not save its progress, and goes on: {error:#}"));
+        self.info(&format!("could not save its progress, and goes on: {error:#}"));
     }
 }
 
-impl Checkpoints<'_> {
+impl Checkpointer<'_> {
     pub fn last(&self) -> Option<PathBuf> {
         self.job.partial.and_then(Partial::checkpoint)
     }
 
     /// Calls `write` if a checkpoint is due. After an interrupt it then fails, which ends the stage.
-    pub fn offer(&mut self, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    pub fn save_if_due(&mut self, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         let (job, start) = (self.job, Instant::now());
         let is_last = job.options.interrupt.is_requested();
         if let Some(partial) = job.partial.filter(|_| is_last || start - self.saved >= self.between)
@@ -99,7 +99,7 @@ impl Checkpoints<'_> {
     }
 }
 
-impl<T: Serialize> Pieces<'_, T> {
+impl<T: Serialize> ResultLog<'_, T> {
     pub fn add_all<'p>(&mut self, pieces: impl IntoIterator<Item = (usize, &'p T)>)
     where
         T: 'p,
@@ -113,7 +113,7 @@ impl<T: Serialize> Pieces<'_, T> {
     }
 
     pub fn get_or(&mut self, index: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.kept
+        self.finished
             .remove(&index)
             .map_or_else(|| work().inspect(|piece| self.add_all([(index, piece)])), Ok)
     }

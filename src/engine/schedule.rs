@@ -11,7 +11,7 @@ use rayon::ThreadPoolBuilder;
 use super::budget::{BUG, Budget, STOPPED};
 use super::execute::Inputs;
 use super::interrupt::INTERRUPTED;
-use super::{Engine, Outcome, Status};
+use super::{Engine, StageOutcome, StageStatus};
 use crate::store::runs::Journal;
 
 /// So many jobs are with Slurm at once, unless `--jobs` says otherwise.
@@ -21,17 +21,17 @@ const USUAL_CLUSTER_JOBS: usize = 64;
 struct Pass<'p> {
     budget: Budget,
     /// What the pass before it came to.
-    before: &'p [Option<Outcome>],
+    before: &'p [Option<StageOutcome>],
     /// The blobs that were known to be lost when it began.
     losses: usize,
 }
 
 impl Engine<'_> {
     /// Runs `targets` with all that they need. Outcomes come in the order of a plan.
-    pub fn run(&self, targets: &[usize], journal: &mut Journal) -> Result<Vec<Outcome>> {
+    pub fn run(&self, targets: &[usize], journal: &mut Journal) -> Result<Vec<StageOutcome>> {
         self.store.sweep();
         let order = self.workflow.graph.order(targets.iter().copied());
-        let mut outcomes = self.pass(&order, &vec![None; self.workflow.steps.len()], journal)?;
+        let mut outcomes = self.pass(&order, &vec![None; self.workflow.stages.len()], journal)?;
         // What a remote promised and did not give must be made, and may then have other bytes.
         while outcomes.iter().flatten().any(|outcome| outcome.has_lost_input) {
             outcomes = self.pass(&order, &outcomes, journal)?;
@@ -52,10 +52,10 @@ impl Engine<'_> {
     fn pass(
         &self,
         order: &[usize],
-        before: &[Option<Outcome>],
+        before: &[Option<StageOutcome>],
         journal: &mut Journal,
-    ) -> Result<Vec<Option<Outcome>>> {
-        let (graph, steps) = (&self.workflow.graph, &self.workflow.steps);
+    ) -> Result<Vec<Option<StageOutcome>>> {
+        let (graph, steps) = (&self.workflow.graph, &self.workflow.stages);
         let threads = self
             .options
             .threads
@@ -76,7 +76,7 @@ impl Engine<'_> {
         let is_ready = |&(_, index): &(usize, usize)| graph.inputs(index).next().is_none();
         let mut ready: BTreeMap<usize, usize> =
             order.iter().copied().enumerate().filter(is_ready).collect();
-        let mut outcomes: Vec<Option<Outcome>> = vec![None; steps.len()];
+        let mut outcomes: Vec<Option<StageOutcome>> = vec![None; steps.len()];
         let (sender, receiver) = mpsc::channel();
 
         ThreadPoolBuilder::new().num_threads(jobs).build()?.in_place_scope(|scope| {
@@ -114,40 +114,48 @@ impl Engine<'_> {
         Ok(outcomes)
     }
 
-    fn attempt(&self, index: usize, inputs: Result<Inputs, String>, pass: &Pass) -> Outcome {
-        let (step, budget) = (&self.workflow.steps[index], &pass.budget);
-        let stopped = || Outcome::new(step, Status::Skipped, STOPPED);
-        let interrupted = || Outcome::new(step, Status::Skipped, INTERRUPTED);
+    fn attempt(&self, index: usize, inputs: Result<Inputs, String>, pass: &Pass) -> StageOutcome {
+        let (step, budget) = (&self.workflow.stages[index], &pass.budget);
+        let stopped = || StageOutcome::new(step, StageStatus::Skipped, STOPPED);
+        let interrupted = || StageOutcome::new(step, StageStatus::Skipped, INTERRUPTED);
         // Held until this stage has been reported, so that the next is reported after it.
         let mut share = budget.share();
         let mut execute = |inputs| self.execute(index, &inputs, &mut share);
         let mut outcome = match inputs {
-            Err(missing) => Outcome::new(step, Status::Skipped, format!("needs {missing}")),
+            Err(missing) => {
+                StageOutcome::new(step, StageStatus::Skipped, format!("needs {missing}"))
+            }
             Ok(_) if self.options.interrupt.is_requested() => interrupted(),
             Ok(_) if budget.is_closed() => stopped(),
             // The scheduler must hear of every stage, even one that meets a bug.
             Ok(inputs) => catch_unwind(AssertUnwindSafe(|| execute(inputs))).unwrap_or_else(|_| {
-                Outcome { error: Some(BUG.to_owned()), ..Outcome::new(step, Status::Failed, "") }
+                StageOutcome {
+                    error: Some(BUG.to_owned()),
+                    ..StageOutcome::new(step, StageStatus::Failed, "")
+                }
             }),
         };
         if outcome.error.as_deref() == Some(INTERRUPTED) {
             outcome = interrupted();
         }
         if outcome.has_lost_input && self.supply.losses() > pass.losses {
-            return Outcome { has_lost_input: true, ..Outcome::new(step, Status::Skipped, "") };
+            return StageOutcome {
+                has_lost_input: true,
+                ..StageOutcome::new(step, StageStatus::Skipped, "")
+            };
         }
         outcome.has_lost_input = false;
-        if outcome.status == Status::Failed && !self.options.keep_going {
+        if outcome.status == StageStatus::Failed && !self.options.keep_going {
             budget.close();
         }
         if outcome.error.as_deref() == Some(STOPPED) {
             outcome = stopped();
         }
         let is_news = match outcome.status {
-            Status::Skipped => {
+            StageStatus::Skipped => {
                 !self.options.interrupt.is_requested() && self.supply.losses() == pass.losses
             }
-            Status::Cached => !is_same(&pass.before[index], Some(&outcome)),
+            StageStatus::Cached => !is_same(&pass.before[index], Some(&outcome)),
             _ => true,
         };
         if is_news {
@@ -162,16 +170,16 @@ impl Pass<'_> {
     fn settled<'o>(
         &self,
         index: usize,
-        mut inputs: impl Iterator<Item = (usize, &'o Option<Outcome>)>,
-    ) -> Option<&Outcome> {
+        mut inputs: impl Iterator<Item = (usize, &'o Option<StageOutcome>)>,
+    ) -> Option<&StageOutcome> {
         let before = self.before[index]
             .as_ref()
-            .filter(|before| matches!(before.status, Status::Ran | Status::Failed))?;
+            .filter(|before| matches!(before.status, StageStatus::Ran | StageStatus::Failed))?;
         inputs.all(|(input, now)| is_same(&self.before[input], now.as_ref())).then_some(before)
     }
 }
 
-fn is_same(before: &Option<Outcome>, now: Option<&Outcome>) -> bool {
+fn is_same(before: &Option<StageOutcome>, now: Option<&StageOutcome>) -> bool {
     let [before, now] =
         [before.as_ref(), now].map(|outcome| outcome.and_then(|outcome| outcome.record.as_deref()));
     before

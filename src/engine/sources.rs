@@ -10,12 +10,12 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::lock::Whence;
-use super::{Advance, Observer, Step, Supply};
+use super::{Observer, ProgressUpdate, RemoteCache, ResolvedStage};
 use crate::pipeline::{Pipeline, Stage};
 use crate::services::http;
 use crate::services::hub::{self, Repo, Snapshot};
 use crate::store::{Hash, Stamp, Store};
-use crate::text::some_of;
+use crate::text::quoted_few;
 
 const PINS: &str = "sources";
 
@@ -46,7 +46,7 @@ pub(super) fn absence(sources: &[Source]) -> Option<String> {
             .map(Source::label),
     );
     (!absent.is_empty())
-        .then(|| format!("not found here, and taken to be as locked: {}", some_of(absent)))
+        .then(|| format!("not found here, and taken to be as locked: {}", quoted_few(absent)))
 }
 
 impl Source {
@@ -143,12 +143,12 @@ pub enum Fetch {
 }
 
 /// What an operator finds its sources with.
-pub struct Finder<'a> {
+pub struct SourceResolver<'a> {
     pub(super) pipeline: &'a Pipeline,
-    pub(super) step: &'a Step,
+    pub(super) step: &'a ResolvedStage,
     pub(super) store: &'a Store,
     pub(super) observer: &'a dyn Observer,
-    pub(super) supply: Arc<Supply<'a>>,
+    pub(super) supply: Arc<RemoteCache<'a>>,
     pub(super) fetch: Fetch,
 }
 
@@ -159,7 +159,7 @@ pub(super) fn resolve(pipeline: &Pipeline, stage: &Stage, parameter: &str, text:
     }
 }
 
-impl Finder<'_> {
+impl SourceResolver<'_> {
     /// The path that `parameter` spells as `text`.
     pub fn path(&self, parameter: &str, text: &str) -> PathBuf {
         resolve(self.pipeline, &self.step.stage, parameter, text)
@@ -283,10 +283,12 @@ impl Finder<'_> {
     }
 
     fn watcher(&self, label: &str) -> impl Fn(u64, Option<u64>) {
-        self.observer.remark(&self.step.name, &format!("downloading {label}"));
+        self.observer.info(&self.step.name, &format!("downloading {label}"));
         move |done, total| {
-            self.observer
-                .advanced(&self.step.name, Advance { done, total, unit: "bytes", detail: "" })
+            self.observer.progress(
+                &self.step.name,
+                ProgressUpdate { done, total, unit: "bytes", detail: "" },
+            )
         }
     }
 }

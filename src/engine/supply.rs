@@ -10,14 +10,14 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Advance, Observer};
+use super::{Observer, ProgressUpdate};
 use crate::store::remote::{Address, Found, Remote};
 use crate::store::{Hash, Outputs, Record, Store};
 
 const PROMISES: &str = "promises";
 
 #[derive(Serialize, Deserialize)]
-struct Promise {
+struct LazyResult {
     remote: Address,
     record: Value,
 }
@@ -36,7 +36,7 @@ impl std::fmt::Display for Lost {
 
 impl std::error::Error for Lost {}
 
-pub struct Supply<'a> {
+pub struct RemoteCache<'a> {
     store: &'a Store,
     observer: &'a dyn Observer,
     /// The one that is asked for results. Others are asked only for what they once promised.
@@ -53,7 +53,7 @@ struct State {
     lost: HashSet<Hash>,
 }
 
-impl<'a> Supply<'a> {
+impl<'a> RemoteCache<'a> {
     pub fn new(
         store: &'a Store,
         observer: &'a dyn Observer,
@@ -74,7 +74,7 @@ impl<'a> Supply<'a> {
 
     /// The record that an earlier run took from a remote, whether or not it can still be used.
     pub fn remembered(&self, key: Hash) -> Option<(Address, Record)> {
-        let Promise { remote, record } = self.store.recall(PROMISES, key)?;
+        let LazyResult { remote, record } = self.store.recall(PROMISES, key)?;
         Some((remote, Record::unsealed(key, record)?))
     }
 
@@ -124,7 +124,11 @@ impl<'a> Supply<'a> {
             .remembered(key)
             .is_none_or(|(from, known)| from != remote || known.outputs != record.outputs)
         {
-            self.store.remember(PROMISES, key, &Promise { remote, record: record.sealed(key)? })?;
+            self.store.remember(
+                PROMISES,
+                key,
+                &LazyResult { remote, record: record.sealed(key)? },
+            )?;
         }
         Ok(())
     }
@@ -165,7 +169,7 @@ impl<'a> Supply<'a> {
             return Ok(path);
         }
         let watcher = |done, total| {
-            self.observer.advanced(stage, Advance { done, total, unit: "bytes", detail: "" })
+            self.observer.progress(stage, ProgressUpdate { done, total, unit: "bytes", detail: "" })
         };
         let (addresses, mut faults) =
             (Vec::from_iter(self.state().remotes.keys().cloned()), vec![]);

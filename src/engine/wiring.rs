@@ -5,13 +5,15 @@ use std::collections::BTreeMap;
 use indexmap::IndexSet;
 use serde_json::Value;
 
-use super::workflow::Wire;
-use super::{Arity, Checker, Definition, Input, Kind, Operator, Output};
-use crate::pipeline::diagnostic::Mistake;
+use super::workflow::InputEdge;
+use super::{
+    Arity, ArtifactKind, InputPort, Operator, OperatorDefinition, OutputPort, ParamChecker,
+};
+use crate::pipeline::diagnostic::Diagnostic;
 use crate::pipeline::graph::Graph;
 use crate::pipeline::{Link, Pipeline, Stage};
 use crate::store::Hash;
-use crate::text::{one, quoted, suggest};
+use crate::text::{quoted, suggest, with_article};
 
 /// A key's first characters must be this many to stand for it.
 const LEAST_OF_A_KEY: usize = 8;
@@ -21,17 +23,17 @@ pub type HasSources<'a> = &'a dyn Fn(&str, Hash) -> bool;
 
 /// As much of a stage as could be understood.
 pub struct Draft {
-    pub definition: &'static Definition,
+    pub definition: &'static OperatorDefinition,
     pub parsed: Option<(Box<dyn Operator>, Value)>,
-    pub outputs: Option<Vec<Output>>,
-    pub inputs: BTreeMap<&'static str, Vec<Wire>>,
+    pub outputs: Option<Vec<OutputPort>>,
+    pub inputs: BTreeMap<&'static str, Vec<InputEdge>>,
 }
 
 pub fn drafts(
     pipeline: &Pipeline,
-    registry: &'static [Definition],
+    registry: &'static [OperatorDefinition],
     has_sources: HasSources,
-    mistakes: &mut Vec<Mistake>,
+    mistakes: &mut Vec<Diagnostic>,
 ) -> Vec<Option<Draft>> {
     let stages = &pipeline.stages;
     let mut drafts = Vec::from_iter(stages.iter().map(|(name, stage)| {
@@ -65,10 +67,10 @@ pub fn drafts(
 
 pub fn find_output<'a>(
     stage: &str,
-    definition: &Definition,
-    outputs: &'a [Output],
+    definition: &OperatorDefinition,
+    outputs: &'a [OutputPort],
     name: Option<&str>,
-) -> Result<&'a Output, (String, String)> {
+) -> Result<&'a OutputPort, (String, String)> {
     let names = outputs.iter().map(|output| &output.name);
     let Some(name) = name.or(definition.spec.outputs.first().map(|main| &*main.name)) else {
         let all = quoted(names.map(|name| format!("{stage}.{name}")));
@@ -84,9 +86,9 @@ impl Draft {
     fn new(
         pipeline: &Pipeline,
         stage: &Stage,
-        registry: &'static [Definition],
+        registry: &'static [OperatorDefinition],
         has_sources: impl FnOnce(Hash) -> bool,
-        mistakes: &mut Vec<Mistake>,
+        mistakes: &mut Vec<Diagnostic>,
     ) -> Option<Self> {
         let Some(definition) = registry.iter().find(|definition| definition.spec.name == stage.op)
         else {
@@ -113,16 +115,16 @@ impl Draft {
         let operator = parsed.as_ref().map(|(operator, _)| operator);
         if let Some((operator, parameters)) = &parsed {
             let needs_files = !has_sources(definition.location(parameters));
-            operator.check(&mut Checker { pipeline, stage, mistakes, needs_files });
+            operator.check(&mut ParamChecker { pipeline, stage, mistakes, needs_files });
         }
         let fixed = Some(definition.spec.outputs.clone()).filter(|outputs| !outputs.is_empty());
         let outputs = operator.and_then(|operator| operator.outputs()).or(fixed);
         Some(Self { definition, outputs, parsed, inputs: BTreeMap::new() })
     }
 
-    fn settle_kinds(&mut self, stage: &Stage, mistakes: &mut Vec<Mistake>) {
+    fn settle_kinds(&mut self, stage: &Stage, mistakes: &mut Vec<Diagnostic>) {
         let Some(output) =
-            self.outputs.iter_mut().flatten().find(|output| output.kind == Kind::AS_GIVEN)
+            self.outputs.iter_mut().flatten().find(|output| output.kind == ArtifactKind::AS_GIVEN)
         else {
             return;
         };
@@ -137,9 +139,9 @@ impl Draft {
                 let message = format!(
                     "`{}` is {}, but `{}` is {}",
                     first.title,
-                    one(first.kind.0),
+                    with_article(first.kind.0),
                     other.title,
-                    one(other.kind.0)
+                    with_article(other.kind.0)
                 );
                 stage
                     .place
@@ -155,10 +157,10 @@ impl Draft {
 fn connect(
     pipeline: &Pipeline,
     stage: &Stage,
-    definition: &Definition,
+    definition: &OperatorDefinition,
     drafts: &[Option<Draft>],
-    mistakes: &mut Vec<Mistake>,
-) -> BTreeMap<&'static str, Vec<Wire>> {
+    mistakes: &mut Vec<Diagnostic>,
+) -> BTreeMap<&'static str, Vec<InputEdge>> {
     let (op, ports, place) =
         (definition.spec.name, &definition.spec.inputs, stage.place.join("inputs"));
     let unknown: Vec<&String> =
@@ -177,8 +179,10 @@ fn connect(
         let (name, kind) = (port.name, port.kind.0);
         let links = stage.inputs.get(name).map_or(&[][..], Vec::as_slice);
         if links.is_empty() && port.arity != Arity::Optional && unknown.is_empty() {
-            let hint =
-                format!("under `inputs`, add `{name}:` with a stage that gives {}", one(kind));
+            let hint = format!(
+                "under `inputs`, add `{name}:` with a stage that gives {}",
+                with_article(kind)
+            );
             mistakes.push(place.wrong_key(format!("`{op}` needs the input `{name}`")).hint(hint));
         } else if links.len() > 1 && port.arity != Arity::List {
             mistakes.push(
@@ -204,9 +208,9 @@ fn connect(
 fn wires(
     pipeline: &Pipeline,
     (position, link): (usize, &Link),
-    port: &Input,
+    port: &InputPort,
     drafts: &[Option<Draft>],
-) -> Result<Vec<Wire>, (String, String)> {
+) -> Result<Vec<InputEdge>, (String, String)> {
     let understood = |step: usize| {
         let draft = drafts[step].as_ref()?;
         Some((pipeline.stages[step].as_ref()?, draft.definition, draft.outputs.as_ref()?))
@@ -225,19 +229,23 @@ fn wires(
             });
             let givers =
                 IndexSet::<&String>::from_iter(givers.map(|(stage, ..)| &stage.name).take(1000));
-            let wanted = one(&port.kinds());
+            let wanted = with_article(&port.kinds());
             let hint = match givers.is_empty() {
                 true => format!("add a stage that gives {wanted}"),
                 false => format!("these give {wanted}: {}", quoted(givers.iter().take(8))),
             };
             return Err((
-                format!("`{}` takes {wanted}, but `{stem}` is {}", port.name, one(output.kind.0)),
+                format!(
+                    "`{}` takes {wanted}, but `{stem}` is {}",
+                    port.name,
+                    with_article(output.kind.0)
+                ),
                 hint,
             ));
         }
         let (name, title) = (format!("{stem}{}", stage.arm), format!("{stem}{}", link.fixed));
-        wires.push(Wire {
-            step,
+        wires.push(InputEdge {
+            stage: step,
             output: output.name.to_string(),
             kind: output.kind,
             name,

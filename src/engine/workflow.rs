@@ -8,8 +8,8 @@ use serde_json::Value;
 
 use super::lock::Locked;
 use super::wiring::{self, Draft, HasSources};
-use super::{Definition, Kind, Operator, Output};
-use crate::pipeline::diagnostic::{Mistake, Spot};
+use super::{ArtifactKind, Operator, OperatorDefinition, OutputPort};
+use crate::pipeline::diagnostic::{Diagnostic, Span};
 use crate::pipeline::graph::Graph;
 use crate::pipeline::layers::Layers;
 use crate::pipeline::overrides::Override;
@@ -23,28 +23,28 @@ const MOST_BLAMED: usize = 100;
 pub struct Workflow {
     pub pipeline: Pipeline,
     /// In the order of the file.
-    pub steps: Vec<Step>,
+    pub stages: Vec<ResolvedStage>,
     /// What each step needs before it can run.
     pub graph: Graph,
     pub locked: Option<Locked>,
 }
 
-pub struct Step {
+pub struct ResolvedStage {
     /// In full, as in `sft@lr=0.001`.
     pub name: String,
     pub stage: Stage,
-    pub definition: &'static Definition,
+    pub definition: &'static OperatorDefinition,
     pub operator: Box<dyn Operator>,
     pub parameters: Value,
-    pub outputs: Vec<Output>,
-    pub inputs: BTreeMap<&'static str, Vec<Wire>>,
+    pub outputs: Vec<OutputPort>,
+    pub inputs: BTreeMap<&'static str, Vec<InputEdge>>,
 }
 
 /// One output of an earlier step.
-pub struct Wire {
-    pub step: usize,
+pub struct InputEdge {
+    pub stage: usize,
     pub output: String,
-    pub kind: Kind,
+    pub kind: ArtifactKind,
     /// `STAGE` for a main output and otherwise `STAGE.OUTPUT`, with the whole arm after it.
     pub name: String,
     /// The same, with only the axes that the file gives values for.
@@ -55,13 +55,13 @@ pub struct Wire {
     pub gathered: Arm,
 }
 
-impl Step {
-    pub fn wires(&self) -> impl Iterator<Item = &Wire> {
+impl ResolvedStage {
+    pub fn wires(&self) -> impl Iterator<Item = &InputEdge> {
         self.inputs.values().flatten()
     }
 
     /// The output called `name`, or the main one. An error is a message and a hint.
-    pub fn output(&self, name: Option<&str>) -> Result<&Output, (String, String)> {
+    pub fn output(&self, name: Option<&str>) -> Result<&OutputPort, (String, String)> {
         wiring::find_output(&self.stage.name, self.definition, &self.outputs, name)
     }
 }
@@ -70,9 +70,9 @@ impl Workflow {
     pub fn new(
         layers: Arc<Layers>,
         overrides: &[Override],
-        registry: &'static [Definition],
+        registry: &'static [OperatorDefinition],
         has_sources: HasSources,
-    ) -> Result<Self, Vec<Mistake>> {
+    ) -> Result<Self, Vec<Diagnostic>> {
         let mut mistakes = vec![];
         let gathers = |op: &str| registry.iter().any(|one| one.spec.gathers && one.spec.name == op);
         let Some(mut pipeline) = Pipeline::parse(layers, overrides, gathers, &mut mistakes) else {
@@ -80,10 +80,10 @@ impl Workflow {
         };
         let drafts = wiring::drafts(&pipeline, registry, has_sources, &mut mistakes);
         // The arms of a stage repeat its mistakes.
-        let mut mistakes = Vec::from_iter(IndexSet::<Mistake>::from_iter(mistakes));
+        let mut mistakes = Vec::from_iter(IndexSet::<Diagnostic>::from_iter(mistakes));
         for mistake in mistakes.iter_mut().take(MOST_BLAMED) {
-            if let Some(argument) = pipeline.blame(&mistake.spot) {
-                mistake.spot = Spot::Argument(argument.to_owned());
+            if let Some(argument) = pipeline.blame(&mistake.span) {
+                mistake.span = Span::Argument(argument.to_owned());
             }
         }
 
@@ -91,19 +91,19 @@ impl Workflow {
             let Draft { definition, parsed, outputs, inputs } = draft?;
             let ((operator, parameters), name) = (parsed?, name.clone());
             let (stage, outputs) = (stage.take()?, outputs?);
-            Some(Step { name, stage, definition, operator, parameters, outputs, inputs })
+            Some(ResolvedStage { name, stage, definition, operator, parameters, outputs, inputs })
         });
-        match steps.collect::<Option<Vec<Step>>>() {
+        match steps.collect::<Option<Vec<ResolvedStage>>>() {
             Some(steps) if mistakes.is_empty() => {
-                Ok(Self { pipeline, graph: needs(&steps), steps, locked: None })
+                Ok(Self { pipeline, graph: needs(&steps), stages: steps, locked: None })
             }
             _ => Err(mistakes),
         }
     }
 
     /// The step of this full name.
-    pub fn step(&self, name: &str) -> Option<&Step> {
-        self.steps.get(self.pipeline.stages.get_index_of(name)?)
+    pub fn stage_named(&self, name: &str) -> Option<&ResolvedStage> {
+        self.stages.get(self.pipeline.stages.get_index_of(name)?)
     }
 
     /// The steps whose stage matches a name or a glob, and that have the values that `wanted` fixes.
@@ -112,12 +112,12 @@ impl Workflow {
             if wanted.stage.is_empty() && !wanted.fixed.is_empty() { "*" } else { wanted.stage };
         let glob = glob::Pattern::new(pattern)
             .map_err(|error| format!("`{pattern}` is not a glob: {error}"))?;
-        let stage = |index: &usize| &self.steps[*index].stage;
+        let stage = |index: &usize| &self.stages[*index].stage;
         let mut found =
-            Vec::from_iter((0..self.steps.len()).filter(|index| glob.matches(&stage(index).name)));
+            Vec::from_iter((0..self.stages.len()).filter(|index| glob.matches(&stage(index).name)));
         if found.is_empty() {
             let known =
-                IndexSet::<&String>::from_iter(self.steps.iter().map(|step| &step.stage.name));
+                IndexSet::<&String>::from_iter(self.stages.iter().map(|step| &step.stage.name));
             let path = self.pipeline.path().display();
             return Err(format!("{path} has no stage `{pattern}`; {}", suggest(pattern, known)));
         }
@@ -157,17 +157,17 @@ impl Workflow {
 
 /// A pinned step does without its inputs. It needs only the models that are loaded before it, since
 /// its result may refer to their files.
-fn needs(steps: &[Step]) -> Graph {
+fn needs(steps: &[ResolvedStage]) -> Graph {
     let edges = || {
         steps
             .iter()
             .enumerate()
-            .flat_map(|(index, step)| step.wires().map(move |wire| (index, wire.step)))
+            .flat_map(|(index, step)| step.wires().map(move |wire| (index, wire.stage)))
     };
     let whole = Graph::new(steps.len(), edges());
     let is_loader = |index: &usize| {
         steps[*index].inputs.is_empty()
-            && steps[*index].outputs.iter().any(|output| output.kind != Kind::TABLE)
+            && steps[*index].outputs.iter().any(|output| output.kind != ArtifactKind::TABLE)
     };
     let pinned = (0..steps.len()).filter(|&index| steps[index].stage.pin.is_some());
     let loaders = pinned.flat_map(|index| {

@@ -2,8 +2,10 @@
 
 use crate::engine::Job;
 use crate::grading::judge_reply;
-use crate::inference::language_model::{Said, Speaker, Speech, odds};
-use crate::inference::prompt_template::Wording;
+use crate::inference::language_model::{
+    GenerationConfig, LanguageModel, Response, label_probabilities,
+};
+use crate::inference::prompt_template::PromptTemplate;
 use crate::model::text::tokenizer::Prompt;
 use crate::random::Seed;
 use crate::table::Row;
@@ -22,8 +24,8 @@ pub struct Rubric {
 }
 
 pub struct Rater<'a> {
-    speaker: &'a Speaker,
-    wording: Wording,
+    speaker: &'a LanguageModel,
+    wording: PromptTemplate,
     labels: [&'a str; 2],
     max_new_tokens: usize,
 }
@@ -37,41 +39,42 @@ pub struct Rating {
 
 impl<'a> Rater<'a> {
     pub fn new(
-        speaker: &'a Speaker,
+        speaker: &'a LanguageModel,
         rubric: &'a Rubric,
-        own: (&Option<Wording>, &'a Option<[String; 2]>),
+        own: (&Option<PromptTemplate>, &'a Option<[String; 2]>),
         max_new_tokens: usize,
     ) -> Self {
         let cue = match speaker {
-            Speaker::Local(_) => rubric.for_label,
-            Speaker::Remote(_) => rubric.for_number,
+            LanguageModel::Local(_) => rubric.for_label,
+            LanguageModel::Remote(_) => rubric.for_number,
         };
-        let wording = Wording::or(own.0, &[rubric.subject, cue].concat());
+        let wording = PromptTemplate::or_default(own.0, &[rubric.subject, cue].concat());
         let labels = own.1.as_ref().map_or(rubric.labels, |own| own.each_ref().map(String::as_str));
         Self { speaker, wording, labels, max_new_tokens }
     }
 
     pub fn prompt(&self, row: &Row) -> Result<Prompt> {
-        self.wording.prompt(row)
+        self.wording.render(row)
     }
 
     pub fn rate(&self, job: &Job, prompts: &[Prompt]) -> Result<Vec<Rating>> {
         Ok(match self.speaker {
-            Speaker::Local(model) => odds(job, model, prompts, self.labels)?
+            LanguageModel::Local(model) => label_probabilities(job, model, prompts, self.labels)?
                 .into_iter()
                 .map(|value| Some(value).filter(|value| value.is_finite()))
                 .map(|value| value.ok_or("the model gives neither label a chance".to_owned()))
                 .map(|value| Rating { value, reply: None })
                 .collect(),
-            Speaker::Remote(remote) => {
-                let greedy = Speech::at(0.0, self.max_new_tokens, &[], Seed::new(0));
-                remote.say(job, prompts, &greedy)?.into_iter().map(read).collect()
+            LanguageModel::Remote(remote) => {
+                let greedy =
+                    GenerationConfig::with_temperature(0.0, self.max_new_tokens, &[], Seed::new(0));
+                remote.generate(job, prompts, &greedy)?.into_iter().map(read).collect()
             }
         })
     }
 }
 
-fn read(said: Said) -> Rating {
+fn read(said: Response) -> Rating {
     let value = said.text.clone().and_then(|text| {
         // What is cut off may be a trace with no tags, or half a number.
         if said.cut_off {

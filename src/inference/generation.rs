@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use crate::engine::Job;
 use crate::model::Model;
-use crate::model::generate::{Completion, Request, Sampling, Settings};
+use crate::model::generate::{BatchSettings, Completion, GenerationRequest, SamplingParams};
 use crate::model::text::rows::prompt;
 use crate::model::text::tokenizer::Prompt;
 use crate::table::Row;
@@ -13,69 +13,76 @@ use crate::table::Table;
 use anyhow::Result;
 
 /// A row that is ready to be continued.
-pub struct Question {
+pub struct EncodedPrompt {
     pub row: Row,
     pub prompt: Prompt,
     pub tokens: Vec<u32>,
-    pub ends: Vec<u32>,
+    pub eos_tokens: Vec<u32>,
     /// How many earlier rows have the same tokens.
     repeat: usize,
 }
 
-impl Question {
+impl EncodedPrompt {
     pub fn new(model: &Model, row: Row, prompt: Prompt) -> Result<Self> {
-        let tokens = model.tokenizer.prompt(&prompt)?;
+        let tokens = model.tokenizer.encode_prompt(&prompt)?;
         model.check_prompt(&tokens)?;
-        Ok(Self { row, ends: model.tokenizer.ends(&prompt).to_vec(), prompt, tokens, repeat: 0 })
+        Ok(Self {
+            row,
+            eos_tokens: model.tokenizer.eos_tokens(&prompt).to_vec(),
+            prompt,
+            tokens,
+            repeat: 0,
+        })
     }
 
-    pub fn request(&self, sampling: Sampling, sample: usize) -> Request<'_> {
-        Request {
+    pub fn request(&self, sampling: SamplingParams, sample: usize) -> GenerationRequest<'_> {
+        GenerationRequest {
             prompt: &self.tokens,
-            ends: &self.ends,
+            eos_tokens: &self.eos_tokens,
             sampling,
-            sample: self.repeat << 32 | sample,
+            sample_index: self.repeat << 32 | sample,
         }
     }
 }
 
-pub fn questions(model: &Model, data: &Table) -> Result<Vec<Question>> {
+pub fn encode_prompts(model: &Model, data: &Table) -> Result<Vec<EncodedPrompt>> {
     let mut seen: HashMap<Vec<u32>, usize> = HashMap::new();
     data.collect(|row| {
         let prompt = prompt(&row)?;
-        let question = Question::new(model, row, prompt)?;
+        let question = EncodedPrompt::new(model, row, prompt)?;
         let repeat =
             seen.entry(question.tokens.clone()).and_modify(|count| *count += 1).or_default();
-        Ok(Question { repeat: *repeat, ..question })
+        Ok(EncodedPrompt { repeat: *repeat, ..question })
     })
 }
 
-pub struct Generated {
+pub struct GenerationOutput {
     pub completions: Vec<Completion>,
     /// New tokens a second: in all, and over the passes that read no prompt.
-    pub rate: f64,
-    pub decoding_rate: f64,
+    pub tokens_per_second: f64,
+    pub decode_tokens_per_second: f64,
 }
 
 /// Generates with a progress bar. A completion that an earlier run finished is not drawn again.
-pub fn complete(
+pub fn generate_resumable(
     job: &Job,
     model: &Model,
-    requests: &[Request],
-    settings: &Settings,
-) -> Result<Generated> {
-    let mut pieces = job.pieces::<Completion>();
-    let open = Vec::from_iter((0..requests.len()).filter(|index| !pieces.kept.contains_key(index)));
+    requests: &[GenerationRequest],
+    settings: &BatchSettings,
+) -> Result<GenerationOutput> {
+    let mut pieces = job.result_log::<Completion>();
+    let open =
+        Vec::from_iter((0..requests.len()).filter(|index| !pieces.finished.contains_key(index)));
     let (start, mut done, mut tokens) = (Instant::now(), requests.len() - open.len(), 0);
     if done > 0 {
-        job.remark(&format!("keeping {done} of {} samples from before", requests.len()));
+        job.info(&format!("keeping {done} of {} samples from before", requests.len()));
     }
     let (mut seconds, mut decoded, mut decoding_seconds) = (0.0, 0, 0.0);
     let wanted = Vec::from_iter(open.iter().map(|&index| requests[index]));
     let drawn = model.generate(&wanted, settings, &mut |pass| {
         let before = std::mem::replace(&mut seconds, start.elapsed().as_secs_f64());
         (done, tokens) = (done + pass.finished.len(), tokens + pass.tokens);
-        if !pass.read_prompts {
+        if !pass.did_prefill {
             decoded += pass.tokens;
             decoding_seconds += seconds - before;
         }
@@ -84,12 +91,16 @@ pub fn complete(
                 pass.finished.iter().map(|&index| (open[index], &pass.completions[index])),
             );
             let rate = format!("{:.0} tokens/s", tokens as f64 / seconds);
-            job.advance(done, requests.len(), "samples", &rate);
+            job.progress(done, requests.len(), "samples", &rate);
         }
     })?;
     let mut drawn = drawn.into_iter();
-    let completions =
-        (0..requests.len()).filter_map(|index| pieces.kept.remove(&index).or_else(|| drawn.next()));
+    let completions = (0..requests.len())
+        .filter_map(|index| pieces.finished.remove(&index).or_else(|| drawn.next()));
     let (rate, decoding_rate) = (tokens as f64 / seconds, decoded as f64 / decoding_seconds);
-    Ok(Generated { completions: completions.collect(), rate, decoding_rate })
+    Ok(GenerationOutput {
+        completions: completions.collect(),
+        tokens_per_second: rate,
+        decode_tokens_per_second: decoding_rate,
+    })
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::engine::{Job, Kind};
+use crate::engine::{ArtifactKind, Job};
 use crate::model::Device;
 use crate::model::files::ModelFiles;
 use crate::model::{Model, Precision, StoredModel, memory};
@@ -10,9 +10,9 @@ use crate::train::reward::RewardModel;
 use anyhow::{Context, Result};
 use serde_json::json;
 
-pub const MODEL: Kind = Kind("model");
-pub const REMOTE_MODEL: Kind = Kind("remote model");
-pub const REWARD_MODEL: Kind = Kind("reward model");
+pub const MODEL: ArtifactKind = ArtifactKind("model");
+pub const REMOTE_MODEL: ArtifactKind = ArtifactKind("remote model");
+pub const REWARD_MODEL: ArtifactKind = ArtifactKind("reward model");
 
 const SETTINGS: &str = "tunegraph.json";
 
@@ -28,11 +28,11 @@ pub fn device(job: &Job) -> Result<Device> {
     job.device.parse().map_err(anyhow::Error::msg)
 }
 
-pub fn load(job: &Job, input: &str) -> Result<Model> {
-    load_files(job, &ModelFiles(job.files(input)?))
+pub fn model(job: &Job, input: &str) -> Result<Model> {
+    model_from_files(job, &ModelFiles(job.files(input)?))
 }
 
-pub fn load_files(job: &Job, files: &ModelFiles) -> Result<Model> {
+pub fn model_from_files(job: &Job, files: &ModelFiles) -> Result<Model> {
     let (stored, device, precision) = (StoredModel::open(files)?, device(job)?, precision(files)?);
     let bytes = memory::for_weights(&stored.config, precision);
     memory::require(device, bytes, "to load this model", memory::smaller_model(precision))?;
@@ -42,6 +42,6 @@ pub fn load_files(job: &Job, files: &ModelFiles) -> Result<Model> {
 /// The input `reward`, if it is given.
 pub fn reward_model(job: &Job) -> Result<Option<RewardModel>> {
     job.has("reward")
-        .then(|| RewardModel::read(load(job, "reward")?, &ModelFiles(job.files("reward")?)))
+        .then(|| RewardModel::read(model(job, "reward")?, &ModelFiles(job.files("reward")?)))
         .transpose()
 }

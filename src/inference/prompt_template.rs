@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::engine::Checker;
+use crate::engine::ParamChecker;
 use crate::model::text::rows;
 use crate::model::text::tokenizer::Prompt;
 use crate::table::template::Template;
@@ -14,17 +14,17 @@ use serde_json::{Value, json};
 
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged)]
-pub enum Wording {
+pub enum PromptTemplate {
     Text(String),
     Messages(Vec<Row>),
 }
 
-impl Wording {
-    pub fn or(own: &Option<Self>, usual: &str) -> Self {
+impl PromptTemplate {
+    pub fn or_default(own: &Option<Self>, usual: &str) -> Self {
         own.clone().unwrap_or_else(|| Self::Text(usual.to_owned()))
     }
 
-    pub fn prompt(&self, row: &Row) -> Result<Prompt> {
+    pub fn render(&self, row: &Row) -> Result<Prompt> {
         let fill = |text: &str| -> Result<String> {
             Ok(cell::display(&Template::new(text)?.value(row)?).into_owned())
         };
@@ -51,8 +51,13 @@ impl Wording {
 }
 
 /// Reports a prompt that is no template, or that reads one of the `hidden` columns.
-pub fn check(checker: &mut Checker, parameter: &str, wording: &Option<Wording>, hidden: &[&str]) {
-    match wording.as_ref().map(Wording::columns) {
+pub fn check(
+    checker: &mut ParamChecker,
+    parameter: &str,
+    wording: &Option<PromptTemplate>,
+    hidden: &[&str],
+) {
+    match wording.as_ref().map(PromptTemplate::columns) {
         Some(Err(error)) => checker.fail(
             parameter,
             error.to_string(),

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use crate::engine::{Checker, Job};
-use crate::inference::language_model::{Said, Speech};
+use crate::engine::{Job, ParamChecker};
+use crate::inference::language_model::{GenerationConfig, Response};
 use crate::model::files::ModelFiles;
-use crate::model::generate::end_of_first;
+use crate::model::generate::end_of_first_stop;
 use crate::model::text::rows::messages_of;
 use crate::model::text::tokenizer::Prompt;
 use crate::services::chat::{ChatModel, Reply, Request};
@@ -17,18 +17,18 @@ use serde_json::json;
 
 const DESCRIPTION: &str = "remote.json";
 
-pub struct Remote {
+pub struct RemoteModel {
     model: ChatModel,
     endpoint: Endpoint,
 }
 
-pub fn check(connection: &Connection, provider: &Provider, checker: &mut Checker) {
+pub fn check_connection(connection: &Connection, provider: &Provider, checker: &mut ParamChecker) {
     if let Err(wrong) = connection.endpoint(provider) {
         checker.fail(wrong.parameter, wrong.message, wrong.hint);
     }
 }
 
-impl Remote {
+impl RemoteModel {
     /// Only what may count in a key is written: the address stays with the stage.
     pub fn write(model: &ChatModel, endpoint: &Endpoint, folder: &Path) -> Result<()> {
         let mut description = json!(model);
@@ -41,11 +41,16 @@ impl Remote {
         Ok(Self { model: serde_json::from_value(files.json(DESCRIPTION)?)?, endpoint })
     }
 
-    pub fn say(&self, job: &Job, prompts: &[Prompt], speech: &Speech) -> Result<Vec<Said>> {
+    pub fn generate(
+        &self,
+        job: &Job,
+        prompts: &[Prompt],
+        speech: &GenerationConfig,
+    ) -> Result<Vec<Response>> {
         let (sampling, mut drawn, mut requests) = (speech.sampling, HashMap::new(), vec![]);
         let is_random = sampling.temperature > 0.0;
         for messages in prompts.iter().map(messages_of) {
-            let seed = speech.seed.of(json!(messages).to_string());
+            let seed = speech.seed.derive(json!(messages).to_string());
             let repeat = *drawn.entry(seed).and_modify(|count| *count += 1).or_insert(0);
             requests.extend((0..speech.samples).map(|sample| Request {
                 messages: messages.clone(),
@@ -57,17 +62,17 @@ impl Remote {
                 seed: is_random.then(|| (seed.at(repeat).at(sample).bits() >> 33) as u32),
             }));
         }
-        let replies = self.model.ask(&self.endpoint, &requests, &job.access())?;
+        let replies = self.model.ask(&self.endpoint, &requests, &job.request_context())?;
         Ok(replies.into_iter().map(|reply| heard(reply, speech.stop)).collect())
     }
 }
 
 /// Stop texts are looked for here. A server would drop them, and would also stop inside a trace.
-fn heard(reply: Reply, stop: &[String]) -> Said {
+fn heard(reply: Reply, stop: &[String]) -> Response {
     let reason = reply.finish_reason.as_deref();
-    let mut said = Said::new(&reply.content, false, reason == Some("length"));
+    let mut said = Response::new(&reply.content, false, reason == Some("length"));
     if let Ok(text) = &mut said.text
-        && let Some(end) = end_of_first(stop, text)
+        && let Some(end) = end_of_first_stop(stop, text)
     {
         text.truncate(end);
         said.cut_off = false;
@@ -80,5 +85,5 @@ fn heard(reply: Reply, stop: &[String]) -> Said {
     if !reply.reasoning.trim().is_empty() {
         said.trace = reply.reasoning.trim().to_owned();
     }
-    Said { log_prob: reply.log_prob, tokens: reply.tokens, ..said }
+    Response { log_prob: reply.log_prob, tokens: reply.tokens, ..said }
 }

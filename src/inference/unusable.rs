@@ -26,7 +26,7 @@ pub fn count_unusable<'a>(
 }
 
 /// `NAME` and `NAME_error`, one of which is null.
-pub fn marked<T: Serialize>(column: &str, value: &Result<T, String>) -> Row {
+pub fn value_or_error_columns<T: Serialize>(column: &str, value: &Result<T, String>) -> Row {
     let (value, error) = (json!(value.as_ref().ok()), json!(value.as_ref().err()));
     Row::from_iter([(column.to_owned(), value), (format!("{column}_error"), error)])
 }

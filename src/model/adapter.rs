@@ -8,8 +8,8 @@ use candle_core::{DType, Device, Tensor};
 use rand::Rng;
 use serde_json::{Value, json};
 
-use super::checkpoint::{self, Checkpoint, Tensors};
-use super::config::Config;
+use super::checkpoint::{self, SafetensorsReader, Tensors};
+use super::config::ModelConfig;
 use super::files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFiles};
 use crate::random::Seed;
 use crate::text::suggest;
@@ -46,7 +46,7 @@ pub fn tensor_names(projection: &str) -> [String; 2] {
 impl Adapter {
     /// An adapter that changes nothing yet. A target is the end of a projection's name, or `all-linear`.
     pub fn new(
-        config: &Config,
+        config: &ModelConfig,
         rank: usize,
         alpha: f64,
         targets: &[String],
@@ -69,20 +69,21 @@ impl Adapter {
                 bail!("the LoRA target `{target}` matches no layer; {}", suggest(target, known));
             }
             for projection in matched {
-                let bound = (projection.inputs as f32).sqrt().recip();
-                let mut rng = seed.of(&projection.name).rng();
-                let a = (0..rank * projection.inputs).map(|_| rng.random_range(-bound..bound));
-                let a = Tensor::from_iter(a, &Device::Cpu)?.reshape((rank, projection.inputs))?;
-                let b = Tensor::zeros((projection.outputs, rank), DType::F32, &Device::Cpu)?;
+                let bound = (projection.in_features as f32).sqrt().recip();
+                let mut rng = seed.derive(&projection.name).rng();
+                let a = (0..rank * projection.in_features).map(|_| rng.random_range(-bound..bound));
+                let a =
+                    Tensor::from_iter(a, &Device::Cpu)?.reshape((rank, projection.in_features))?;
+                let b = Tensor::zeros((projection.out_features, rank), DType::F32, &Device::Cpu)?;
                 tensors.extend(tensor_names(&projection.name).into_iter().zip([a, b]));
             }
         }
         Ok(Self { rank, alpha, tensors })
     }
 
-    pub fn read(files: &ModelFiles, config: &Config) -> Result<Self> {
+    pub fn read(files: &ModelFiles, config: &ModelConfig) -> Result<Self> {
         let (rank, alpha) = rank_and_alpha(&files.json(ADAPTER_CONFIG)?).context(ADAPTER_CONFIG)?;
-        let stored = Checkpoint::open([files.require(ADAPTER_WEIGHTS)?])?;
+        let stored = SafetensorsReader::open([files.require(ADAPTER_WEIGHTS)?])?;
         let mut unused: BTreeSet<&str> = stored.names().collect();
         let mut tensors = Tensors::new();
         for projection in config.all_projections() {
@@ -90,7 +91,7 @@ impl Adapter {
             if !names.iter().any(|name| unused.contains(name.as_str())) {
                 continue;
             }
-            let shapes = [[rank, projection.inputs], [projection.outputs, rank]];
+            let shapes = [[rank, projection.in_features], [projection.out_features, rank]];
             for (name, shape) in names.into_iter().zip(shapes) {
                 let tensor = stored.read(&name)?.to_dtype(DType::F32)?;
                 ensure!(

@@ -11,8 +11,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::batch::Batch;
-use super::config::Heads;
-use super::generate::{Asks, Drawn};
+use super::config::AttentionConfig;
+use super::generate::{SampleRequests, SampledToken};
 
 /// How frozen weights are held. Sums, activations and whatever is trained are always f32.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -27,20 +27,20 @@ pub trait Backend: Send + Sync + Sized + 'static {
     type Matrix: Clone + Send + Sync;
     /// An `[outputs, inputs]` matrix, in the form that multiplies fastest.
     type Weight: Send + Sync;
-    type Attention: Attention<Self::Matrix>;
+    type KvCache: KvCache<Self::Matrix>;
 
-    fn limits(&self) -> Limits;
+    fn limits(&self) -> BatchLimits;
     fn free_bytes(&self) -> Option<u64>;
 
-    fn weight(&self, tensor: &Tensor, precision: Precision) -> Result<Self::Weight>;
-    fn matrix(&self, tensor: &Tensor) -> Result<Self::Matrix>;
-    fn tensor(&self, matrix: &Self::Matrix) -> Result<Tensor>;
+    fn pack_weight(&self, tensor: &Tensor, precision: Precision) -> Result<Self::Weight>;
+    fn to_matrix(&self, tensor: &Tensor) -> Result<Self::Matrix>;
+    fn to_tensor(&self, matrix: &Self::Matrix) -> Result<Tensor>;
     /// Hands the rows to `visit` as one slice in main memory, with the distance between rows.
-    fn read(&self, matrix: &Self::Matrix, visit: &mut dyn FnMut(&[f32], usize)) -> Result<()>;
+    fn read_rows(&self, matrix: &Self::Matrix, visit: &mut dyn FnMut(&[f32], usize)) -> Result<()>;
     fn zeros(&self, rows: usize, columns: usize) -> Result<Self::Matrix>;
 
     /// The same values in rows of another length, which divides the present one or is a multiple of it.
-    fn regroup(&self, x: &Self::Matrix, columns: usize) -> Result<Self::Matrix>;
+    fn reshape(&self, x: &Self::Matrix, columns: usize) -> Result<Self::Matrix>;
     fn embed(&self, table: &Self::Weight, tokens: &[u32]) -> Result<Self::Matrix>;
     fn select_rows(&self, x: &Self::Matrix, rows: &[usize]) -> Result<Self::Matrix>;
     /// Adds row `n` of `x` to row `rows[n]` of `onto`.
@@ -55,7 +55,7 @@ pub trait Backend: Send + Sync + Sized + 'static {
     fn dropout(
         &self,
         x: &Self::Matrix,
-        mask: Mask,
+        mask: DropoutMask,
         onto: Option<Self::Matrix>,
     ) -> Result<Self::Matrix>;
 
@@ -74,7 +74,7 @@ pub trait Backend: Send + Sync + Sized + 'static {
         onto: Option<Self::Matrix>,
     ) -> Result<Self::Matrix>;
     /// `dyᵀ · x`
-    fn weight_gradient(&self, dy: &Self::Matrix, x: &Self::Matrix) -> Result<Tensor>;
+    fn weight_grad(&self, dy: &Self::Matrix, x: &Self::Matrix) -> Result<Tensor>;
 
     fn rms_norm(&self, x: &Self::Matrix, gain: &Self::Matrix, epsilon: f32)
     -> Result<Self::Matrix>;
@@ -113,58 +113,63 @@ pub trait Backend: Send + Sync + Sized + 'static {
     ) -> Result<Self::Matrix>;
 
     /// A token for each of `asks`. `None` if the logits are not numbers.
-    fn sample(&self, logits: &Self::Matrix, asks: &Asks) -> Result<Option<Vec<Drawn>>>;
+    fn sample(
+        &self,
+        logits: &Self::Matrix,
+        asks: &SampleRequests,
+    ) -> Result<Option<Vec<SampledToken>>>;
 
     /// An empty key and value cache.
-    fn attention(&self, heads: &Heads, layers: usize) -> Self::Attention;
+    fn new_kv_cache(&self, heads: &AttentionConfig, layers: usize) -> Self::KvCache;
 }
 
 /// Causal attention over the slots of a key and value cache.
-pub trait Attention<Matrix> {
+pub trait KvCache<Matrix> {
     /// Called once for each batch, before the other methods.
     fn prepare(&mut self, batch: &Batch) -> Result<()>;
     /// Turns each head by its token's position; by `-1.0` for the backward pass.
-    fn rotate(&self, x: Matrix, direction: f32) -> Result<Matrix>;
+    fn apply_rope(&self, x: Matrix, direction: f32) -> Result<Matrix>;
     /// Stores the keys and values, and attends.
-    fn forward(&mut self, batch: &Batch, layer: usize, qkv: &[Matrix; 3]) -> Result<Matrix>;
+    fn attend(&mut self, batch: &Batch, layer: usize, qkv: &[Matrix; 3]) -> Result<Matrix>;
     /// The gradients of the queries, keys and values of a batch in which segment `n` fills slot `n`.
-    fn backward(&self, batch: &Batch, qkv: &[Matrix; 3], dy: &Matrix) -> Result<[Matrix; 3]>;
+    fn attend_backward(&self, batch: &Batch, qkv: &[Matrix; 3], dy: &Matrix)
+    -> Result<[Matrix; 3]>;
 }
 
 /// The amounts of work at which a back end is fast without wasting memory.
 #[derive(Clone, Copy)]
-pub struct Limits {
+pub struct BatchLimits {
     /// Tokens in one pass.
-    pub tokens: usize,
+    pub max_tokens: usize,
     /// Rows of logits at once.
-    pub logit_rows: usize,
+    pub max_logit_rows: usize,
     /// Sequences decoded together.
-    pub sequences: usize,
+    pub max_sequences: usize,
     /// Bytes of keys and values that generation may come to hold.
-    pub cache_bytes: usize,
+    pub max_kv_cache_bytes: usize,
 }
 
 /// A dropout mask, computed from an element's place instead of being stored.
 #[derive(Clone, Copy)]
-pub struct Mask {
+pub struct DropoutMask {
     pub rate: f32,
     pub seed: u64,
 }
 
-impl Mask {
+impl DropoutMask {
     /// An element is dropped if the fraction of its row's `offset + slope × place` is under the rate.
     /// A whole mask would take longer to make and send to a GPU than the step does.
     #[inline(always)]
-    pub fn line(self, row: usize) -> [f32; 2] {
+    pub fn row_coefficients(self, row: usize) -> [f32; 2] {
         [self.uniform(3 * row), self.uniform(3 * row + 1) * 1024.0]
     }
 
-    pub fn places(self, columns: usize) -> Vec<f32> {
+    pub fn column_values(self, columns: usize) -> Vec<f32> {
         (0..columns).map(|column| self.uniform(3 * column + 2)).collect()
     }
 
     /// What a kept element is multiplied by, to keep the mean.
-    pub fn gain(self) -> f32 {
+    pub fn keep_scale(self) -> f32 {
         (1.0 - self.rate).recip()
     }
 

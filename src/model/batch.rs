@@ -10,7 +10,7 @@ pub struct Batch {
     pub tokens: Vec<u32>,
     pub positions: Vec<usize>,
     pub segments: Vec<Segment>,
-    spans: Vec<Span>,
+    spans: Vec<SlotSpan>,
 }
 
 pub struct Segment {
@@ -18,13 +18,13 @@ pub struct Segment {
     /// Its tokens in the batch.
     pub rows: Range<usize>,
     /// The tokens that its slot held before. Zero means that the slot starts afresh.
-    pub stored: usize,
+    pub cached_len: usize,
     spans: Range<usize>,
 }
 
 /// The first `length` tokens of a slot.
 #[derive(Clone, Copy)]
-pub struct Span {
+pub struct SlotSpan {
     pub slot: usize,
     pub length: usize,
 }
@@ -38,12 +38,12 @@ impl Batch {
     }
 
     /// Appends `tokens` to `slot`, and returns their rows.
-    pub fn push(&mut self, slots: &mut Slots, slot: usize, tokens: &[u32]) -> Range<usize> {
+    pub fn push(&mut self, slots: &mut KvSlots, slot: usize, tokens: &[u32]) -> Range<usize> {
         let stored = slots.slots[slot].length;
         slots.slots[slot].length += tokens.len();
         let first_span = self.spans.len();
         let lineage = std::iter::successors(Some(slot), |&slot| slots.slots[slot].parent);
-        self.spans.extend(lineage.map(|slot| Span { slot, length: slots.slots[slot].length }));
+        self.spans.extend(lineage.map(|slot| SlotSpan { slot, length: slots.slots[slot].length }));
         self.spans[first_span..].reverse();
 
         let end: usize = self.spans[first_span..].iter().map(|span| span.length).sum();
@@ -51,12 +51,12 @@ impl Batch {
         self.tokens.extend(tokens);
         self.positions.extend(end - tokens.len()..end);
         let spans = first_span..self.spans.len();
-        self.segments.push(Segment { slot, rows: rows.clone(), stored, spans });
+        self.segments.push(Segment { slot, rows: rows.clone(), cached_len: stored, spans });
         rows
     }
 
     /// All that a segment can see, in order of position. Its own tokens come last.
-    pub fn context(&self, segment: &Segment) -> &[Span] {
+    pub fn context(&self, segment: &Segment) -> &[SlotSpan] {
         &self.spans[segment.spans.clone()]
     }
 
@@ -67,7 +67,7 @@ impl Batch {
 
 /// Which slots are in use, and which slot each continues.
 #[derive(Default)]
-pub struct Slots {
+pub struct KvSlots {
     slots: Vec<Slot>,
     free: Vec<usize>,
 }
@@ -79,7 +79,7 @@ struct Slot {
     holders: usize,
 }
 
-impl Slots {
+impl KvSlots {
     /// An empty slot that continues `parent`, which must not grow from here on.
     pub fn open(&mut self, parent: Option<usize>) -> usize {
         if let Some(parent) = parent {

@@ -8,12 +8,12 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::config::Config;
+use super::config::ModelConfig;
 
 /// Tensors by name: weights, or their gradients.
 pub type Tensors = BTreeMap<String, Tensor>;
 
-pub struct Checkpoint(BTreeMap<String, Place>);
+pub struct SafetensorsReader(BTreeMap<String, Place>);
 
 struct Place {
     path: PathBuf,
@@ -21,7 +21,7 @@ struct Place {
     info: TensorInfo,
 }
 
-impl Checkpoint {
+impl SafetensorsReader {
     pub fn open<'a>(shards: impl IntoIterator<Item = &'a Path>) -> Result<Self> {
         let mut places = BTreeMap::new();
         for path in shards {
@@ -45,14 +45,14 @@ impl Checkpoint {
     }
 
     /// Fails unless every tensor that `config` calls for is here, in its shape.
-    pub fn check(&self, config: &Config) -> Result<()> {
+    pub fn check(&self, config: &ModelConfig) -> Result<()> {
         ensure!(
-            config.layers <= self.0.len(),
+            config.num_layers <= self.0.len(),
             "config.json calls for {} layers, but the weights hold only {} tensors",
-            config.layers,
+            config.num_layers,
             self.0.len()
         );
-        for (name, shape) in config.tensors() {
+        for (name, shape) in config.tensor_shapes() {
             let found = &self.place(&name)?.info.shape;
             ensure!(
                 *found == shape,

@@ -9,12 +9,12 @@ use tokenizers::models::wordpiece::WordPiece;
 use tokenizers::normalizers::BertNormalizer;
 use tokenizers::pre_tokenizers::bert::BertPreTokenizer;
 
-use super::checkpoint::Checkpoint;
+use super::checkpoint::SafetensorsReader;
 use super::files::{self, CONFIG, ModelFiles, TOKENIZER, TOKENIZER_CONFIG, VOCABULARY};
 
 pub const FAMILY: &str = "distilbert";
 
-pub struct Classifier {
+pub struct SentimentClassifier {
     tokenizer: tokenizers::Tokenizer,
     /// `[CLS]` and `[SEP]`.
     brackets: [u32; 2],
@@ -25,7 +25,7 @@ pub struct Classifier {
     device: Device,
 }
 
-impl Classifier {
+impl SentimentClassifier {
     pub fn is_in(files: &ModelFiles) -> Result<bool> {
         Ok(files.json(CONFIG)?["model_type"] == FAMILY)
     }
@@ -43,7 +43,7 @@ impl Classifier {
             "this DistilBERT is no sentiment classifier: `id2label` in its config.json has no `positive`",
         )?;
         let shards = files.0.iter().filter(|(name, _)| files::is_base_weights(name));
-        let stored = Checkpoint::open(shards.map(|(_, path)| path.as_path()))?;
+        let stored = SafetensorsReader::open(shards.map(|(_, path)| path.as_path()))?;
         let weights =
             VarBuilder::from_tensors(stored.read_all()?.into_iter().collect(), DType::F32, &device);
         let tokenizer = tokenizer(files).map_err(|error| anyhow!("its tokenizer: {error}"))?;
@@ -63,7 +63,7 @@ impl Classifier {
     }
 
     /// The probability that `text` is positive. Of a long text the end is read, where a verdict stands.
-    pub fn positivity(&self, text: &str) -> Result<f64> {
+    pub fn positive_probability(&self, text: &str) -> Result<f64> {
         let encoded = self.tokenizer.encode_fast(text, false).map_err(anyhow::Error::from_boxed)?;
         let skipped = (encoded.len() + 2).saturating_sub(self.most_tokens).min(encoded.len());
         let ids =

@@ -8,15 +8,15 @@ use serde::Deserialize;
 use serde_json::Value;
 
 #[derive(Clone, Debug)]
-pub struct Config {
-    pub vocabulary: usize,
-    pub hidden: usize,
-    pub intermediate: usize,
-    pub layers: usize,
-    pub heads: Heads,
-    pub norm_epsilon: f32,
-    pub tied_embeddings: bool,
-    pub max_positions: usize,
+pub struct ModelConfig {
+    pub vocab_size: usize,
+    pub hidden_size: usize,
+    pub intermediate_size: usize,
+    pub num_layers: usize,
+    pub attention: AttentionConfig,
+    pub rms_norm_eps: f32,
+    pub tie_word_embeddings: bool,
+    pub max_position_embeddings: usize,
     qkv_bias: bool,
     output_bias: bool,
     mlp_bias: bool,
@@ -25,22 +25,22 @@ pub struct Config {
 
 /// The shape of attention, the same in every layer.
 #[derive(Clone, Debug)]
-pub struct Heads {
-    pub queries: usize,
-    pub keys: usize,
-    pub width: usize,
+pub struct AttentionConfig {
+    pub num_heads: usize,
+    pub num_kv_heads: usize,
+    pub head_dim: usize,
     /// Radians per position, for each pair of a head's first and second half.
-    pub frequencies: Vec<f32>,
+    pub inv_freq: Vec<f32>,
 }
 
-impl Heads {
+impl AttentionConfig {
     /// How many query heads share one key head.
-    pub fn group(&self) -> usize {
-        self.queries / self.keys
+    pub fn num_kv_groups(&self) -> usize {
+        self.num_heads / self.num_kv_heads
     }
 
     pub fn scale(&self) -> f32 {
-        (self.width as f32).sqrt().recip()
+        (self.head_dim as f32).sqrt().recip()
     }
 }
 
@@ -49,9 +49,9 @@ impl Heads {
 pub struct Projection {
     /// Its path in a checkpoint, such as `model.layers.0.self_attn.q_proj`.
     pub name: String,
-    pub outputs: usize,
-    pub inputs: usize,
-    pub biased: bool,
+    pub out_features: usize,
+    pub in_features: usize,
+    pub has_bias: bool,
 }
 
 #[derive(Deserialize)]
@@ -75,7 +75,7 @@ struct Written {
     use_sliding_window: Option<bool>,
 }
 
-impl Config {
+impl ModelConfig {
     pub fn parse(json: &Value) -> Result<Self> {
         let family = json["model_type"].as_str().context("it has no `model_type`")?;
         ensure!(
@@ -109,14 +109,19 @@ impl Config {
         ensure!(width > 0 && width.is_multiple_of(2), "a head of width {width} cannot be rotated");
         let attention_bias = written.attention_bias == Some(true);
         Ok(Self {
-            vocabulary: written.vocab_size,
-            hidden: written.hidden_size,
-            intermediate: written.intermediate_size,
-            layers: written.num_hidden_layers,
-            heads: Heads { queries, keys, width, frequencies: frequencies(&written, width)? },
-            norm_epsilon: written.rms_norm_eps.unwrap_or(1e-6),
-            tied_embeddings: written.tie_word_embeddings == Some(true),
-            max_positions: written.max_position_embeddings,
+            vocab_size: written.vocab_size,
+            hidden_size: written.hidden_size,
+            intermediate_size: written.intermediate_size,
+            num_layers: written.num_hidden_layers,
+            attention: AttentionConfig {
+                num_heads: queries,
+                num_kv_heads: keys,
+                head_dim: width,
+                inv_freq: frequencies(&written, width)?,
+            },
+            rms_norm_eps: written.rms_norm_eps.unwrap_or(1e-6),
+            tie_word_embeddings: written.tie_word_embeddings == Some(true),
+            max_position_embeddings: written.max_position_embeddings,
             qkv_bias: family == "qwen2" || attention_bias,
             has_head_norms: family == "qwen3",
             output_bias: family != "qwen2" && attention_bias,
@@ -126,27 +131,27 @@ impl Config {
 
     /// A layer's query, key, value, output, gate, up and down projections.
     pub fn projections(&self, layer: usize) -> [Projection; 7] {
-        let queries = self.heads.queries * self.heads.width;
-        let keys = self.heads.keys * self.heads.width;
+        let queries = self.attention.num_heads * self.attention.head_dim;
+        let keys = self.attention.num_kv_heads * self.attention.head_dim;
         [
-            ("self_attn.q_proj", queries, self.hidden, self.qkv_bias),
-            ("self_attn.k_proj", keys, self.hidden, self.qkv_bias),
-            ("self_attn.v_proj", keys, self.hidden, self.qkv_bias),
-            ("self_attn.o_proj", self.hidden, queries, self.output_bias),
-            ("mlp.gate_proj", self.intermediate, self.hidden, self.mlp_bias),
-            ("mlp.up_proj", self.intermediate, self.hidden, self.mlp_bias),
-            ("mlp.down_proj", self.hidden, self.intermediate, self.mlp_bias),
+            ("self_attn.q_proj", queries, self.hidden_size, self.qkv_bias),
+            ("self_attn.k_proj", keys, self.hidden_size, self.qkv_bias),
+            ("self_attn.v_proj", keys, self.hidden_size, self.qkv_bias),
+            ("self_attn.o_proj", self.hidden_size, queries, self.output_bias),
+            ("mlp.gate_proj", self.intermediate_size, self.hidden_size, self.mlp_bias),
+            ("mlp.up_proj", self.intermediate_size, self.hidden_size, self.mlp_bias),
+            ("mlp.down_proj", self.hidden_size, self.intermediate_size, self.mlp_bias),
         ]
         .map(|(name, outputs, inputs, biased)| Projection {
             name: format!("model.layers.{layer}.{name}"),
-            outputs,
-            inputs,
-            biased,
+            out_features: outputs,
+            in_features: inputs,
+            has_bias: biased,
         })
     }
 
     pub fn all_projections(&self) -> impl Iterator<Item = Projection> {
-        (0..self.layers).flat_map(|layer| self.projections(layer))
+        (0..self.num_layers).flat_map(|layer| self.projections(layer))
     }
 
     /// The gains of a layer's two norms: before attention, and before the MLP.
@@ -163,18 +168,22 @@ impl Config {
     }
 
     /// The name and shape of every tensor that a checkpoint must hold.
-    pub fn tensors(&self) -> Vec<(String, Vec<usize>)> {
-        let table = vec![self.vocabulary, self.hidden];
-        let mut tensors =
-            vec![(EMBEDDING.to_owned(), table.clone()), (FINAL_NORM.to_owned(), vec![self.hidden])];
-        if !self.tied_embeddings {
+    pub fn tensor_shapes(&self) -> Vec<(String, Vec<usize>)> {
+        let table = vec![self.vocab_size, self.hidden_size];
+        let mut tensors = vec![
+            (EMBEDDING.to_owned(), table.clone()),
+            (FINAL_NORM.to_owned(), vec![self.hidden_size]),
+        ];
+        if !self.tie_word_embeddings {
             tensors.push((HEAD.to_owned(), table));
         }
-        let gains = (0..self.layers).flat_map(Self::norms);
-        tensors.extend(gains.map(|name| (name, vec![self.hidden])));
-        let head_gains = (0..self.layers).filter_map(|layer| self.head_norms(layer)).flatten();
-        tensors.extend(head_gains.map(|name| (name, vec![self.heads.width])));
-        for Projection { name, outputs, inputs, biased } in self.all_projections() {
+        let gains = (0..self.num_layers).flat_map(Self::norms);
+        tensors.extend(gains.map(|name| (name, vec![self.hidden_size])));
+        let head_gains = (0..self.num_layers).filter_map(|layer| self.head_norms(layer)).flatten();
+        tensors.extend(head_gains.map(|name| (name, vec![self.attention.head_dim])));
+        for Projection { name, out_features: outputs, in_features: inputs, has_bias: biased } in
+            self.all_projections()
+        {
             tensors.push((format!("{name}.weight"), vec![outputs, inputs]));
             if biased {
                 tensors.push((format!("{name}.bias"), vec![outputs]));

@@ -8,11 +8,11 @@ use anyhow::{Context, Result};
 use candle_core::utils::{cuda_is_available, metal_is_available};
 
 use super::backend::Precision;
-use super::config::Config;
-use super::cpu::Cpu;
+use super::config::ModelConfig;
+use super::cpu::CpuBackend;
 use super::decoder::Decoder;
 use super::network::{Network, TensorSource};
-use super::portable::Portable;
+use super::portable::CandleBackend;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Device {
@@ -70,15 +70,15 @@ impl Device {
 
     pub fn load(
         self,
-        config: &Config,
+        config: &ModelConfig,
         precision: Precision,
         source: TensorSource,
     ) -> Result<Box<dyn Network>> {
         Ok(match self.candle()? {
             Some(device) => {
-                Box::new(Decoder::load(Portable::new(device), config, precision, source)?)
+                Box::new(Decoder::load(CandleBackend::new(device), config, precision, source)?)
             }
-            None => Box::new(Decoder::load(Cpu::fastest(), config, precision, source)?),
+            None => Box::new(Decoder::load(CpuBackend::fastest(), config, precision, source)?),
         })
     }
 }

@@ -2,46 +2,51 @@
 
 use anyhow::{Result, ensure};
 
-use super::config::Config;
+use super::config::ModelConfig;
 use super::{Device, Precision};
 
 const F32: u64 = 4;
 
-fn parameters(config: &Config) -> u64 {
-    config.tensors().iter().map(|(_, shape)| shape.iter().product::<usize>() as u64).sum()
+fn parameters(config: &ModelConfig) -> u64 {
+    config.tensor_shapes().iter().map(|(_, shape)| shape.iter().product::<usize>() as u64).sum()
 }
 
-pub fn for_weights(config: &Config, precision: Precision) -> u64 {
+pub fn for_weights(config: &ModelConfig, precision: Precision) -> u64 {
     parameters(config) * if precision == Precision::F32 { F32 } else { 2 }
 }
 
 /// The backward pass needs a transposed copy of nearly every weight.
-pub fn for_adapter(config: &Config, precision: Precision) -> u64 {
+pub fn for_adapter(config: &ModelConfig, precision: Precision) -> u64 {
     for_weights(config, precision) * 7 / 4
 }
 
 /// The weights, their packed and transposed copies, the gradient and two moments.
-pub fn for_all_weights(config: &Config) -> u64 {
+pub fn for_all_weights(config: &ModelConfig) -> u64 {
     parameters(config) * F32 * 23 / 4
 }
 
 /// What one layer's `Tape` holds.
-fn for_tape(config: &Config, tokens: usize) -> u64 {
-    let attention = (config.heads.queries + 2 * config.heads.keys) * config.heads.width;
-    (2 * config.hidden + attention + 2 * config.intermediate) as u64 * tokens as u64 * F32
+fn for_tape(config: &ModelConfig, tokens: usize) -> u64 {
+    let attention = (config.attention.num_heads + 2 * config.attention.num_kv_heads)
+        * config.attention.head_dim;
+    (2 * config.hidden_size + attention + 2 * config.intermediate_size) as u64 * tokens as u64 * F32
 }
 
 /// With each layer run again on the way back.
-pub fn for_activations(config: &Config, tokens: usize) -> u64 {
+pub fn for_activations(config: &ModelConfig, tokens: usize) -> u64 {
     for_tape(config, tokens)
-        + (config.layers.saturating_sub(1) * config.hidden) as u64 * tokens as u64 * F32
+        + (config.num_layers.saturating_sub(1) * config.hidden_size) as u64 * tokens as u64 * F32
 }
 
 /// Whether keeping every layer's tape would take over half of what is `free`.
-pub fn must_recompute(config: &Config, tokens: usize, free: impl FnOnce() -> Option<u64>) -> bool {
+pub fn needs_checkpointing(
+    config: &ModelConfig,
+    tokens: usize,
+    free: impl FnOnce() -> Option<u64>,
+) -> bool {
     const NEGLIGIBLE: u64 = 64 << 20;
     const TAKEN_TO_BE_FREE: u64 = 8 << 30;
-    let tapes = config.layers as u64 * for_tape(config, tokens);
+    let tapes = config.num_layers as u64 * for_tape(config, tokens);
     tapes > NEGLIGIBLE && tapes > free().unwrap_or(TAKEN_TO_BE_FREE) / 2
 }
 

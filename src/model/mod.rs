@@ -28,8 +28,8 @@ use candle_core::{DType, Tensor};
 
 use self::adapter::Adapter;
 pub use self::backend::Precision;
-use self::checkpoint::{Checkpoint, Tensors};
-use self::config::Config;
+use self::checkpoint::{SafetensorsReader, Tensors};
+use self::config::ModelConfig;
 pub use self::device::Device;
 use self::files::{ADAPTER_CONFIG, CONFIG, ModelFiles, WEIGHTS};
 use self::network::Network;
@@ -37,31 +37,32 @@ use self::text::tokenizer::Tokenizer;
 
 /// A model whose files have been checked, and whose base weights are still on disk.
 pub struct StoredModel {
-    pub config: Config,
+    pub config: ModelConfig,
     pub tokenizer: Tokenizer,
     pub adapter: Option<Adapter>,
-    checkpoint: Checkpoint,
+    checkpoint: SafetensorsReader,
 }
 
 /// A model that is ready to run.
 pub struct Model {
-    pub config: Config,
+    pub config: ModelConfig,
     pub tokenizer: Tokenizer,
     pub network: Box<dyn Network>,
 }
 
 impl StoredModel {
     pub fn open(files: &ModelFiles) -> Result<Self> {
-        let config = Config::parse(&files::read_json(files.require(CONFIG)?)?).context(CONFIG)?;
+        let config =
+            ModelConfig::parse(&files::read_json(files.require(CONFIG)?)?).context(CONFIG)?;
         let shards = files.0.iter().filter(|(name, _)| files::is_base_weights(name));
-        let checkpoint = Checkpoint::open(shards.map(|(_, path)| path.as_path()))?;
+        let checkpoint = SafetensorsReader::open(shards.map(|(_, path)| path.as_path()))?;
         checkpoint.check(&config)?;
         let tokenizer = Tokenizer::load(files)?;
         ensure!(
-            tokenizer.size() <= config.vocabulary,
+            tokenizer.vocab_size() <= config.vocab_size,
             "the tokenizer has {} tokens, but the model has embeddings for only {}",
-            tokenizer.size(),
-            config.vocabulary
+            tokenizer.vocab_size(),
+            config.vocab_size
         );
         let adapter =
             files.get(ADAPTER_CONFIG).map(|_| Adapter::read(files, &config)).transpose()?;
@@ -72,13 +73,13 @@ impl StoredModel {
         let mut network =
             device.load(&self.config, precision, &|name| self.checkpoint.read(name))?;
         if let Some(adapter) = &self.adapter {
-            network.adapt(adapter)?;
+            network.set_adapter(adapter)?;
         }
         Ok(Model { config: self.config, tokenizer: self.tokenizer, network })
     }
 
     /// Every weight in f32, with the adapter added in.
-    pub fn merged(&self) -> Result<Tensors> {
+    pub fn merged_weights(&self) -> Result<Tensors> {
         let merge = |name: &str| -> Result<Tensor> {
             let base = self.checkpoint.read(name)?;
             match &self.adapter {
@@ -87,7 +88,7 @@ impl StoredModel {
             }
         };
         self.config
-            .tensors()
+            .tensor_shapes()
             .into_iter()
             .map(|(name, _)| Ok((name.clone(), merge(&name)?)))
             .collect()
@@ -95,8 +96,8 @@ impl StoredModel {
 }
 
 /// Such as `x86_64 AVX2`. CPUs of one kind give the same bytes.
-pub fn kind_of_cpu() -> String {
-    format!("{} {}", std::env::consts::ARCH, cpu::Cpu::fastest().name())
+pub fn cpu_description() -> String {
+    format!("{} {}", std::env::consts::ARCH, cpu::CpuBackend::fastest().name())
 }
 
 /// Writes f32 `weights` in place of those of `original`, with a config that says so.

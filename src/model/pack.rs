@@ -1,6 +1,6 @@
 //! Whole sequences laid out for training or scoring, in batches of bounded size.
 
-use super::batch::{Batch, Slots};
+use super::batch::{Batch, KvSlots};
 use super::prefix_tree::{PrefixTree, shared_length};
 
 /// Tokens, and those among them whose log-probability counts.
@@ -33,7 +33,7 @@ impl Sequence {
 
 /// A token to be predicted from one row of a batch.
 #[derive(Clone, Copy)]
-pub struct Target {
+pub struct TargetToken {
     pub row: usize,
     pub token: u32,
     /// Which of the caller's sequences it is from, and which of that one's targets it is.
@@ -42,21 +42,21 @@ pub struct Target {
 }
 
 /// A batch that holds all of its own context: segment `n` fills slot `n`.
-pub struct Pack {
+pub struct PackedBatch {
     pub batch: Batch,
     /// By row and then by token, which keeps each sequence's in order.
-    pub targets: Vec<Target>,
+    pub targets: Vec<TargetToken>,
 }
 
-impl Pack {
+impl PackedBatch {
     /// The targets in groups that predict one token from one row, as samples that begin alike do.
-    pub fn predictions(&self) -> Vec<&[Target]> {
+    pub fn predictions(&self) -> Vec<&[TargetToken]> {
         self.targets.chunk_by(|a, b| (a.row, a.token) == (b.row, b.token)).collect()
     }
 }
 
 /// Packs of at most `most_tokens` tokens, unless one sequence alone has more.
-pub fn packs(sequences: &[&Sequence], most_tokens: usize) -> Vec<Pack> {
+pub fn pack_sequences(sequences: &[&Sequence], most_tokens: usize) -> Vec<PackedBatch> {
     let mut order: Vec<usize> = (0..sequences.len()).collect();
     order.retain(|&index| !sequences[index].targets.is_empty());
     order.sort_by_key(|&index| sequences[index].inputs());
@@ -78,10 +78,10 @@ pub fn packs(sequences: &[&Sequence], most_tokens: usize) -> Vec<Pack> {
     groups.iter().map(|group| pack(sequences, group)).collect()
 }
 
-fn pack(sequences: &[&Sequence], group: &[usize]) -> Pack {
+fn pack(sequences: &[&Sequence], group: &[usize]) -> PackedBatch {
     let inputs: Vec<&[u32]> = group.iter().map(|&index| sequences[index].inputs()).collect();
     let tree = PrefixTree::new(&inputs);
-    let (mut batch, mut slots) = (Batch::default(), Slots::default());
+    let (mut batch, mut slots) = (Batch::default(), KvSlots::default());
     for node in &tree.nodes {
         let slot = slots.open(node.parent);
         batch.push(&mut slots, slot, node.tokens);
@@ -92,7 +92,7 @@ fn pack(sequences: &[&Sequence], group: &[usize]) -> Pack {
         let path = tree.path(member).into_iter();
         let rows: Vec<usize> = path.flat_map(|node| batch.segments[node].rows.clone()).collect();
         let Sequence { tokens, targets: positions } = sequences[sequence];
-        targets.extend(positions.iter().enumerate().map(|(index, &position)| Target {
+        targets.extend(positions.iter().enumerate().map(|(index, &position)| TargetToken {
             row: rows[position - 1],
             token: tokens[position],
             sequence,
@@ -100,5 +100,5 @@ fn pack(sequences: &[&Sequence], group: &[usize]) -> Pack {
         }));
     }
     targets.sort_by_key(|target| (target.row, target.token));
-    Pack { batch, targets }
+    PackedBatch { batch, targets }
 }

@@ -3,35 +3,35 @@
 use anyhow::Result;
 
 use super::network::Network;
-use super::pack::{Sequence, packs};
+use super::pack::{Sequence, pack_sequences};
 
 /// One sequence's targets, in order.
 #[derive(Clone, Debug, Default)]
-pub struct Scores {
+pub struct SequenceScores {
     pub log_probs: Vec<f32>,
     /// If they were asked for: the final hidden states that predicted the targets, end to end.
-    pub states: Vec<f32>,
+    pub hidden_states: Vec<f32>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Keep {
+pub enum ScoreOutput {
     LogProbs,
-    States,
+    HiddenStates,
 }
 
 pub fn score(
     network: &dyn Network,
     sequences: &[&Sequence],
     temperature: f32,
-    keep: Keep,
-) -> Result<Vec<Scores>> {
-    let mut scores = vec![Scores::default(); sequences.len()];
-    for pack in packs(sequences, network.limits().tokens) {
+    keep: ScoreOutput,
+) -> Result<Vec<SequenceScores>> {
+    let mut scores = vec![SequenceScores::default(); sequences.len()];
+    for pack in pack_sequences(sequences, network.limits().max_tokens) {
         network.score(&pack, temperature, &mut |target, log_prob, state| {
             let scores = &mut scores[target.sequence];
             scores.log_probs.push(log_prob);
-            if keep == Keep::States {
-                scores.states.extend(state);
+            if keep == ScoreOutput::HiddenStates {
+                scores.hidden_states.extend(state);
             }
         })?;
     }

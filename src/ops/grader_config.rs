@@ -7,7 +7,7 @@ use crate::grading::graders::reward_model::RewardModelGrader;
 use crate::inference::load;
 use crate::ops::prelude::*;
 use crate::tasks::countdown::grader::CountdownGrader;
-use crate::tasks::countdown::verifier::Scores;
+use crate::tasks::countdown::verifier::VerdictScores;
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -15,7 +15,7 @@ pub struct GraderConfig {
     /// `exact` and `f1` compare the completion with `answer` as HotpotQA does, ignoring case, punctuation and articles. Defaults to `reward` or `judge` if that input is given, and otherwise to `countdown`.
     grader: Option<GraderName>,
     /// The scores that the `countdown` grader gives.
-    scores: Scores,
+    scores: VerdictScores,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -53,7 +53,7 @@ const MODEL_INPUTS: [ModelInput; 2] = [
 
 impl GraderConfig {
     /// Reports a grader whose model is not connected, and a model that the grader would not use.
-    pub fn check(&self, checker: &mut Checker) {
+    pub fn check(&self, checker: &mut ParamChecker) {
         let implied = MODEL_INPUTS.iter().find(|model| checker.connected(model.input) > 0);
         let chosen = self.grader.or(implied.map(|model| model.grader));
         for ModelInput { grader, input, description, producer } in MODEL_INPUTS {

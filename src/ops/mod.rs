@@ -63,46 +63,46 @@ mod tests;
 use std::sync::LazyLock;
 
 pub use self::qa::system::{Answer, SYSTEM, System};
-use crate::engine::Definition;
-pub use crate::inference::language_model::{Speaker, Speech};
+use crate::engine::OperatorDefinition;
+pub use crate::inference::language_model::{GenerationConfig, LanguageModel};
 pub use crate::inference::load::{MODEL, REMOTE_MODEL};
-use crate::ops::train::offline_trainer::Supervise;
-use crate::ops::train::rl_trainer::Reinforce;
+use crate::ops::train::offline_trainer::OfflineTraining;
+use crate::ops::train::rl_trainer::RlTraining;
 
-pub static REGISTRY: LazyLock<Vec<Definition>> = LazyLock::new(|| {
+pub static REGISTRY: LazyLock<Vec<OperatorDefinition>> = LazyLock::new(|| {
     vec![
-        Definition::of::<data::load::Load>(),
-        Definition::of::<data::map::Map>(),
-        Definition::of::<data::filter::Filter>(),
-        Definition::of::<data::sample::Sample>(),
-        Definition::of::<data::split::Split>(),
-        Definition::of::<data::mix::Mix>(),
-        Definition::of::<data::exclude::Exclude>(),
-        Definition::of::<data::format::Format>(),
-        Definition::of::<data::pairs::Pairs>(),
-        Definition::of::<countdown::generate::Generate>(),
-        Definition::of::<countdown::traces::Traces>(),
-        Definition::of::<model::load::Load>(),
-        Definition::of::<model::remote::Remote>(),
-        Definition::of::<model::generate::Generate>(),
-        Definition::of::<Supervise<train::sft::Sft>>(),
-        Definition::of::<Supervise<train::dpo::Dpo>>(),
-        Definition::of::<Reinforce<train::rloo::Rloo>>(),
-        Definition::of::<Reinforce<train::grpo::Grpo>>(),
-        Definition::of::<Reinforce<train::ppo::Ppo>>(),
-        Definition::of::<train::reward::Reward>(),
-        Definition::of::<train::gate::Gate>(),
-        Definition::of::<distill::comments::Comments>(),
-        Definition::of::<distill::examples::Examples>(),
-        Definition::of::<search::index::Index>(),
-        Definition::of::<search::query::Query>(),
-        Definition::of::<qa::confidence::Confidence>(),
-        Definition::of::<qa::system::System>(),
-        Definition::of::<eval::grade::Grade>(),
-        Definition::of::<eval::strategies::Strategies>(),
-        Definition::of::<eval::threshold_sweep::ThresholdSweep>(),
-        Definition::of::<eval::compare::Compare>(),
-        Definition::of::<select::best::Best>(),
+        OperatorDefinition::of::<data::load::Load>(),
+        OperatorDefinition::of::<data::map::Map>(),
+        OperatorDefinition::of::<data::filter::Filter>(),
+        OperatorDefinition::of::<data::sample::Sample>(),
+        OperatorDefinition::of::<data::split::Split>(),
+        OperatorDefinition::of::<data::mix::Mix>(),
+        OperatorDefinition::of::<data::exclude::Exclude>(),
+        OperatorDefinition::of::<data::format::Format>(),
+        OperatorDefinition::of::<data::pairs::Pairs>(),
+        OperatorDefinition::of::<countdown::generate::Generate>(),
+        OperatorDefinition::of::<countdown::traces::Traces>(),
+        OperatorDefinition::of::<model::load::Load>(),
+        OperatorDefinition::of::<model::remote::Remote>(),
+        OperatorDefinition::of::<model::generate::Generate>(),
+        OperatorDefinition::of::<OfflineTraining<train::sft::Sft>>(),
+        OperatorDefinition::of::<OfflineTraining<train::dpo::Dpo>>(),
+        OperatorDefinition::of::<RlTraining<train::rloo::Rloo>>(),
+        OperatorDefinition::of::<RlTraining<train::grpo::Grpo>>(),
+        OperatorDefinition::of::<RlTraining<train::ppo::Ppo>>(),
+        OperatorDefinition::of::<train::reward::Reward>(),
+        OperatorDefinition::of::<train::gate::Gate>(),
+        OperatorDefinition::of::<distill::comments::Comments>(),
+        OperatorDefinition::of::<distill::examples::Examples>(),
+        OperatorDefinition::of::<search::index::Index>(),
+        OperatorDefinition::of::<search::query::Query>(),
+        OperatorDefinition::of::<qa::confidence::Confidence>(),
+        OperatorDefinition::of::<qa::system::System>(),
+        OperatorDefinition::of::<eval::grade::Grade>(),
+        OperatorDefinition::of::<eval::strategies::Strategies>(),
+        OperatorDefinition::of::<eval::threshold_sweep::ThresholdSweep>(),
+        OperatorDefinition::of::<eval::compare::Compare>(),
+        OperatorDefinition::of::<select::best::Best>(),
     ]
 });
 
@@ -113,9 +113,9 @@ mod prelude {
     pub use serde::{Deserialize, Serialize};
     pub use serde_json::{Value, json};
 
-    pub use crate::engine::{Checker, Job, Kind, Operator, Spec};
+    pub use crate::engine::{ArtifactKind, Job, Operator, OperatorSpec, ParamChecker};
     pub use crate::inference::load::{MODEL, REMOTE_MODEL, REWARD_MODEL};
     pub use crate::table::{Row, cell, to_row};
 
-    pub const TABLE: Kind = Kind::TABLE;
+    pub const TABLE: ArtifactKind = ArtifactKind::TABLE;
 }

@@ -4,13 +4,13 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::REGISTRY;
-use crate::engine::{Arity, Definition, EXECUTION_ONLY, Recipe, Workflow};
+use crate::engine::{Arity, EXECUTION_ONLY, KeyInputs, OperatorDefinition, Workflow};
 use crate::pipeline::layers::{Layers, read_text};
 use crate::pipeline::schema;
 use crate::store::Hash;
 
 /// `None` if the parameters are refused.
-fn key(definition: &Definition, with: &Value) -> Option<Hash> {
+fn key(definition: &OperatorDefinition, with: &Value) -> Option<Hash> {
     let optional = ["fallback", "index", "evaluator"];
     let inputs = definition.spec.inputs.iter();
     let wanted =
@@ -25,7 +25,7 @@ fn key(definition: &Definition, with: &Value) -> Option<Hash> {
     let (layers, _) =
         Layers::read(Path::new("p.yaml"), json!({"stages": stages}).to_string(), &read_text);
     let workflow = Workflow::new(layers.into(), &[], &REGISTRY, &|_, _| false).ok()?;
-    Some(Recipe::new(&workflow.steps[0], &[], |_| Hash::of_parts(["content"])).key())
+    Some(KeyInputs::new(&workflow.stages[0], &[], |_| Hash::of_parts(["content"])).key())
 }
 
 /// Values of many types, of which every parameter accepts one that is not its default.
@@ -90,7 +90,7 @@ fn every_parameter_changes_the_key_unless_it_is_execution_only() {
     }
 }
 
-fn least_parameters(definition: &Definition) -> Value {
+fn least_parameters(definition: &OperatorDefinition) -> Value {
     match definition.spec.name {
         "data.filter" => json!({"where": "a"}),
         "data.split" => json!({"parts": {"a": 1}}),

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use indexmap::{IndexMap, IndexSet};
 use serde_json::{Map, Value};
 
-use super::diagnostic::{Mistake, Place};
+use super::diagnostic::{Diagnostic, YamlPath};
 use super::matrix::{Axis, Fan};
 use super::overrides::Override;
 use super::params::{Origins, Params, mentions};
@@ -17,12 +17,12 @@ use crate::text::suggest;
 pub const MOST_STAGES: usize = 100_000;
 
 pub struct Declared {
-    pub place: Place,
+    pub place: YamlPath,
     /// Without `matrix`, and with `${…}` still in it.
     pub value: Value,
     pub own: Fan,
     /// What its inputs name in any of its arms.
-    pub reads: IndexSet<(Place, String)>,
+    pub reads: IndexSet<(YamlPath, String)>,
     /// Whether its operator takes all the arms of an input at once.
     pub gathers: bool,
     /// Of the values in `matrix`.
@@ -30,7 +30,7 @@ pub struct Declared {
 }
 
 /// Each text under `inputs`, with its input's name and its place. `written::Stage` checks their form.
-pub fn references<'a>(inputs: &'a Value, stage: &Place) -> Vec<(&'a str, Place, &'a str)> {
+pub fn references<'a>(inputs: &'a Value, stage: &YamlPath) -> Vec<(&'a str, YamlPath, &'a str)> {
     let mut found = vec![];
     for (name, value) in inputs.as_object().into_iter().flatten() {
         let (at, items) = (stage.join("inputs").join(name), listed(value));
@@ -46,7 +46,7 @@ fn listed(value: &Value) -> &[Value] {
     value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 
-pub fn too_many(place: &Place) -> Mistake {
+pub fn too_many(place: &YamlPath) -> Diagnostic {
     place
         .wrong_key(format!("with its arms, the pipeline has more than {MOST_STAGES} stages"))
         .hint("every combination of values is an arm; use fewer values or axes")
@@ -54,11 +54,11 @@ pub fn too_many(place: &Place) -> Mistake {
 
 impl Declared {
     pub fn read(
-        place: Place,
+        place: YamlPath,
         mut value: Value,
         gathers: bool,
         (params, overrides): (&Params, &[Override]),
-        mistakes: &mut Vec<Mistake>,
+        mistakes: &mut Vec<Diagnostic>,
     ) -> Option<Self> {
         let (before, at, mut scope) = (mistakes.len(), place.join("matrix"), params.scope(vec![]));
         let matrix = value.as_object_mut().and_then(|stage| stage.shift_remove("matrix"));
@@ -94,7 +94,7 @@ impl Declared {
     }
 
     /// Only its own axes can choose an input: the others are known once the inputs are.
-    fn find_reads(&mut self, params: &Params, mistakes: &mut Vec<Mistake>) {
+    fn find_reads(&mut self, params: &Params, mistakes: &mut Vec<Diagnostic>) {
         let (before, named) = (mistakes.len(), mentions(&self.value["inputs"]));
         let choosing = self.own.only(|axis| named.contains(&axis));
         let size = self.value["inputs"].to_string().len().saturating_mul(choosing.len() - 1);
@@ -118,7 +118,7 @@ impl Declared {
     }
 
     /// The axes of its inputs, less those that it fixes or gathers, and then its own.
-    pub fn fan<'a>(&self, fan_of: impl Fn(&str) -> Option<&'a Fan>) -> Result<Fan, Mistake> {
+    pub fn fan<'a>(&self, fan_of: impl Fn(&str) -> Option<&'a Fan>) -> Result<Fan, Diagnostic> {
         let mut offered: IndexMap<&str, (&Rc<Axis>, &str)> = IndexMap::new();
         for (place, text) in &self.reads {
             let Reference { stage, fixed, .. } = Reference::parse(text);
@@ -161,7 +161,7 @@ impl Declared {
         Ok(Fan(inherited.chain(added).cloned().collect()))
     }
 
-    fn check_gather(&self, offered: &[&str]) -> Result<(), Mistake> {
+    fn check_gather(&self, offered: &[&str]) -> Result<(), Diagnostic> {
         if self.gathers && self.value["with"].get("gather").is_some() {
             let place = self.place.join("with").join("gather");
             return Err(place
@@ -190,8 +190,8 @@ fn check_fixed(
     fan: &Fan,
     stage: &str,
     (name, typed): (&str, &str),
-    place: &Place,
-) -> Result<(), Mistake> {
+    place: &YamlPath,
+) -> Result<(), Diagnostic> {
     let axis = fan.get(name).ok_or_else(|| {
         let known = fan.0.iter().map(|axis| &axis.name);
         place.mistake(format!("`{stage}` has no axis `{name}`")).hint(suggest(name, known))

@@ -4,9 +4,9 @@ use std::fmt;
 
 /// The keys and list positions that lead from the top of the file to a value.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Place(pub Vec<String>);
+pub struct YamlPath(pub Vec<String>);
 
-impl Place {
+impl YamlPath {
     pub fn join(&self, step: impl ToString) -> Self {
         Self(self.0.iter().cloned().chain([step.to_string()]).collect())
     }
@@ -20,26 +20,26 @@ impl Place {
         }
     }
 
-    pub fn mistake(&self, message: impl Into<String>) -> Mistake {
-        Mistake { spot: Spot::Value(self.clone()), message: message.into(), hint: None }
+    pub fn mistake(&self, message: impl Into<String>) -> Diagnostic {
+        Diagnostic { span: Span::Value(self.clone()), message: message.into(), hint: None }
     }
 
     /// A mistake in the key, as opposed to its value.
-    pub fn wrong_key(&self, message: impl Into<String>) -> Mistake {
-        Mistake { spot: Spot::Key(self.clone()), message: message.into(), hint: None }
+    pub fn wrong_key(&self, message: impl Into<String>) -> Diagnostic {
+        Diagnostic { span: Span::Key(self.clone()), message: message.into(), hint: None }
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for YamlPath {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         out.write_str(&self.0.join("."))
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Spot {
-    Key(Place),
-    Value(Place),
+pub enum Span {
+    Key(YamlPath),
+    Value(YamlPath),
     /// A line and a column, counted from 1.
     Position(usize, usize),
     /// The text of a `--set`.
@@ -47,13 +47,13 @@ pub enum Spot {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Mistake {
-    pub spot: Spot,
+pub struct Diagnostic {
+    pub span: Span,
     pub message: String,
     pub hint: Option<String>,
 }
 
-impl Mistake {
+impl Diagnostic {
     pub fn hint(self, hint: impl Into<String>) -> Self {
         Self { hint: Some(hint.into()), ..self }
     }

@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use serde_json::Value;
 
 use super::declared::{Declared, MOST_STAGES, references, too_many};
-use super::diagnostic::{Mistake, Place};
+use super::diagnostic::{Diagnostic, YamlPath};
 use super::graph::Graph;
 use super::matrix::Fan;
 use super::overrides::Override;
@@ -34,7 +34,7 @@ pub struct Common<'a> {
 impl<'a> Expansion<'a> {
     pub fn new(
         declared: &'a IndexMap<String, Option<Declared>>,
-        mistakes: &mut Vec<Mistake>,
+        mistakes: &mut Vec<Diagnostic>,
     ) -> Self {
         let graph = connect(declared, mistakes);
         let mut fans: Vec<Option<Fan>> = vec![None; declared.len()];
@@ -72,8 +72,8 @@ impl<'a> Expansion<'a> {
             .filter_map(|(stage, fan)| stage.as_ref().zip(fan.as_ref()))
     }
 
-    fn refuse_unread_axes(&self, mistakes: &mut Vec<Mistake>) {
-        let mut read: HashSet<&Place> = HashSet::new();
+    fn refuse_unread_axes(&self, mistakes: &mut Vec<Diagnostic>) {
+        let mut read: HashSet<&YamlPath> = HashSet::new();
         for (stage, fan) in self.known().filter(|(_, fan)| !fan.0.is_empty()) {
             let inputs = stage.reads.iter().map(|(_, text)| Reference::parse(text).stage);
             let inputs = Vec::from_iter(
@@ -107,7 +107,7 @@ impl<'a> Expansion<'a> {
     pub fn stages(
         &self,
         common: &Common,
-        mistakes: &mut Vec<Mistake>,
+        mistakes: &mut Vec<Diagnostic>,
     ) -> IndexMap<String, Option<Stage>> {
         let mut stages = IndexMap::new();
         for ((name, declared), fan) in self.declared.iter().zip(&self.fans) {
@@ -135,7 +135,7 @@ impl<'a> Expansion<'a> {
         declared: &Declared,
         (fan, number): (&Fan, usize),
         common: &Common,
-        mistakes: &mut Vec<Mistake>,
+        mistakes: &mut Vec<Diagnostic>,
     ) -> Option<Stage> {
         static SCHEMA: LazyLock<Value> = LazyLock::new(schema::schema_of::<written::Stage>);
         let (before, place, arm) = (mistakes.len(), declared.place.clone(), fan.arm(number));
@@ -195,7 +195,7 @@ impl<'a> Expansion<'a> {
         })
     }
 
-    fn link(&self, reader: &Declared, arm: &Arm, place: Place, text: &str) -> Link {
+    fn link(&self, reader: &Declared, arm: &Arm, place: YamlPath, text: &str) -> Link {
         let Reference { stage, output, fixed } = Reference::parse(text);
         let mut link =
             Link { place, output: output.map(str::to_owned), fixed: Arm::default(), arms: vec![] };
@@ -218,7 +218,7 @@ impl<'a> Expansion<'a> {
 }
 
 /// Reports the inputs that name no stage, and those that close a cycle.
-fn connect(declared: &IndexMap<String, Option<Declared>>, mistakes: &mut Vec<Mistake>) -> Graph {
+fn connect(declared: &IndexMap<String, Option<Declared>>, mistakes: &mut Vec<Diagnostic>) -> Graph {
     let mut edges = vec![];
     for (index, stage) in declared.values().enumerate() {
         for (place, text) in stage.iter().flat_map(|stage| &stage.reads) {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::diagnostic::{Mistake, Place};
+use super::diagnostic::{Diagnostic, YamlPath};
 use super::yaml;
 use crate::text::{self, suggest};
 
@@ -40,7 +40,7 @@ pub fn read_text(path: &Path) -> Result<String> {
 
 impl Layers {
     /// `open` reads a file that is extended. After a mistake, all that is returned is the file that has it.
-    pub fn read(path: &Path, text: String, open: Open) -> (Self, Option<Mistake>) {
+    pub fn read(path: &Path, text: String, open: Open) -> (Self, Option<Diagnostic>) {
         let mut documents: Vec<Document> = vec![];
         let mut next = Some((path.to_owned(), text));
         while let Some((path, text)) = next {
@@ -74,18 +74,18 @@ impl Layers {
         &self.0[0]
     }
 
-    pub(super) fn merged(&self, mistakes: &mut Vec<Mistake>) -> Value {
+    pub(super) fn merged(&self, mistakes: &mut Vec<Diagnostic>) -> Value {
         let values = self.0.iter().rev().map(|document| document.value.clone());
         let merged = values.reduce(|mut under, mut over| {
             refuse_idle_removals(&under, &mut over, mistakes);
-            lay(&mut under, over, &Place::default());
+            lay(&mut under, over, &YamlPath::default());
             under
         });
         merged.unwrap_or_default()
     }
 
     /// The file that the value at `place`, or else the nearest one above it, comes from.
-    pub fn writer(&self, place: &Place) -> &Document {
+    pub fn writer(&self, place: &YamlPath) -> &Document {
         let mut layers = Vec::from_iter(self.0.iter().map(|document| (document, &document.value)));
         for step in &place.0 {
             let maps = layers.iter().take_while(|(_, value)| value.is_object());
@@ -104,11 +104,11 @@ impl Document {
         &self,
         children: &[Document],
         open: Open,
-    ) -> Result<Option<(PathBuf, String)>, Mistake> {
+    ) -> Result<Option<(PathBuf, String)>, Diagnostic> {
         let (place, hint) =
-            (Place::default().join("extends"), "name one pipeline file, relative to this one");
+            (YamlPath::default().join("extends"), "name one pipeline file, relative to this one");
         if !children.is_empty() && !self.value.is_object() {
-            return Err(Place::default()
+            return Err(YamlPath::default()
                 .mistake("this file is not a pipeline, and cannot be extended")
                 .hint(format!(
                     "correct `extends` in {}",
@@ -137,7 +137,7 @@ impl Document {
 }
 
 /// Maps merge, anything else replaces, and a null removes, except that a parameter may be null.
-fn lay(under: &mut Value, over: Value, place: &Place) {
+fn lay(under: &mut Value, over: Value, place: &YamlPath) {
     match (under, over) {
         (Value::Object(under), Value::Object(over)) => {
             for (key, value) in over {
@@ -151,13 +151,13 @@ fn lay(under: &mut Value, over: Value, place: &Place) {
     }
 }
 
-fn refuse_idle_removals(under: &Value, over: &mut Value, mistakes: &mut Vec<Mistake>) {
+fn refuse_idle_removals(under: &Value, over: &mut Value, mistakes: &mut Vec<Diagnostic>) {
     let Some(stages) = over.get_mut("stages").and_then(Value::as_object_mut) else { return };
     stages.retain(|name, stage| {
         let is_idle = stage.is_null() && under["stages"].get(name).is_none();
         mistakes.extend(is_idle.then(|| {
             let known = under["stages"].as_object().into_iter().flat_map(|stages| stages.keys());
-            let place = Place::default().join("stages").join(name);
+            let place = YamlPath::default().join("stages").join(name);
             place
                 .wrong_key(format!("there is no stage `{name}` to remove"))
                 .hint(suggest(name, known))

@@ -6,18 +6,18 @@ use std::ops::Range;
 
 use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
-use super::diagnostic::Spot;
+use super::diagnostic::Span;
 use super::yaml::MERGE;
 
 const FOUND: &str = "the place that was looked for";
 
 /// The bytes of `text` at `spot`, or at the nearest place above it that is written down.
-pub fn span(text: &str, spot: &Spot) -> Option<Range<usize>> {
+pub fn span(text: &str, spot: &Span) -> Option<Range<usize>> {
     let (line, column) = match spot {
-        Spot::Position(line, column) => (*line, *column),
-        Spot::Key(place) => nearest(text, &place.0, true),
-        Spot::Value(place) => nearest(text, &place.0, false),
-        Spot::Argument(_) => return None,
+        Span::Position(line, column) => (*line, *column),
+        Span::Key(place) => nearest(text, &place.0, true),
+        Span::Value(place) => nearest(text, &place.0, false),
+        Span::Argument(_) => return None,
     };
     let line_start: usize = text.split_inclusive('\n').take(line - 1).map(str::len).sum();
     let rest = text[line_start..].lines().next().unwrap_or_default();

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use indexmap::IndexMap;
 use serde_json::Value;
 
-use super::diagnostic::{Mistake, Place};
+use super::diagnostic::{Diagnostic, YamlPath};
 use super::params::{Binding, Origin, Origins};
 use super::reference::{Arm, NAME_RULE, Setting, is_name, spells};
 use crate::table::cell;
@@ -14,7 +14,7 @@ const MOST_IN_A_LABEL: usize = 40;
 
 pub struct Axis {
     pub name: String,
-    pub place: Place,
+    pub place: YamlPath,
     /// By label.
     pub values: IndexMap<String, Choice>,
 }
@@ -29,16 +29,16 @@ impl Axis {
     pub fn read(
         name: &str,
         written: Value,
-        place: Place,
+        place: YamlPath,
         origins: &Origins,
-    ) -> Result<Self, Mistake> {
+    ) -> Result<Self, Diagnostic> {
         if !is_name(name) {
             return Err(place
                 .wrong_key(format!("an axis cannot be called `{name}`"))
                 .hint(NAME_RULE));
         }
         let unnamed = |(index, value): (usize, Value)| (place.join(index), None, value);
-        let listed: Vec<(Place, Option<String>, Value)> = match written {
+        let listed: Vec<(YamlPath, Option<String>, Value)> = match written {
             Value::Object(map) => map
                 .into_iter()
                 .map(|(name, value)| (place.join(&name), Some(name), value))

@@ -23,7 +23,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use self::declared::Declared;
-use self::diagnostic::{Mistake, Place, Spot};
+use self::diagnostic::{Diagnostic, Span, YamlPath};
 use self::expand::{Common, Expansion};
 use self::layers::Layers;
 use self::overrides::Override;
@@ -47,7 +47,7 @@ pub struct Stage {
     /// As the file has it, with no `@AXIS=VALUE`.
     pub name: String,
     pub arm: Arm,
-    pub place: Place,
+    pub place: YamlPath,
     pub op: String,
     pub with: Value,
     pub inputs: IndexMap<String, Vec<Link>>,
@@ -59,7 +59,7 @@ pub struct Stage {
 
 /// One reference under `inputs`.
 pub struct Link {
-    pub place: Place,
+    pub place: YamlPath,
     pub output: Option<String>,
     /// The axes that the reference itself gives values for.
     pub fixed: Arm,
@@ -71,8 +71,8 @@ pub struct Link {
 pub fn convert<T: DeserializeOwned>(
     schema: &Value,
     mut value: Value,
-    place: &Place,
-    mistakes: &mut Vec<Mistake>,
+    place: &YamlPath,
+    mistakes: &mut Vec<Diagnostic>,
 ) -> Option<T> {
     let before = mistakes.len();
     schema::check(schema, &mut value, place, mistakes);
@@ -97,9 +97,9 @@ impl Pipeline {
         layers: Arc<Layers>,
         overrides: &[Override],
         gathers: impl Fn(&str) -> bool,
-        mistakes: &mut Vec<Mistake>,
+        mistakes: &mut Vec<Diagnostic>,
     ) -> Option<Self> {
-        let top = Place::default();
+        let top = YamlPath::default();
         let mut file = read_top(layers.merged(mistakes), mistakes)?;
         let params = Params::new(file.params.unwrap_or_default(), overrides, mistakes);
         params.scope(vec![]).substitute(&mut file.seed, &top.join("seed"), mistakes);
@@ -135,7 +135,7 @@ impl Pipeline {
     }
 
     /// The `--set` that a mistake is due to, if there is one.
-    pub fn blame(&self, spot: &Spot) -> Option<&str> {
+    pub fn blame(&self, spot: &Span) -> Option<&str> {
         let origins = self.stages.values().flatten().map(|stage| &stage.origins);
         let mut set = origins.chain([&self.origins]).flat_map(|origins| &origins.0).filter_map(
             |(place, origin)| match origin {
@@ -144,8 +144,8 @@ impl Pipeline {
             },
         );
         let found = match spot {
-            Spot::Value(place) => set.rfind(|(set, _)| place.0.starts_with(set)),
-            Spot::Key(place) => {
+            Span::Value(place) => set.rfind(|(set, _)| place.0.starts_with(set)),
+            Span::Key(place) => {
                 set.rfind(|(set, _)| set.starts_with(&place.0) && place.0.len() > 3)
             }
             _ => None,
@@ -163,8 +163,8 @@ impl Pipeline {
     }
 }
 
-fn read_top(mut file: Value, mistakes: &mut Vec<Mistake>) -> Option<written::File> {
-    let (top, schema) = (Place::default(), schema::schema_of::<written::File>());
+fn read_top(mut file: Value, mistakes: &mut Vec<Diagnostic>) -> Option<written::File> {
+    let (top, schema) = (YamlPath::default(), schema::schema_of::<written::File>());
     let mut unknown = vec![];
     if let Some(file) = file.as_object_mut() {
         unknown.extend(
@@ -198,7 +198,7 @@ fn check_name(
     set: &Override,
     declared: &IndexMap<String, Option<Declared>>,
     params: &Params,
-) -> Result<(), Mistake> {
+) -> Result<(), Diagnostic> {
     let name = set.path[0].as_str();
     if set.path.len() > 1 {
         let missing = || {

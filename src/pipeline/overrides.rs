@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use serde_json::{Map, Value};
 
-use super::diagnostic::{Mistake, Spot};
+use super::diagnostic::{Diagnostic, Span};
 use super::params::{Binding, Origin};
 use super::yaml;
 
@@ -50,12 +50,12 @@ impl Override {
         Self { text, value, path: self.path.clone() }
     }
 
-    pub fn mistake(&self, message: impl Into<String>) -> Mistake {
-        Mistake { spot: Spot::Argument(self.text.clone()), message: message.into(), hint: None }
+    pub fn mistake(&self, message: impl Into<String>) -> Diagnostic {
+        Diagnostic { span: Span::Argument(self.text.clone()), message: message.into(), hint: None }
     }
 
     /// Sets the value under a stage's `with`, making maps on the way where there are none.
-    pub fn apply(&self, with: &mut Value) -> Result<(), Mistake> {
+    pub fn apply(&self, with: &mut Value) -> Result<(), Diagnostic> {
         let target = self.path[1..].iter().try_fold(with, |value, step| match value {
             Value::Array(items) => {
                 let last = items.len().saturating_sub(1);

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use indexmap::IndexMap;
 use serde_json::{Map, Value};
 
-use super::diagnostic::{Mistake, Place};
+use super::diagnostic::{Diagnostic, YamlPath};
 use super::graph::Graph;
 use super::overrides::Override;
 use crate::table::cell;
@@ -18,15 +18,15 @@ const MOST_BYTES: usize = 64 << 20;
 #[derive(Clone)]
 pub enum Origin {
     Argument(String),
-    File(Place),
+    File(YamlPath),
 }
 
 /// The places whose value, or the start of it, was written elsewhere.
 #[derive(Default)]
-pub struct Origins(pub Vec<(Place, Origin)>);
+pub struct Origins(pub Vec<(YamlPath, Origin)>);
 
 impl Origins {
-    pub fn of(&self, place: &Place) -> Origin {
+    pub fn of(&self, place: &YamlPath) -> Origin {
         let found = self.0.iter().rfind(|(above, _)| place.0.starts_with(&above.0));
         found.map_or_else(|| Origin::File(place.clone()), |(_, origin)| origin.clone())
     }
@@ -73,10 +73,10 @@ impl Params {
     pub fn new(
         declared: Map<String, Value>,
         overrides: &[Override],
-        mistakes: &mut Vec<Mistake>,
+        mistakes: &mut Vec<Diagnostic>,
     ) -> Self {
         let declared: IndexMap<String, Value> = declared.into_iter().collect();
-        let place = |index: usize| Place::default().join("params").join(&declared.keys()[index]);
+        let place = |index: usize| YamlPath::default().join("params").join(&declared.keys()[index]);
         let uses = declared.values().enumerate().flat_map(|(index, value)| {
             let declared = &declared;
             mentions(value)
@@ -117,7 +117,7 @@ impl Params {
     }
 
     /// Counts what an expansion at `place` adds.
-    pub fn spend(&self, bytes: usize, place: &Place) -> Result<(), Mistake> {
+    pub fn spend(&self, bytes: usize, place: &YamlPath) -> Result<(), Diagnostic> {
         self.added_bytes.set(self.added_bytes.get().saturating_add(bytes));
         match self.added_bytes.get() {
             ..=MOST_BYTES => Ok(()),
@@ -127,7 +127,12 @@ impl Params {
 }
 
 impl<'a> Scope<'a> {
-    pub fn substitute(&mut self, value: &mut Value, place: &Place, mistakes: &mut Vec<Mistake>) {
+    pub fn substitute(
+        &mut self,
+        value: &mut Value,
+        place: &YamlPath,
+        mistakes: &mut Vec<Diagnostic>,
+    ) {
         match value {
             Value::String(text) if text.contains("${") => match self.expand(text, place) {
                 Ok(expanded) => *value = expanded,
@@ -144,7 +149,7 @@ impl<'a> Scope<'a> {
         }
     }
 
-    fn find(&self, name: &str, place: &Place) -> Result<&'a Binding, Mistake> {
+    fn find(&self, name: &str, place: &YamlPath) -> Result<&'a Binding, Diagnostic> {
         let axis = self.axes.iter().find(|(axis, _)| *axis == name).map(|(_, binding)| *binding);
         axis.or(self.params.values.get(name)).ok_or_else(|| {
             let known =
@@ -157,7 +162,7 @@ impl<'a> Scope<'a> {
         })
     }
 
-    fn expand(&mut self, text: &str, place: &Place) -> Result<Value, Mistake> {
+    fn expand(&mut self, text: &str, place: &YamlPath) -> Result<Value, Diagnostic> {
         let (mut expanded, mut rest) = (String::new(), text);
         while let Some((before, after)) = rest.split_once("${") {
             expanded.push_str(before);

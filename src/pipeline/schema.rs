@@ -8,7 +8,7 @@ use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema};
 use serde_json::{Map, Value};
 
-use super::diagnostic::{Mistake, Place};
+use super::diagnostic::{Diagnostic, YamlPath};
 use crate::table::cell;
 use crate::text::{shorten, suggest};
 
@@ -25,7 +25,7 @@ pub fn schema_of<T: JsonSchema>() -> Value {
     settings.into_generator().into_root_schema_for::<T>().into()
 }
 
-pub fn check(schema: &Value, value: &mut Value, place: &Place, mistakes: &mut Vec<Mistake>) {
+pub fn check(schema: &Value, value: &mut Value, place: &YamlPath, mistakes: &mut Vec<Diagnostic>) {
     let forms = forms(schema);
     let fitting = |value: &Value| {
         forms.iter().copied().filter(|form| has_type(form, value)).collect::<Vec<_>>()
@@ -89,8 +89,8 @@ pub fn check(schema: &Value, value: &mut Value, place: &Place, mistakes: &mut Ve
 fn check_map(
     form: &Value,
     map: &mut Map<String, Value>,
-    place: &Place,
-    mistakes: &mut Vec<Mistake>,
+    place: &YamlPath,
+    mistakes: &mut Vec<Diagnostic>,
 ) {
     let known: Vec<&String> =
         form["properties"].as_object().into_iter().flat_map(Map::keys).collect();

@@ -9,19 +9,19 @@ use std::fmt;
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Number, Value};
 
-use super::diagnostic::{Mistake, Spot};
+use super::diagnostic::{Diagnostic, Span};
 
 pub const MERGE: &str = "<<";
 /// Values in a file once its aliases are expanded. Long texts count as several.
 const MOST_VALUES: usize = 2_000_000;
 
-pub fn parse(text: &str) -> Result<Value, Mistake> {
+pub fn parse(text: &str) -> Result<Value, Diagnostic> {
     Node { values: &Cell::new(0) }
         .deserialize(serde_yaml::Deserializer::from_str(text))
         .map_err(|error| explain(&error, text))
 }
 
-fn explain(error: &serde_yaml::Error, text: &str) -> Mistake {
+fn explain(error: &serde_yaml::Error, text: &str) -> Diagnostic {
     let (line, column) =
         error.location().map_or((1, 1), |location| (location.line(), location.column()));
     let written = text.lines().nth(line - 1).unwrap_or_default();
@@ -54,8 +54,8 @@ fn explain(error: &serde_yaml::Error, text: &str) -> Mistake {
                  ` or starts with a symbol in quotes",
         )
     };
-    Mistake {
-        spot: Spot::Position(line, column),
+    Diagnostic {
+        span: Span::Position(line, column),
         message: message.to_owned(),
         hint: Some(hint.to_owned()),
     }

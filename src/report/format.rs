@@ -4,7 +4,7 @@ use indexmap::{IndexMap, IndexSet};
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::engine::Outcome;
+use crate::engine::StageOutcome;
 use crate::store::Metrics;
 use crate::table::{Row, cell};
 use crate::text::shorten;
@@ -74,8 +74,8 @@ pub fn tally(words: impl IntoIterator<Item = String>) -> String {
     Vec::from_iter(counts.iter().map(|(word, count)| format!("{count} {word}"))).join(", ")
 }
 
-pub fn statuses(outcomes: &[Outcome]) -> String {
-    tally(outcomes.iter().map(Outcome::word))
+pub fn statuses(outcomes: &[StageOutcome]) -> String {
+    tally(outcomes.iter().map(StageOutcome::word))
 }
 
 /// Every value that is not in a map, by the keys that lead to it.

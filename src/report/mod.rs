@@ -19,9 +19,9 @@ use serde_json::{Value, json};
 use self::diagram::Diagram;
 use self::outline::Node;
 use self::results::Results;
-use crate::engine::{Engine, Outcome, Workflow};
+use crate::engine::{Engine, StageOutcome, Workflow};
 use crate::table::cell;
-use crate::text::some_of;
+use crate::text::quoted_few;
 
 const SIGNATURE: &str = r#"<meta name="generator" content="tunegraph"#;
 /// More boxes than this make a picture that nobody can read.
@@ -43,7 +43,7 @@ pub fn is_report(page: &[u8]) -> bool {
 pub fn page(
     workflow: &Workflow,
     engine: &Engine,
-    outcomes: &[Outcome],
+    outcomes: &[StageOutcome],
     origin: &Origin,
 ) -> Result<String> {
     let nodes = outline::outline(workflow, outcomes, false);
@@ -56,8 +56,8 @@ pub fn page(
         evaluation::grades(&results)?,
         training::curves(&results)?,
     ];
-    let named = |wanted: fn(&Outcome) -> bool| {
-        some_of(outcomes.iter().filter(|one| wanted(one)).map(|one| &one.name)).replace('`', "")
+    let named = |wanted: fn(&StageOutcome) -> bool| {
+        quoted_few(outcomes.iter().filter(|one| wanted(one)).map(|one| &one.name)).replace('`', "")
     };
     let seconds = outcomes.iter().filter_map(|outcome| Some(outcome.record.as_ref()?.seconds));
     let context = json!({

@@ -3,14 +3,14 @@
 use indexmap::{IndexMap, IndexSet};
 
 use super::format;
-use crate::engine::{Outcome, Status, Step, Workflow};
+use crate::engine::{ResolvedStage, StageOutcome, StageStatus, Workflow};
 use crate::pipeline::graph::Graph;
 
 pub struct Node<'a> {
     pub name: &'a str,
-    pub arms: Vec<(&'a Step, &'a Outcome)>,
+    pub arms: Vec<(&'a ResolvedStage, &'a StageOutcome)>,
     /// That of the arm that is furthest from done.
-    pub state: &'a Outcome,
+    pub state: &'a StageOutcome,
     /// Such as `3 cached, 1 stale`, if the arms differ.
     pub mixed: Option<String>,
     /// Positions of other nodes.
@@ -27,19 +27,23 @@ impl Node<'_> {
 }
 
 /// `outcomes` are a plan of every stage. With `apart`, each arm is a node. Each node comes after its inputs.
-pub fn outline<'a>(workflow: &'a Workflow, outcomes: &'a [Outcome], apart: bool) -> Vec<Node<'a>> {
-    let name = |step: &'a Step| if apart { &*step.name } else { &*step.stage.name };
-    let planned: IndexMap<&str, &Outcome> =
+pub fn outline<'a>(
+    workflow: &'a Workflow,
+    outcomes: &'a [StageOutcome],
+    apart: bool,
+) -> Vec<Node<'a>> {
+    let name = |step: &'a ResolvedStage| if apart { &*step.name } else { &*step.stage.name };
+    let planned: IndexMap<&str, &StageOutcome> =
         outcomes.iter().map(|outcome| (&*outcome.name, outcome)).collect();
-    let mut groups: IndexMap<&str, Vec<(&Step, &Outcome)>> = IndexMap::new();
-    for step in &workflow.steps {
+    let mut groups: IndexMap<&str, Vec<(&ResolvedStage, &StageOutcome)>> = IndexMap::new();
+    for step in &workflow.stages {
         groups.entry(name(step)).or_default().push((step, planned[&*step.name]));
     }
-    let reads = |arms: &[(&'a Step, &Outcome)]| {
+    let reads = |arms: &[(&'a ResolvedStage, &StageOutcome)]| {
         IndexSet::<&str>::from_iter(
             arms.iter()
                 .flat_map(|(step, _)| step.wires())
-                .map(|wire| name(&workflow.steps[wire.step])),
+                .map(|wire| name(&workflow.stages[wire.stage])),
         )
     };
     let edges = groups.values().enumerate().flat_map(|(index, arms)| {
@@ -56,7 +60,8 @@ pub fn outline<'a>(workflow: &'a Workflow, outcomes: &'a [Outcome], apart: bool)
         let having = |status| {
             arms.iter().map(|(_, outcome)| *outcome).find(|outcome| outcome.status == status)
         };
-        let state = having(Status::Stale).or(having(Status::Waiting)).unwrap_or(arms[0].1);
+        let state =
+            having(StageStatus::Stale).or(having(StageStatus::Waiting)).unwrap_or(arms[0].1);
         let is_mixed = arms.iter().any(|(_, outcome)| outcome.status != state.status);
         let mixed = is_mixed.then(|| format::tally(arms.iter().map(|(_, outcome)| outcome.word())));
         let inputs =

@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::chart::Chart;
 use super::format::{self, Column};
 use super::outline::Node;
-use crate::engine::{Engine, Step};
+use crate::engine::{Engine, ResolvedStage};
 use crate::store::Record;
 use crate::table::{Row, Table, cell};
 
@@ -15,7 +15,7 @@ pub struct Results<'a> {
     engine: &'a Engine<'a>,
     pub name: &'a str,
     pub op: &'a str,
-    pub arms: Vec<(&'a Step, &'a Record)>,
+    pub arms: Vec<(&'a ResolvedStage, &'a Record)>,
 }
 
 impl<'a> Results<'a> {
@@ -31,7 +31,7 @@ impl<'a> Results<'a> {
     }
 
     /// One output of each arm that has it.
-    pub fn tables(&self, output: &str) -> Result<Vec<(&'a Step, Table)>> {
+    pub fn tables(&self, output: &str) -> Result<Vec<(&'a ResolvedStage, Table)>> {
         let having = self
             .arms
             .iter()

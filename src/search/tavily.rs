@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::Passage;
 use crate::services::endpoint::{Endpoint, Provider};
-use crate::services::requests::{Access, Route, post_all};
+use crate::services::requests::{RequestContext, Route, post_all};
 
 pub const TAVILY: Provider = Provider {
     name: "tavily",
@@ -36,7 +36,7 @@ pub fn search(
     endpoint: &Endpoint,
     queries: &[String],
     options: &Options,
-    access: &Access,
+    access: &RequestContext,
 ) -> Result<Vec<Found>> {
     let queries = queries.iter().map(|query| query.trim());
     let bodies = queries.clone().filter(|query| !query.is_empty()).map(|query| {

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::endpoint::{Endpoint, Provider};
-use super::requests::{Access, Route, post_all};
+use super::requests::{RequestContext, Route, post_all};
 
 pub const OPENAI: Provider = Provider {
     name: "openai",
@@ -51,7 +51,7 @@ impl ChatModel {
         &self,
         endpoint: &Endpoint,
         requests: &[Request],
-        access: &Access,
+        access: &RequestContext,
     ) -> Result<Vec<Reply>> {
         let body = |request: &Request| {
             let mut body = Map::from_iter(

@@ -29,7 +29,7 @@ pub trait Replies: Sync {
 }
 
 /// What the user lets one stage do.
-pub struct Access<'a> {
+pub struct RequestContext<'a> {
     pub allowed_hosts: &'a [String],
     pub is_offline: bool,
     pub replies: &'a dyn Replies,
@@ -54,7 +54,7 @@ pub fn post_all(
     endpoint: &Endpoint,
     route: &Route,
     bodies: &[Value],
-    access: &Access,
+    access: &RequestContext,
 ) -> Result<Vec<Value>> {
     let mut distinct = IndexSet::new();
     let places = Vec::from_iter(bodies.iter().map(|body| distinct.insert_full(body.to_string()).0));
@@ -118,7 +118,7 @@ impl Fault {
 }
 
 impl<'a> Sender<'a> {
-    fn new(endpoint: &'a Endpoint, route: &'a Route, access: &Access) -> Result<Self> {
+    fn new(endpoint: &'a Endpoint, route: &'a Route, access: &RequestContext) -> Result<Self> {
         let key = endpoint.admit(access.allowed_hosts, access.is_offline)?;
         // A redirect would take the rows to a host that nobody allowed.
         let client = http::client().redirect(redirect::Policy::none());
@@ -246,7 +246,7 @@ fn asked_wait(headers: &HeaderMap) -> Option<Duration> {
 
 /// Half a second, doubling up to eight. Each request takes off its own bit, so they do not come back together.
 fn backoff(retried: u32, body: &str) -> Duration {
-    let jitter = Seed::new(retried.into()).of(body).bits() as f64 / u64::MAX as f64;
+    let jitter = Seed::new(retried.into()).derive(body).bits() as f64 / u64::MAX as f64;
     Duration::from_millis(500 << retried.min(4)).mul_f64(1.0 - jitter / 4.0)
 }
 

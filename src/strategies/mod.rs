@@ -12,6 +12,8 @@ mod trial;
 pub mod vote;
 
 pub use self::sample::{Sample, SampleCache, SampleSpec, Verification};
+#[cfg(test)]
+pub use self::trial::MissingSamples;
 pub use self::trial::{StrategyOutput, StrategyResult, Trial};
 
 /// Returns the candidate with the highest score. A tie goes to the earliest.

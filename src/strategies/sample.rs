@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::hash::{Hash, Hasher};
 
-use crate::model::generate::{Completion, Sampling};
+use crate::model::generate::{Completion, SamplingParams};
 
 /// Identifies one sample of a problem. Strategies that ask for the same sample share it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SampleSpec {
-    pub sampling: Sampling,
+    pub sampling: SamplingParams,
     /// Tells apart the samples that have the same settings.
     pub index: usize,
     /// Text that the model reads after the prompt, as if it had written it.

@@ -11,9 +11,9 @@ const USUAL: [&[&str]; 5] =
     [&["nums", "target"], &["question"], &["prompt"], &["messages"], &["text"]];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Identity(pub [u8; 16]);
+pub struct RowKey(pub [u8; 16]);
 
-impl Identity {
+impl RowKey {
     pub fn of(row: &Row, columns: &[String]) -> Result<Self> {
         let mut hasher = blake3::Hasher::new();
         for column in columns {

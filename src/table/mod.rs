@@ -88,12 +88,12 @@ impl Table {
     }
 }
 
-pub struct Writer {
+pub struct TableWriter {
     file: BufWriter<fs_err::File>,
     rows: usize,
 }
 
-impl Writer {
+impl TableWriter {
     pub fn create(path: &Path) -> Result<Self> {
         Ok(Self { file: BufWriter::new(fs_err::File::create(path)?), rows: 0 })
     }

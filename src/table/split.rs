@@ -5,7 +5,7 @@ use indexmap::IndexSet;
 use rand::seq::SliceRandom;
 
 use super::Table;
-use super::identity::Identity;
+use super::identity::RowKey;
 use crate::random::Seed;
 
 /// The index of each row's part.
@@ -18,9 +18,7 @@ pub fn assign_parts(
 ) -> Result<Vec<usize>> {
     // Kept small, for tables of many millions of rows. A group is known by its first row.
     let (mut named, mut strata, mut stratum_of) = (vec![], IndexSet::new(), vec![]);
-    for keys in
-        data.map(|row| Ok((Identity::of(&row, group_by)?, Identity::of(&row, stratify)?)))?
-    {
+    for keys in data.map(|row| Ok((RowKey::of(&row, group_by)?, RowKey::of(&row, stratify)?)))? {
         let (group, stratum) = keys?;
         let row = u32::try_from(stratum_of.len()).context("there are too many rows to split")?;
         named.extend((!group_by.is_empty()).then_some((group, row)));

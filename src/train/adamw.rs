@@ -11,7 +11,7 @@ use crate::model::checkpoint::Tensors;
 const EPSILON: f32 = 1e-8;
 
 #[derive(Clone, Copy)]
-pub struct Settings {
+pub struct AdamWConfig {
     pub betas: [f64; 2],
     pub weight_decay: f64,
     /// 0 turns clipping off.
@@ -19,7 +19,7 @@ pub struct Settings {
 }
 
 pub struct AdamW {
-    settings: Settings,
+    settings: AdamWConfig,
     steps: i32,
     /// The running mean and mean square of each gradient, in the order of the weights.
     moments: Moments,
@@ -44,18 +44,18 @@ struct Factors {
 }
 
 /// Weights that share a learning rate.
-pub struct Group<'a> {
+pub struct ParamGroup<'a> {
     pub weights: &'a mut Tensors,
     pub lr: f64,
 }
 
 impl AdamW {
-    pub fn new(settings: Settings) -> Self {
+    pub fn new(settings: AdamWConfig) -> Self {
         Self { settings, steps: 0, moments: Moments::Host(vec![]) }
     }
 
     /// For weights that are too many to fetch from their device at each step.
-    pub fn beside_the_weights(settings: Settings) -> Self {
+    pub fn beside_the_weights(settings: AdamWConfig) -> Self {
         Self { settings, steps: 0, moments: Moments::Beside(vec![]) }
     }
 
@@ -98,12 +98,13 @@ impl AdamW {
     /// norm, and the first's is returned.
     pub fn step<'a>(
         &mut self,
-        groups: impl IntoIterator<Item = Group<'a>>,
+        groups: impl IntoIterator<Item = ParamGroup<'a>>,
         mut gradients: Tensors,
     ) -> Result<f64> {
-        let named = groups.into_iter().enumerate().flat_map(|(group, Group { weights, lr })| {
-            weights.iter_mut().map(move |(name, weight)| (name, (weight, lr, group)))
-        });
+        let named =
+            groups.into_iter().enumerate().flat_map(|(group, ParamGroup { weights, lr })| {
+                weights.iter_mut().map(move |(name, weight)| (name, (weight, lr, group)))
+            });
         let (names, weights): (Vec<_>, Vec<_>) = named.unzip();
         let take = |name: &String| {
             gradients.remove(name).with_context(|| format!("`{name}` got no gradient"))
@@ -159,7 +160,7 @@ impl AdamW {
     }
 }
 
-impl Settings {
+impl AdamWConfig {
     /// The first group's norm, and each weight's factors. A weight comes with its rate and its group.
     fn factors(
         self,
@@ -243,14 +244,14 @@ mod tests {
 
     #[test]
     fn both_forms_take_the_same_steps_and_go_on_from_each_others_state() {
-        let settings = Settings { betas: [0.9, 0.99], weight_decay: 0.1, max_grad_norm: 1.0 };
+        let settings = AdamWConfig { betas: [0.9, 0.99], weight_decay: 0.1, max_grad_norm: 1.0 };
         let tensors =
             |seed: usize| {
                 Tensors::from_iter([("gain", &[5][..]), ("matrix", &[3, 4])].map(
                     |(name, shape)| (name.to_owned(), random(&format!("{name}{seed}"), shape)),
                 ))
             };
-        let train = |forms: [fn(Settings) -> AdamW; 2]| {
+        let train = |forms: [fn(AdamWConfig) -> AdamW; 2]| {
             let (mut weights, mut optimiser) = (tensors(0), forms[0](settings));
             for step in 1..=6 {
                 if step == 4 {
@@ -258,7 +259,9 @@ mod tests {
                     optimiser = forms[1](settings);
                     optimiser.restore(state).unwrap();
                 }
-                optimiser.step([Group { weights: &mut weights, lr: 0.1 }], tensors(step)).unwrap();
+                optimiser
+                    .step([ParamGroup { weights: &mut weights, lr: 0.1 }], tensors(step))
+                    .unwrap();
             }
             Vec::from_iter(weights.values().flat_map(|weight| values(weight).unwrap()))
         };

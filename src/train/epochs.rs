@@ -4,9 +4,9 @@ use anyhow::{Context, Result, ensure};
 use rand::seq::SliceRandom;
 use serde::Serialize;
 
-use super::Figures;
-use super::learner::{Learner, count_targets};
-use super::schedule::Rate;
+use super::StepMetrics;
+use super::learner::{TrainableModel, count_targets};
+use super::schedule::LrScheduler;
 use super::state::{Resume, Snapshot};
 use crate::model::checkpoint::Tensors;
 use crate::model::network::Dropout;
@@ -18,23 +18,23 @@ pub type Sequences = Vec<Sequence>;
 
 /// Both methods take the sequences of some rows, end to end.
 pub trait Objective {
-    fn loss(&self, learner: &mut Learner, sequences: &[&Sequence]) -> Result<f64>;
+    fn loss(&self, learner: &mut TrainableModel, sequences: &[&Sequence]) -> Result<f64>;
     fn gradients(
         &self,
-        learner: &mut Learner,
+        learner: &mut TrainableModel,
         sequences: &[&Sequence],
         dropout: Option<Dropout>,
-    ) -> Result<Lesson>;
+    ) -> Result<StepOutput>;
 }
 
-pub struct Lesson {
+pub struct StepOutput {
     pub loss: f64,
     pub gradients: Tensors,
-    pub figures: Figures,
+    pub metrics: StepMetrics,
 }
 
-pub struct Settings {
-    pub rate: Rate,
+pub struct EpochSettings {
+    pub rate: LrScheduler,
     pub epochs: usize,
     pub rows_per_step: usize,
     pub shuffle: bool,
@@ -44,12 +44,12 @@ pub struct Settings {
 
 /// One line of the training log. Steps and epochs count from 1.
 #[derive(Serialize)]
-pub struct Step {
+pub struct StepLog {
     pub step: usize,
     pub epoch: usize,
     pub loss: f64,
     #[serde(flatten)]
-    pub figures: Figures,
+    pub metrics: StepMetrics,
     pub lr: f64,
     pub grad_norm: f64,
     pub tokens: usize,
@@ -58,20 +58,20 @@ pub struct Step {
     pub validation_loss: Option<f64>,
 }
 
-impl Settings {
+impl EpochSettings {
     pub fn steps(&self, rows: usize) -> usize {
         self.epochs.saturating_mul(rows.div_ceil(self.rows_per_step))
     }
 }
 
 pub fn train(
-    learner: &mut Learner,
+    learner: &mut TrainableModel,
     objective: &dyn Objective,
     rows: &[Sequences],
     validation: &[Sequences],
-    settings: &Settings,
+    settings: &EpochSettings,
     resume: Resume,
-    report: &mut dyn FnMut(&Step, Snapshot) -> Result<()>,
+    report: &mut dyn FnMut(&StepLog, Snapshot) -> Result<()>,
 ) -> Result<()> {
     let (steps, mut done) = (settings.steps(rows.len()), 0);
     if let Some((finished, mut state)) = resume {
@@ -83,16 +83,16 @@ pub fn train(
     for epoch in done / per_epoch + 1..=settings.epochs {
         let mut order: Vec<&Sequences> = rows.iter().collect();
         if settings.shuffle {
-            order.shuffle(&mut settings.seed.of("order").at(epoch).rng());
+            order.shuffle(&mut settings.seed.derive("order").at(epoch).rng());
         }
         for window in order.chunks(settings.rows_per_step).skip(done % per_epoch) {
             let (step, lr) = (done + 1, settings.rate.at(done, steps));
-            let seed = settings.seed.of("dropout").at(step);
+            let seed = settings.seed.derive("dropout").at(step);
             let dropout =
                 (settings.dropout > 0.0).then_some(Dropout { rate: settings.dropout as f32, seed });
 
             let window = Vec::from_iter(window.iter().copied().flatten());
-            let Lesson { loss, gradients, figures } =
+            let StepOutput { loss, gradients, metrics: figures } =
                 objective.gradients(learner, &window, dropout)?;
             ensure!(loss.is_finite(), "the loss is {loss} at step {step} of {steps}; lower `lr`");
             let grad_norm = learner
@@ -100,11 +100,11 @@ pub fn train(
                 .with_context(|| format!("training failed at step {step} of {steps}"))?;
 
             let is_validated = step % per_epoch == 0 && !validation.is_empty();
-            let line = Step {
+            let line = StepLog {
                 step,
                 epoch,
                 loss,
-                figures,
+                metrics: figures,
                 lr,
                 grad_norm,
                 tokens: window.iter().map(|row| row.tokens.len()).sum(),

@@ -13,7 +13,7 @@ const GAIN: &str = "head.norm.weight";
 const SHIFT: &str = "head.norm.bias";
 
 #[derive(Clone)]
-pub struct Head {
+pub struct ScalarHead {
     pub weights: Tensors,
 }
 
@@ -21,7 +21,7 @@ fn layer_names(layer: usize) -> [String; 2] {
     ["weight", "bias"].map(|part| format!("head.{layer}.{part}"))
 }
 
-impl Head {
+impl ScalarHead {
     /// The last layer starts at zero, and so does every prediction.
     pub fn new(inputs: usize, hidden: &[usize], seed: Seed) -> Result<Self> {
         let zeros = |size: usize| Tensor::zeros(size, DType::F32, &Device::Cpu);

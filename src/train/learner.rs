@@ -2,49 +2,49 @@
 
 use anyhow::Result;
 
-use super::adamw::{self, AdamW, Group};
-use super::state::State;
+use super::adamw::{self, AdamW, ParamGroup};
+use super::state::TrainingState;
 use crate::model::adapter::Adapter;
 use crate::model::checkpoint::Tensors;
-use crate::model::config::Config;
-use crate::model::network::{Dropout, Learning, Loss, Network};
-use crate::model::pack::{Sequence, packs};
-use crate::model::score::{Keep, Scores, score};
+use crate::model::config::ModelConfig;
+use crate::model::network::{BackwardOptions, Dropout, LossGrad, Network};
+use crate::model::pack::{Sequence, pack_sequences};
+use crate::model::score::{ScoreOutput, SequenceScores, score};
 use crate::model::{Device, Model, Precision, StoredModel, memory};
 
-pub struct Learner {
+pub struct TrainableModel {
     pub model: Model,
-    pub trained: Trained,
+    pub trained: TrainableWeights,
     optimiser: AdamW,
     device: Device,
 }
 
-pub enum Trained {
+pub enum TrainableWeights {
     Adapter(Adapter),
     AllWeights(Tensors),
 }
 
-impl Trained {
+impl TrainableWeights {
     fn weights(&mut self) -> &mut Tensors {
         let (Self::Adapter(Adapter { tensors: weights, .. }) | Self::AllWeights(weights)) = self;
         weights
     }
 }
 
-impl Learner {
+impl TrainableModel {
     /// Trains `adapter` on the frozen base of `stored`.
     pub fn with_adapter(
         mut stored: StoredModel,
         adapter: Adapter,
         device: Device,
         precision: Precision,
-        settings: adamw::Settings,
+        settings: adamw::AdamWConfig,
     ) -> Result<Self> {
         stored.adapter = Some(adapter.clone());
         let optimiser = AdamW::new(settings);
         Ok(Self {
             model: stored.load(device, precision)?,
-            trained: Trained::Adapter(adapter),
+            trained: TrainableWeights::Adapter(adapter),
             optimiser,
             device,
         })
@@ -54,9 +54,9 @@ impl Learner {
     pub fn with_all_weights(
         stored: StoredModel,
         device: Device,
-        settings: adamw::Settings,
+        settings: adamw::AdamWConfig,
     ) -> Result<Self> {
-        let weights = on_device(stored.merged()?, device)?;
+        let weights = on_device(stored.merged_weights()?, device)?;
         let network = load(device, &stored.config, &weights)?;
         let model = Model { config: stored.config, tokenizer: stored.tokenizer, network };
         Ok(Self {
@@ -66,7 +66,7 @@ impl Learner {
             } else {
                 AdamW::new(settings)
             },
-            trained: Trained::AllWeights(weights),
+            trained: TrainableWeights::AllWeights(weights),
             device,
         })
     }
@@ -76,21 +76,28 @@ impl Learner {
         &self,
         sequences: &[&Sequence],
         dropout: Option<Dropout>,
-        loss: Loss,
+        loss: LossGrad,
     ) -> Result<(Vec<Vec<f32>>, Tensors)> {
         let network = &self.model.network;
-        let all_weights = matches!(self.trained, Trained::AllWeights(_));
+        let all_weights = matches!(self.trained, TrainableWeights::AllWeights(_));
         let (mut log_probs, mut gradients) = (vec![vec![]; sequences.len()], Tensors::new());
-        for (index, pack) in packs(sequences, network.limits().tokens).iter().enumerate() {
+        for (index, pack) in
+            pack_sequences(sequences, network.limits().max_tokens).iter().enumerate()
+        {
             let dropout =
                 dropout.map(|dropout| Dropout { seed: dropout.seed.at(index), ..dropout });
             let recompute =
-                memory::must_recompute(&self.model.config, pack.batch.tokens.len(), || {
+                memory::needs_checkpointing(&self.model.config, pack.batch.tokens.len(), || {
                     network.free_bytes()
                 });
-            let found = network.learn(
+            let found = network.forward_backward(
                 pack,
-                &Learning { all_weights, recompute, dropout, loss },
+                &BackwardOptions {
+                    train_all_weights: all_weights,
+                    checkpointing: recompute,
+                    dropout,
+                    loss,
+                },
                 &mut gradients,
             )?;
             pack.targets
@@ -102,26 +109,31 @@ impl Learner {
     }
 
     /// Takes one optimiser step, on `others` too, and returns the norm of the gradient.
-    pub fn update(&mut self, gradients: Tensors, lr: f64, others: Option<Group>) -> Result<f64> {
-        let others = others.map(|Group { weights, lr }| Group { weights, lr });
-        let own = Group { weights: self.trained.weights(), lr };
+    pub fn update(
+        &mut self,
+        gradients: Tensors,
+        lr: f64,
+        others: Option<ParamGroup>,
+    ) -> Result<f64> {
+        let others = others.map(|ParamGroup { weights, lr }| ParamGroup { weights, lr });
+        let own = ParamGroup { weights: self.trained.weights(), lr };
         let norm = self.optimiser.step([own].into_iter().chain(others), gradients)?;
         self.refresh()?;
         Ok(norm)
     }
 
-    pub fn state(&self) -> Result<State> {
-        let (Trained::Adapter(Adapter { tensors: weights, .. }) | Trained::AllWeights(weights)) =
-            &self.trained;
-        Ok(State::default()
+    pub fn state(&self) -> Result<TrainingState> {
+        let (TrainableWeights::Adapter(Adapter { tensors: weights, .. })
+        | TrainableWeights::AllWeights(weights)) = &self.trained;
+        Ok(TrainingState::default()
             .with("weights", weights.clone())
             .with("optimiser", self.optimiser.state()?))
     }
 
-    pub fn restore(&mut self, state: &mut State) -> Result<()> {
+    pub fn restore(&mut self, state: &mut TrainingState) -> Result<()> {
         match &mut self.trained {
-            Trained::Adapter(adapter) => adapter.tensors = state.take("weights"),
-            Trained::AllWeights(weights) => {
+            TrainableWeights::Adapter(adapter) => adapter.tensors = state.take("weights"),
+            TrainableWeights::AllWeights(weights) => {
                 *weights = on_device(state.take("weights"), self.device)?
             }
         }
@@ -132,8 +144,8 @@ impl Learner {
     /// Gives the network the weights as they are now.
     fn refresh(&mut self) -> Result<()> {
         match &self.trained {
-            Trained::Adapter(adapter) => self.model.network.adapt(adapter)?,
-            Trained::AllWeights(weights) => {
+            TrainableWeights::Adapter(adapter) => self.model.network.set_adapter(adapter)?,
+            TrainableWeights::AllWeights(weights) => {
                 self.model.network = load(self.device, &self.model.config, weights)?
             }
         }
@@ -141,42 +153,44 @@ impl Learner {
     }
 
     /// The model as it is now.
-    pub fn freeze(&self) -> Result<Frozen> {
+    pub fn freeze(&self) -> Result<ReferenceModel> {
         Ok(match &self.trained {
-            Trained::Adapter(adapter) => Frozen::Adapter(adapter.clone()),
-            Trained::AllWeights(weights) => {
-                Frozen::Network(load(self.device, &self.model.config, weights)?)
+            TrainableWeights::Adapter(adapter) => ReferenceModel::Adapter(adapter.clone()),
+            TrainableWeights::AllWeights(weights) => {
+                ReferenceModel::Network(load(self.device, &self.model.config, weights)?)
             }
         })
     }
 
     pub fn score_as(
         &mut self,
-        frozen: &Frozen,
+        frozen: &ReferenceModel,
         sequences: &[&Sequence],
         temperature: f32,
-        keep: Keep,
-    ) -> Result<Vec<Scores>> {
-        let (Frozen::Adapter(then), Trained::Adapter(now)) = (frozen, &self.trained) else {
+        keep: ScoreOutput,
+    ) -> Result<Vec<SequenceScores>> {
+        let (ReferenceModel::Adapter(then), TrainableWeights::Adapter(now)) =
+            (frozen, &self.trained)
+        else {
             return score(self.output_layer_of(frozen), sequences, temperature, keep);
         };
-        self.model.network.adapt(then)?;
+        self.model.network.set_adapter(then)?;
         let scores = score(&*self.model.network, sequences, temperature, keep);
-        self.model.network.adapt(now)?;
+        self.model.network.set_adapter(now)?;
         scores
     }
 
     /// A network with the output layer of `frozen`, which no adapter changes.
-    pub fn output_layer_of<'a>(&'a self, frozen: &'a Frozen) -> &'a dyn Network {
+    pub fn output_layer_of<'a>(&'a self, frozen: &'a ReferenceModel) -> &'a dyn Network {
         match frozen {
-            Frozen::Adapter(_) => &*self.model.network,
-            Frozen::Network(network) => &**network,
+            ReferenceModel::Adapter(_) => &*self.model.network,
+            ReferenceModel::Network(network) => &**network,
         }
     }
 }
 
 /// An earlier state of a learner. An adapter shares the learner's base weights.
-pub enum Frozen {
+pub enum ReferenceModel {
     Adapter(Adapter),
     Network(Box<dyn Network>),
 }
@@ -186,7 +200,7 @@ fn on_device(weights: Tensors, device: Device) -> Result<Tensors> {
     weights.into_iter().map(|(name, weight)| Ok((name, weight.to_device(&device)?))).collect()
 }
 
-fn load(device: Device, config: &Config, weights: &Tensors) -> Result<Box<dyn Network>> {
+fn load(device: Device, config: &ModelConfig, weights: &Tensors) -> Result<Box<dyn Network>> {
     device.load(config, Precision::F32, &|name| Ok(weights[name].clone()))
 }
 
@@ -194,6 +208,6 @@ pub fn count_targets(sequences: &[&Sequence]) -> usize {
     sequences.iter().map(|sequence| sequence.targets.len()).sum()
 }
 
-pub fn total(log_probs: &[f32]) -> f64 {
+pub fn sum_log_probs(log_probs: &[f32]) -> f64 {
     log_probs.iter().copied().map(f64::from).sum()
 }

@@ -13,4 +13,4 @@ pub mod sft;
 pub mod state;
 
 /// What an algorithm adds to a line of the log.
-pub type Figures = indexmap::IndexMap<&'static str, f64>;
+pub type StepMetrics = indexmap::IndexMap<&'static str, f64>;

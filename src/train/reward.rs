@@ -7,24 +7,24 @@ use candle_core::{Device, Tensor};
 use rand::seq::SliceRandom;
 use serde::{Deserialize, Serialize};
 
-use super::adamw::{self, AdamW, Group};
-use super::head::Head;
-use super::state::{Resume, Snapshot, State};
+use super::adamw::{self, AdamW, ParamGroup};
+use super::head::ScalarHead;
+use super::state::{Resume, Snapshot, TrainingState};
 use crate::model::Model;
-use crate::model::checkpoint::{self, Checkpoint, Tensors};
+use crate::model::checkpoint::{self, SafetensorsReader, Tensors};
 use crate::model::files::{ModelFiles, REWARD_HEAD};
 use crate::model::network::Dropout;
 use crate::model::pack::Sequence;
-use crate::model::score::{Keep, score};
+use crate::model::score::{ScoreOutput, score};
 use crate::model::text::tokenizer::Prompt;
 use crate::random::Seed;
-use crate::statistics::{fit, mean, variance};
+use crate::statistics::{mean, regression_fit, variance};
 
 const SCALE: &str = "reward.json";
 
 pub struct RewardModel {
     pub encoder: Model,
-    head: Head,
+    head: ScalarHead,
     scale: Scale,
 }
 
@@ -42,7 +42,7 @@ pub struct Scored {
 
 pub struct Settings<'a> {
     pub lr: f64,
-    pub optimiser: adamw::Settings,
+    pub optimiser: adamw::AdamWConfig,
     pub epochs: usize,
     pub batch_size: usize,
     pub patience: usize,
@@ -75,13 +75,14 @@ pub fn states(
     pairs: &[(&Prompt, &str)],
     max_length: usize,
 ) -> Result<Vec<Vec<f32>>> {
-    let max_length = max_length.min(encoder.config.max_positions);
-    let sequences = pairs
-        .iter()
-        .map(|(prompt, completion)| encoder.tokenizer.to_judge(prompt, completion, max_length));
+    let max_length = max_length.min(encoder.config.max_position_embeddings);
+    let sequences = pairs.iter().map(|(prompt, completion)| {
+        encoder.tokenizer.encode_for_reward(prompt, completion, max_length)
+    });
     let sequences: Vec<Sequence> = sequences.collect::<Result<_>>()?;
-    let scores = score(&*encoder.network, &Vec::from_iter(&sequences), 1.0, Keep::States)?;
-    Ok(scores.into_iter().map(|scores| scores.states).collect())
+    let scores =
+        score(&*encoder.network, &Vec::from_iter(&sequences), 1.0, ScoreOutput::HiddenStates)?;
+    Ok(scores.into_iter().map(|scores| scores.hidden_states).collect())
 }
 
 fn joined<'a>(rows: impl IntoIterator<Item = &'a Scored>) -> Vec<f32> {
@@ -108,7 +109,8 @@ pub fn train(
         scores.iter().any(|&score| score != scores[0]),
         "every training row has the same `score`, so there is nothing to learn"
     );
-    let head = Head::new(encoder.config.hidden, settings.hidden, settings.seed.of("head"))?;
+    let head =
+        ScalarHead::new(encoder.config.hidden_size, settings.hidden, settings.seed.derive("head"))?;
     let mut model = RewardModel { encoder, head, scale };
     let mut optimiser = AdamW::new(settings.optimiser);
     let (mut best, mut done) =
@@ -124,7 +126,7 @@ pub fn train(
             break;
         }
         let mut order = Vec::from_iter(rows);
-        order.shuffle(&mut settings.seed.of("order").at(epoch).rng());
+        order.shuffle(&mut settings.seed.derive("order").at(epoch).rng());
         let mut errors = vec![];
         for (index, batch) in order.chunks(settings.batch_size).enumerate() {
             let error = |row: usize, predicted: f32| {
@@ -132,7 +134,7 @@ pub fn train(
             };
             let dropout = Dropout {
                 rate: settings.dropout as f32,
-                seed: settings.seed.of("dropout").at(epoch).at(index),
+                seed: settings.seed.derive("dropout").at(epoch).at(index),
             };
             let slope = |row, predicted| (2.0 * error(row, predicted) / batch.len() as f64) as f32;
             let (predictions, gradients) =
@@ -143,24 +145,24 @@ pub fn train(
                     .enumerate()
                     .map(|(row, predicted)| error(row, predicted).powi(2)),
             );
-            let group = Group { weights: &mut model.head.weights, lr: settings.lr };
+            let group = ParamGroup { weights: &mut model.head.weights, lr: settings.lr };
             optimiser
                 .step([group], gradients)
                 .with_context(|| format!("training failed in epoch {epoch}"))?;
         }
-        let fit = fit(&model.predict(&joined(held_out))?, &actual);
+        let fit = regression_fit(&model.predict(&joined(held_out))?, &actual);
         let line =
             Epoch { epoch, loss: mean(errors), rmse: fit.rmse, pearson: fit.pearson, r2: fit.r2 };
         if line.rmse < best.rmse {
             best = Best { epoch, rmse: line.rmse, head: model.head.clone() };
         }
         report(&line, &|| {
-            let state = State::default().with("weights", model.head.weights.clone());
+            let state = TrainingState::default().with("weights", model.head.weights.clone());
             Ok(state.with("optimiser", optimiser.state()?).with("best", best.state()?))
         })?;
     }
     ensure!(best.epoch > 0, "the head's predictions are not numbers; lower `lr`");
-    let baseline_rmse = fit(&vec![scale.mean; actual.len()], &actual).rmse;
+    let baseline_rmse = regression_fit(&vec![scale.mean; actual.len()], &actual).rmse;
     Ok(Fitted {
         model: RewardModel { head: best.head, ..model },
         best_epoch: best.epoch,
@@ -172,7 +174,7 @@ pub fn train(
 struct Best {
     epoch: usize,
     rmse: f64,
-    head: Head,
+    head: ScalarHead,
 }
 
 impl Best {
@@ -184,16 +186,16 @@ impl Best {
     fn restore(mut weights: Tensors) -> Result<Self> {
         let figures: Vec<f64> =
             weights.remove("figures").context("no best epoch was saved")?.to_vec1()?;
-        Ok(Self { epoch: figures[0] as usize, rmse: figures[1], head: Head { weights } })
+        Ok(Self { epoch: figures[0] as usize, rmse: figures[1], head: ScalarHead { weights } })
     }
 }
 
 impl RewardModel {
     pub fn read(encoder: Model, files: &ModelFiles) -> Result<Self> {
-        let weights = Checkpoint::open([files.require(REWARD_HEAD)?])?.read_all()?;
+        let weights = SafetensorsReader::open([files.require(REWARD_HEAD)?])?.read_all()?;
         Ok(Self {
             encoder,
-            head: Head { weights },
+            head: ScalarHead { weights },
             scale: serde_json::from_value(files.json(SCALE)?).context(SCALE)?,
         })
     }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::statistics::{fit, mean};
+use crate::statistics::{mean, regression_fit};
 
 pub const FOLDS: usize = 5;
 /// For rows of features whose length is about 1.
@@ -83,7 +83,7 @@ pub fn cross_validate(rows: &[Observation]) -> Vec<Trial> {
             predicted.extend(held_out.iter().map(|row| ridge.predict(&row.features)));
             actual.extend(held_out.iter().map(|row| row.target));
         }
-        let fit = fit(&predicted, &actual);
+        let fit = regression_fit(&predicted, &actual);
         Trial { penalty, rmse: fit.rmse, pearson: fit.pearson, r2: fit.r2 }
     };
     PENALTIES.map(trial).into()

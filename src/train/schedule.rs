@@ -5,21 +5,21 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Schedule {
+pub enum LrSchedule {
     Linear,
     Cosine,
     Constant,
 }
 
 #[derive(Clone, Copy)]
-pub struct Rate {
+pub struct LrScheduler {
     pub peak: f64,
-    pub schedule: Schedule,
+    pub schedule: LrSchedule,
     /// The share of the steps over which the rate rises.
     pub warmup: f64,
 }
 
-impl Rate {
+impl LrScheduler {
     /// At `step` of `steps`, counted from 0. No step gets a rate of 0.
     pub fn at(self, step: usize, steps: usize) -> f64 {
         let warmup_steps = (self.warmup * steps as f64).ceil() as usize;
@@ -28,9 +28,9 @@ impl Rate {
         }
         let done = (step - warmup_steps) as f64 / (steps - warmup_steps) as f64;
         let share = match self.schedule {
-            Schedule::Linear => 1.0 - done,
-            Schedule::Cosine => 0.5 * (1.0 + (std::f64::consts::PI * done).cos()),
-            Schedule::Constant => 1.0,
+            LrSchedule::Linear => 1.0 - done,
+            LrSchedule::Cosine => 0.5 * (1.0 + (std::f64::consts::PI * done).cos()),
+            LrSchedule::Constant => 1.0,
         };
         self.peak * share
     }

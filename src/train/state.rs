@@ -7,15 +7,15 @@ use crate::model::checkpoint::Tensors;
 
 /// Sets of tensors, each under the name of its part.
 #[derive(Default)]
-pub struct State(pub Tensors);
+pub struct TrainingState(pub Tensors);
 
 /// How many steps or epochs an earlier run finished, and where that left it.
-pub type Resume = Option<(usize, State)>;
+pub type Resume = Option<(usize, TrainingState)>;
 
 /// Makes the state, which is seldom wanted.
-pub type Snapshot<'a> = &'a dyn Fn() -> Result<State>;
+pub type Snapshot<'a> = &'a dyn Fn() -> Result<TrainingState>;
 
-impl State {
+impl TrainingState {
     pub fn with(mut self, part: &str, tensors: Tensors) -> Self {
         self.0.extend(tensors.into_iter().map(|(name, tensor)| (format!("{part}/{name}"), tensor)));
         self

@@ -53,7 +53,7 @@ fn read(text: &str, overrides: &[Override]) {
     if mistakes.is_empty() {
         Pipeline::parse(layers.into(), overrides, |op| op == "gathers", &mut mistakes);
     }
-    for span in mistakes.iter().take(3).filter_map(|mistake| locate::span(text, &mistake.spot)) {
+    for span in mistakes.iter().take(3).filter_map(|mistake| locate::span(text, &mistake.span)) {
         assert!(text.get(span).is_some());
     }
 }

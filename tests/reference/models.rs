@@ -6,11 +6,11 @@ use serde_json::{Value, json};
 
 use super::{assert_within, python};
 use crate::model::Precision;
-use crate::model::classifier::Classifier;
+use crate::model::classifier::SentimentClassifier;
 use crate::model::files::ModelFiles;
-use crate::model::score::{Keep, score};
+use crate::model::score::{ScoreOutput, score};
 use crate::model::tests::{Tiny, device, files_in, open, sequence, values};
-use crate::model::text::tokenizer::{Example, Prompt, Tokenizer};
+use crate::model::text::tokenizer::{Prompt, Tokenizer, TrainingExample};
 
 const TEXT: &str = "Make 98 from 44, 19, 35.\n44+35+19=98 yes";
 const PIPELINE: &str = "stages:
@@ -25,14 +25,14 @@ const PIPELINE: &str = "stages:
 fn logits(folders: &[&Path]) -> Vec<f32> {
     let model = open(folders).load(device(), Precision::F32).unwrap();
     let tokens =
-        [model.tokenizer.prompt(&Prompt::Plain(TEXT.to_owned())).unwrap(), vec![0]].concat();
-    let states = score(&*model.network, &[&sequence(&[], &tokens)], 1.0, Keep::States)
+        [model.tokenizer.encode_prompt(&Prompt::Plain(TEXT.to_owned())).unwrap(), vec![0]].concat();
+    let states = score(&*model.network, &[&sequence(&[], &tokens)], 1.0, ScoreOutput::HiddenStates)
         .unwrap()
         .remove(0)
-        .states;
+        .hidden_states;
     let states = Tensor::from_vec(
         states,
-        (tokens.len() - 1, model.config.hidden),
+        (tokens.len() - 1, model.config.hidden_size),
         &candle_core::Device::Cpu,
     )
     .unwrap();
@@ -140,16 +140,20 @@ fn on_real_data_qwens_tokenizer_and_chat_template_give_the_ids_of_transformers()
         .map(|text| Prompt::Plain(text.to_owned()))
         .into_iter()
         .chain(chats.clone().map(Prompt::Chat));
-    assert_eq!(Value::from_iter(prompts.map(|prompt| tokenizer.prompt(&prompt).unwrap())), theirs);
+    assert_eq!(
+        Value::from_iter(prompts.map(|prompt| tokenizer.encode_prompt(&prompt).unwrap())),
+        theirs
+    );
 
     let (end_of_text, end_of_turn) = (151_643, 151_645);
     let messages = vec![turn("user", "Hi"), turn("assistant", "Hello")];
-    let row = tokenizer.example(&Example::Chat { messages, first_counted: 0 }).unwrap();
+    let row =
+        tokenizer.encode_example(&TrainingExample::Chat { messages, first_counted: 0 }).unwrap();
     assert_eq!(row.targets.last().map(|&last| row.tokens[last]), Some(end_of_text));
     assert!(
         [end_of_text, end_of_turn]
             .iter()
-            .all(|end| tokenizer.ends(&Prompt::Chat(vec![])).contains(end))
+            .all(|end| tokenizer.eos_tokens(&Prompt::Chat(vec![])).contains(end))
     );
 }
 
@@ -161,7 +165,7 @@ fn the_sentiment_classifier_agrees_with_transformers() {
     let source = "distilbert/distilbert-base-uncased-finetuned-sst-2-english";
     let theirs = python("models.py", &json!({"job": "classify", "folder": source, "texts": texts}));
     let files = serde_json::from_value(theirs["files"].clone()).unwrap();
-    let classifier = Classifier::load(&ModelFiles(files), device()).unwrap();
-    let ours = texts.map(|text| classifier.positivity(text).unwrap());
+    let classifier = SentimentClassifier::load(&ModelFiles(files), device()).unwrap();
+    let ours = texts.map(|text| classifier.positive_probability(text).unwrap());
     assert_within("sentiments", ours, &theirs["positive"], 1e-3);
 }

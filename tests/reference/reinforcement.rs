@@ -1,20 +1,20 @@
 use serde_json::{Value, json};
 
 use super::{assert_within, python};
-use crate::model::generate::{Completion, Draw};
-use crate::model::score::{Keep, score};
+use crate::model::generate::{Completion, TokenStats};
+use crate::model::score::{ScoreOutput, score};
 use crate::model::tests::{Tiny, random, sequence, tokens};
 use crate::model::{Precision, checkpoint};
 use crate::random::Seed;
 use crate::statistics::mean;
 use crate::train::dpo::Dpo;
 use crate::train::epochs::Objective;
-use crate::train::learner::{Frozen, Learner};
+use crate::train::learner::{ReferenceModel, TrainableModel};
 use crate::train::rl::arithmetic::policy_loss;
 use crate::train::rl::grpo::{self, Average, Grpo};
 use crate::train::rl::tests::{ppo, settings};
-use crate::train::rl::{Algorithm, Episode, Rollout, Settings, ppo::Ppo, rloo};
-use crate::train::{Figures, adamw};
+use crate::train::rl::{Episode, RlAlgorithm, RlSettings, Rollout, ppo::Ppo, rloo};
+use crate::train::{StepMetrics, adamw};
 
 const SCORES: [f64; 8] = [1.0, 0.1, 0.1, 0.0, 0.0, 1.0, 1.0, 0.1];
 const LR: f64 = 5e-3;
@@ -22,19 +22,19 @@ const LR: f64 = 5e-3;
 /// Two prompts with four completions each. The policy has an adapter, and the reference has none.
 struct FixedBatch {
     tiny: Tiny,
-    learner: Learner,
-    reference: Frozen,
+    learner: TrainableModel,
+    reference: ReferenceModel,
     episodes: Vec<Episode>,
-    settings: Settings<'static>,
+    settings: RlSettings<'static>,
 }
 
 impl FixedBatch {
     fn new() -> Self {
         let (tiny, optimiser) = (
             Tiny::new("llama"),
-            adamw::Settings { betas: [0.9, 0.999], weight_decay: 0.01, max_grad_norm: 0.5 },
+            adamw::AdamWConfig { betas: [0.9, 0.999], weight_decay: 0.01, max_grad_norm: 0.5 },
         );
-        let learner = Learner::with_adapter(
+        let learner = TrainableModel::with_adapter(
             tiny.stored(),
             tiny.adapter(),
             crate::model::tests::device(),
@@ -50,13 +50,16 @@ impl FixedBatch {
                 &[tokens(9 + index as u64, 1 + index), vec![0]].concat(),
             );
             let [policy, reference] = [&learner.model.network, &reference].map(|network| {
-                score(&**network, &[&sequence], 0.8, Keep::States).unwrap().remove(0)
+                score(&**network, &[&sequence], 0.8, ScoreOutput::HiddenStates).unwrap().remove(0)
             });
-            let draws =
-                policy.log_probs.iter().map(|&log_prob| Draw { log_prob, entropy: 0.0 }).collect();
+            let draws = policy
+                .log_probs
+                .iter()
+                .map(|&log_prob| TokenStats { log_prob, entropy: 0.0 })
+                .collect();
             Episode {
-                task: index / 4,
-                completion: Completion { draws, ..Completion::default() },
+                prompt_index: index / 4,
+                completion: Completion { token_stats: draws, ..Completion::default() },
                 sequence,
                 score: reward,
                 reference,
@@ -66,9 +69,9 @@ impl FixedBatch {
         Self {
             tiny,
             learner,
-            reference: Frozen::Network(reference),
+            reference: ReferenceModel::Network(reference),
             episodes,
-            settings: Settings { kl: 0.05, ..settings(1, LR) },
+            settings: RlSettings { kl: 0.05, ..settings(1, LR) },
         }
     }
 
@@ -90,16 +93,16 @@ impl FixedBatch {
         python("reinforcement.py", &request)
     }
 
-    fn optimise(&mut self, algorithm: &mut dyn Algorithm) -> Figures {
+    fn optimise(&mut self, algorithm: &mut dyn RlAlgorithm) -> StepMetrics {
         let Self { episodes, reference, settings, .. } = self;
         let rollout =
-            Rollout { episodes, tasks: &[], reference, settings, lr: LR, seed: Seed::new(0) };
+            Rollout { episodes, prompts: &[], reference, settings, lr: LR, seed: Seed::new(0) };
         algorithm.optimise(&mut self.learner, &rollout).unwrap()
     }
 
     fn log_probs(&self) -> Vec<f32> {
         let sequences = Vec::from_iter(self.episodes.iter().map(|episode| &episode.sequence));
-        score(&*self.learner.model.network, &sequences, 0.8, Keep::LogProbs)
+        score(&*self.learner.model.network, &sequences, 0.8, ScoreOutput::LogProbs)
             .unwrap()
             .into_iter()
             .flat_map(|scores| scores.log_probs)

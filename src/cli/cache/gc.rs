@@ -11,7 +11,7 @@ use crate::cli::failure::Failure;
 use crate::cli::locked;
 use crate::cli::project::{Cache, Project, project_folder};
 use crate::cli::runs::short;
-use crate::engine::{Engine, Options, Supply};
+use crate::engine::{Engine, RemoteCache, RunOptions};
 use crate::store::partial::Partial;
 use crate::store::usage::{Usage, Used};
 use crate::store::{Hash, Store};
@@ -139,7 +139,8 @@ fn fetched(
     (current, theirs): (&HashSet<Hash>, &BTreeSet<&String>),
     takes_current: bool,
 ) -> Vec<Hash> {
-    let (supply, here) = (Supply::new(store, &(), None, true), store.here().unwrap_or_default());
+    let (supply, here) =
+        (RemoteCache::new(store, &(), None, true), store.here().unwrap_or_default());
     let is_kept = |key: &Hash, used: &Used| {
         current.contains(key) || used.pipelines.iter().any(|one| theirs.contains(one))
     };
@@ -203,8 +204,8 @@ impl Arguments {
             .into_iter()
             .filter_map(|file| Project::new(here.join(file), store).workflow_within(true).ok());
         let planned = workflows.flat_map(|workflow| {
-            let all = Vec::from_iter(0..workflow.steps.len());
-            Engine::new(&workflow, store, &(), Options::default()).plan(&all)
+            let all = Vec::from_iter(0..workflow.stages.len());
+            Engine::new(&workflow, store, &(), RunOptions::default()).plan(&all)
         });
         planned.filter_map(|outcome| outcome.key).chain(usage.newest.iter().copied()).collect()
     }

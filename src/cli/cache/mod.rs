@@ -11,9 +11,9 @@ use rayon::prelude::*;
 use super::failure::Failure;
 use super::progress::Progress;
 use super::project::Project;
-use crate::engine::Outcome;
+use crate::engine::StageOutcome;
 use crate::store::remote::Address;
-use crate::text::some_of;
+use crate::text::quoted_few;
 
 /// Transfers at once. They wait on the network, and each upload holds some 30 MB.
 const TRANSFERS: usize = 4;
@@ -54,11 +54,15 @@ fn transfer<I: Sync, T: Send>(
 }
 
 /// Names the stages that have no result. It is an error if that is all of them.
-fn with_results(outcomes: Vec<Outcome>, progress: &Progress, advice: &str) -> Result<Vec<Outcome>> {
+fn with_results(
+    outcomes: Vec<StageOutcome>,
+    progress: &Progress,
+    advice: &str,
+) -> Result<Vec<StageOutcome>> {
     let (found, missing): (Vec<_>, Vec<_>) =
         outcomes.into_iter().partition(|outcome| outcome.record.is_some());
-    if let Some(Outcome { name, reason, .. }) = missing.first() {
-        let names = some_of(missing.iter().map(|outcome| &outcome.name));
+    if let Some(StageOutcome { name, reason, .. }) = missing.first() {
+        let names = quoted_few(missing.iter().map(|outcome| &outcome.name));
         let message = format!("no up-to-date result for {names} (`{name}`: {reason}); {advice}");
         anyhow::ensure!(!found.is_empty(), message);
         progress.say(&super::display::printable(&message));

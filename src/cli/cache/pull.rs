@@ -12,7 +12,7 @@ use crate::cli::progress::Progress;
 use crate::cli::project::{Project, targets};
 use crate::engine::Engine;
 use crate::engine::lock::{Locked, Whence};
-use crate::text::{counted, some_of};
+use crate::text::{counted, quoted_few};
 
 /// Copy all of a pipeline's results from a remote, to have them with no network
 #[derive(clap::Args)]
@@ -46,7 +46,7 @@ pub fn pull(Arguments { project, stages, sources }: Arguments) -> Result<(), Fai
     let lost = transfer(&outcomes, |outcome| {
         let is_whole = engine.bring(outcome).is_ok();
         progress.end_work(&outcome.name);
-        if let Some(step) = workflow.step(&outcome.name).filter(|_| is_whole) {
+        if let Some(step) = workflow.stage_named(&outcome.name).filter(|_| is_whole) {
             engine.settle(&mut outcome.clone())?;
             engine.name(step, outcome);
         }
@@ -70,7 +70,7 @@ pub fn pull(Arguments { project, stages, sources }: Arguments) -> Result<(), Fai
     if !lost.is_empty() {
         return Err(anyhow!(
             "could not pull {} whole; `tunegraph run` makes what is missing",
-            some_of(lost)
+            quoted_few(lost)
         )
         .into());
     }

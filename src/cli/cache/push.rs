@@ -10,7 +10,7 @@ use crate::cli::failure::Failure;
 use crate::cli::locked;
 use crate::cli::progress::Progress;
 use crate::cli::project::{Project, targets};
-use crate::engine::{Advance, Engine, Observer, Options, Outcome};
+use crate::engine::{Engine, Observer, ProgressUpdate, RunOptions, StageOutcome};
 use crate::store::Hash;
 use crate::store::remote::{Address, Remote};
 use crate::text::counted;
@@ -43,7 +43,7 @@ pub fn push(Arguments { project, stages, sources, overwrite }: Arguments) -> Res
     let (workflow, store) = (project.workflow()?, project.store()?);
     let (progress, targets) = (Progress::new(&workflow), targets(&workflow, &stages)?);
     let _attending = store.attend(|| progress.say("waiting for `tunegraph cache gc` to end"));
-    let engine = Engine::new(&workflow, &store, &progress, Options::default());
+    let engine = Engine::new(&workflow, &store, &progress, RunOptions::default());
     locked::refuse_drift(&engine, &targets)?;
     let outcomes = with_results(
         engine.plan(&targets),
@@ -69,7 +69,7 @@ pub fn push(Arguments { project, stages, sources, overwrite }: Arguments) -> Res
             cargo.insert(hash, ("extends", Some(path)));
         }
         for index in workflow.graph.order(targets) {
-            let stage = &*workflow.steps[index].name;
+            let stage = &*workflow.stages[index].name;
             cargo.extend(
                 engine
                     .own_sources(index)?
@@ -97,7 +97,7 @@ pub fn push(Arguments { project, stages, sources, overwrite }: Arguments) -> Res
 fn send(
     address: &Address,
     (engine, progress): (&Engine, &Progress),
-    (cargo, outcomes): (Cargo, &[Outcome]),
+    (cargo, outcomes): (Cargo, &[StageOutcome]),
     overwrite: bool,
 ) -> Result<(Vec<u64>, usize)> {
     if let Address::Folder(folder) = address {
@@ -120,7 +120,7 @@ fn send(
             return Ok(None);
         }
         remote.put_blob(*hash, &path, &|done, total| {
-            progress.advanced(stage, Advance { done, total, unit: "bytes", detail: "" })
+            progress.progress(stage, ProgressUpdate { done, total, unit: "bytes", detail: "" })
         })?;
         progress.end_work(stage);
         Ok(Some(size))

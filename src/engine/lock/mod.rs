@@ -12,7 +12,7 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 pub use self::verdict::{Agreement, Verdict};
-use crate::pipeline::diagnostic::Spot;
+use crate::pipeline::diagnostic::Span;
 use crate::pipeline::layers::read_text;
 use crate::pipeline::yaml;
 use crate::store::remote::Address;
@@ -141,7 +141,7 @@ impl Lock {
             );
         }
         let value = yaml::parse(&text).map_err(|mistake| {
-            let line = if let Spot::Position(line, _) = mistake.spot { line } else { 1 };
+            let line = if let Span::Position(line, _) = mistake.span { line } else { 1 };
             anyhow!("{name}:{line}: {}; {mend}", mistake.message)
         })?;
         let version = value["version"].as_u64().unwrap_or(VERSION);

@@ -4,14 +4,14 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::{Locked, LockedSource, Whence};
 use crate::engine::sources::{Fetch, NotFetched, Origin};
-use crate::engine::{Engine, Finder, Source};
+use crate::engine::{Engine, Source, SourceResolver};
 use crate::pipeline::layers::Layers;
 use crate::services::http::without_secrets;
 use crate::services::hub::{Repo, Snapshot};
 use crate::store::Hash;
 
 impl Locked {
-    pub(in crate::engine) fn sources(&self, finder: &Finder) -> Result<Vec<Source>> {
+    pub(in crate::engine) fn sources(&self, finder: &SourceResolver) -> Result<Vec<Source>> {
         let step = finder.step;
         let own = self.lock.stages.get(&step.name).map_or(&[][..], |stage| &stage.sources);
         let applies = !own.is_empty()
@@ -21,8 +21,11 @@ impl Locked {
         // What the lock knows needs no download to be known.
         let asks = !applies || (finder.fetch == Fetch::Afresh && !self.is_binding);
         let fetch = if asks { finder.fetch } else { Fetch::Never };
-        let found =
-            step.operator.sources(&Finder { fetch, supply: finder.supply.clone(), ..*finder });
+        let found = step.operator.sources(&SourceResolver {
+            fetch,
+            supply: finder.supply.clone(),
+            ..*finder
+        });
         if !self.is_binding {
             return if asks { found } else { found.or_else(|_| as_locked()) };
         }
@@ -77,7 +80,7 @@ impl Locked {
     fn revive(
         &self,
         LockedSource { whence, part, hash }: &LockedSource,
-        finder: &Finder,
+        finder: &SourceResolver,
     ) -> Result<Source> {
         let origin = match whence {
             Whence::File { file } if self.place_of(file).is_file() => {
@@ -128,7 +131,7 @@ impl Engine<'_> {
 
     /// The parent files and sources that the lock stands in for.
     pub fn lacked(&self) -> Vec<Hash> {
-        let sources = (0..self.workflow.steps.len())
+        let sources = (0..self.workflow.stages.len())
             .flat_map(|index| self.sources(index, Fetch::Never).unwrap_or_default());
         let parents =
             self.workflow.pipeline.layers.parents().iter().filter(|parent| !parent.path.exists());

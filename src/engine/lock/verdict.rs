@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::Locked;
 use super::write::lasting;
-use crate::engine::{Outcome, Workflow};
+use crate::engine::{StageOutcome, Workflow};
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -28,8 +28,8 @@ pub struct Verdict {
 
 impl Locked {
     /// Gives each outcome that has a result its verdict. They come each after its inputs.
-    pub fn judge(&self, workflow: &Workflow, outcomes: &mut [Outcome]) {
-        let mut agreements = vec![None; workflow.steps.len()];
+    pub fn judge(&self, workflow: &Workflow, outcomes: &mut [StageOutcome]) {
+        let mut agreements = vec![None; workflow.stages.len()];
         for outcome in outcomes {
             let Some((index, record)) =
                 workflow.pipeline.stages.get_index_of(&outcome.name).zip(outcome.record.as_ref())

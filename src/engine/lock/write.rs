@@ -6,9 +6,11 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::{Lock, LockedSource, LockedStage, Parent, VERSION, Whence};
-use crate::engine::key::Recipe;
+use crate::engine::key::KeyInputs;
 use crate::engine::sources::Origin;
-use crate::engine::{Definition, Engine, Outcome, Source, Step, Workflow, hide_secrets};
+use crate::engine::{
+    Engine, OperatorDefinition, ResolvedStage, Source, StageOutcome, Workflow, hide_secrets,
+};
 use crate::pipeline::overrides::Override;
 use crate::store::{Hash, Metrics};
 
@@ -28,11 +30,11 @@ impl Engine<'_> {
     /// `outcomes` are those of all stages. A file inside `project` is named by its path from the pipeline.
     pub fn lock(
         &self,
-        outcomes: &[Outcome],
+        outcomes: &[StageOutcome],
         (project, cpu): (&Path, String),
-        registry: &'static [Definition],
+        registry: &'static [OperatorDefinition],
     ) -> Result<Lock> {
-        let (steps, pipeline) = (&self.workflow.steps, &self.workflow.pipeline);
+        let (steps, pipeline) = (&self.workflow.stages, &self.workflow.pipeline);
         let sources = (0..steps.len()).map(|index| {
             self.sources(index, self.fetch())
                 .with_context(|| format!("`{}` cannot be locked", steps[index].name))
@@ -45,16 +47,16 @@ impl Engine<'_> {
             .collect::<Result<Vec<_>>>()?;
         // The stages as they will be for whoever has only the lock.
         let theirs = Workflow::new(pipeline.layers.clone(), &set, registry, &|_, _| true).ok();
-        let essence = |step: &Step| {
-            (step.name.clone(), Recipe::new(step, &[], |_| Hash::of_bytes(&[])).key())
+        let essence = |step: &ResolvedStage| {
+            (step.name.clone(), KeyInputs::new(step, &[], |_| Hash::of_bytes(&[])).key())
         };
         let theirs =
-            theirs.filter(|theirs| theirs.steps.iter().map(essence).eq(steps.iter().map(essence)));
+            theirs.filter(|theirs| theirs.stages.iter().map(essence).eq(steps.iter().map(essence)));
         let theirs = theirs.with_context(|| format!("a path or a URL's query from --set is part of a stage's name or settings, {CANNOT_HOLD}"))?;
 
         let folder = pipeline.path().with_file_name("");
         let mut stages =
-            Vec::from_iter(theirs.steps.iter().zip(&sources).map(|(step, sources)| {
+            Vec::from_iter(theirs.stages.iter().zip(&sources).map(|(step, sources)| {
                 let lock = |source: &Source| LockedSource {
                     whence: whence(source, &folder, project),
                     part: source.name.clone(),
@@ -104,8 +106,8 @@ impl Engine<'_> {
 }
 
 /// A `--set` that names files by a path of this machine keeps only the last part of that.
-fn portable(set: &Override, steps: &[Step], sources: &[Vec<Source>]) -> Result<Override> {
-    let names_files = |(step, sources): (&Step, &Vec<Source>)| {
+fn portable(set: &Override, steps: &[ResolvedStage], sources: &[Vec<Source>]) -> Result<Override> {
+    let names_files = |(step, sources): (&ResolvedStage, &Vec<Source>)| {
         sources.iter().any(|source| matches!(source.origin, Origin::File(..)))
             && step
                 .definition

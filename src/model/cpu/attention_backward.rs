@@ -12,7 +12,7 @@ use super::spread::Spread;
 use super::strip::{Columns, Rows};
 use super::tile::Kernel;
 use crate::model::batch::{Batch, Segment};
-use crate::model::config::Heads;
+use crate::model::config::AttentionConfig;
 
 /// A long segment's tiles are dealt to one task for every this many tokens.
 const TASK_TOKENS: usize = 128;
@@ -28,13 +28,13 @@ struct Task<'a> {
 
 pub fn gradients(
     kernel: &'static Kernel,
-    heads: &Heads,
+    heads: &AttentionConfig,
     batch: &Batch,
     qkv: &[Matrix; 3],
     dy: &Matrix,
 ) -> [Matrix; 3] {
     let mut tasks = vec![];
-    for key_head in 0..heads.keys {
+    for key_head in 0..heads.num_kv_heads {
         for segment in &batch.segments {
             let of = segment.rows.len().div_ceil(TASK_TOKENS).min(MOST_TASKS);
             tasks.extend((0..of).map(|part| Task { segment, key_head, part, of }));
@@ -52,8 +52,8 @@ pub fn gradients(
             .spread(|(task, sums)| *sums = task.run(kernel, heads, batch, qkv, dy, &dq));
         for (task, sums) in wave.iter().zip(sums) {
             for (total, sum) in [&mut dk, &mut dv].into_iter().zip(sums) {
-                for (row, sum) in task.context(batch).zip(sum.chunks_exact(heads.width)) {
-                    rows::add(&mut total.row_mut(row)[task.key_head * heads.width..], sum);
+                for (row, sum) in task.context(batch).zip(sum.chunks_exact(heads.head_dim)) {
+                    rows::add(&mut total.row_mut(row)[task.key_head * heads.head_dim..], sum);
                 }
             }
         }
@@ -71,13 +71,13 @@ impl Task<'_> {
     fn run(
         &self,
         kernel: &'static Kernel,
-        heads: &Heads,
+        heads: &AttentionConfig,
         batch: &Batch,
         [q, k, v]: &[Matrix; 3],
         dy: &Matrix,
         dq: &Mutex<Matrix>,
     ) -> [Vec<f32>; 2] {
-        let width = heads.width;
+        let width = heads.head_dim;
         let (mut key_columns, mut key_rows, mut value_columns) =
             (Columns::default(), Rows::default(), Columns::default());
         for (position, row) in self.context(batch).enumerate() {
@@ -99,7 +99,7 @@ impl Task<'_> {
             let mut weights = product(&queries, key_columns.first(visible, width), visible);
             let mut d_scores = product(&dy, value_columns.first(visible, width), visible);
             for index in 0..queries.rows() {
-                let seen = batch.positions[tokens.start + index / heads.group()] + 1;
+                let seen = batch.positions[tokens.start + index / heads.num_kv_groups()] + 1;
                 causal_softmax(weights.row_mut(index), seen, heads.scale());
                 rows::softmax_backward(weights.row(index), d_scores.row_mut(index), heads.scale());
             }

@@ -30,14 +30,14 @@ use self::matrix::Matrix;
 use self::product::{Left, Product, Right};
 use self::spread::Spread;
 use self::weight::Weight;
-use super::backend::{Backend, Limits, Mask, Precision};
-use super::config::Heads;
-use super::generate::{Asks, Drawn};
+use super::backend::{Backend, BatchLimits, DropoutMask, Precision};
+use super::config::AttentionConfig;
+use super::generate::{SampleRequests, SampledToken};
 
 #[derive(Clone, Copy)]
-pub struct Cpu(Isa);
+pub struct CpuBackend(Isa);
 
-impl Cpu {
+impl CpuBackend {
     pub fn fastest() -> Self {
         Self(Isa::extensions().pop().unwrap_or(Isa::PLAIN))
     }
@@ -56,20 +56,25 @@ fn floats(tensor: &Tensor) -> Result<Vec<f32>> {
     Ok(tensor.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?)
 }
 
-impl Backend for Cpu {
+impl Backend for CpuBackend {
     type Matrix = Matrix;
     type Weight = Weight;
-    type Attention = TiledAttention;
+    type KvCache = TiledAttention;
 
-    fn limits(&self) -> Limits {
-        Limits { tokens: 768, logit_rows: 192, sequences: 64, cache_bytes: 2 << 30 }
+    fn limits(&self) -> BatchLimits {
+        BatchLimits {
+            max_tokens: 768,
+            max_logit_rows: 192,
+            max_sequences: 64,
+            max_kv_cache_bytes: 2 << 30,
+        }
     }
 
     fn free_bytes(&self) -> Option<u64> {
         super::memory::available()
     }
 
-    fn weight(&self, tensor: &Tensor, precision: Precision) -> Result<Weight> {
+    fn pack_weight(&self, tensor: &Tensor, precision: Precision) -> Result<Weight> {
         let (kernel, (outputs, inputs)) = (self.0.kernel(precision), tensor.dims2()?);
         if tensor.dtype() == DType::BF16 {
             let values: Vec<bf16> = tensor.flatten_all()?.to_vec1()?;
@@ -81,7 +86,7 @@ impl Backend for Cpu {
         Ok(Weight::new(kernel, outputs, inputs, |row, column| values[row * inputs + column]))
     }
 
-    fn matrix(&self, tensor: &Tensor) -> Result<Matrix> {
+    fn to_matrix(&self, tensor: &Tensor) -> Result<Matrix> {
         let (values, (rows, columns)) = (floats(tensor)?, tensor.dims2()?);
         let copy = |index: usize, row: &mut [f32]| {
             row.copy_from_slice(&values[index * columns..][..columns])
@@ -89,11 +94,11 @@ impl Backend for Cpu {
         Ok(Matrix::scratch(rows, columns).each_row(copy))
     }
 
-    fn tensor(&self, matrix: &Matrix) -> Result<Tensor> {
+    fn to_tensor(&self, matrix: &Matrix) -> Result<Tensor> {
         Ok(Tensor::from_vec(matrix.to_vec(), (matrix.rows(), matrix.columns()), &Device::Cpu)?)
     }
 
-    fn read(&self, matrix: &Matrix, visit: &mut dyn FnMut(&[f32], usize)) -> Result<()> {
+    fn read_rows(&self, matrix: &Matrix, visit: &mut dyn FnMut(&[f32], usize)) -> Result<()> {
         visit(matrix.data(), matrix.stride());
         Ok(())
     }
@@ -102,7 +107,7 @@ impl Backend for Cpu {
         Ok(Matrix::zeros(rows, columns))
     }
 
-    fn regroup(&self, x: &Matrix, columns: usize) -> Result<Matrix> {
+    fn reshape(&self, x: &Matrix, columns: usize) -> Result<Matrix> {
         let (before, piece) = (x.columns(), columns.min(x.columns()));
         Ok(Matrix::scratch(x.rows() * before / columns, columns).each_row(|index, row| {
             for (part, start) in row.chunks_mut(piece).zip((index * columns..).step_by(piece)) {
@@ -131,10 +136,10 @@ impl Backend for Cpu {
         Ok(x.each_row(|_, row| rows::add(row, bias.row(0))))
     }
 
-    fn dropout(&self, x: &Matrix, mask: Mask, onto: Option<Matrix>) -> Result<Matrix> {
-        let (places, gain) = (mask.places(x.columns()), mask.gain());
+    fn dropout(&self, x: &Matrix, mask: DropoutMask, onto: Option<Matrix>) -> Result<Matrix> {
+        let (places, gain) = (mask.column_values(x.columns()), mask.keep_scale());
         Ok(onto.unwrap_or_else(|| Matrix::zeros(x.rows(), x.columns())).each_row(|index, row| {
-            let [offset, slope] = mask.line(index);
+            let [offset, slope] = mask.row_coefficients(index);
             for ((sum, x), place) in row.iter_mut().zip(x.row(index)).zip(&places) {
                 let height = slope * place + offset;
                 // It is small and not negative, so this is its fraction, without a call to `floor`.
@@ -156,12 +161,12 @@ impl Backend for Cpu {
         Ok(weight.backward(dy, onto))
     }
 
-    fn weight_gradient(&self, dy: &Matrix, x: &Matrix) -> Result<Tensor> {
+    fn weight_grad(&self, dy: &Matrix, x: &Matrix) -> Result<Tensor> {
         let mut gradient = Matrix::scratch(dy.columns(), x.columns());
         let kernel = self.0.kernel(Precision::F32);
         Product::into_matrix(kernel, Left::of(dy).transposed(), Right::of(x), &mut gradient)
             .run_parallel();
-        self.tensor(&gradient)
+        self.to_tensor(&gradient)
     }
 
     fn rms_norm(&self, x: &Matrix, gain: &Matrix, epsilon: f32) -> Result<Matrix> {
@@ -224,11 +229,11 @@ impl Backend for Cpu {
         }))
     }
 
-    fn sample(&self, logits: &Matrix, asks: &Asks) -> Result<Option<Vec<Drawn>>> {
+    fn sample(&self, logits: &Matrix, asks: &SampleRequests) -> Result<Option<Vec<SampledToken>>> {
         Ok(sample::sample(logits, asks))
     }
 
-    fn attention(&self, heads: &Heads, layers: usize) -> TiledAttention {
+    fn new_kv_cache(&self, heads: &AttentionConfig, layers: usize) -> TiledAttention {
         TiledAttention::new(self.0.kernel(Precision::F32), heads.clone(), layers)
     }
 }

@@ -5,9 +5,9 @@ use anyhow::Result;
 use super::linear::{HeadNorm, Linear, Norm};
 use super::{Loader, Pass};
 use crate::model::adapter::Adapter;
-use crate::model::backend::{Attention, Backend};
+use crate::model::backend::{Backend, KvCache};
 use crate::model::checkpoint::Tensors;
-use crate::model::config::Config;
+use crate::model::config::ModelConfig;
 
 pub struct Layer<B: Backend> {
     index: usize,
@@ -38,11 +38,12 @@ impl<B: Backend> Layer<B> {
         let projections = loader.config.projections(index);
         let [q, k, v, output, gate, up, down] =
             projections.map(|shape| Linear::load(loader, shape));
-        let [attention_norm, mlp_norm] = Config::norms(index).map(|name| Norm::load(loader, name));
+        let [attention_norm, mlp_norm] =
+            ModelConfig::norms(index).map(|name| Norm::load(loader, name));
         let head_norms = match loader.config.head_norms(index) {
             Some([q, k]) => Some([
-                HeadNorm::load(loader, q, loader.config.heads.queries)?,
-                HeadNorm::load(loader, k, loader.config.heads.keys)?,
+                HeadNorm::load(loader, q, loader.config.attention.num_heads)?,
+                HeadNorm::load(loader, k, loader.config.attention.num_kv_heads)?,
             ]),
             None => None,
         };
@@ -72,7 +73,7 @@ impl<B: Backend> Layer<B> {
     pub fn forward(
         &self,
         pass: &Pass<B>,
-        attention: &mut B::Attention,
+        attention: &mut B::KvCache,
         input: B::Matrix,
     ) -> Result<(B::Matrix, Tape<B>)> {
         let normed = self.attention_norm.forward(pass, &input)?;
@@ -83,8 +84,8 @@ impl<B: Backend> Layer<B> {
             }
             (None, plain) => (plain, None),
         };
-        let qkv = [attention.rotate(q, 1.0)?, attention.rotate(k, 1.0)?, v?];
-        let attended = attention.forward(pass.batch, self.index, &qkv)?;
+        let qkv = [attention.apply_rope(q, 1.0)?, attention.apply_rope(k, 1.0)?, v?];
+        let attended = attention.attend(pass.batch, self.index, &qkv)?;
         let middle = self.output.forward(pass, &attended, Some(input.clone()))?;
 
         let normed = self.mlp_norm.forward(pass, &middle)?;
@@ -101,7 +102,7 @@ impl<B: Backend> Layer<B> {
     pub fn backward(
         &self,
         pass: &Pass<B>,
-        attention: &B::Attention,
+        attention: &B::KvCache,
         tape: Tape<B>,
         dy: B::Matrix,
         below: bool,
@@ -122,8 +123,8 @@ impl<B: Backend> Layer<B> {
 
         self.output.learn(pass, attended.as_ref(), &d_middle, gradients)?;
         let d_attended = self.output.backward(pass, &d_middle, None)?;
-        let [dq, dk, dv] = attention.backward(pass.batch, &qkv, &d_attended)?;
-        let (mut dq, mut dk) = (attention.rotate(dq, -1.0)?, attention.rotate(dk, -1.0)?);
+        let [dq, dk, dv] = attention.attend_backward(pass.batch, &qkv, &d_attended)?;
+        let (mut dq, mut dk) = (attention.apply_rope(dq, -1.0)?, attention.apply_rope(dk, -1.0)?);
         if let Some(([of_q, of_k], [q, k])) = self.head_norms.as_ref().zip(before_head_norms) {
             (dq, dk) = (
                 of_q.backward(pass, &q, &dq, gradients)?,

@@ -5,7 +5,7 @@ use candle_core::{DType, Tensor};
 
 use super::{Loader, Pass, accumulate};
 use crate::model::adapter::{Adapter, tensor_names};
-use crate::model::backend::{Backend, Mask, Precision};
+use crate::model::backend::{Backend, DropoutMask, Precision};
 use crate::model::checkpoint::Tensors;
 use crate::model::config::Projection;
 
@@ -26,7 +26,7 @@ struct Lora<B: Backend> {
 impl<B: Backend> Linear<B> {
     pub fn load(loader: &Loader<B>, projection: Projection) -> Result<Self> {
         let name = projection.name;
-        let bias = projection.biased.then(|| loader.row(&format!("{name}.bias"))).transpose()?;
+        let bias = projection.has_bias.then(|| loader.row(&format!("{name}.bias"))).transpose()?;
         Ok(Self { weight: loader.weight(&format!("{name}.weight"))?, bias, lora: None, name })
     }
 
@@ -34,8 +34,8 @@ impl<B: Backend> Linear<B> {
         let scale = adapter.scale();
         self.lora = match adapter.pair(&self.name) {
             Some((a, b)) => Some(Lora {
-                a: backend.weight(a, Precision::F32)?,
-                b: backend.weight(&(b * scale)?, Precision::F32)?,
+                a: backend.pack_weight(a, Precision::F32)?,
+                b: backend.pack_weight(&(b * scale)?, Precision::F32)?,
                 scale,
             }),
             None => None,
@@ -78,13 +78,13 @@ impl<B: Backend> Linear<B> {
         let backend = pass.backend;
         let x = x.with_context(|| format!("the input of {} was not kept", self.name))?;
         if pass.all_weights {
-            accumulate(
-                gradients,
-                format!("{}.weight", self.name),
-                backend.weight_gradient(dy, x)?,
-            )?;
+            accumulate(gradients, format!("{}.weight", self.name), backend.weight_grad(dy, x)?)?;
             if self.bias.is_some() {
-                accumulate(gradients, format!("{}.bias", self.name), backend.tensor(dy)?.sum(0)?)?;
+                accumulate(
+                    gradients,
+                    format!("{}.bias", self.name),
+                    backend.to_tensor(dy)?.sum(0)?,
+                )?;
             }
         }
         let Some(lora) = &self.lora else { return Ok(()) };
@@ -93,8 +93,8 @@ impl<B: Backend> Linear<B> {
         let narrow = backend.linear(x, &lora.a, None)?;
         let d_narrow = backend.linear_backward(dy, &lora.b, None)?;
         let [a, b] = tensor_names(&self.name);
-        accumulate(gradients, a, backend.weight_gradient(&d_narrow, x)?)?;
-        accumulate(gradients, b, (backend.weight_gradient(dy, &narrow)? * lora.scale)?)
+        accumulate(gradients, a, backend.weight_grad(&d_narrow, x)?)?;
+        accumulate(gradients, b, (backend.weight_grad(dy, &narrow)? * lora.scale)?)
     }
 
     /// The gradient of the input.
@@ -116,9 +116,11 @@ impl<B: Backend> Linear<B> {
         }
     }
 
-    fn mask(&self, pass: &Pass<B>) -> Option<Mask> {
-        pass.dropout
-            .map(|dropout| Mask { rate: dropout.rate, seed: dropout.seed.of(&self.name).bits() })
+    fn mask(&self, pass: &Pass<B>) -> Option<DropoutMask> {
+        pass.dropout.map(|dropout| DropoutMask {
+            rate: dropout.rate,
+            seed: dropout.seed.derive(&self.name).bits(),
+        })
     }
 
     fn dropped(&self, pass: &Pass<B>, x: &B::Matrix) -> Result<Option<B::Matrix>> {
@@ -134,7 +136,7 @@ pub struct Norm<B: Backend> {
 
 impl<B: Backend> Norm<B> {
     pub fn load(loader: &Loader<B>, name: String) -> Result<Self> {
-        Ok(Self { gain: loader.row(&name)?, epsilon: loader.config.norm_epsilon, name })
+        Ok(Self { gain: loader.row(&name)?, epsilon: loader.config.rms_norm_eps, name })
     }
 
     pub fn forward(&self, pass: &Pass<B>, x: &B::Matrix) -> Result<B::Matrix> {
@@ -151,9 +153,10 @@ impl<B: Backend> Norm<B> {
     ) -> Result<B::Matrix> {
         let backend = pass.backend;
         if pass.all_weights {
-            let dy = backend.tensor(dy)?;
-            let ones = backend.matrix(&Tensor::ones((1, dy.dim(1)?), DType::F32, dy.device())?)?;
-            let unit = backend.tensor(&backend.rms_norm(x, &ones, self.epsilon)?)?;
+            let dy = backend.to_tensor(dy)?;
+            let ones =
+                backend.to_matrix(&Tensor::ones((1, dy.dim(1)?), DType::F32, dy.device())?)?;
+            let unit = backend.to_tensor(&backend.rms_norm(x, &ones, self.epsilon)?)?;
             accumulate(gradients, self.name.clone(), (unit * dy)?.sum(0)?)?;
         }
         backend.rms_norm_backward(x, &self.gain, self.epsilon, dy, onto)
@@ -169,12 +172,12 @@ pub struct HeadNorm<B: Backend> {
 
 impl<B: Backend> HeadNorm<B> {
     pub fn load(loader: &Loader<B>, name: String, heads: usize) -> Result<Self> {
-        Ok(Self { norm: Norm::load(loader, name)?, heads, width: loader.config.heads.width })
+        Ok(Self { norm: Norm::load(loader, name)?, heads, width: loader.config.attention.head_dim })
     }
 
     pub fn forward(&self, pass: &Pass<B>, x: &B::Matrix) -> Result<B::Matrix> {
-        let by_head = self.norm.forward(pass, &pass.backend.regroup(x, self.width)?)?;
-        pass.backend.regroup(&by_head, self.heads * self.width)
+        let by_head = self.norm.forward(pass, &pass.backend.reshape(x, self.width)?)?;
+        pass.backend.reshape(&by_head, self.heads * self.width)
     }
 
     pub fn backward(
@@ -185,9 +188,9 @@ impl<B: Backend> HeadNorm<B> {
         gradients: &mut Tensors,
     ) -> Result<B::Matrix> {
         let backend = pass.backend;
-        let (x, dy) = (backend.regroup(x, self.width)?, backend.regroup(dy, self.width)?);
+        let (x, dy) = (backend.reshape(x, self.width)?, backend.reshape(dy, self.width)?);
         let zeros = backend.zeros(pass.batch.tokens.len() * self.heads, self.width)?;
         backend
-            .regroup(&self.norm.backward(pass, &x, &dy, zeros, gradients)?, self.heads * self.width)
+            .reshape(&self.norm.backward(pass, &x, &dy, zeros, gradients)?, self.heads * self.width)
     }
 }

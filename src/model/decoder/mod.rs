@@ -12,17 +12,17 @@ use candle_core::Tensor;
 use self::layer::{Layer, Tape};
 use self::linear::Norm;
 use super::adapter::Adapter;
-use super::backend::{Attention, Backend, Limits, Precision};
+use super::backend::{Backend, BatchLimits, KvCache, Precision};
 use super::batch::Batch;
 use super::checkpoint::Tensors;
-use super::config::{Config, EMBEDDING, FINAL_NORM, HEAD};
-use super::generate::{Asks, Drawn};
-use super::network::{Dropout, Learning, Network, Session, TensorSource};
-use super::pack::{Pack, Target};
+use super::config::{EMBEDDING, FINAL_NORM, HEAD, ModelConfig};
+use super::generate::{SampleRequests, SampledToken};
+use super::network::{BackwardOptions, DecodeSession, Dropout, Network, TensorSource};
+use super::pack::{PackedBatch, TargetToken};
 
 pub struct Decoder<B: Backend> {
     backend: B,
-    config: Config,
+    config: ModelConfig,
     embedding: B::Weight,
     layers: Vec<Layer<B>>,
     norm: Norm<B>,
@@ -32,18 +32,18 @@ pub struct Decoder<B: Backend> {
 
 struct Loader<'a, B> {
     backend: &'a B,
-    config: &'a Config,
+    config: &'a ModelConfig,
     precision: Precision,
     source: TensorSource<'a>,
 }
 
 impl<B: Backend> Loader<'_, B> {
     fn weight(&self, name: &str) -> Result<B::Weight> {
-        self.backend.weight(&(self.source)(name)?, self.precision)
+        self.backend.pack_weight(&(self.source)(name)?, self.precision)
     }
 
     fn row(&self, name: &str) -> Result<B::Matrix> {
-        self.backend.matrix(&(self.source)(name)?.unsqueeze(0)?)
+        self.backend.to_matrix(&(self.source)(name)?.unsqueeze(0)?)
     }
 }
 
@@ -71,16 +71,16 @@ fn accumulate(gradients: &mut Tensors, name: String, gradient: Tensor) -> Result
 impl<B: Backend> Decoder<B> {
     pub fn load(
         backend: B,
-        config: &Config,
+        config: &ModelConfig,
         precision: Precision,
         source: TensorSource,
     ) -> Result<Self> {
         let loader = Loader { backend: &backend, config, precision, source };
         // On this thread alone: CUDA orders its work per thread.
-        let layers = (0..config.layers).map(|index| Layer::load(&loader, index));
+        let layers = (0..config.num_layers).map(|index| Layer::load(&loader, index));
         Ok(Self {
             embedding: loader.weight(EMBEDDING)?,
-            head: (!config.tied_embeddings).then(|| loader.weight(HEAD)).transpose()?,
+            head: (!config.tie_word_embeddings).then(|| loader.weight(HEAD)).transpose()?,
             layers: layers.collect::<Result<_>>()?,
             norm: Norm::load(&loader, FINAL_NORM.to_owned())?,
             config: config.clone(),
@@ -92,8 +92,8 @@ impl<B: Backend> Decoder<B> {
         self.head.as_ref().map_or((EMBEDDING, &self.embedding), |head| (HEAD, head))
     }
 
-    fn attention(&self) -> B::Attention {
-        self.backend.attention(&self.config.heads, self.config.layers)
+    fn attention(&self) -> B::KvCache {
+        self.backend.new_kv_cache(&self.config.attention, self.config.num_layers)
     }
 
     fn inference<'a>(&'a self, batch: &'a Batch) -> Pass<'a, B> {
@@ -101,12 +101,7 @@ impl<B: Backend> Decoder<B> {
     }
 
     /// Embeds the batch and runs the first `layers` layers, keeping nothing for a backward pass.
-    fn run(
-        &self,
-        pass: &Pass<B>,
-        attention: &mut B::Attention,
-        layers: usize,
-    ) -> Result<B::Matrix> {
+    fn run(&self, pass: &Pass<B>, attention: &mut B::KvCache, layers: usize) -> Result<B::Matrix> {
         attention.prepare(pass.batch)?;
         let embedded = self.backend.embed(&self.embedding, &pass.batch.tokens)?;
         self.layers[..layers]
@@ -116,7 +111,7 @@ impl<B: Backend> Decoder<B> {
 }
 
 impl<B: Backend> Network for Decoder<B> {
-    fn limits(&self) -> Limits {
+    fn limits(&self) -> BatchLimits {
         self.backend.limits()
     }
 
@@ -124,23 +119,23 @@ impl<B: Backend> Network for Decoder<B> {
         self.backend.free_bytes()
     }
 
-    fn adapt(&mut self, adapter: &Adapter) -> Result<()> {
+    fn set_adapter(&mut self, adapter: &Adapter) -> Result<()> {
         self.layers.iter_mut().try_for_each(|layer| layer.adapt(&self.backend, adapter))
     }
 
     fn score(
         &self,
-        pack: &Pack,
+        pack: &PackedBatch,
         temperature: f32,
-        visit: &mut dyn FnMut(&Target, f32, &[f32]),
+        visit: &mut dyn FnMut(&TargetToken, f32, &[f32]),
     ) -> Result<()> {
         let pass = self.inference(&pack.batch);
         let hidden = self.run(&pass, &mut self.attention(), self.layers.len())?;
         self.chunks(&pass, &hidden, &pack.predictions(), temperature).try_for_each(|chunk| {
             let chunk = chunk?;
-            self.backend.read(&chunk.states, &mut |states, stride| {
+            self.backend.read_rows(&chunk.states, &mut |states, stride| {
                 for ((targets, log_prob), state) in chunk.scored().zip(states.chunks(stride)) {
-                    let state = &state[..self.config.hidden];
+                    let state = &state[..self.config.hidden_size];
                     targets.iter().for_each(|target| visit(target, log_prob, state));
                 }
             })
@@ -149,11 +144,21 @@ impl<B: Backend> Network for Decoder<B> {
 
     fn logits(&self, states: &Tensor) -> Result<Tensor> {
         let backend = &self.backend;
-        backend.tensor(&backend.linear(&backend.matrix(states)?, self.head().1, None)?)
+        backend.to_tensor(&backend.linear(&backend.to_matrix(states)?, self.head().1, None)?)
     }
 
-    fn learn(&self, pack: &Pack, learning: &Learning, gradients: &mut Tensors) -> Result<Vec<f32>> {
-        let Learning { all_weights, recompute, dropout, loss } = *learning;
+    fn forward_backward(
+        &self,
+        pack: &PackedBatch,
+        learning: &BackwardOptions,
+        gradients: &mut Tensors,
+    ) -> Result<Vec<f32>> {
+        let BackwardOptions {
+            train_all_weights: all_weights,
+            checkpointing: recompute,
+            dropout,
+            loss,
+        } = *learning;
         let (backend, batch) = (&self.backend, &pack.batch);
         let pass = Pass { backend, batch, all_weights, dropout };
         let frozen = self.layers.iter().take_while(|layer| !layer.learns(&pass)).count();
@@ -169,7 +174,7 @@ impl<B: Backend> Network for Decoder<B> {
 
         let (log_probs, d_states) =
             self.head_backward(&pass, &hidden, &pack.predictions(), loss, gradients)?;
-        let zeros = backend.zeros(batch.tokens.len(), self.config.hidden)?;
+        let zeros = backend.zeros(batch.tokens.len(), self.config.hidden_size)?;
         let mut dy = self.norm.backward(&pass, &hidden, &d_states, zeros, gradients)?;
         while let Some((layer, kept)) = tapes.pop() {
             let tape = match kept {
@@ -186,20 +191,20 @@ impl<B: Backend> Network for Decoder<B> {
         let table = backend.add_rows(
             &dy,
             &rows,
-            backend.zeros(self.config.vocabulary, self.config.hidden)?,
+            backend.zeros(self.config.vocab_size, self.config.hidden_size)?,
         )?;
-        accumulate(gradients, EMBEDDING.to_owned(), backend.tensor(&table)?)?;
+        accumulate(gradients, EMBEDDING.to_owned(), backend.to_tensor(&table)?)?;
         Ok(log_probs)
     }
 
-    fn session(&self) -> Box<dyn Session + '_> {
+    fn decode_session(&self) -> Box<dyn DecodeSession + '_> {
         Box::new(Decoding { decoder: self, attention: self.attention() })
     }
 }
 
 struct Decoding<'a, B: Backend> {
     decoder: &'a Decoder<B>,
-    attention: B::Attention,
+    attention: B::KvCache,
 }
 
 impl<B: Backend> Decoding<'_, B> {
@@ -212,13 +217,18 @@ impl<B: Backend> Decoding<'_, B> {
     }
 }
 
-impl<B: Backend> Session for Decoding<'_, B> {
-    fn step(&mut self, batch: &Batch, rows: &[usize], asks: &Asks) -> Result<Option<Vec<Drawn>>> {
+impl<B: Backend> DecodeSession for Decoding<'_, B> {
+    fn step(
+        &mut self,
+        batch: &Batch,
+        rows: &[usize],
+        asks: &SampleRequests,
+    ) -> Result<Option<Vec<SampledToken>>> {
         self.decoder.backend.sample(&self.read(batch, rows)?, asks)
     }
 
     #[cfg(test)]
     fn logits(&mut self, batch: &Batch, rows: &[usize]) -> Result<Tensor> {
-        self.decoder.backend.tensor(&self.read(batch, rows)?)
+        self.decoder.backend.to_tensor(&self.read(batch, rows)?)
     }
 }

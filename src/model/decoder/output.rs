@@ -6,12 +6,12 @@ use candle_core::Tensor;
 use super::{Decoder, Pass, accumulate};
 use crate::model::backend::Backend;
 use crate::model::checkpoint::Tensors;
-use crate::model::network::{Loss, WholeLoss};
-use crate::model::pack::Target;
+use crate::model::network::{LogitsGrad, LossGrad};
+use crate::model::pack::TargetToken;
 
 /// Some predictions, each with one row of every matrix here.
 pub struct Chunk<'a, B: Backend> {
-    predictions: &'a [&'a [Target]],
+    predictions: &'a [&'a [TargetToken]],
     rows: Vec<usize>,
     tokens: Vec<u32>,
     pub states: B::Matrix,
@@ -20,13 +20,13 @@ pub struct Chunk<'a, B: Backend> {
 }
 
 impl<B: Backend> Chunk<'_, B> {
-    pub fn scored(&self) -> impl Iterator<Item = (&[Target], f32)> {
+    pub fn scored(&self) -> impl Iterator<Item = (&[TargetToken], f32)> {
         self.predictions.iter().copied().zip(self.log_probs.iter().copied())
     }
 
-    fn whole_gradient(&self, backend: &B, whole: WholeLoss) -> Result<Tensor> {
+    fn whole_gradient(&self, backend: &B, whole: LogitsGrad) -> Result<Tensor> {
         let firsts = Vec::from_iter(self.predictions.iter().map(|targets| targets[0]));
-        let once = whole(&firsts, &backend.tensor(&self.probabilities)?)?;
+        let once = whole(&firsts, &backend.to_tensor(&self.probabilities)?)?;
         let counts = self.predictions.iter().map(|targets| targets.len() as f32);
         Ok(once.broadcast_mul(&Tensor::from_iter(counts, once.device())?.unsqueeze(1)?)?)
     }
@@ -38,10 +38,10 @@ impl<B: Backend> Decoder<B> {
         &'a self,
         pass: &'a Pass<B>,
         hidden: &'a B::Matrix,
-        predictions: &'a [&'a [Target]],
+        predictions: &'a [&'a [TargetToken]],
         temperature: f32,
     ) -> impl Iterator<Item = Result<Chunk<'a, B>>> {
-        let count = predictions.len().div_ceil(self.backend.limits().logit_rows).max(1);
+        let count = predictions.len().div_ceil(self.backend.limits().max_logit_rows).max(1);
         predictions.chunks(predictions.len().div_ceil(count).max(1)).map(move |predictions| {
             let (rows, tokens): (Vec<_>, Vec<_>) =
                 predictions.iter().map(|targets| (targets[0].row, targets[0].token)).unzip();
@@ -59,29 +59,31 @@ impl<B: Backend> Decoder<B> {
         &self,
         pass: &Pass<B>,
         hidden: &B::Matrix,
-        predictions: &[&[Target]],
-        loss: Loss,
+        predictions: &[&[TargetToken]],
+        loss: LossGrad,
         gradients: &mut Tensors,
     ) -> Result<(Vec<f32>, B::Matrix)> {
         let (backend, (head_name, head)) = (&self.backend, self.head());
-        let mut d_states = backend.zeros(pass.batch.tokens.len(), self.config.hidden)?;
+        let mut d_states = backend.zeros(pass.batch.tokens.len(), self.config.hidden_size)?;
         let mut log_probs = vec![];
         for chunk in self.chunks(pass, hidden, predictions, loss.temperature) {
             let chunk = chunk?;
             let mut slopes = vec![];
             for (targets, log_prob) in chunk.scored() {
-                let slope: f32 = targets.iter().map(|target| (loss.slope)(target, log_prob)).sum();
+                let slope: f32 =
+                    targets.iter().map(|target| (loss.log_prob_grad)(target, log_prob)).sum();
                 slopes.push(slope / loss.temperature);
                 log_probs.extend(std::iter::repeat_n(log_prob, targets.len()));
             }
-            let whole = loss.whole.map(|whole| chunk.whole_gradient(backend, whole)).transpose()?;
+            let whole =
+                loss.logits_grad.map(|whole| chunk.whole_gradient(backend, whole)).transpose()?;
             let mut d_logits =
                 backend.log_probs_backward(chunk.probabilities, &chunk.tokens, &slopes)?;
             if let Some(whole) = whole {
-                d_logits = backend.matrix(&(backend.tensor(&d_logits)? + whole)?)?;
+                d_logits = backend.to_matrix(&(backend.to_tensor(&d_logits)? + whole)?)?;
             }
             if pass.all_weights {
-                let gradient = backend.weight_gradient(&d_logits, &chunk.states)?;
+                let gradient = backend.weight_grad(&d_logits, &chunk.states)?;
                 accumulate(gradients, head_name.to_owned(), gradient)?;
             }
             let d_chunk = backend.linear_backward(&d_logits, head, None)?;

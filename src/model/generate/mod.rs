@@ -13,33 +13,36 @@ use rand_chacha::ChaCha8Rng;
 use serde::{Deserialize, Serialize};
 
 use self::queue::Queue;
-pub use self::sampling::{Ask, Asks, Candidates, Draw, Drawn, Normalisers, Sampling};
+pub use self::sampling::{
+    Candidates, LogNormalizers, SampleRequest, SampleRequests, SampledToken, SamplingParams,
+    TokenStats,
+};
 use self::stop::StopTexts;
-pub use self::stop::end_of_first;
+pub use self::stop::end_of_first_stop;
 use super::Model;
-use super::batch::{Batch, Slots};
+use super::batch::{Batch, KvSlots};
 use crate::random::Seed;
 
 /// Each sample may come to need a row of logits, so a step has at most this many times the usual rows.
 const MOST_BRANCHING: usize = 8;
 
 #[derive(Clone, Copy)]
-pub struct Request<'a> {
+pub struct GenerationRequest<'a> {
     /// Not empty.
     pub prompt: &'a [u32],
     /// The tokens that end its completion.
-    pub ends: &'a [u32],
-    pub sampling: Sampling,
+    pub eos_tokens: &'a [u32],
+    pub sampling: SamplingParams,
     /// Which of this prompt's samples it is.
-    pub sample: usize,
+    pub sample_index: usize,
 }
 
-pub struct Settings<'a> {
+pub struct BatchSettings<'a> {
     pub seed: Seed,
     pub max_new_tokens: usize,
     pub stop: &'a [String],
     /// Whether to fill in `Completion::draws`. The temperatures must then be above 0.
-    pub record_draws: bool,
+    pub record_stats: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -53,17 +56,17 @@ pub struct Completion {
     /// Whether it ran into the limit on tokens.
     pub cut_off: bool,
     #[serde(skip)]
-    pub draws: Vec<Draw>,
+    pub token_stats: Vec<TokenStats>,
 }
 
 /// What one pass through the decoder did.
 #[derive(Default)]
-pub struct Progress<'a> {
+pub struct StepProgress<'a> {
     /// The requests that it finished, and all completions so far.
     pub finished: Vec<usize>,
     pub completions: &'a [Completion],
     pub tokens: usize,
-    pub read_prompts: bool,
+    pub did_prefill: bool,
 }
 
 /// Samples that have drawn the same tokens so far.
@@ -81,19 +84,19 @@ struct Sample {
 }
 
 impl Sample {
-    fn new(index: usize, request: &Request, settings: &Settings) -> Self {
-        let Sampling { temperature, top_k, top_p } = request.sampling;
+    fn new(index: usize, request: &GenerationRequest, settings: &BatchSettings) -> Self {
+        let SamplingParams { temperature, top_k, top_p } = request.sampling;
         let prompt: Vec<u8> = request.prompt.iter().flat_map(|token| token.to_le_bytes()).collect();
         let seed = settings
             .seed
-            .of(prompt)
-            .of(temperature.to_le_bytes())
+            .derive(prompt)
+            .derive(temperature.to_le_bytes())
             .at(top_k)
-            .of(top_p.to_le_bytes());
+            .derive(top_p.to_le_bytes());
         let tokens = Vec::with_capacity(settings.max_new_tokens.min(4096));
         Self {
             request: index,
-            rng: seed.at(request.sample).rng(),
+            rng: seed.at(request.sample_index).rng(),
             completion: Completion { tokens, ..Default::default() },
         }
     }
@@ -105,7 +108,7 @@ impl Sample {
 
 impl Branch {
     /// Moves on to the token that was drawn, or to a branch for each if the samples have parted.
-    fn advance(mut self, slots: &mut Slots, next: &mut Vec<Self>) {
+    fn advance(mut self, slots: &mut KvSlots, next: &mut Vec<Self>) {
         if let Some(unread) = self.samples.first().map(Sample::last)
             && self.samples.iter().all(|sample| sample.last() == unread)
         {
@@ -123,41 +126,42 @@ impl Model {
     /// One completion for each request.
     pub fn generate(
         &self,
-        requests: &[Request],
-        settings: &Settings,
-        report: &mut dyn FnMut(Progress),
+        requests: &[GenerationRequest],
+        settings: &BatchSettings,
+        report: &mut dyn FnMut(StepProgress),
     ) -> Result<Vec<Completion>> {
         let limits = self.network.limits();
-        let room = |request: &Request| {
-            settings.max_new_tokens.min(self.config.max_positions - request.prompt.len())
+        let room = |request: &GenerationRequest| {
+            settings.max_new_tokens.min(self.config.max_position_embeddings - request.prompt.len())
         };
-        let heads = &self.config.heads;
-        let most_tokens = limits.cache_bytes
-            / (2 * size_of::<f32>() * self.config.layers * heads.keys * heads.width).max(1);
+        let heads = &self.config.attention;
+        let most_tokens = limits.max_kv_cache_bytes
+            / (2 * size_of::<f32>() * self.config.num_layers * heads.num_kv_heads * heads.head_dim)
+                .max(1);
         // Every sample may come to need a whole context of its own.
         let claim = |request: usize| requests[request].prompt.len() + room(&requests[request]);
 
-        let mut queue = Queue::new(requests, limits.sequences);
+        let mut queue = Queue::new(requests, limits.max_sequences);
         let mut stops = StopTexts::new(&self.tokenizer, settings.stop);
-        let mut session = self.network.session();
-        let (mut batch, mut slots, mut rows) = (Batch::default(), Slots::default(), vec![]);
+        let mut session = self.network.decode_session();
+        let (mut batch, mut slots, mut rows) = (Batch::default(), KvSlots::default(), vec![]);
         let (mut branches, mut next): (Vec<Branch>, Vec<Branch>) = (vec![], vec![]);
         let mut completions = vec![Completion::default(); requests.len()];
         let (mut claimed, mut live, mut each) = (0, 0, vec![]);
         loop {
             batch.clear();
-            let mut progress = Progress::default();
+            let mut progress = StepProgress::default();
             while let Some(group) = queue.peek() {
                 let needed = claimed + group.len() * claim(group[0]);
-                let full = branches.len() >= limits.sequences
-                    || batch.tokens.len() >= limits.tokens
+                let full = branches.len() >= limits.max_sequences
+                    || batch.tokens.len() >= limits.max_tokens
                     || needed > most_tokens
-                    || live + group.len() > MOST_BRANCHING * limits.sequences;
+                    || live + group.len() > MOST_BRANCHING * limits.max_sequences;
                 if full && !branches.is_empty() {
                     break;
                 }
                 (claimed, live) = (needed, live + group.len());
-                progress.read_prompts = true;
+                progress.did_prefill = true;
                 let prompt = requests[group[0]].prompt;
                 let samples = group
                     .iter()
@@ -178,21 +182,24 @@ impl Model {
             );
             each.clear();
             for (row, branch) in branches.iter_mut().enumerate() {
-                each.extend(branch.samples.iter_mut().map(|sample| Ask {
+                each.extend(branch.samples.iter_mut().map(|sample| SampleRequest {
                     row,
                     sampling: requests[sample.request].sampling,
                     uniform: sample.rng.random(),
                 }));
             }
-            let asks =
-                Asks { each: &each, spoken: self.tokenizer.size(), record: settings.record_draws };
+            let asks = SampleRequests {
+                requests: &each,
+                vocab_size: self.tokenizer.vocab_size(),
+                record_stats: settings.record_stats,
+            };
             let drawn = session.step(&batch, &rows, &asks)?.context("the model's logits are not numbers: its weights are damaged, or its training diverged")?;
             for (Sample { completion, .. }, drawn) in
                 branches.iter_mut().flat_map(|branch| &mut branch.samples).zip(drawn)
             {
                 completion.tokens.push(drawn.token);
                 completion.log_prob += f64::from(drawn.log_prob);
-                completion.draws.extend(drawn.draw);
+                completion.token_stats.extend(drawn.stats);
             }
 
             for mut branch in branches.drain(..) {
@@ -215,7 +222,7 @@ impl Model {
                 branch.advance(&mut slots, &mut next);
             }
             std::mem::swap(&mut branches, &mut next);
-            report(Progress { completions: &completions, ..progress });
+            report(StepProgress { completions: &completions, ..progress });
         }
     }
 
@@ -223,18 +230,18 @@ impl Model {
     fn finish(
         &self,
         completion: &mut Completion,
-        request: &Request,
+        request: &GenerationRequest,
         room: usize,
         stops: &mut StopTexts,
     ) -> Result<bool> {
         let tokens = &completion.tokens;
-        let ended = tokens.last().is_some_and(|last| request.ends.contains(last));
+        let ended = tokens.last().is_some_and(|last| request.eos_tokens.contains(last));
         let stopped = ended || stops.reached(tokens)?;
         if !stopped && tokens.len() < room {
             return Ok(false);
         }
         completion.text = self.tokenizer.decode(&tokens[..tokens.len() - usize::from(ended)])?;
-        if let Some(end) = end_of_first(stops.texts, &completion.text) {
+        if let Some(end) = end_of_first_stop(stops.texts, &completion.text) {
             completion.text.truncate(end);
         }
         completion.cut_off = !stopped;
@@ -244,7 +251,7 @@ impl Model {
     /// Fails unless generation can go on from `prompt`.
     pub fn check_prompt(&self, prompt: &[u32]) -> Result<()> {
         ensure!(!prompt.is_empty(), "the prompt is empty, so there is nothing to continue");
-        let most = self.config.max_positions;
+        let most = self.config.max_position_embeddings;
         ensure!(
             prompt.len() < most,
             "the prompt has {} tokens, and the model reads at most {most}; shorten it",

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::Request;
-use crate::model::batch::{Batch, Slots};
+use super::GenerationRequest;
+use crate::model::batch::{Batch, KvSlots};
 use crate::model::prefix_tree::PrefixTree;
 
 pub struct Queue<'a> {
@@ -19,7 +19,7 @@ pub struct Queue<'a> {
 }
 
 impl<'a> Queue<'a> {
-    pub fn new(requests: &[Request<'a>], largest_group: usize) -> Self {
+    pub fn new(requests: &[GenerationRequest<'a>], largest_group: usize) -> Self {
         let stem = |request: usize| &requests[request].prompt[..requests[request].prompt.len() - 1];
         let mut order: Vec<usize> = (0..requests.len()).collect();
         order.sort_by_key(|&request| (stem(request), requests[request].prompt.last()));
@@ -43,7 +43,7 @@ impl<'a> Queue<'a> {
     }
 
     /// Adds what is still unread of the next group's prompt to `batch`, and opens a slot after it.
-    pub fn start(&mut self, batch: &mut Batch, slots: &mut Slots) -> usize {
+    pub fn start(&mut self, batch: &mut Batch, slots: &mut KvSlots) -> usize {
         let path = self.tree.path(self.started);
         self.started += 1;
         let mut parent = None;

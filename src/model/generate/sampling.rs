@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use crate::model::cpu::rows::{exp, log_sum_exp, max};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Sampling {
+pub struct SamplingParams {
     /// 0 always takes the likeliest token.
     pub temperature: f64,
     /// 0 keeps every token.
@@ -13,62 +13,62 @@ pub struct Sampling {
     pub top_p: f64,
 }
 
-impl Sampling {
+impl SamplingParams {
     /// What the logits are multiplied by. It is infinite at a temperature of 0.
-    pub fn sharpness(self) -> f32 {
+    pub fn inv_temperature(self) -> f32 {
         (self.temperature as f32).recip()
     }
 }
 
 /// The tokens that one step wants drawn.
-pub struct Asks<'a> {
+pub struct SampleRequests<'a> {
     /// In the order of their rows.
-    pub each: &'a [Ask],
+    pub requests: &'a [SampleRequest],
     /// Ids from this one on pad the embedding table, and have no text.
-    pub spoken: usize,
+    pub vocab_size: usize,
     /// Whether to fill in `Drawn::draw`.
-    pub record: bool,
+    pub record_stats: bool,
 }
 
 #[derive(Clone, Copy)]
-pub struct Ask {
+pub struct SampleRequest {
     pub row: usize,
-    pub sampling: Sampling,
+    pub sampling: SamplingParams,
     /// From 0 to 1: all the randomness that the draw has.
     pub uniform: f64,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Drawn {
+pub struct SampledToken {
     pub token: u32,
     /// At temperature 1.
     pub log_prob: f32,
-    pub draw: Option<Draw>,
+    pub stats: Option<TokenStats>,
 }
 
 /// One token's draw, at the sampling temperature and before top-k and top-p.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Draw {
+pub struct TokenStats {
     pub log_prob: f32,
     pub entropy: f32,
 }
 
 /// What turns a logit of one row into probabilities.
 #[derive(Clone, Copy)]
-pub struct Normalisers {
+pub struct LogNormalizers {
     /// The logarithm of the sum of the exponentials.
     pub plain: f32,
     /// The same at the sampling temperature, and the mean logit there.
     pub tempered: Option<[f32; 2]>,
 }
 
-impl Normalisers {
-    pub fn of(self, token: u32, logit: f32, sharpness: f32) -> Drawn {
-        let draw = self.tempered.map(|[normaliser, mean]| Draw {
+impl LogNormalizers {
+    pub fn sampled_token(self, token: u32, logit: f32, sharpness: f32) -> SampledToken {
+        let draw = self.tempered.map(|[normaliser, mean]| TokenStats {
             log_prob: logit * sharpness - normaliser,
             entropy: (normaliser - sharpness * mean).max(0.0),
         });
-        Drawn { token, log_prob: logit - self.plain, draw }
+        SampledToken { token, log_prob: logit - self.plain, stats: draw }
     }
 }
 
@@ -91,7 +91,7 @@ fn likelier_first(a: &Candidate, b: &Candidate) -> Ordering {
 }
 
 impl Candidates {
-    pub fn select(&mut self, logits: &[f32], sampling: Sampling) {
+    pub fn select(&mut self, logits: &[f32], sampling: SamplingParams) {
         let sharpness = sampling.temperature.recip() as f32;
         if !sharpness.is_finite() {
             self.keep_largest(logits, 1, f32::NEG_INFINITY);
@@ -171,7 +171,7 @@ mod tests {
 
     fn kept(logits: &[f32], temperature: f64, top_k: usize, top_p: f64) -> Vec<u32> {
         let mut candidates = Candidates::default();
-        candidates.select(logits, Sampling { temperature, top_k, top_p });
+        candidates.select(logits, SamplingParams { temperature, top_k, top_p });
         candidates.0.iter().map(|candidate| candidate.token).collect()
     }
 
@@ -202,8 +202,10 @@ mod tests {
     #[test]
     fn draws_follow_the_tempered_distribution() {
         let mut candidates = Candidates::default();
-        candidates
-            .select(&[1f32.ln(), 3f32.ln()], Sampling { temperature: 0.5, top_k: 0, top_p: 1.0 });
+        candidates.select(
+            &[1f32.ln(), 3f32.ln()],
+            SamplingParams { temperature: 0.5, top_k: 0, top_p: 1.0 },
+        );
         assert_eq!(candidates.draw(0.099), Some(0));
         assert_eq!(candidates.draw(0.101), Some(1));
     }

@@ -34,11 +34,11 @@ impl<'a> StopTexts<'a> {
         }
         let tail = &tokens[tokens.len().saturating_sub(longest + 1)..];
         Ok(self.may_finish[&last]
-            && end_of_first(self.texts, &self.tokenizer.decode(tail)?).is_some())
+            && end_of_first_stop(self.texts, &self.tokenizer.decode(tail)?).is_some())
     }
 }
 
 /// Where the first of `stops` in `text` ends.
-pub fn end_of_first(stops: &[String], text: &str) -> Option<usize> {
+pub fn end_of_first_stop(stops: &[String], text: &str) -> Option<usize> {
     stops.iter().filter_map(|stop| Some(text.find(stop)? + stop.len())).min()
 }

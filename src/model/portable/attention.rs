@@ -5,9 +5,9 @@ use anyhow::{Context, Result};
 use candle_core::{D, DType, Device, Tensor};
 
 use super::indices;
-use crate::model::backend::Attention;
+use crate::model::backend::KvCache;
 use crate::model::batch::{Batch, Segment};
-use crate::model::config::Heads;
+use crate::model::config::AttentionConfig;
 
 /// candle reads this index as a row of zeros, and skips it when adding.
 const PADDING: usize = u32::MAX as usize;
@@ -15,7 +15,7 @@ const PADDING: usize = u32::MAX as usize;
 const MOST_SCORES: usize = 1 << 27;
 
 pub struct PooledAttention {
-    heads: Heads,
+    heads: AttentionConfig,
     device: Device,
     /// Each layer's keys and values, once it has any.
     pools: Vec<Option<[Tensor; 2]>>,
@@ -47,7 +47,7 @@ struct Block {
 }
 
 impl PooledAttention {
-    pub fn new(heads: Heads, layers: usize, device: Device) -> Self {
+    pub fn new(heads: AttentionConfig, layers: usize, device: Device) -> Self {
         let pools = vec![None; layers];
         Self { heads, device, pools, slots: vec![], free: vec![], rows_made: 0, layout: None }
     }
@@ -61,7 +61,7 @@ impl PooledAttention {
         let mut rows = vec![];
         for segment in &batch.segments {
             self.slots.resize(self.slots.len().max(segment.slot + 1), vec![]);
-            self.free.extend(self.slots[segment.slot].drain(segment.stored..));
+            self.free.extend(self.slots[segment.slot].drain(segment.cached_len..));
             for _ in segment.rows.clone() {
                 let row = self.free.pop().unwrap_or(self.rows_made);
                 self.rows_made = self.rows_made.max(row + 1);
@@ -86,7 +86,7 @@ impl PooledAttention {
                     .flat_map(|span| &self.slots[span.slot][..span.length]),
             );
             keys.resize((index + 1) * width, PADDING);
-            for _ in 0..self.heads.group() {
+            for _ in 0..self.heads.num_kv_groups() {
                 last_visible.extend(&batch.positions[segment.rows.clone()]);
                 // A padding query sees the first key, since a softmax over none is not a number.
                 last_visible.resize(last_visible.len().next_multiple_of(height), 0);
@@ -105,7 +105,7 @@ impl PooledAttention {
 
     /// Some rows of `x` as `[segments, key heads, heads per key head × rows, head width]`.
     fn gather(&self, x: &Tensor, rows: &Tensor, block: &Block) -> Result<Tensor> {
-        let Heads { keys, width, .. } = self.heads;
+        let AttentionConfig { num_kv_heads: keys, head_dim: width, .. } = self.heads;
         let by_head =
             x.index_select(rows, 0)?.reshape((block.segments, (), x.dim(1)? / width, width))?;
         Ok(by_head.transpose(1, 2)?.reshape((block.segments, keys, (), width))?.contiguous()?)
@@ -113,8 +113,8 @@ impl PooledAttention {
 
     /// Undoes the reshaping of `gather`, to rows of `heads` heads.
     fn flatten(&self, x: &Tensor, heads: usize) -> Result<Tensor> {
-        let by_head = x.reshape((x.dim(0)?, heads, (), self.heads.width))?;
-        Ok(by_head.transpose(1, 2)?.reshape(((), heads * self.heads.width))?.contiguous()?)
+        let by_head = x.reshape((x.dim(0)?, heads, (), self.heads.head_dim))?;
+        Ok(by_head.transpose(1, 2)?.reshape(((), heads * self.heads.head_dim))?.contiguous()?)
     }
 
     /// A block's queries, keys, values and attention weights.
@@ -143,10 +143,10 @@ impl PooledAttention {
     }
 }
 
-impl Attention<Tensor> for PooledAttention {
+impl KvCache<Tensor> for PooledAttention {
     fn prepare(&mut self, batch: &Batch) -> Result<()> {
         let rows = self.allocate(batch);
-        let shape = (rows.len(), self.heads.keys * self.heads.width);
+        let shape = (rows.len(), self.heads.num_kv_heads * self.heads.head_dim);
         let writes =
             indices(rows, &self.device)?.unsqueeze(1)?.broadcast_as(shape)?.contiguous()?;
 
@@ -158,7 +158,7 @@ impl Attention<Tensor> for PooledAttention {
         while let Some(first) = rest.first() {
             let height = first.rows.len();
             let alike = rest.partition_point(|segment| 4 * segment.rows.len() > height);
-            let fitting = MOST_SCORES / (self.heads.queries * height * longest);
+            let fitting = MOST_SCORES / (self.heads.num_heads * height * longest);
             let (members, later) = rest.split_at(alike.min(fitting).max(1));
             for segment in members {
                 segment.rows.clone().zip(padded..).for_each(|(row, place)| unpad[row] = place);
@@ -170,7 +170,7 @@ impl Attention<Tensor> for PooledAttention {
 
         let positions =
             indices(batch.positions.iter().copied(), &self.device)?.to_dtype(DType::F32)?;
-        let frequencies = Tensor::new(self.heads.frequencies.as_slice(), &self.device)?;
+        let frequencies = Tensor::new(self.heads.inv_freq.as_slice(), &self.device)?;
         let angles = positions.unsqueeze(1)?.broadcast_mul(&frequencies)?;
         let unpad = indices(unpad, &self.device)?;
         self.layout =
@@ -178,25 +178,25 @@ impl Attention<Tensor> for PooledAttention {
         Ok(())
     }
 
-    fn rotate(&self, x: Tensor, direction: f32) -> Result<Tensor> {
+    fn apply_rope(&self, x: Tensor, direction: f32) -> Result<Tensor> {
         let Layout { cos, sin, .. } = self.layout()?;
         let sin = if direction < 0.0 { sin.neg()? } else { sin.clone() };
-        let by_head = x.reshape((1, x.dim(0)?, (), self.heads.width))?;
+        let by_head = x.reshape((1, x.dim(0)?, (), self.heads.head_dim))?;
         Ok(candle_nn::rotary_emb::rope_thd(&by_head, cos, &sin)?.reshape(x.shape())?)
     }
 
-    fn forward(&mut self, _: &Batch, layer: usize, [q, k, v]: &[Tensor; 3]) -> Result<Tensor> {
+    fn attend(&mut self, _: &Batch, layer: usize, [q, k, v]: &[Tensor; 3]) -> Result<Tensor> {
         let [k, v] = self.store(layer, [k, v])?;
         let layout = self.layout()?;
         let attend = |block| {
             let [_, _, v, weights] = self.weigh(block, [q, &k, &v])?;
-            self.flatten(&weights.matmul(&v)?, self.heads.queries)
+            self.flatten(&weights.matmul(&v)?, self.heads.num_heads)
         };
         let parts = layout.blocks.iter().map(attend).collect::<Result<Vec<_>>>()?;
         Ok(Tensor::cat(&parts, 0)?.index_select(&layout.unpad, 0)?)
     }
 
-    fn backward(&self, _: &Batch, qkv: &[Tensor; 3], dy: &Tensor) -> Result<[Tensor; 3]> {
+    fn attend_backward(&self, _: &Batch, qkv: &[Tensor; 3], dy: &Tensor) -> Result<[Tensor; 3]> {
         let layout = self.layout()?;
         let (mut dq, mut dk, mut dv) = (vec![], qkv[1].zeros_like()?, qkv[2].zeros_like()?);
         for block in &layout.blocks {
@@ -206,15 +206,15 @@ impl Attention<Tensor> for PooledAttention {
             let centred =
                 d_weights.broadcast_sub(&(&d_weights * &weights)?.sum_keepdim(D::Minus1)?)?;
             let d_scores = ((centred * &weights)? * f64::from(self.heads.scale()))?;
-            dq.push(self.flatten(&d_scores.matmul(&k)?, self.heads.queries)?);
+            dq.push(self.flatten(&d_scores.matmul(&k)?, self.heads.num_heads)?);
             dk = dk.index_add(
                 &block.keys,
-                &self.flatten(&d_scores.t()?.matmul(&q)?, self.heads.keys)?,
+                &self.flatten(&d_scores.t()?.matmul(&q)?, self.heads.num_kv_heads)?,
                 0,
             )?;
             dv = dv.index_add(
                 &block.keys,
-                &self.flatten(&weights.t()?.matmul(&dy)?, self.heads.keys)?,
+                &self.flatten(&weights.t()?.matmul(&dy)?, self.heads.num_kv_heads)?,
                 0,
             )?;
         }

@@ -8,15 +8,15 @@ use candle_core::{D, DType, Device, Tensor};
 use candle_nn::ops;
 
 use self::attention::PooledAttention;
-use super::backend::{Backend, Limits, Mask, Precision};
-use super::config::Heads;
-use super::generate::{Asks, Drawn};
+use super::backend::{Backend, BatchLimits, DropoutMask, Precision};
+use super::config::AttentionConfig;
+use super::generate::{SampleRequests, SampledToken};
 
-pub struct Portable {
+pub struct CandleBackend {
     device: Device,
 }
 
-impl Portable {
+impl CandleBackend {
     pub fn new(device: Device) -> Self {
         Self { device }
     }
@@ -41,16 +41,26 @@ fn product(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
     Ok(x.to_dtype(weight.dtype())?.matmul(weight)?.to_dtype(DType::F32)?)
 }
 
-impl Backend for Portable {
+impl Backend for CandleBackend {
     type Matrix = Tensor;
     type Weight = Tensor;
-    type Attention = PooledAttention;
+    type KvCache = PooledAttention;
 
-    fn limits(&self) -> Limits {
+    fn limits(&self) -> BatchLimits {
         if self.device.is_cpu() {
-            Limits { tokens: 1024, logit_rows: 128, sequences: 64, cache_bytes: 2 << 30 }
+            BatchLimits {
+                max_tokens: 1024,
+                max_logit_rows: 128,
+                max_sequences: 64,
+                max_kv_cache_bytes: 2 << 30,
+            }
         } else {
-            Limits { tokens: 4096, logit_rows: 1024, sequences: 256, cache_bytes: 4 << 30 }
+            BatchLimits {
+                max_tokens: 4096,
+                max_logit_rows: 1024,
+                max_sequences: 256,
+                max_kv_cache_bytes: 4 << 30,
+            }
         }
     }
 
@@ -58,7 +68,7 @@ impl Backend for Portable {
         super::device::free_bytes(&self.device)
     }
 
-    fn weight(&self, tensor: &Tensor, precision: Precision) -> Result<Tensor> {
+    fn pack_weight(&self, tensor: &Tensor, precision: Precision) -> Result<Tensor> {
         let tensor = tensor.to_device(&self.device)?;
         Ok(match precision {
             Precision::F32 => tensor.to_dtype(DType::F32)?,
@@ -70,15 +80,15 @@ impl Backend for Portable {
         })
     }
 
-    fn matrix(&self, tensor: &Tensor) -> Result<Tensor> {
-        self.weight(tensor, Precision::F32)
+    fn to_matrix(&self, tensor: &Tensor) -> Result<Tensor> {
+        self.pack_weight(tensor, Precision::F32)
     }
 
-    fn tensor(&self, matrix: &Tensor) -> Result<Tensor> {
+    fn to_tensor(&self, matrix: &Tensor) -> Result<Tensor> {
         Ok(matrix.clone())
     }
 
-    fn read(&self, matrix: &Tensor, visit: &mut dyn FnMut(&[f32], usize)) -> Result<()> {
+    fn read_rows(&self, matrix: &Tensor, visit: &mut dyn FnMut(&[f32], usize)) -> Result<()> {
         visit(&matrix.flatten_all()?.to_vec1()?, matrix.dim(1)?);
         Ok(())
     }
@@ -87,7 +97,7 @@ impl Backend for Portable {
         Ok(Tensor::zeros((rows, columns), DType::F32, &self.device)?)
     }
 
-    fn regroup(&self, x: &Tensor, columns: usize) -> Result<Tensor> {
+    fn reshape(&self, x: &Tensor, columns: usize) -> Result<Tensor> {
         Ok(x.reshape(((), columns))?)
     }
 
@@ -107,16 +117,17 @@ impl Backend for Portable {
         Ok(x.broadcast_add(bias)?)
     }
 
-    fn dropout(&self, x: &Tensor, mask: Mask, onto: Option<Tensor>) -> Result<Tensor> {
+    fn dropout(&self, x: &Tensor, mask: DropoutMask, onto: Option<Tensor>) -> Result<Tensor> {
         let (rows, columns) = x.dims2()?;
-        let lines = Tensor::from_iter((0..rows).flat_map(|row| mask.line(row)), &self.device)?
-            .reshape((rows, 2))?;
+        let lines =
+            Tensor::from_iter((0..rows).flat_map(|row| mask.row_coefficients(row)), &self.device)?
+                .reshape((rows, 2))?;
         let (offset, slope) = (lines.narrow(1, 0, 1)?, lines.narrow(1, 1, 1)?);
         let heights = slope
-            .broadcast_mul(&Tensor::new(mask.places(columns), &self.device)?)?
+            .broadcast_mul(&Tensor::new(mask.column_values(columns), &self.device)?)?
             .broadcast_add(&offset)?;
         let kept = (&heights - heights.floor()?)?.ge(mask.rate)?.to_dtype(DType::F32)?;
-        added(((x * kept)? * f64::from(mask.gain()))?, onto)
+        added(((x * kept)? * f64::from(mask.keep_scale()))?, onto)
     }
 
     fn linear(&self, x: &Tensor, weight: &Tensor, onto: Option<Tensor>) -> Result<Tensor> {
@@ -132,7 +143,7 @@ impl Backend for Portable {
         added(product(dy, weight)?, onto)
     }
 
-    fn weight_gradient(&self, dy: &Tensor, x: &Tensor) -> Result<Tensor> {
+    fn weight_grad(&self, dy: &Tensor, x: &Tensor) -> Result<Tensor> {
         Ok(dy.t()?.matmul(x)?)
     }
 
@@ -186,11 +197,11 @@ impl Backend for Portable {
         Ok(probabilities.broadcast_mul(&dy.neg()?)?.scatter_add(&self.column(tokens)?, &dy, 1)?)
     }
 
-    fn sample(&self, logits: &Tensor, asks: &Asks) -> Result<Option<Vec<Drawn>>> {
+    fn sample(&self, logits: &Tensor, asks: &SampleRequests) -> Result<Option<Vec<SampledToken>>> {
         sample::sample(logits, asks)
     }
 
-    fn attention(&self, heads: &Heads, layers: usize) -> PooledAttention {
+    fn new_kv_cache(&self, heads: &AttentionConfig, layers: usize) -> PooledAttention {
         PooledAttention::new(heads.clone(), layers, self.device.clone())
     }
 }

@@ -8,7 +8,9 @@ use candle_core::{DType, Tensor};
 use rand::Rng;
 
 use super::indices;
-use crate::model::generate::{Ask, Asks, Candidates, Drawn, Normalisers, Sampling};
+use crate::model::generate::{
+    Candidates, LogNormalizers, SampleRequest, SampleRequests, SampledToken, SamplingParams,
+};
 use crate::random::Seed;
 
 const BLOCK: usize = 128;
@@ -18,32 +20,34 @@ const MOST_DRAWS: usize = 256;
 /// A token and its logit.
 type Choice = (u32, f32);
 
-pub fn sample(logits: &Tensor, asks: &Asks) -> Result<Option<Vec<Drawn>>> {
+pub fn sample(logits: &Tensor, asks: &SampleRequests) -> Result<Option<Vec<SampledToken>>> {
     let plain: Vec<f32> = logits.log_sum_exp(1)?.to_vec1()?;
     if !plain.iter().all(|normaliser| normaliser.is_finite()) {
         return Ok(None);
     }
-    let (mut drawn, mut left) =
-        (vec![Drawn::default(); asks.each.len()], Vec::from_iter(0..asks.each.len()));
-    while let Some(sampling) = left.first().map(|&first| asks.each[first].sampling) {
+    let (mut drawn, mut left) = (
+        vec![SampledToken::default(); asks.requests.len()],
+        Vec::from_iter(0..asks.requests.len()),
+    );
+    while let Some(sampling) = left.first().map(|&first| asks.requests[first].sampling) {
         let places = Vec::from_iter(
-            left.extract_if(.., |&mut place| asks.each[place].sampling == sampling)
+            left.extract_if(.., |&mut place| asks.requests[place].sampling == sampling)
                 .take(MOST_DRAWS),
         );
-        let alike = Vec::from_iter(places.iter().map(|&place| asks.each[place]));
+        let alike = Vec::from_iter(places.iter().map(|&place| asks.requests[place]));
         let rows =
             logits.index_select(&indices(alike.iter().map(|ask| ask.row), logits.device())?, 0)?;
-        let (blocks, sharpness) = (in_blocks(&rows, asks.spoken)?, sampling.sharpness());
+        let (blocks, sharpness) = (in_blocks(&rows, asks.vocab_size)?, sampling.inv_temperature());
         let choices = match sampling.top_k {
             _ if !sharpness.is_finite() => among_the_largest(&blocks, &alike, 1)?,
             0 => among_all(&blocks, &alike, sampling)?,
             top_k => among_the_largest(&blocks, &alike, top_k)?,
         };
-        let tempered = asks.record.then(|| tempered(&rows, sharpness)).transpose()?;
+        let tempered = asks.record_stats.then(|| tempered(&rows, sharpness)).transpose()?;
         for (turn, (&place, (token, logit))) in places.iter().zip(choices).enumerate() {
             let tempered = tempered.as_ref().map(|all| [all[0][turn], all[1][turn]]);
-            drawn[place] = Normalisers { plain: plain[asks.each[place].row], tempered }
-                .of(token, logit, sharpness);
+            drawn[place] = LogNormalizers { plain: plain[asks.requests[place].row], tempered }
+                .sampled_token(token, logit, sharpness);
         }
     }
     Ok(Some(drawn))
@@ -70,7 +74,7 @@ fn fetch(blocks: &Tensor, chosen: &[Vec<usize>]) -> Result<Vec<Vec<f32>>> {
 }
 
 /// The `count` largest logits lie in the `count` blocks with the largest maxima.
-fn among_the_largest(blocks: &Tensor, asks: &[Ask], count: usize) -> Result<Vec<Choice>> {
+fn among_the_largest(blocks: &Tensor, asks: &[SampleRequest], count: usize) -> Result<Vec<Choice>> {
     let chosen = Vec::from_iter(blocks.max(2)?.to_vec2::<f32>()?.into_iter().map(|maxima| {
         let mut order = Vec::from_iter(0..maxima.len());
         if count < order.len() {
@@ -93,8 +97,12 @@ fn among_the_largest(blocks: &Tensor, asks: &[Ask], count: usize) -> Result<Vec<
 
 /// Top-p is by rejection: a token stands if those likelier than it have less than p between them, and
 /// otherwise another is drawn from those.
-fn among_all(blocks: &Tensor, asks: &[Ask], sampling: Sampling) -> Result<Vec<Choice>> {
-    let (device, sharpness) = (blocks.device(), sampling.sharpness());
+fn among_all(
+    blocks: &Tensor,
+    asks: &[SampleRequest],
+    sampling: SamplingParams,
+) -> Result<Vec<Choice>> {
+    let (device, sharpness) = (blocks.device(), sampling.inv_temperature());
     let tops = blocks.max_keepdim(2)?.max_keepdim(1)?;
     let weights = (blocks.broadcast_sub(&tops)? * f64::from(sharpness))?.exp()?;
     let mut masses: Vec<Vec<f32>> = weights.sum(2)?.to_vec2()?;
@@ -103,7 +111,7 @@ fn among_all(blocks: &Tensor, asks: &[Ask], sampling: Sampling) -> Result<Vec<Ch
     let mut choices = vec![(0, f32::NEG_INFINITY); asks.len()];
     let mut open = Vec::from_iter(0..asks.len());
     for round in 0.. {
-        let uniform = |ask: &Ask| {
+        let uniform = |ask: &SampleRequest| {
             if round == 0 {
                 ask.uniform
             } else {

@@ -1,6 +1,6 @@
 use super::*;
-use crate::model::generate::{Completion, Request, Sampling, Settings};
-use crate::model::score::{Keep, score};
+use crate::model::generate::{BatchSettings, Completion, GenerationRequest, SamplingParams};
+use crate::model::score::{ScoreOutput, score};
 
 fn generate(
     model: &Model,
@@ -9,11 +9,17 @@ fn generate(
     temperature: f64,
     stop: &[String],
 ) -> Vec<Completion> {
-    let sampling = Sampling { temperature, top_k: 0, top_p: 1.0 };
+    let sampling = SamplingParams { temperature, top_k: 0, top_p: 1.0 };
     let requests = prompts.iter().flat_map(|prompt| {
-        (0..samples).map(move |sample| Request { prompt, ends: &[0], sampling, sample })
+        (0..samples).map(move |sample| GenerationRequest {
+            prompt,
+            eos_tokens: &[0],
+            sampling,
+            sample_index: sample,
+        })
     });
-    let settings = Settings { seed: Seed::new(0), max_new_tokens: 24, stop, record_draws: true };
+    let settings =
+        BatchSettings { seed: Seed::new(0), max_new_tokens: 24, stop, record_stats: true };
     model.generate(&Vec::from_iter(requests), &settings, &mut |_| ()).unwrap()
 }
 
@@ -44,13 +50,13 @@ fn scoring_a_sample_gives_the_log_probabilities_that_it_was_drawn_with() {
         for (index, completion) in completions.iter().enumerate().step_by(11) {
             let row = sequence(&prompts[index / 2], &completion.tokens);
             let at = |temperature| {
-                score(&*model.network, &[&row], temperature, Keep::LogProbs)
+                score(&*model.network, &[&row], temperature, ScoreOutput::LogProbs)
                     .unwrap()
                     .remove(0)
                     .log_probs
             };
             assert_close(
-                &Vec::from_iter(completion.draws.iter().map(|draw| draw.log_prob)),
+                &Vec::from_iter(completion.token_stats.iter().map(|draw| draw.log_prob)),
                 &at(0.6),
                 1e-4,
             );
@@ -66,7 +72,7 @@ fn a_completion_ends_after_its_stop_text_and_never_holds_an_id_without_a_token()
     assert!(
         free.iter()
             .flat_map(|completion| &completion.tokens)
-            .all(|&token| (token as usize) < model.tokenizer.size())
+            .all(|&token| (token as usize) < model.tokenizer.vocab_size())
     );
     let (index, whole) =
         free.iter().enumerate().find(|(_, completion)| completion.cut_off).unwrap();

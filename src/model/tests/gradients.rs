@@ -1,6 +1,6 @@
 use super::*;
-use crate::model::network::{Dropout, Learning, Loss};
-use crate::model::pack::{Target, packs};
+use crate::model::network::{BackwardOptions, Dropout, LossGrad};
+use crate::model::pack::{TargetToken, pack_sequences};
 
 /// Rows that share prefixes to several depths; one is a prefix of another, and one is long.
 fn rows() -> Vec<Sequence> {
@@ -13,7 +13,7 @@ fn rows() -> Vec<Sequence> {
     ]
 }
 
-fn weight(target: &Target) -> f32 {
+fn weight(target: &TargetToken) -> f32 {
     [0.05, -1.0, 0.3, 2.0][target.sequence]
 }
 
@@ -33,11 +33,24 @@ fn learn_with(
     dropout: Option<Dropout>,
     pack_size: usize,
 ) -> (f64, Tensors) {
-    let loss = Loss { temperature: 0.8, slope: &|target, _| weight(target), whole: None };
+    let loss = LossGrad {
+        temperature: 0.8,
+        log_prob_grad: &|target, _| weight(target),
+        logits_grad: None,
+    };
     let (mut sum, mut gradients) = (0.0, Tensors::new());
-    for pack in packs(&Vec::from_iter(&rows()), pack_size) {
+    for pack in pack_sequences(&Vec::from_iter(&rows()), pack_size) {
         let log_probs = network
-            .learn(&pack, &Learning { all_weights, recompute, dropout, loss }, &mut gradients)
+            .forward_backward(
+                &pack,
+                &BackwardOptions {
+                    train_all_weights: all_weights,
+                    checkpointing: recompute,
+                    dropout,
+                    loss,
+                },
+                &mut gradients,
+            )
             .unwrap();
         sum += pack
             .targets
@@ -75,11 +88,11 @@ fn adapter_gradients_agree_with_finite_differences_with_and_without_dropout() {
     let adapter = model.adapter();
     for mut network in model.exact_networks() {
         for dropout in [None, Some(Dropout { rate: 0.3, seed: Seed::new(1) })] {
-            network.adapt(&adapter).unwrap();
+            network.set_adapter(&adapter).unwrap();
             let (_, gradients) = learn(&*network, false, dropout, 1024);
             assert!(gradients.keys().eq(adapter.tensors.keys()));
             check(&adapter.tensors, &gradients, |tensors| {
-                network.adapt(&Adapter { tensors, ..adapter }).unwrap();
+                network.set_adapter(&Adapter { tensors, ..adapter }).unwrap();
                 learn(&*network, false, dropout, 1024).0
             });
         }
@@ -90,7 +103,7 @@ fn adapter_gradients_agree_with_finite_differences_with_and_without_dropout() {
 fn base_gradients_agree_with_finite_differences() {
     for family in ["llama", "qwen2", "qwen3"] {
         let stored = Tiny::new(family);
-        let (config, weights) = (stored.stored().config, stored.stored().merged().unwrap());
+        let (config, weights) = (stored.stored().config, stored.stored().merged_weights().unwrap());
         let run = |weights: Tensors| {
             let network =
                 device().load(&config, Precision::F32, &|name| Ok(weights[name].clone())).unwrap();
@@ -108,8 +121,8 @@ fn every_back_end_gives_the_portable_gradients_whether_or_not_prefixes_are_share
         ("qwen3", Precision::F32, 1e-4),
     ] {
         let model = Tiny::new(family);
-        let mut networks = model.networks(&model.stored().merged().unwrap(), precision);
-        networks.iter_mut().for_each(|network| network.adapt(&model.adapter()).unwrap());
+        let mut networks = model.networks(&model.stored().merged_weights().unwrap(), precision);
+        networks.iter_mut().for_each(|network| network.set_adapter(&model.adapter()).unwrap());
         let (_, expected) = learn(&*networks[0], true, None, 1);
         for network in networks {
             let (_, found) = learn(&*network, true, None, 1024);
@@ -124,7 +137,7 @@ fn every_back_end_gives_the_portable_gradients_whether_or_not_prefixes_are_share
 fn gradients_are_the_same_bytes_on_any_number_of_threads() {
     let model = Tiny::new("llama");
     let mut network = model.on_the_cpu().network;
-    network.adapt(&model.adapter()).unwrap();
+    network.set_adapter(&model.adapter()).unwrap();
     let on = |threads| {
         on_threads(threads, || {
             Vec::from_iter(learn(&*network, true, None, 1024).1.values().map(values))
@@ -137,7 +150,7 @@ fn gradients_are_the_same_bytes_on_any_number_of_threads() {
 fn running_each_layer_again_gives_the_very_same_gradients() {
     let (model, dropout) = (Tiny::new("qwen3"), Some(Dropout { rate: 0.3, seed: Seed::new(1) }));
     for mut network in model.exact_networks() {
-        network.adapt(&model.adapter()).unwrap();
+        network.set_adapter(&model.adapter()).unwrap();
         for all_weights in [false, true] {
             let [kept, again] = [false, true].map(|recompute| {
                 Vec::from_iter(

@@ -1,9 +1,9 @@
 //! Each operation of the fused back end against the portable one, on every instruction set here.
 
 use super::*;
-use crate::model::backend::{Attention, Backend, Mask};
-use crate::model::config::Heads;
-use crate::model::pack::packs;
+use crate::model::backend::{Backend, DropoutMask, KvCache};
+use crate::model::config::AttentionConfig;
+use crate::model::pack::pack_sequences;
 
 /// Rows, inputs and outputs: either side of every tile and block size.
 const SHAPES: [(usize, usize, usize); 9] = [
@@ -18,8 +18,8 @@ const SHAPES: [(usize, usize, usize); 9] = [
     (205, 130, 290),
 ];
 
-fn portable() -> Portable {
-    Portable::new(candle_core::Device::Cpu)
+fn portable() -> CandleBackend {
+    CandleBackend::new(candle_core::Device::Cpu)
 }
 
 fn compare(found: Vec<Tensor>, expected: &[Tensor], tolerance: f32) {
@@ -35,8 +35,8 @@ fn products<B: Backend>(
     (rows, inputs, outputs): (usize, usize, usize),
     precision: Precision,
 ) -> Vec<Tensor> {
-    let matrix = |name, columns| backend.matrix(&random(name, &[rows, columns])).unwrap();
-    let weight = backend.weight(&random("weight", &[outputs, inputs]), precision).unwrap();
+    let matrix = |name, columns| backend.to_matrix(&random(name, &[rows, columns])).unwrap();
+    let weight = backend.pack_weight(&random("weight", &[outputs, inputs]), precision).unwrap();
     let (x, dy) = (matrix("x", inputs), matrix("dy", outputs));
     let results = [
         backend.linear(&x, &weight, None),
@@ -45,8 +45,8 @@ fn products<B: Backend>(
         backend.linear_backward(&dy, &weight, Some(x.clone())),
         backend.embed(&weight, &[outputs as u32 - 1, 0]),
     ];
-    let results = results.map(|result| backend.tensor(&result.unwrap()).unwrap());
-    results.into_iter().chain([backend.weight_gradient(&dy, &x).unwrap()]).collect()
+    let results = results.map(|result| backend.to_tensor(&result.unwrap()).unwrap());
+    results.into_iter().chain([backend.weight_grad(&dy, &x).unwrap()]).collect()
 }
 
 #[test]
@@ -55,7 +55,7 @@ fn products_match() {
     for (precision, tolerance) in [(Precision::F32, 1e-5), (Precision::Bf16, 5e-3)] {
         for shape in SHAPES {
             let expected = products(&portable(), shape, precision);
-            Cpu::every()
+            CpuBackend::every()
                 .iter()
                 .for_each(|cpu| compare(products(cpu, shape, precision), &expected, tolerance));
         }
@@ -65,13 +65,14 @@ fn products_match() {
 #[test]
 fn a_row_of_a_product_is_the_same_bytes_in_any_batch() {
     let x = random("x", &[205, 1601]);
-    for (cpu, precision) in
-        Cpu::every().into_iter().flat_map(|cpu| [(cpu, Precision::F32), (cpu, Precision::Bf16)])
+    for (cpu, precision) in CpuBackend::every()
+        .into_iter()
+        .flat_map(|cpu| [(cpu, Precision::F32), (cpu, Precision::Bf16)])
     {
-        let weight = cpu.weight(&random("weight", &[83, 1601]), precision).unwrap();
+        let weight = cpu.pack_weight(&random("weight", &[83, 1601]), precision).unwrap();
         let first = |rows| {
-            let x = cpu.matrix(&x.narrow(0, 0, rows).unwrap()).unwrap();
-            values(&cpu.tensor(&cpu.linear(&x, &weight, None).unwrap()).unwrap())
+            let x = cpu.to_matrix(&x.narrow(0, 0, rows).unwrap()).unwrap();
+            values(&cpu.to_tensor(&cpu.linear(&x, &weight, None).unwrap()).unwrap())
         };
         let all = first(205);
         [1, 2, 3, 6, 7, 9, 32, 97]
@@ -82,7 +83,7 @@ fn a_row_of_a_product_is_the_same_bytes_in_any_batch() {
 
 fn row_operations<B: Backend>(backend: &B, rows: usize, columns: usize) -> Vec<Tensor> {
     let matrix =
-        |name, rows| backend.matrix(&(random(name, &[rows, columns]) * 6.0).unwrap()).unwrap();
+        |name, rows| backend.to_matrix(&(random(name, &[rows, columns]) * 6.0).unwrap()).unwrap();
     let (x, y, dy, gain) =
         (matrix("x", rows), matrix("y", rows), matrix("dy", rows), matrix("gain", 1));
     let tokens = Vec::from_iter((0..rows).map(|row| (row * 7 % columns) as u32));
@@ -96,11 +97,11 @@ fn row_operations<B: Backend>(backend: &B, rows: usize, columns: usize) -> Vec<T
         Ok(d_up),
         backend.log_probs_backward(probabilities, &tokens, &values(&random("slopes", &[rows]))),
         backend.add_bias(x.clone(), &gain),
-        backend.dropout(&x, Mask { rate: 0.4, seed: 3 }, Some(y.clone())),
+        backend.dropout(&x, DropoutMask { rate: 0.4, seed: 3 }, Some(y.clone())),
         backend.select_rows(&x, &[rows - 1, 0, 0]),
         backend.add_rows(&x, &vec![0; rows], y.clone()),
     ];
-    let results = results.map(|result| backend.tensor(&result.unwrap()).unwrap());
+    let results = results.map(|result| backend.to_tensor(&result.unwrap()).unwrap());
     results
         .into_iter()
         .chain([Tensor::new(log_probs, &candle_core::Device::Cpu).unwrap()])
@@ -111,13 +112,13 @@ fn row_operations<B: Backend>(backend: &B, rows: usize, columns: usize) -> Vec<T
 fn row_operations_match() {
     for (rows, _, columns) in SHAPES {
         let expected = row_operations(&portable(), rows, columns);
-        Cpu::every()
+        CpuBackend::every()
             .iter()
             .for_each(|cpu| compare(row_operations(cpu, rows, columns), &expected, 2e-5));
     }
 }
 
-fn attend<B: Backend>(backend: &B, heads: &Heads) -> Vec<Tensor> {
+fn attend<B: Backend>(backend: &B, heads: &AttentionConfig) -> Vec<Tensor> {
     let (stem, long) = (tokens(1, 19), tokens(2, 300));
     let rows = [
         sequence(&stem, &long),
@@ -125,32 +126,38 @@ fn attend<B: Backend>(backend: &B, heads: &Heads) -> Vec<Tensor> {
         sequence(&stem[..3], &[5, 6]),
         sequence(&[1], &[2]),
     ];
-    let batch = packs(&rows.each_ref(), 1024).remove(0).batch;
+    let batch = pack_sequences(&rows.each_ref(), 1024).remove(0).batch;
     let matrix = |name, count| {
         backend
-            .matrix(&(random(name, &[batch.tokens.len(), count * heads.width]) * 2.0).unwrap())
+            .to_matrix(
+                &(random(name, &[batch.tokens.len(), count * heads.head_dim]) * 2.0).unwrap(),
+            )
             .unwrap()
     };
-    let mut attention = backend.attention(heads, 1);
+    let mut attention = backend.new_kv_cache(heads, 1);
     attention.prepare(&batch).unwrap();
-    let q = attention.rotate(matrix("q", heads.queries), 1.0).unwrap();
-    let qkv =
-        [q, attention.rotate(matrix("k", heads.keys), -1.0).unwrap(), matrix("v", heads.keys)];
-    let attended = attention.forward(&batch, 0, &qkv).unwrap();
-    let gradients = attention.backward(&batch, &qkv, &matrix("dy", heads.queries)).unwrap();
-    gradients.iter().chain([&attended]).map(|result| backend.tensor(result).unwrap()).collect()
+    let q = attention.apply_rope(matrix("q", heads.num_heads), 1.0).unwrap();
+    let qkv = [
+        q,
+        attention.apply_rope(matrix("k", heads.num_kv_heads), -1.0).unwrap(),
+        matrix("v", heads.num_kv_heads),
+    ];
+    let attended = attention.attend(&batch, 0, &qkv).unwrap();
+    let gradients =
+        attention.attend_backward(&batch, &qkv, &matrix("dy", heads.num_heads)).unwrap();
+    gradients.iter().chain([&attended]).map(|result| backend.to_tensor(result).unwrap()).collect()
 }
 
 #[test]
 fn attention_matches() {
     for (queries, keys, width) in [(1, 1, 2), (7, 1, 18), (9, 3, 64), (2, 2, 34)] {
-        let heads = Heads {
-            queries,
-            keys,
-            width,
-            frequencies: (0..width / 2).map(|pair| 0.7f32.powi(pair as i32)).collect(),
+        let heads = AttentionConfig {
+            num_heads: queries,
+            num_kv_heads: keys,
+            head_dim: width,
+            inv_freq: (0..width / 2).map(|pair| 0.7f32.powi(pair as i32)).collect(),
         };
         let expected = attend(&portable(), &heads);
-        Cpu::every().iter().for_each(|cpu| compare(attend(cpu, &heads), &expected, 1e-4));
+        CpuBackend::every().iter().for_each(|cpu| compare(attend(cpu, &heads), &expected, 1e-4));
     }
 }

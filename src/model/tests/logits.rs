@@ -3,8 +3,8 @@ use candle_nn::VarBuilder;
 use candle_transformers::models::{llama, qwen2, qwen3};
 
 use super::*;
-use crate::model::batch::{Batch, Slots};
-use crate::model::score::{Keep, score};
+use crate::model::batch::{Batch, KvSlots};
+use crate::model::score::{ScoreOutput, score};
 
 /// candle-transformers' logits after the last of `tokens`.
 fn reference(family: &str, tokens: &[u32]) -> Vec<f32> {
@@ -30,7 +30,7 @@ fn reference(family: &str, tokens: &[u32]) -> Vec<f32> {
 
 /// The logits after each prompt, with all of them read together, `stride` tokens at a step.
 fn logits(network: &dyn Network, prompts: &[&[u32]], stride: usize) -> Vec<Vec<f32>> {
-    let (mut session, mut slots) = (network.session(), Slots::default());
+    let (mut session, mut slots) = (network.decode_session(), KvSlots::default());
     let own: Vec<usize> = prompts.iter().map(|_| slots.open(None)).collect();
     let mut last = vec![vec![]; prompts.len()];
     for step in 0.. {
@@ -68,11 +68,14 @@ fn an_adapter_gives_the_logits_of_its_merged_weights() {
     let (model, prompt) = (Tiny::new("qwen2"), tokens(1, 11));
     let mut stored = model.stored();
     stored.adapter = Some(model.adapter());
-    let merged =
-        logits(&*model.networks(&stored.merged().unwrap(), Precision::F32)[0], &[&prompt], 100);
+    let merged = logits(
+        &*model.networks(&stored.merged_weights().unwrap(), Precision::F32)[0],
+        &[&prompt],
+        100,
+    );
     for mut network in model.exact_networks() {
         assert!((logits(&*network, &[&prompt], 100)[0][5] - merged[0][5]).abs() > 1e-3);
-        network.adapt(&model.adapter()).unwrap();
+        network.set_adapter(&model.adapter()).unwrap();
         assert_close(&logits(&*network, &[&prompt], 100)[0], &merged[0], 1e-4);
     }
 }
@@ -85,7 +88,7 @@ fn changing_a_last_token_moves_nothing_earlier_and_no_other_row() {
             sequence(&[7], &[tokens(1, 20), vec![last, 9]].concat()),
             sequence(&[7], &tokens(2, 30)),
         ];
-        let scores = score(&*network, &rows.each_ref(), 1.0, Keep::LogProbs).unwrap();
+        let scores = score(&*network, &rows.each_ref(), 1.0, ScoreOutput::LogProbs).unwrap();
         [0, 1].map(|row| scores[row].log_probs.clone())
     };
     let ([first, other], [changed, other_after]) = (scored(10), scored(11));

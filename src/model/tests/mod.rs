@@ -17,12 +17,12 @@ use tempfile::TempDir;
 
 use super::adapter::Adapter;
 use super::checkpoint::Tensors;
-use super::cpu::Cpu;
+use super::cpu::CpuBackend;
 use super::decoder::Decoder;
 use super::files::ModelFiles;
 use super::network::Network;
 use super::pack::Sequence;
-use super::portable::Portable;
+use super::portable::CandleBackend;
 use super::{Device, Model, Precision, StoredModel};
 use crate::random::Seed;
 
@@ -70,17 +70,17 @@ impl Tiny {
         let mut networks: Vec<Box<dyn Network>> = vec![];
         for device in devices.into_iter().flatten() {
             networks.push(Box::new(
-                Decoder::load(Portable::new(device), &config, precision, &source).unwrap(),
+                Decoder::load(CandleBackend::new(device), &config, precision, &source).unwrap(),
             ));
         }
-        for cpu in Cpu::every() {
+        for cpu in CpuBackend::every() {
             networks.push(Box::new(Decoder::load(cpu, &config, precision, &source).unwrap()));
         }
         networks
     }
 
     fn exact_networks(&self) -> Vec<Box<dyn Network>> {
-        self.networks(&self.stored().merged().unwrap(), Precision::F32)
+        self.networks(&self.stored().merged_weights().unwrap(), Precision::F32)
     }
 }
 
@@ -103,7 +103,7 @@ pub fn files_in(folders: &[&Path]) -> ModelFiles {
 
 /// Uniform from -1 to 1, and the same for the same name.
 pub fn random(name: &str, shape: &[usize]) -> Tensor {
-    let mut rng = Seed::new(0).of(name).rng();
+    let mut rng = Seed::new(0).derive(name).rng();
     let values = (0..shape.iter().product()).map(|_| rng.random_range(-1.0..1.0f32));
     Tensor::from_iter(values, &candle_core::Device::Cpu).unwrap().reshape(shape).unwrap()
 }

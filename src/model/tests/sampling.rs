@@ -1,31 +1,39 @@
 //! Sampling on a device, against sampling in main memory.
 
 use super::*;
-use crate::model::backend::{Backend, Mask};
-use crate::model::generate::{Ask, Asks, Drawn, Sampling};
+use crate::model::backend::{Backend, DropoutMask};
+use crate::model::generate::{SampleRequest, SampleRequests, SampledToken, SamplingParams};
 
 const SPOKEN: usize = 2900;
 
-fn portables() -> impl Iterator<Item = Portable> {
+fn portables() -> impl Iterator<Item = CandleBackend> {
     [Device::Portable, Device::Auto]
         .into_iter()
         .filter_map(|device| device.candle().unwrap())
-        .map(Portable::new)
+        .map(CandleBackend::new)
 }
 
-fn draw(backend: &impl Backend, logits: &Tensor, each: &[Ask], record: bool) -> Option<Vec<Drawn>> {
+fn draw(
+    backend: &impl Backend,
+    logits: &Tensor,
+    each: &[SampleRequest],
+    record: bool,
+) -> Option<Vec<SampledToken>> {
     backend
-        .sample(&backend.matrix(logits).unwrap(), &Asks { each, spoken: SPOKEN, record })
+        .sample(
+            &backend.to_matrix(logits).unwrap(),
+            &SampleRequests { requests: each, vocab_size: SPOKEN, record_stats: record },
+        )
         .unwrap()
 }
 
-fn asks(rows: usize, each: usize, settings: &[(f64, usize, f64)]) -> Vec<Ask> {
+fn asks(rows: usize, each: usize, settings: &[(f64, usize, f64)]) -> Vec<SampleRequest> {
     let mut rng = Seed::new(0).rng();
     Vec::from_iter((0..rows * each).map(|turn| {
         let (temperature, top_k, top_p) = settings[turn % settings.len()];
-        Ask {
+        SampleRequest {
             row: turn / each,
-            sampling: Sampling { temperature, top_k, top_p },
+            sampling: SamplingParams { temperature, top_k, top_p },
             uniform: rng.random(),
         }
     }))
@@ -37,15 +45,15 @@ fn a_device_draws_the_tokens_that_the_cpu_draws() {
     let warm = [(0.6, 20, 0.95), (1.0, 3, 1.0), (1.5, 5000, 0.5), (0.8, 0, 1.0)];
     for (settings, record) in [(&warm[..], true), (&[(0.0, 0, 1.0), (0.7, 0, 1.0)], false)] {
         let asks = asks(5, 120, settings);
-        let expected = draw(&Cpu::fastest(), &logits, &asks, record).unwrap();
-        let figures = |all: &[Drawn]| {
+        let expected = draw(&CpuBackend::fastest(), &logits, &asks, record).unwrap();
+        let figures = |all: &[SampledToken]| {
             Vec::from_iter(
                 all.iter()
                     .flat_map(|one| {
                         [
                             Some(one.log_prob),
-                            one.draw.map(|draw| draw.log_prob),
-                            one.draw.map(|draw| draw.entropy),
+                            one.stats.map(|draw| draw.log_prob),
+                            one.stats.map(|draw| draw.entropy),
                         ]
                     })
                     .flatten(),
@@ -81,7 +89,7 @@ fn top_p_alone_keeps_the_nucleus_in_its_own_proportions() {
 fn logits_that_are_not_numbers_give_no_token() {
     let (logits, asks) =
         (random("logits", &[1, 3000]).log().unwrap(), asks(1, 1, &[(1.0, 0, 0.9)]));
-    assert!(draw(&Cpu::fastest(), &logits, &asks, false).is_none());
+    assert!(draw(&CpuBackend::fastest(), &logits, &asks, false).is_none());
     assert!(portables().all(|portable| draw(&portable, &logits, &asks, false).is_none()));
 }
 
@@ -89,7 +97,7 @@ fn logits_that_are_not_numbers_give_no_token() {
 fn dropout_on_a_device_drops_its_share_of_each_row_and_column_and_of_each_pair() {
     for portable in portables() {
         let ones = (portable.zeros(600, 500).unwrap() + 1.0).unwrap();
-        let factors = portable.dropout(&ones, Mask { rate: 0.25, seed: 7 }, None).unwrap();
+        let factors = portable.dropout(&ones, DropoutMask { rate: 0.25, seed: 7 }, None).unwrap();
         let neighbours = |side| {
             (factors.narrow(side, 0, 499).unwrap() * factors.narrow(side, 1, 499).unwrap()).unwrap()
         };

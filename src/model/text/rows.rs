@@ -1,6 +1,6 @@
 //! A row's columns as what a model reads: `prompt` and `completion`, or `messages`, or `text`.
 
-use crate::model::text::tokenizer::{Example, Prompt};
+use crate::model::text::tokenizer::{Prompt, TrainingExample};
 use crate::table::{Row, cell};
 use crate::text::quoted;
 use anyhow::{Context, Result};
@@ -51,20 +51,22 @@ pub fn messages_of(prompt: &Prompt) -> Vec<Value> {
     }
 }
 
-pub fn answered(prompt: Prompt, completion: &str) -> Example {
+pub fn example_from_prompt(prompt: Prompt, completion: &str) -> TrainingExample {
     match prompt {
-        Prompt::Plain(prompt) => Example::Pair { prompt, completion: completion.to_owned() },
+        Prompt::Plain(prompt) => {
+            TrainingExample::Pair { prompt, completion: completion.to_owned() }
+        }
         Prompt::Chat(mut messages) => {
             messages.push(json!({"role": "assistant", "content": completion}));
-            Example::Chat { first_counted: messages.len() - 1, messages }
+            TrainingExample::Chat { first_counted: messages.len() - 1, messages }
         }
     }
 }
 
 /// The prompt with `column` as its reply. A list of messages there may be the whole conversation, prompt and all.
-pub fn replied(row: &Row, column: &str) -> Result<Example> {
+pub fn example_from_column(row: &Row, column: &str) -> Result<TrainingExample> {
     if !cell::any(row, column)?.is_array() {
-        return Ok(answered(prompt(row)?, &cell::text(row, column)?));
+        return Ok(example_from_prompt(prompt(row)?, &cell::text(row, column)?));
     }
     let reply = messages(row, column)?;
     let opens = reply.first().is_some_and(|first| first["role"] != "assistant");
@@ -74,13 +76,15 @@ pub fn replied(row: &Row, column: &str) -> Result<Example> {
         _ => messages_of(&prompt(row)?),
     };
     let before = if reply.starts_with(&asked) { &[] } else { &asked[..] };
-    Ok(Example::Chat { first_counted: asked.len(), messages: [before, &reply].concat() })
+    Ok(TrainingExample::Chat { first_counted: asked.len(), messages: [before, &reply].concat() })
 }
 
-pub fn example(row: &Row) -> Result<Example> {
+pub fn example(row: &Row) -> Result<TrainingExample> {
     match first_of(row, &["completion", "messages", "text"])? {
-        "completion" => replied(row, "completion"),
-        "messages" => Ok(Example::Chat { messages: messages(row, "messages")?, first_counted: 0 }),
-        _ => Ok(answered(Prompt::Plain(String::new()), &cell::text(row, "text")?)),
+        "completion" => example_from_column(row, "completion"),
+        "messages" => {
+            Ok(TrainingExample::Chat { messages: messages(row, "messages")?, first_counted: 0 })
+        }
+        _ => Ok(example_from_prompt(Prompt::Plain(String::new()), &cell::text(row, "text")?)),
     }
 }

@@ -1,16 +1,16 @@
 //! Separates a model's thinking trace from the answer that follows it.
 
-pub const OPEN: &str = "<think>";
-pub const CLOSE: &str = "</think>";
+pub const THINK_OPEN: &str = "<think>";
+pub const THINK_CLOSE: &str = "</think>";
 
 /// The trace, and the text after it. With `is_open`, the prompt has already begun a trace.
 pub fn split(content: &str, is_open: bool) -> (&str, &str) {
-    let (trace, text) = match content.rsplit_once(CLOSE) {
+    let (trace, text) = match content.rsplit_once(THINK_CLOSE) {
         Some(parts) => parts,
-        None if is_open || content.contains(OPEN) => (content, ""),
+        None if is_open || content.contains(THINK_OPEN) => (content, ""),
         None => return ("", content),
     };
-    (trace.split_once(OPEN).map_or(trace, |(_, inner)| inner).trim(), text.trim_start())
+    (trace.split_once(THINK_OPEN).map_or(trace, |(_, inner)| inner).trim(), text.trim_start())
 }
 
 #[cfg(test)]

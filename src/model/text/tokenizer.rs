@@ -22,7 +22,7 @@ pub enum Prompt {
 
 /// What a model is trained on.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Example {
+pub enum TrainingExample {
     /// Only the completion counts, and the end token after it.
     Pair { prompt: String, completion: String },
     /// The assistant's turns count, from message `first_counted` on.
@@ -78,11 +78,11 @@ impl Tokenizer {
     }
 
     /// One more than the largest id.
-    pub fn size(&self) -> usize {
+    pub fn vocab_size(&self) -> usize {
         self.size
     }
 
-    pub fn ends(&self, prompt: &Prompt) -> &[u32] {
+    pub fn eos_tokens(&self, prompt: &Prompt) -> &[u32] {
         match prompt {
             Prompt::Plain(_) => &self.ends,
             Prompt::Chat(_) => &self.chat_ends,
@@ -90,13 +90,13 @@ impl Tokenizer {
     }
 
     /// A prompt and its completion with one target, whose state is that of their last token.
-    pub fn to_judge(
+    pub fn encode_for_reward(
         &self,
         prompt: &Prompt,
         completion: &str,
         max_length: usize,
     ) -> Result<Sequence> {
-        let mut tokens = self.prompt(prompt)?;
+        let mut tokens = self.encode_prompt(prompt)?;
         tokens.extend(self.encode(completion, false)?);
         ensure!(!tokens.is_empty(), "the prompt and the completion are both empty");
         let mut sequence = Sequence::default();
@@ -107,19 +107,19 @@ impl Tokenizer {
     }
 
     /// A prompt with `text` as its targets, and no end token.
-    pub fn continued(&self, prompt: &Prompt, text: &str) -> Result<Sequence> {
+    pub fn encode_continuation(&self, prompt: &Prompt, text: &str) -> Result<Sequence> {
         let mut sequence = Sequence::default();
-        sequence.push(&self.prompt(prompt)?, false);
+        sequence.push(&self.encode_prompt(prompt)?, false);
         sequence.push(&self.encode(text, false)?, true);
         Ok(sequence)
     }
 
     /// Text that follows other text, and so gets no token that marks a start.
-    pub fn piece(&self, text: &str) -> Result<Vec<u32>> {
+    pub fn encode_fragment(&self, text: &str) -> Result<Vec<u32>> {
         self.encode(text, false)
     }
 
-    pub fn reads_messages(&self) -> bool {
+    pub fn has_chat_template(&self) -> bool {
         self.template.is_ok()
     }
 
@@ -127,7 +127,7 @@ impl Tokenizer {
         self.inner.decode(tokens, false).map_err(anyhow::Error::from_boxed)
     }
 
-    pub fn prompt(&self, prompt: &Prompt) -> Result<Vec<u32>> {
+    pub fn encode_prompt(&self, prompt: &Prompt) -> Result<Vec<u32>> {
         match prompt {
             Prompt::Plain(text) => self.encode(text, true),
             Prompt::Chat(messages) => self.encode(&self.render(messages, true)?, false),
@@ -135,15 +135,15 @@ impl Tokenizer {
     }
 
     /// What counts is encoded apart from what precedes it, since that is how generation meets it.
-    pub fn example(&self, example: &Example) -> Result<Sequence> {
+    pub fn encode_example(&self, example: &TrainingExample) -> Result<Sequence> {
         let mut sequence = Sequence::default();
         match example {
-            Example::Pair { prompt, completion } => {
+            TrainingExample::Pair { prompt, completion } => {
                 sequence.push(&self.encode(prompt, true)?, false);
                 sequence.push(&self.encode(completion, false)?, true);
                 sequence.push(&self.ends[..1], true);
             }
-            Example::Chat { messages, first_counted } => {
+            TrainingExample::Chat { messages, first_counted } => {
                 let mut said = String::new();
                 for turn in (*first_counted..messages.len())
                     .filter(|&turn| messages[turn]["role"] == "assistant")

@@ -26,11 +26,11 @@ impl Default for Generate {
 }
 
 impl Operator for Generate {
-    fn spec() -> Spec {
-        Spec::new("countdown.generate", [], [TABLE.output("data")])
+    fn spec() -> OperatorSpec {
+        OperatorSpec::new("countdown.generate", [], [TABLE.output("data")])
     }
 
-    fn check(&self, checker: &mut Checker) {
+    fn check(&self, checker: &mut ParamChecker) {
         for (name, [least, greatest]) in
             [("number_range", self.number_range), ("target_range", self.target_range)]
         {
@@ -56,7 +56,7 @@ impl Operator for Generate {
         let mut writer = job.writer("data")?;
         for (done, problem) in (1..=self.count).zip(problems) {
             writer.write(&to_row(problem?)?)?;
-            job.advance(done, self.count, "problems", "");
+            job.progress(done, self.count, "problems", "");
         }
         job.metric("rows", writer.finish()? as f64);
         Ok(())

@@ -31,9 +31,10 @@ impl Default for Traces {
 }
 
 impl Operator for Traces {
-    fn spec() -> Spec {
-        let spec = Spec::new("countdown.traces", [TABLE.input("data")], [TABLE.output("data")]);
-        Spec { version: 2, ..spec }
+    fn spec() -> OperatorSpec {
+        let spec =
+            OperatorSpec::new("countdown.traces", [TABLE.input("data")], [TABLE.output("data")]);
+        OperatorSpec { version: 2, ..spec }
     }
 
     fn uses_seed(&self) -> bool {

@@ -1,7 +1,7 @@
 use std::collections::HashSet;
 
 use crate::ops::prelude::*;
-use crate::table::identity::{self, Identity};
+use crate::table::identity::{self, RowKey};
 
 /// Drops the rows that are also in `other`, to keep test problems out of training.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
@@ -12,8 +12,8 @@ pub struct Exclude {
 }
 
 impl Operator for Exclude {
-    fn spec() -> Spec {
-        Spec::new(
+    fn spec() -> OperatorSpec {
+        OperatorSpec::new(
             "data.exclude",
             [TABLE.input("data"), TABLE.input("other")],
             [TABLE.output("data")],
@@ -23,10 +23,10 @@ impl Operator for Exclude {
     fn run(&self, job: &mut Job) -> Result<()> {
         let (data, other) = (job.table("data")?, job.table("other")?);
         let on = identity::columns(&self.on, &[&data, &other])?;
-        let barred: HashSet<Identity> =
-            other.map(|row| Identity::of(&row, &on))?.collect::<Result<_>>()?;
+        let barred: HashSet<RowKey> =
+            other.map(|row| RowKey::of(&row, &on))?.collect::<Result<_>>()?;
         let kept =
-            data.map(|row| Ok((!barred.contains(&Identity::of(&row, &on)?)).then_some(row)))?;
+            data.map(|row| Ok((!barred.contains(&RowKey::of(&row, &on)?)).then_some(row)))?;
         let kept = job.write("data", kept.filter_map(Result::transpose))?;
         job.metric("excluded", (data.count()? - kept) as f64);
         Ok(())

@@ -9,11 +9,11 @@ pub struct Filter {
 }
 
 impl Operator for Filter {
-    fn spec() -> Spec {
-        Spec::new("data.filter", [TABLE.input("data")], [TABLE.output("data")])
+    fn spec() -> OperatorSpec {
+        OperatorSpec::new("data.filter", [TABLE.input("data")], [TABLE.output("data")])
     }
 
-    fn check(&self, checker: &mut Checker) {
+    fn check(&self, checker: &mut ParamChecker) {
         if let Err(error) = Template::expression(&self.r#where) {
             checker.fail(
                 "where",

@@ -89,8 +89,8 @@ impl Shape {
 }
 
 impl Operator for Format {
-    fn spec() -> Spec {
-        Spec::new("data.format", [TABLE.input("data")], [TABLE.output("data")])
+    fn spec() -> OperatorSpec {
+        OperatorSpec::new("data.format", [TABLE.input("data")], [TABLE.output("data")])
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {

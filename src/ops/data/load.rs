@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use glob::{MatchOptions, Pattern};
 use indexmap::IndexSet;
 
-use crate::engine::{Finder, Source};
+use crate::engine::{Source, SourceResolver};
 use crate::ops::prelude::*;
 use crate::services::http::without_secrets;
 use crate::services::hub::Repo;
@@ -145,11 +145,11 @@ impl Load {
 }
 
 impl Operator for Load {
-    fn spec() -> Spec {
-        Spec::new("data.load", [TABLE.optional("fallback")], [TABLE.output("data")])
+    fn spec() -> OperatorSpec {
+        OperatorSpec::new("data.load", [TABLE.optional("fallback")], [TABLE.output("data")])
     }
 
-    fn check(&self, checker: &mut Checker) {
+    fn check(&self, checker: &mut ParamChecker) {
         if self.rename.values().collect::<BTreeSet<_>>().len() < self.rename.len() {
             checker.fail("rename", "two columns are given the same new name", "give each its own");
         }
@@ -177,7 +177,7 @@ impl Operator for Load {
         }
     }
 
-    fn sources(&self, finder: &Finder) -> Result<Vec<Source>> {
+    fn sources(&self, finder: &SourceResolver) -> Result<Vec<Source>> {
         let Some(source) = self.source.as_deref() else { return Ok(vec![]) };
         if is_url(source) {
             return Ok(vec![finder.url(self.part(0, &without_secrets(source))?, source)?]);

@@ -14,11 +14,11 @@ pub struct Map {
 }
 
 impl Operator for Map {
-    fn spec() -> Spec {
-        Spec::new("data.map", [TABLE.input("data")], [TABLE.output("data")])
+    fn spec() -> OperatorSpec {
+        OperatorSpec::new("data.map", [TABLE.input("data")], [TABLE.output("data")])
     }
 
-    fn check(&self, checker: &mut Checker) {
+    fn check(&self, checker: &mut ParamChecker) {
         for (name, value) in &self.columns {
             if let Err(error) = Shape::new(value) {
                 checker.fail(

@@ -100,11 +100,11 @@ impl Mix {
 }
 
 impl Operator for Mix {
-    fn spec() -> Spec {
-        Spec::new("data.mix", [TABLE.list("data")], [TABLE.output("data")])
+    fn spec() -> OperatorSpec {
+        OperatorSpec::new("data.mix", [TABLE.list("data")], [TABLE.output("data")])
     }
 
-    fn check(&self, checker: &mut Checker) {
+    fn check(&self, checker: &mut ParamChecker) {
         let weights = match (&self.weights, &self.by) {
             (None, _) => return,
             (Some(Weights::Classes(weights)), Some(_)) => weights.values().copied().collect(),

@@ -25,8 +25,8 @@ struct Graded {
 }
 
 impl Operator for Pairs {
-    fn spec() -> Spec {
-        Spec::new("data.pairs", [TABLE.input("data")], [TABLE.output("data")])
+    fn spec() -> OperatorSpec {
+        OperatorSpec::new("data.pairs", [TABLE.input("data")], [TABLE.output("data")])
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {

@@ -21,8 +21,8 @@ impl Default for Sample {
 }
 
 impl Operator for Sample {
-    fn spec() -> Spec {
-        Spec::new("data.sample", [TABLE.input("data")], [TABLE.output("data")])
+    fn spec() -> OperatorSpec {
+        OperatorSpec::new("data.sample", [TABLE.input("data")], [TABLE.output("data")])
     }
 
     fn uses_seed(&self) -> bool {

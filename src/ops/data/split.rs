@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use crate::engine::Output;
+use crate::engine::OutputPort;
 use crate::ops::prelude::*;
 use crate::pipeline::{NAME_RULE, is_name};
 use crate::table::split::assign_parts;
@@ -20,15 +20,15 @@ pub struct Split {
 }
 
 impl Operator for Split {
-    fn spec() -> Spec {
-        Spec::new("data.split", [TABLE.input("data")], [])
+    fn spec() -> OperatorSpec {
+        OperatorSpec::new("data.split", [TABLE.input("data")], [])
     }
 
-    fn outputs(&self) -> Option<Vec<Output>> {
+    fn outputs(&self) -> Option<Vec<OutputPort>> {
         Some(self.parts.keys().map(|name| TABLE.output(name.clone())).collect())
     }
 
-    fn check(&self, checker: &mut Checker) {
+    fn check(&self, checker: &mut ParamChecker) {
         if let Some(name) = self.parts.keys().find(|name| !is_name(name)) {
             checker.fail("parts", format!("a part cannot be called `{name}`"), NAME_RULE);
         }

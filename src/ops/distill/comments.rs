@@ -1,7 +1,7 @@
 use crate::grading::reference_answers;
-use crate::inference::language_model::{Speaker, Speech};
-use crate::inference::prompt_template::{self, Wording};
-use crate::inference::unusable::{count_unusable, marked};
+use crate::inference::language_model::{GenerationConfig, LanguageModel};
+use crate::inference::prompt_template::{self, PromptTemplate};
+use crate::inference::unusable::{count_unusable, value_or_error_columns};
 use crate::model::text::tokenizer::Prompt;
 use crate::ops::prelude::*;
 use crate::table::Table;
@@ -16,7 +16,7 @@ use crate::text::counted;
 #[serde(default)]
 pub struct Comments {
     /// What the teacher is asked. Unset, it is shown `question` and `completion`, and not the gold answer.
-    prompt: Option<Wording>,
+    prompt: Option<PromptTemplate>,
     /// 0 always takes the likeliest token.
     #[schemars(range(min = 0))]
     temperature: f64,
@@ -57,17 +57,22 @@ fn by_rule(row: Row) -> Result<Written> {
 
 impl Comments {
     fn by_teacher(&self, job: &mut Job, data: &Table) -> Result<Vec<Written>> {
-        let teacher = Speaker::open(job, "teacher")?;
-        let wording = Wording::or(&self.prompt, prompts::TEACHER);
+        let teacher = LanguageModel::open(job, "teacher")?;
+        let wording = PromptTemplate::or_default(&self.prompt, prompts::TEACHER);
         let prompts = data.collect(|row| {
-            Ok(match wording.prompt(&row)? {
-                Prompt::Plain(text) if self.prompt.is_none() => teacher.addressed(text),
+            Ok(match wording.render(&row)? {
+                Prompt::Plain(text) if self.prompt.is_none() => teacher.user_prompt(text),
                 prompt => prompt,
             })
         })?;
         let seed = job.seed("comments")?;
-        let speech = Speech::at(self.temperature, self.max_new_tokens, &self.stop, seed);
-        let said = teacher.say(job, &prompts, &speech)?;
+        let speech = GenerationConfig::with_temperature(
+            self.temperature,
+            self.max_new_tokens,
+            &self.stop,
+            seed,
+        );
+        let said = teacher.generate(job, &prompts, &speech)?;
         let cut = said.iter().filter(|said| said.cut_off && said.text.is_ok()).count();
         job.metric("tokens", said.iter().map(|said| said.tokens as f64).sum());
         job.metric("cut_off", cut as f64);
@@ -83,12 +88,12 @@ impl Comments {
 }
 
 impl Operator for Comments {
-    fn spec() -> Spec {
+    fn spec() -> OperatorSpec {
         let inputs = [TABLE.input("data"), MODEL.optional("teacher").or(&[REMOTE_MODEL])];
-        Spec::new("distill.comments", inputs, [TABLE.output("data")])
+        OperatorSpec::new("distill.comments", inputs, [TABLE.output("data")])
     }
 
-    fn check(&self, checker: &mut Checker) {
+    fn check(&self, checker: &mut ParamChecker) {
         prompt_template::check(checker, "prompt", &self.prompt, &[]);
     }
 
@@ -106,7 +111,7 @@ impl Operator for Comments {
             job.note("there is no teacher, so the comments are written by rule from the grades");
         }
         let rows = data.rows()?.zip(&written).map(|(row, Written { comment, trace })| {
-            let row = cell::with(&row?, marked("comment", comment).into())?;
+            let row = cell::with(&row?, value_or_error_columns("comment", comment).into())?;
             cell::with(&row, json!({"trace": trace, "comment_by": author}))
         });
         job.write("data", rows)?;

@@ -1,7 +1,7 @@
-use crate::inference::prompt_template::{self, Wording};
+use crate::inference::prompt_template::{self, PromptTemplate};
 use crate::model::files::ModelFiles;
-use crate::model::text::rows::answered;
-use crate::model::text::thinking::{CLOSE, OPEN};
+use crate::model::text::rows::example_from_prompt;
+use crate::model::text::thinking::{THINK_CLOSE, THINK_OPEN};
 use crate::model::text::tokenizer::{Prompt, Tokenizer};
 use crate::ops::prelude::*;
 use crate::tasks::qa::confidence::GOLD;
@@ -18,7 +18,7 @@ pub struct Examples {
     /// Put `trace` before the comment, in `<think>` tags.
     thinking: bool,
     /// What the evaluator is asked. Give `qa.confidence` the same. It cannot read `answer` or `score`.
-    prompt: Option<Wording>,
+    prompt: Option<PromptTemplate>,
     /// The most tokens in an example, as `model` counts them. Give `train.sft` at least as many.
     #[schemars(range(min = 2))]
     max_length: usize,
@@ -45,10 +45,11 @@ impl Examples {
     ) -> Result<Option<Fitted>> {
         let completion = |end: usize| match trace[..end].trim_end() {
             "" => comment.to_owned(),
-            trace => format!("{OPEN}\n{trace}\n{CLOSE}\n{comment}"),
+            trace => format!("{THINK_OPEN}\n{trace}\n{THINK_CLOSE}\n{comment}"),
         };
         let fits = |end: usize| -> Result<bool> {
-            let example = tokenizer.example(&answered(prompt.clone(), &completion(end)))?;
+            let example =
+                tokenizer.encode_example(&example_from_prompt(prompt.clone(), &completion(end)))?;
             Ok(example.tokens.len() <= self.max_length)
         };
         if fits(trace.len())? {
@@ -63,12 +64,12 @@ impl Examples {
 }
 
 impl Operator for Examples {
-    fn spec() -> Spec {
+    fn spec() -> OperatorSpec {
         let inputs = [TABLE.input("data"), MODEL.input("model")];
-        Spec::new("distill.examples", inputs, [TABLE.output("data")])
+        OperatorSpec::new("distill.examples", inputs, [TABLE.output("data")])
     }
 
-    fn check(&self, checker: &mut Checker) {
+    fn check(&self, checker: &mut ParamChecker) {
         prompt_template::check(checker, "prompt", &self.prompt, &GOLD);
     }
 
@@ -79,7 +80,8 @@ impl Operator for Examples {
     fn run(&self, job: &mut Job) -> Result<()> {
         let (data, tokenizer) =
             (job.table("data")?, Tokenizer::load(&ModelFiles(job.files("model")?))?);
-        let (wording, mut shortened, mut traced) = (Wording::or(&self.prompt, EVALUATOR), 0, 0);
+        let (wording, mut shortened, mut traced) =
+            (PromptTemplate::or_default(&self.prompt, EVALUATOR), 0, 0);
         let rows = data.map(|row| {
             let comment = cell::display(cell::any(&row, "comment")?);
             let trace = cell::optional(&row, "trace").filter(|_| self.thinking).map(cell::display);
@@ -87,7 +89,7 @@ impl Operator for Examples {
             if comment.is_empty() {
                 return Ok(None);
             }
-            let prompt = wording.prompt(&row)?;
+            let prompt = wording.render(&row)?;
             let Some(fitted) = self.fit(&tokenizer, &prompt, trace, comment)? else {
                 return Ok(None);
             };

@@ -1,6 +1,6 @@
 //! The arms that `eval.compare` and `select.best` gather, in groups that differ only in the axes of `over`.
 
-use crate::engine::Wire;
+use crate::engine::InputEdge;
 use crate::ops::prelude::*;
 use crate::text::suggest;
 
@@ -13,7 +13,7 @@ pub struct Heading {
 
 impl Heading {
     /// Where an input lists several stages, `column` says which one this is.
-    pub fn of(wire: &Wire, all: &[&Wire], column: &str, over: &[String]) -> Self {
+    pub fn of(wire: &InputEdge, all: &[&InputEdge], column: &str, over: &[String]) -> Self {
         let title = all.last().is_some_and(|last| last.position > 0).then(|| wire.title.clone());
         let arm = wire.gathered.only(|axis| over.iter().all(|name| name != axis));
         let first = title.clone().map(|title| (column.to_owned(), title.into()));
@@ -29,7 +29,7 @@ impl Heading {
 }
 
 /// `own` are the columns that the operator writes beside those of the axes.
-pub fn check(checker: &mut Checker, over: &[String], own: &[&str]) {
+pub fn check(checker: &mut ParamChecker, over: &[String], own: &[&str]) {
     let Some(axes) = checker.axes("results").map(|axes| axes.concat()) else { return };
     for name in over.iter().filter(|name| !axes.contains(name)) {
         let hint = match axes.is_empty() {

@@ -1,12 +1,12 @@
 use indexmap::IndexMap;
 
-use crate::engine::{Output, Wire};
+use crate::engine::{InputEdge, OutputPort};
 use crate::ops::eval::arm_groups::{self, Heading};
 use crate::ops::prelude::*;
 use crate::pipeline::reference::spells;
-use crate::statistics::{Estimate, across_runs, estimate, mean, student, variance};
+use crate::statistics::{Estimate, across_runs, estimate, mean, student_interval, variance};
 use crate::table::Table;
-use crate::table::identity::{self, Identity};
+use crate::table::identity::{self, RowKey};
 use crate::text::{counted, suggest};
 
 /// Puts means side by side, with 95% intervals and each group's paired difference from a baseline.
@@ -31,7 +31,7 @@ pub struct Compare {
 #[derive(Default)]
 struct Group {
     heading: Row,
-    problems: IndexMap<Identity, Vec<f64>>,
+    problems: IndexMap<RowKey, Vec<f64>>,
     /// The same scores, by their values on the axes of `over`.
     runs: IndexMap<String, Vec<f64>>,
     unscored: usize,
@@ -87,7 +87,7 @@ impl Compare {
     fn groups(
         &self,
         tables: &[Table],
-        wires: &[&Wire],
+        wires: &[&InputEdge],
         column: &str,
     ) -> Result<IndexMap<String, Group>> {
         let on = identity::columns(&self.on, &Vec::from_iter(tables))?;
@@ -116,7 +116,7 @@ impl Compare {
                 });
                 match cell::nullable_number(&row, column)? {
                     Some(value) => {
-                        group.problems.entry(Identity::of(&row, &on)?).or_default().push(value);
+                        group.problems.entry(RowKey::of(&row, &on)?).or_default().push(value);
                         group.runs.entry(run.clone()).or_default().push(value);
                     }
                     None => group.unscored += 1,
@@ -185,8 +185,8 @@ impl Compare {
                 group.problems.len()
             ));
         }
-        let difference =
-            baseline.map_or(student(&[]), |baseline| group.difference(baseline, &differences));
+        let difference = baseline
+            .map_or(student_interval(&[]), |baseline| group.difference(baseline, &differences));
         let mut row = cell::with(&group.heading, json!({"n": group.problems.len()}))?;
         let mut figures = Vec::from(group.estimate().named("mean"));
         if !self.over.is_empty() {
@@ -208,19 +208,22 @@ impl Compare {
 }
 
 impl Operator for Compare {
-    fn spec() -> Spec {
-        let outputs = [Output { is_summary: true, ..TABLE.output("data") }];
-        Spec { gathers: true, ..Spec::new("eval.compare", [TABLE.list("results")], outputs) }
+    fn spec() -> OperatorSpec {
+        let outputs = [OutputPort { is_summary: true, ..TABLE.output("data") }];
+        OperatorSpec {
+            gathers: true,
+            ..OperatorSpec::new("eval.compare", [TABLE.list("results")], outputs)
+        }
     }
 
-    fn check(&self, checker: &mut Checker) {
+    fn check(&self, checker: &mut ParamChecker) {
         let own = ["results", "n", "runs", "mean", "spread", "difference", "relative", "tokens"];
         arm_groups::check(checker, &self.over, &own);
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
         let tables = job.tables("results");
-        let wires = Vec::from_iter(job.wires("results").into_iter().map(|(wire, _)| wire));
+        let wires = Vec::from_iter(job.input_edges("results").into_iter().map(|(wire, _)| wire));
         let firsts = tables.iter().map(Table::first).collect::<Result<Vec<_>>>()?;
         let usual = if firsts.iter().flatten().all(|row| row.contains_key("correct")) {
             "correct"

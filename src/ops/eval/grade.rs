@@ -2,13 +2,13 @@ use indexmap::IndexMap;
 
 use crate::grading::rating::Rater;
 use crate::grading::{self, GraderInput};
-use crate::inference::language_model::Speaker;
-use crate::inference::prompt_template::{self, Wording};
-use crate::inference::unusable::{count_unusable, marked};
+use crate::inference::language_model::LanguageModel;
+use crate::inference::prompt_template::{self, PromptTemplate};
+use crate::inference::unusable::{count_unusable, value_or_error_columns};
 use crate::ops::grader_config::GraderConfig;
 use crate::ops::prelude::*;
 use crate::statistics::estimate;
-use crate::table::{Table, Writer};
+use crate::table::{Table, TableWriter};
 use crate::tasks::qa::prompts::JUDGE;
 
 const GRADED_AT_ONCE: usize = 128;
@@ -26,7 +26,7 @@ pub struct Grade {
     /// Also report the metrics for each value of these columns, as `VALUE/score`.
     by: Vec<String>,
     /// What a judge is asked. Unset, it is shown `question`, `answer` and `completion`.
-    prompt: Option<Wording>,
+    prompt: Option<PromptTemplate>,
     /// For a local judge: the word that means 1, and the one that means 0. Unset, they are `yes` and `no`.
     #[schemars(inner(length(min = 1)))]
     labels: Option<[String; 2]>,
@@ -49,7 +49,7 @@ impl Default for Grade {
 
 /// Takes the graded rows, and keeps what the metrics are made of.
 struct Results<'a> {
-    writer: Writer,
+    writer: TableWriter,
     by: &'a [String],
     measures: IndexMap<String, Vec<f64>>,
 }
@@ -81,14 +81,14 @@ impl Grade {
             grader.check_row(&row)?;
             Ok((cell::text(&row, "completion")?.into_owned(), row))
         })?;
-        let mut pieces = job.pieces();
+        let mut pieces = job.result_log();
         for done in (0..total).step_by(GRADED_AT_ONCE) {
             let chunk = rows.by_ref().take(GRADED_AT_ONCE).collect::<Result<Vec<_>>>()?;
             let answers = chunk.iter().map(|(completion, row)| GraderInput { row, completion });
             let grade = || grader.grade(&Vec::from_iter(answers));
             // The other graders take less time than keeping their marks would.
             let marks = if job.has("reward") { pieces.get_or(done, grade)? } else { grade()? };
-            job.advance(done + chunk.len(), total, "rows", "");
+            job.progress(done + chunk.len(), total, "rows", "");
             for ((.., row), grading::Grade { score, correct }) in chunk.into_iter().zip(marks) {
                 let mut added = to_row(json!({"score": score}))?;
                 added.extend(correct.map(|correct| ("correct".to_owned(), correct.into())));
@@ -104,28 +104,28 @@ impl Grade {
         data: &Table,
         results: &mut Results,
     ) -> Result<Vec<Option<String>>> {
-        let judge = Speaker::open(job, "judge")?;
+        let judge = LanguageModel::open(job, "judge")?;
         let rater = Rater::new(&judge, &JUDGE, (&self.prompt, &self.labels), self.max_new_tokens);
         let prompts = data.collect(|row| cell::label(&row, &self.by).and(rater.prompt(&row)))?;
         let ratings = rater.rate(job, &prompts)?;
         for (row, rating) in data.rows()?.zip(&ratings) {
-            results.add(row?, marked("score", &rating.value))?;
+            results.add(row?, value_or_error_columns("score", &rating.value))?;
         }
         Ok(ratings.into_iter().map(|rating| rating.value.err()).collect())
     }
 }
 
 impl Operator for Grade {
-    fn spec() -> Spec {
+    fn spec() -> OperatorSpec {
         let inputs = [
             TABLE.input("data"),
             REWARD_MODEL.optional("reward"),
             MODEL.optional("judge").or(&[REMOTE_MODEL]),
         ];
-        Spec::new("eval.grade", inputs, [TABLE.output("data")])
+        OperatorSpec::new("eval.grade", inputs, [TABLE.output("data")])
     }
 
-    fn check(&self, checker: &mut Checker) {
+    fn check(&self, checker: &mut ParamChecker) {
         self.grading.check(checker);
         prompt_template::check(checker, "prompt", &self.prompt, &[]);
     }

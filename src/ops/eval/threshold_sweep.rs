@@ -1,6 +1,6 @@
-use crate::engine::Output;
+use crate::engine::OutputPort;
 use crate::ops::prelude::*;
-use crate::statistics::{Estimate, estimate, student};
+use crate::statistics::{Estimate, estimate, student_interval};
 use crate::table::Table;
 use crate::table::identity;
 use crate::table::split::assign_parts;
@@ -75,11 +75,11 @@ fn curve(points: &[Point]) -> Vec<Result<Row>> {
 }
 
 impl Operator for ThresholdSweep {
-    fn spec() -> Spec {
-        Spec::new(
+    fn spec() -> OperatorSpec {
+        OperatorSpec::new(
             "eval.threshold_sweep",
             [TABLE.input("direct"), TABLE.input("searched")],
-            [TABLE.output("data"), Output { is_summary: true, ..TABLE.output("choice") }],
+            [TABLE.output("data"), OutputPort { is_summary: true, ..TABLE.output("choice") }],
         )
     }
 
@@ -147,7 +147,7 @@ impl Operator for ThresholdSweep {
                 ("oracle/accuracy", oracle),
                 ("never/accuracy", estimate(&of_test(|case| case.direct))),
                 ("always/accuracy", estimate(&of_test(|case| case.searched))),
-                ("always/gain", student(&of_test(Case::benefit))),
+                ("always/gain", student_interval(&of_test(Case::benefit))),
             ],
         )?;
         for (name, value) in choice.iter().chain(&others) {

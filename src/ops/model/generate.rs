@@ -1,10 +1,10 @@
 use std::time::Instant;
 
-use crate::inference::generation::{Generated, complete, questions};
-use crate::inference::language_model::{Speaker, Speech};
-use crate::inference::remote::Remote;
-use crate::inference::unusable::{count_unusable, marked};
-use crate::model::generate::{Sampling, Settings};
+use crate::inference::generation::{GenerationOutput, encode_prompts, generate_resumable};
+use crate::inference::language_model::{GenerationConfig, LanguageModel};
+use crate::inference::remote::RemoteModel;
+use crate::inference::unusable::{count_unusable, value_or_error_columns};
+use crate::model::generate::{BatchSettings, SamplingParams};
 use crate::model::text::rows::prompt;
 use crate::ops::prelude::*;
 
@@ -49,14 +49,14 @@ impl Default for Generate {
     }
 }
 
-fn on_server(job: &mut Job, model: &Remote, speech: &Speech) -> Result<()> {
+fn on_server(job: &mut Job, model: &RemoteModel, speech: &GenerationConfig) -> Result<()> {
     let (data, start) = (job.table("data")?, Instant::now());
-    let said = model.say(job, &data.collect(|row| prompt(&row))?, speech)?;
+    let said = model.generate(job, &data.collect(|row| prompt(&row))?, speech)?;
     let given = data.collect(Ok)?;
     let rows = said.iter().enumerate().map(|(index, said)| {
         let mut row = given[index / speech.samples].clone();
         row.insert("sample".to_owned(), (index % speech.samples).into());
-        row.extend(marked("completion", &said.text));
+        row.extend(value_or_error_columns("completion", &said.text));
         let reason = if said.cut_off { "length" } else { "stop" };
         cell::with(
             &row,
@@ -71,8 +71,8 @@ fn on_server(job: &mut Job, model: &Remote, speech: &Speech) -> Result<()> {
 }
 
 impl Operator for Generate {
-    fn spec() -> Spec {
-        Spec::new(
+    fn spec() -> OperatorSpec {
+        OperatorSpec::new(
             "model.generate",
             [MODEL.input("model").or(&[REMOTE_MODEL]), TABLE.input("data")],
             [TABLE.output("data")],
@@ -85,18 +85,18 @@ impl Operator for Generate {
 
     fn run(&self, job: &mut Job) -> Result<()> {
         let Self { samples, max_new_tokens, temperature, top_k, top_p, ref stop } = *self;
-        let (sampling, seed) = (Sampling { temperature, top_k, top_p }, job.seed("samples")?);
-        let model = match Speaker::open(job, "model")? {
-            Speaker::Local(model) => model,
-            Speaker::Remote(remote) => {
+        let (sampling, seed) = (SamplingParams { temperature, top_k, top_p }, job.seed("samples")?);
+        let model = match LanguageModel::open(job, "model")? {
+            LanguageModel::Local(model) => model,
+            LanguageModel::Remote(remote) => {
                 return on_server(
                     job,
                     &remote,
-                    &Speech { samples, sampling, max_new_tokens, stop, seed },
+                    &GenerationConfig { samples, sampling, max_new_tokens, stop, seed },
                 );
             }
         };
-        let questions = questions(&model, &job.table("data")?)?;
+        let questions = encode_prompts(&model, &job.table("data")?)?;
         let wanted = || {
             questions
                 .iter()
@@ -104,9 +104,12 @@ impl Operator for Generate {
         };
         let requests =
             Vec::from_iter(wanted().map(|(question, sample)| question.request(sampling, sample)));
-        let settings = Settings { seed, max_new_tokens, stop, record_draws: false };
-        let Generated { completions, rate, decoding_rate } =
-            complete(job, &model, &requests, &settings)?;
+        let settings = BatchSettings { seed, max_new_tokens, stop, record_stats: false };
+        let GenerationOutput {
+            completions,
+            tokens_per_second: rate,
+            decode_tokens_per_second: decoding_rate,
+        } = generate_resumable(job, &model, &requests, &settings)?;
 
         let rows = wanted().zip(&completions).map(|((question, sample), completion)| {
             let added = json!({

@@ -1,9 +1,9 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use crate::engine::{Finder, Source};
+use crate::engine::{Source, SourceResolver};
 use crate::inference::load;
-use crate::model::classifier::Classifier;
+use crate::model::classifier::SentimentClassifier;
 use crate::model::files::{
     self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, ModelFiles, TEXT_FILES, TOKENIZER, VOCABULARY,
     WEIGHT_INDEX, WEIGHTS,
@@ -39,7 +39,12 @@ enum Place {
 }
 
 impl Place {
-    fn new(finder: &Finder, folder: PathBuf, name: &str, revision: Option<&str>) -> Result<Self> {
+    fn new(
+        finder: &SourceResolver,
+        folder: PathBuf,
+        name: &str,
+        revision: Option<&str>,
+    ) -> Result<Self> {
         if folder.is_dir() {
             return Ok(Self::Folder(folder));
         }
@@ -57,18 +62,18 @@ impl Place {
         }
     }
 
-    fn source(&self, finder: &Finder, name: &str) -> Result<Source> {
+    fn source(&self, finder: &SourceResolver, name: &str) -> Result<Source> {
         match self {
             Self::Folder(folder) => finder.file(name.to_owned(), &folder.join(name)),
             Self::Hub(snapshot) => finder.hub_file(name.to_owned(), snapshot, name),
         }
     }
 
-    fn json(&self, finder: &Finder, name: &str) -> Result<Value> {
+    fn json(&self, finder: &SourceResolver, name: &str) -> Result<Value> {
         files::read_json(&finder.locate(&self.source(finder, name)?)?)
     }
 
-    fn weights(&self, finder: &Finder) -> Result<BTreeSet<String>> {
+    fn weights(&self, finder: &SourceResolver) -> Result<BTreeSet<String>> {
         if self.has(WEIGHTS) {
             return Ok([WEIGHTS.to_owned()].into());
         }
@@ -99,7 +104,7 @@ impl Place {
 }
 
 impl Load {
-    fn base_of(&self, finder: &Finder, adapter: &Place) -> Result<Place> {
+    fn base_of(&self, finder: &SourceResolver, adapter: &Place) -> Result<Place> {
         if let Some(base) = &self.base {
             return Place::new(finder, finder.path("base", base), base, None);
         }
@@ -114,11 +119,11 @@ impl Load {
 }
 
 impl Operator for Load {
-    fn spec() -> Spec {
-        Spec::new("model.load", [], [MODEL.output("model")])
+    fn spec() -> OperatorSpec {
+        OperatorSpec::new("model.load", [], [MODEL.output("model")])
     }
 
-    fn check(&self, checker: &mut Checker) {
+    fn check(&self, checker: &mut ParamChecker) {
         let folder = checker.path("source", &self.source);
         if checker.needs_files
             && !folder.is_dir()
@@ -133,7 +138,7 @@ impl Operator for Load {
         }
     }
 
-    fn sources(&self, finder: &Finder) -> Result<Vec<Source>> {
+    fn sources(&self, finder: &SourceResolver) -> Result<Vec<Source>> {
         let own = Place::new(
             finder,
             finder.path("source", &self.source),
@@ -171,14 +176,14 @@ impl Operator for Load {
         let files = job.sources.iter().map(|source| Ok((source.name.clone(), job.locate(source)?)));
         let files = ModelFiles(files.collect::<Result<_>>()?);
         let failed = || format!("could not load `{}`", self.source);
-        if Classifier::is_in(&files).with_context(failed)? {
-            Classifier::load(&files, Device::Cpu).with_context(failed)?;
+        if SentimentClassifier::is_in(&files).with_context(failed)? {
+            SentimentClassifier::load(&files, Device::Cpu).with_context(failed)?;
         } else {
-            let tensors = StoredModel::open(&files).with_context(failed)?.config.tensors();
+            let tensors = StoredModel::open(&files).with_context(failed)?.config.tensor_shapes();
             let sizes = tensors.iter().map(|(_, shape)| shape.iter().product::<usize>() as f64);
             job.metric("parameters", sizes.sum());
         }
-        job.sources.iter().for_each(|source| job.refer("model", source));
+        job.sources.iter().for_each(|source| job.add_source("model", source));
         load::write_precision(&job.folder("model")?, self.precision)
     }
 }

@@ -19,12 +19,12 @@ pub struct Remote {
 }
 
 impl Operator for Remote {
-    fn spec() -> Spec {
-        Spec::new("model.remote", [], [REMOTE_MODEL.output("model")])
+    fn spec() -> OperatorSpec {
+        OperatorSpec::new("model.remote", [], [REMOTE_MODEL.output("model")])
     }
 
-    fn check(&self, checker: &mut Checker) {
-        remote::check(&self.connection, &OPENAI, checker);
+    fn check(&self, checker: &mut ParamChecker) {
+        remote::check_connection(&self.connection, &OPENAI, checker);
         for field in ["model", "messages", "stream", "n"] {
             if self.options.contains_key(field) {
                 let message = format!("`{field}` is not a pipeline's to set here");
@@ -40,6 +40,6 @@ impl Operator for Remote {
     fn run(&self, job: &mut Job) -> Result<()> {
         let model = ChatModel { model: self.model.clone(), options: self.options.clone() };
         let endpoint = self.endpoint().context("`url` is not valid")?;
-        remote::Remote::write(&model, &endpoint, &job.folder("model")?)
+        remote::RemoteModel::write(&model, &endpoint, &job.folder("model")?)
     }
 }

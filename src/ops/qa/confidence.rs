@@ -1,4 +1,4 @@
-use crate::inference::unusable::{count_unusable, marked};
+use crate::inference::unusable::{count_unusable, value_or_error_columns};
 use crate::ops::prelude::*;
 use crate::statistics::mean;
 use crate::tasks::qa::benefit::GATE;
@@ -24,7 +24,7 @@ impl Default for Confidence {
 }
 
 impl Operator for Confidence {
-    fn spec() -> Spec {
+    fn spec() -> OperatorSpec {
         let inputs = [
             TABLE.input("data"),
             MODEL.optional("evaluator").or(&[REMOTE_MODEL]),
@@ -32,10 +32,10 @@ impl Operator for Confidence {
             TABLE.optional("graded"),
             GATE.optional("gate"),
         ];
-        Spec::new("qa.confidence", inputs, [TABLE.output("data")])
+        OperatorSpec::new("qa.confidence", inputs, [TABLE.output("data")])
     }
 
-    fn check(&self, checker: &mut Checker) {
+    fn check(&self, checker: &mut ParamChecker) {
         self.gating.check(checker, "");
     }
 
@@ -51,7 +51,7 @@ impl Operator for Confidence {
         let rows =
             rows.iter().zip(&assessed).map(|(row, Assessment { confidence, comment, trace })| {
                 let row = cell::with(row, json!({"comment": comment, "trace": trace}))?;
-                cell::with(&row, marked("confidence", confidence).into())
+                cell::with(&row, value_or_error_columns("confidence", confidence).into())
             });
         job.write("data", rows)?;
         job.metric(

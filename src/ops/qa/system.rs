@@ -1,5 +1,5 @@
-use crate::inference::language_model::{Said, Speaker, Speech};
-use crate::inference::prompt_template::{self, Wording};
+use crate::inference::language_model::{GenerationConfig, LanguageModel, Response};
+use crate::inference::prompt_template::{self, PromptTemplate};
 use crate::model::text::tokenizer::Prompt;
 use crate::ops::prelude::*;
 use crate::ops::search::searcher::{INDEX, Searcher, Searching};
@@ -10,7 +10,7 @@ use crate::tasks::qa::confidence::{GOLD, Gate, Gating};
 use crate::tasks::qa::prompts::{ANSWER, ANSWER_AGAIN, ANSWER_FROM_PASSAGES};
 use crate::tasks::qa::threshold::{ALWAYS, searches};
 
-pub const SYSTEM: Kind = Kind("QA system");
+pub const SYSTEM: ArtifactKind = ArtifactKind("QA system");
 
 /// Puts a generator, a gate and a search together, for `tunegraph ask` to run.
 ///
@@ -21,11 +21,11 @@ pub const SYSTEM: Kind = Kind("QA system");
 #[serde(default)]
 pub struct System {
     /// What the generator is asked first. It reads `question`.
-    prompt: Option<Wording>,
+    prompt: Option<PromptTemplate>,
     /// What it is asked after a search. It reads `question` and `passages`.
-    search_prompt: Option<Wording>,
+    search_prompt: Option<PromptTemplate>,
     /// What `reviser` is asked. It reads `question`, `completion` (the first answer) and `comment`.
-    revise_prompt: Option<Wording>,
+    revise_prompt: Option<PromptTemplate>,
     /// The longest answer.
     #[schemars(range(min = 1))]
     max_new_tokens: usize,
@@ -66,8 +66,8 @@ impl Default for System {
 pub struct Answerer<'a> {
     system: &'a System,
     job: &'a Job<'a>,
-    generator: Speaker,
-    reviser: Option<Speaker>,
+    generator: LanguageModel,
+    reviser: Option<LanguageModel>,
     gate: Gate<'a>,
     searcher: Searcher<'a>,
     threshold: f64,
@@ -104,8 +104,8 @@ impl System {
         Ok(Answerer {
             system: self,
             job,
-            generator: Speaker::open(job, "generator")?,
-            reviser: job.has("reviser").then(|| Speaker::open(job, "reviser")).transpose()?,
+            generator: LanguageModel::open(job, "generator")?,
+            reviser: job.has("reviser").then(|| LanguageModel::open(job, "reviser")).transpose()?,
             gate: self.gate.open(job, &[])?,
             searcher: self.searching.open(job)?,
             threshold: threshold(job)?,
@@ -114,14 +114,22 @@ impl System {
 }
 
 impl Answerer<'_> {
-    fn say(&self, speaker: &Speaker, prompt: Prompt) -> Result<Said> {
-        let greedy = Speech::at(0.0, self.system.max_new_tokens, &self.system.stop, Seed::new(0));
-        speaker.say(self.job, &[prompt], &greedy)?.pop().context("there is no answer")
+    fn say(&self, speaker: &LanguageModel, prompt: Prompt) -> Result<Response> {
+        let greedy = GenerationConfig::with_temperature(
+            0.0,
+            self.system.max_new_tokens,
+            &self.system.stop,
+            Seed::new(0),
+        );
+        speaker.generate(self.job, &[prompt], &greedy)?.pop().context("there is no answer")
     }
 
     pub fn answer(&self, question: &str) -> Result<Answer> {
         let (system, row) = (self.system, to_row(json!({"question": question}))?);
-        let first = self.say(&self.generator, Wording::or(&system.prompt, ANSWER).prompt(&row)?)?;
+        let first = self.say(
+            &self.generator,
+            PromptTemplate::or_default(&system.prompt, ANSWER).render(&row)?,
+        )?;
         let completion = first.text.unwrap_or_default();
         let row = cell::with(&row, json!({"completion": completion, "logprob": first.log_prob}))?;
         let assessed =
@@ -148,8 +156,8 @@ impl Answerer<'_> {
 
     fn after_comment(&self, row: &Row, comment: Option<&str>) -> Result<Option<String>> {
         let Some((reviser, comment)) = self.reviser.as_ref().zip(comment) else { return Ok(None) };
-        let wording = Wording::or(&self.system.revise_prompt, ANSWER_AGAIN);
-        let prompt = wording.prompt(&cell::with(row, json!({"comment": comment}))?)?;
+        let wording = PromptTemplate::or_default(&self.system.revise_prompt, ANSWER_AGAIN);
+        let prompt = wording.render(&cell::with(row, json!({"comment": comment}))?)?;
         Ok(self.say(reviser, prompt)?.text.ok())
     }
 
@@ -163,8 +171,9 @@ impl Answerer<'_> {
         *sources = found["passages"].as_array().cloned().unwrap_or_default();
         Ok(match system.after_search {
             AfterSearch::Answer => {
-                let wording = Wording::or(&system.search_prompt, ANSWER_FROM_PASSAGES);
-                self.say(&self.generator, wording.prompt(&cell::with(row, found)?)?)?.text.ok()
+                let wording =
+                    PromptTemplate::or_default(&system.search_prompt, ANSWER_FROM_PASSAGES);
+                self.say(&self.generator, wording.render(&cell::with(row, found)?)?)?.text.ok()
             }
             AfterSearch::Retrieval => found["search_answer"]
                 .as_str()
@@ -175,7 +184,7 @@ impl Answerer<'_> {
 }
 
 impl Operator for System {
-    fn spec() -> Spec {
+    fn spec() -> OperatorSpec {
         let inputs = [
             MODEL.input("generator").or(&[REMOTE_MODEL]),
             TABLE.input("choice"),
@@ -185,10 +194,10 @@ impl Operator for System {
             GATE.optional("gate"),
             MODEL.optional("reviser").or(&[REMOTE_MODEL]),
         ];
-        Spec::new("qa.system", inputs, [SYSTEM.output("system")])
+        OperatorSpec::new("qa.system", inputs, [SYSTEM.output("system")])
     }
 
-    fn check(&self, checker: &mut Checker) {
+    fn check(&self, checker: &mut ParamChecker) {
         prompt_template::check(checker, "prompt", &self.prompt, &GOLD);
         prompt_template::check(checker, "search_prompt", &self.search_prompt, &GOLD[..5]);
         prompt_template::check(checker, "revise_prompt", &self.revise_prompt, &GOLD[..5]);

@@ -42,8 +42,8 @@ fn pieces(text: &str, max_words: usize) -> Vec<String> {
 }
 
 impl Operator for Index {
-    fn spec() -> Spec {
-        Spec::new("search.index", [TABLE.input("data")], [INDEX.output("index")])
+    fn spec() -> OperatorSpec {
+        OperatorSpec::new("search.index", [TABLE.input("data")], [INDEX.output("index")])
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {

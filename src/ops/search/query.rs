@@ -13,15 +13,15 @@ pub struct Query {
 }
 
 impl Operator for Query {
-    fn spec() -> Spec {
-        Spec::new(
+    fn spec() -> OperatorSpec {
+        OperatorSpec::new(
             "search.query",
             [TABLE.input("data"), INDEX.optional("index")],
             [TABLE.output("data")],
         )
     }
 
-    fn check(&self, checker: &mut Checker) {
+    fn check(&self, checker: &mut ParamChecker) {
         self.searching.check(checker);
     }
 

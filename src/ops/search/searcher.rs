@@ -9,7 +9,7 @@ use crate::search::tavily::{self, Found, MOST_RESULTS, TAVILY};
 use crate::services::endpoint::{Connection, Endpoint};
 use crate::table::template::Template;
 
-pub const INDEX: Kind = Kind("index");
+pub const INDEX: ArtifactKind = ArtifactKind("index");
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -67,12 +67,12 @@ enum Source {
 }
 
 impl Searching {
-    pub fn check(&self, checker: &mut Checker) {
+    pub fn check(&self, checker: &mut ParamChecker) {
         if let Err(error) = Template::new(&self.query) {
             checker.fail("query", error.to_string(), "a template looks like \"{{ question }}\"");
         }
         if self.provider == Provider::Tavily {
-            remote::check(&self.connection, &TAVILY, checker);
+            remote::check_connection(&self.connection, &TAVILY, checker);
             if self.top_k > MOST_RESULTS {
                 checker.fail(
                     "top_k",
@@ -119,7 +119,7 @@ impl Searcher<'_> {
             Source::Web(endpoint) => {
                 let search_depth = json!(search_depth);
                 let options = tavily::Options { max_results: top_k, search_depth, include_answer };
-                tavily::search(endpoint, queries, &options, &job.access())?
+                tavily::search(endpoint, queries, &options, &job.request_context())?
             }
         };
         let columns = |Found { passages, answer }| match include_answer {

@@ -1,6 +1,6 @@
 use indexmap::IndexMap;
 
-use crate::engine::{Output, Wire};
+use crate::engine::{InputEdge, OutputPort};
 use crate::ops::eval::arm_groups::{self, Heading};
 use crate::ops::prelude::*;
 use crate::ops::search::searcher::INDEX;
@@ -34,14 +34,14 @@ enum Goal {
 
 struct Group<'a> {
     heading: Heading,
-    first: &'a Wire,
+    first: &'a InputEdge,
     values: Vec<f64>,
 }
 
 impl Best {
     /// Best first.
     fn ranking<'a>(&self, job: &Job<'a>) -> Result<Vec<Group<'a>>> {
-        let results = job.wires("results");
+        let results = job.input_edges("results");
         let wires = Vec::from_iter(results.iter().map(|(wire, _)| *wire));
         let mut groups: IndexMap<(usize, String), Group> = IndexMap::new();
         for (wire, metrics) in results {
@@ -64,17 +64,19 @@ impl Best {
 }
 
 impl Operator for Best {
-    fn spec() -> Spec {
+    fn spec() -> OperatorSpec {
         let inputs = [
             MODEL.list("candidates").or(&[REWARD_MODEL, TABLE, INDEX]),
             TABLE.list("results").or(&[MODEL, REWARD_MODEL]),
         ];
-        let outputs =
-            [Kind::AS_GIVEN.output("best"), Output { is_summary: true, ..TABLE.output("ranking") }];
-        Spec { gathers: true, ..Spec::new("select.best", inputs, outputs) }
+        let outputs = [
+            ArtifactKind::AS_GIVEN.output("best"),
+            OutputPort { is_summary: true, ..TABLE.output("ranking") },
+        ];
+        OperatorSpec { gathers: true, ..OperatorSpec::new("select.best", inputs, outputs) }
     }
 
-    fn check(&self, checker: &mut Checker) {
+    fn check(&self, checker: &mut ParamChecker) {
         arm_groups::check(checker, &self.over, &["place", "results", "mean", "runs", "spread"]);
         let Some((candidates, results)) = checker.axes("candidates").zip(checker.axes("results"))
         else {
@@ -113,17 +115,17 @@ impl Operator for Best {
     fn run(&self, job: &mut Job) -> Result<()> {
         let ranking = self.ranking(job)?;
         let Group { first: result, values, .. } = &ranking[0];
-        let belongs = |wire: &&Wire| {
+        let belongs = |wire: &&InputEdge| {
             let agrees = |own: &Setting| {
                 result.gathered.get(&own.axis).is_some_and(|other| other.label == own.label)
             };
             wire.position == result.position && wire.gathered.0.iter().all(agrees)
         };
-        let winner = job.wires("candidates").into_iter().map(|(wire, _)| wire).find(belongs);
+        let winner = job.input_edges("candidates").into_iter().map(|(wire, _)| wire).find(belongs);
         let winner = winner.with_context(|| {
             format!("`{}` is best, and no candidate has its values", result.name)
         })?;
-        job.hand_on("best", winner);
+        job.forward_input("best", winner);
         job.metric(&self.metric, mean(values.iter().copied()));
 
         let rows = ranking.iter().zip(1..).map(|(Group { heading, values, .. }, place)| {

@@ -1,10 +1,10 @@
-use crate::model::text::rows::replied;
-use crate::model::text::tokenizer::Example;
+use crate::model::text::rows::example_from_column;
+use crate::model::text::tokenizer::TrainingExample;
 use crate::ops::prelude::*;
-use crate::ops::train::offline_trainer::Supervisor;
+use crate::ops::train::offline_trainer::OfflineTrainer;
 use crate::train::dpo;
 use crate::train::epochs::Objective;
-use crate::train::learner::Learner;
+use crate::train::learner::TrainableModel;
 
 /// Direct preference optimisation on `prompt`, `chosen` and `rejected`, against the model as it was given.
 ///
@@ -25,17 +25,17 @@ impl Default for Dpo {
     }
 }
 
-impl Supervisor for Dpo {
+impl OfflineTrainer for Dpo {
     const NAME: &str = "train.dpo";
     const LR: f64 = 1e-5;
     const NEEDS: &str = "a `chosen` and a `rejected` that differ";
     const METRICS: &[&str] = &["loss", "accuracy"];
 
-    fn read(row: &Row) -> Result<Vec<Example>> {
-        Ok(vec![replied(row, "chosen")?, replied(row, "rejected")?])
+    fn read(row: &Row) -> Result<Vec<TrainingExample>> {
+        Ok(vec![example_from_column(row, "chosen")?, example_from_column(row, "rejected")?])
     }
 
-    fn objective(&self, learner: &Learner) -> Result<Box<dyn Objective>> {
+    fn objective(&self, learner: &TrainableModel) -> Result<Box<dyn Objective>> {
         Ok(Box::new(dpo::Dpo { beta: self.beta, reference: learner.freeze()? }))
     }
 }

@@ -20,9 +20,9 @@ pub struct Gate {
 }
 
 impl Operator for Gate {
-    fn spec() -> Spec {
+    fn spec() -> OperatorSpec {
         let inputs = [MODEL.input("model"), TABLE.input("direct"), TABLE.input("searched")];
-        Spec::new("train.gate", inputs, [GATE.output("gate"), TABLE.output("log")])
+        OperatorSpec::new("train.gate", inputs, [GATE.output("gate"), TABLE.output("log")])
     }
 
     fn uses_seed(&self) -> bool {
@@ -48,7 +48,7 @@ impl Operator for Gate {
             direct.name
         );
 
-        let known = evidence(job, &load::load(job, "model")?, &usable)?.into_iter().zip(&outcomes);
+        let known = evidence(job, &load::model(job, "model")?, &usable)?.into_iter().zip(&outcomes);
         let rows =
             Vec::from_iter(known.map(|(evidence, &(benefit, fold))| (evidence, benefit, fold)));
         let (predictor, trials) = Predictor::fit(&rows);

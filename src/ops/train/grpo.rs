@@ -1,7 +1,7 @@
 use crate::model::Model;
 use crate::ops::prelude::*;
-use crate::ops::train::rl_trainer::Trainer;
-use crate::train::rl::Algorithm;
+use crate::ops::train::rl_trainer::RlTrainer;
+use crate::train::rl::RlAlgorithm;
 use crate::train::rl::grpo::{self, Average};
 
 /// Group relative policy optimisation: each sample's score is standardised among those of its prompt.
@@ -26,7 +26,7 @@ impl Default for Grpo {
     }
 }
 
-impl Trainer for Grpo {
+impl RlTrainer for Grpo {
     const NAME: &str = "train.grpo";
     const KL: f64 = 0.04;
     const TEMPERATURE: f64 = 1.0;
@@ -34,7 +34,7 @@ impl Trainer for Grpo {
     const MAX_GRAD_NORM: f64 = 1.0;
     const LEAST_SAMPLES: usize = 2;
 
-    fn algorithm(&self, _: &Job, _: &Model) -> Result<Box<dyn Algorithm>> {
+    fn algorithm(&self, _: &Job, _: &Model) -> Result<Box<dyn RlAlgorithm>> {
         let Self { grpo_epochs: epochs, clip, average } = *self;
         Ok(Box::new(grpo::Grpo { epochs, clip, average }))
     }

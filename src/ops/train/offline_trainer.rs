@@ -1,17 +1,17 @@
 //! The parameters and the wiring that the trainers on fixed rows share.
 
 use crate::model::Model;
-use crate::model::text::tokenizer::Example;
+use crate::model::text::tokenizer::TrainingExample;
 use crate::ops::prelude::*;
 use crate::ops::train::setup::{self, Adam, Lora};
-use crate::ops::train::training_run::Sitting;
+use crate::ops::train::training_run::TrainingRun;
 use crate::table::Table;
 use crate::train::epochs::{self, Objective, Sequences};
-use crate::train::learner::Learner;
-use crate::train::schedule::{Rate, Schedule};
+use crate::train::learner::TrainableModel;
+use crate::train::schedule::{LrSchedule, LrScheduler};
 
 /// One trainer's own parameters, what it reads from a row, and its loss.
-pub trait Supervisor: Default + Send + Sync {
+pub trait OfflineTrainer: Default + Send + Sync {
     const NAME: &str;
     const LR: f64;
     /// What a row must have, for the error when none has it.
@@ -19,19 +19,19 @@ pub trait Supervisor: Default + Send + Sync {
     /// Columns of the log whose mean over the last tenth of the steps is a metric.
     const METRICS: &[&str];
 
-    fn read(row: &Row) -> Result<Vec<Example>>;
+    fn read(row: &Row) -> Result<Vec<TrainingExample>>;
 
-    fn objective(&self, learner: &Learner) -> Result<Box<dyn Objective>>;
+    fn objective(&self, learner: &TrainableModel) -> Result<Box<dyn Objective>>;
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Supervise<T: Supervisor> {
+pub struct OfflineTraining<T: OfflineTrainer> {
     /// The peak learning rate.
     #[schemars(range(min = 0))]
     lr: f64,
     /// How the rate falls after the warm-up.
-    schedule: Schedule,
+    schedule: LrSchedule,
     /// The share of the steps over which the rate rises.
     #[schemars(range(min = 0, max = 1))]
     warmup: f64,
@@ -61,11 +61,11 @@ pub struct Supervise<T: Supervisor> {
     supervisor: T,
 }
 
-impl<T: Supervisor> Default for Supervise<T> {
+impl<T: OfflineTrainer> Default for OfflineTraining<T> {
     fn default() -> Self {
         Self {
             lr: T::LR,
-            schedule: Schedule::Linear,
+            schedule: LrSchedule::Linear,
             warmup: 0.05,
             epochs: 1,
             batch_size: 8,
@@ -80,7 +80,7 @@ impl<T: Supervisor> Default for Supervise<T> {
     }
 }
 
-impl<T: Supervisor> Supervise<T> {
+impl<T: OfflineTrainer> OfflineTraining<T> {
     /// The rows that have something to learn, and how many had not.
     fn examples(
         &self,
@@ -88,9 +88,9 @@ impl<T: Supervisor> Supervise<T> {
         model: &Model,
         data: &Table,
     ) -> Result<(Vec<Sequences>, usize)> {
-        let most = self.max_length.min(model.config.max_positions);
+        let most = self.max_length.min(model.config.max_position_embeddings);
         let mut rows: Vec<Sequences> = data.collect(|row| {
-            T::read(&row)?.iter().map(|example| model.tokenizer.example(example)).collect()
+            T::read(&row)?.iter().map(|example| model.tokenizer.encode_example(example)).collect()
         })?;
         let is_long = |row: &&Sequences| row.iter().any(|sequence| sequence.tokens.len() > most);
         let (given, cut) = (rows.len(), rows.iter().filter(is_long).count());
@@ -113,10 +113,10 @@ impl<T: Supervisor> Supervise<T> {
     }
 }
 
-impl<T: Supervisor> Operator for Supervise<T> {
-    fn spec() -> Spec {
+impl<T: OfflineTrainer> Operator for OfflineTraining<T> {
+    fn spec() -> OperatorSpec {
         let inputs = [MODEL.input("model"), TABLE.input("data"), TABLE.optional("validation")];
-        Spec::new(T::NAME, inputs, [MODEL.output("model"), TABLE.output("log")])
+        OperatorSpec::new(T::NAME, inputs, [MODEL.output("model"), TABLE.output("log")])
     }
 
     fn uses_seed(&self) -> bool {
@@ -131,8 +131,8 @@ impl<T: Supervisor> Operator for Supervise<T> {
         let (validation, _) = validation.transpose()?.unwrap_or_default();
         let longest = rows.iter().flatten().map(|row| row.tokens.len()).max().unwrap_or(0);
         setup::check_room(job, &learner, longest, "`max_length`")?;
-        let settings = epochs::Settings {
-            rate: Rate { peak: self.lr, schedule: self.schedule, warmup: self.warmup },
+        let settings = epochs::EpochSettings {
+            rate: LrScheduler { peak: self.lr, schedule: self.schedule, warmup: self.warmup },
             epochs: self.epochs,
             rows_per_step: self.batch_size.saturating_mul(self.grad_accum),
             shuffle: self.shuffle,
@@ -141,7 +141,7 @@ impl<T: Supervisor> Operator for Supervise<T> {
         };
 
         let objective = self.supervisor.objective(&learner)?;
-        let (mut sitting, resume) = Sitting::begin(job, "step")?;
+        let (mut sitting, resume) = TrainingRun::begin(job, "step")?;
         epochs::train(
             &mut learner,
             &*objective,
@@ -153,7 +153,7 @@ impl<T: Supervisor> Operator for Supervise<T> {
                 sitting.step(line, line.tokens, snapshot)?;
                 let detail =
                     format!("loss {:.3}, {:.0} tokens/s", line.loss, sitting.history.rate());
-                job.advance(line.step, settings.steps(rows.len()), "steps", &detail);
+                job.progress(line.step, settings.steps(rows.len()), "steps", &detail);
                 Ok(())
             },
         )?;

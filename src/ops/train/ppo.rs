@@ -1,8 +1,8 @@
 use crate::model::Model;
 use crate::ops::prelude::*;
-use crate::ops::train::rl_trainer::Trainer;
-use crate::train::head::Head;
-use crate::train::rl::{Algorithm, paper, ppo};
+use crate::ops::train::rl_trainer::RlTrainer;
+use crate::train::head::ScalarHead;
+use crate::train::rl::{RlAlgorithm, paper, ppo};
 
 const CRITIC_WIDTHS: [usize; 2] = [256, 64];
 
@@ -63,7 +63,7 @@ impl Default for Ppo {
     }
 }
 
-impl Trainer for Ppo {
+impl RlTrainer for Ppo {
     const NAME: &str = "train.ppo";
     const KL: f64 = 0.2;
     const TEMPERATURE: f64 = 0.7;
@@ -71,7 +71,7 @@ impl Trainer for Ppo {
     const MAX_GRAD_NORM: f64 = 0.5;
     const LEAST_SAMPLES: usize = 1;
 
-    fn algorithm(&self, job: &Job, model: &Model) -> Result<Box<dyn Algorithm>> {
+    fn algorithm(&self, job: &Job, model: &Model) -> Result<Box<dyn RlAlgorithm>> {
         let Self {
             objective,
             ppo_epochs: epochs,
@@ -86,7 +86,8 @@ impl Trainer for Ppo {
         if objective == Objective::Paper {
             return Ok(Box::new(paper::Paper { epochs }));
         }
-        let critic = Head::new(model.config.hidden, &CRITIC_WIDTHS, job.seed("critic")?)?;
+        let critic =
+            ScalarHead::new(model.config.hidden_size, &CRITIC_WIDTHS, job.seed("critic")?)?;
         Ok(Box::new(ppo::Ppo {
             critic,
             epochs,

@@ -2,7 +2,7 @@ use crate::inference::load;
 use crate::model::text::rows;
 use crate::ops::prelude::*;
 use crate::ops::train::setup::Adam;
-use crate::ops::train::training_run::Sitting;
+use crate::ops::train::training_run::TrainingRun;
 use crate::table::identity;
 use crate::table::split::assign_parts;
 use crate::train::reward::{self, Fitted, Scored};
@@ -69,8 +69,8 @@ impl Default for Reward {
 }
 
 impl Operator for Reward {
-    fn spec() -> Spec {
-        Spec::new(
+    fn spec() -> OperatorSpec {
+        OperatorSpec::new(
             "train.reward",
             [MODEL.input("model"), TABLE.input("data")],
             [REWARD_MODEL.output("reward"), TABLE.output("log")],
@@ -110,7 +110,7 @@ impl Operator for Reward {
             data.name
         );
 
-        let encoder = load::load(job, "model")?;
+        let encoder = load::model(job, "model")?;
         let states = job.in_chunks((&rows, ENCODED_AT_ONCE, "rows encoded"), |_, chunk| {
             let pairs = chunk.iter().map(|(prompt, completion, _)| (prompt, completion.as_str()));
             reward::states(&encoder, &Vec::from_iter(pairs), self.max_length)
@@ -133,7 +133,7 @@ impl Operator for Reward {
             max_length,
             seed,
         };
-        let (mut sitting, resume) = Sitting::begin(job, "epoch")?;
+        let (mut sitting, resume) = TrainingRun::begin(job, "epoch")?;
         let Fitted { model, best_epoch, baseline_rmse } = reward::train(
             encoder,
             &dealt[0],
@@ -142,7 +142,7 @@ impl Operator for Reward {
             resume,
             &mut |line, snapshot| {
                 let detail = format!("loss {:.3}, held-out RMSE {:.3}", line.loss, line.rmse);
-                job.advance(line.epoch, epochs, "epochs", &detail);
+                job.progress(line.epoch, epochs, "epochs", &detail);
                 sitting.step(line, 0, snapshot)
             },
         )?;

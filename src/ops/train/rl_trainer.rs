@@ -1,20 +1,20 @@
 //! The parameters and the wiring that the RL trainers share.
 
 use crate::grading::GraderInput;
-use crate::inference::generation::questions;
+use crate::inference::generation::encode_prompts;
 use crate::model::Model;
-use crate::model::generate::Sampling;
-use crate::model::text::rows::answered;
+use crate::model::generate::SamplingParams;
+use crate::model::text::rows::example_from_prompt;
 use crate::ops::grader_config::GraderConfig;
 use crate::ops::prelude::*;
 use crate::ops::train::setup::{self, Adam, Lora};
-use crate::ops::train::training_run::Sitting;
-use crate::train::rl::{self, Algorithm, Episode, Step, Task};
-use crate::train::schedule::{Rate, Schedule};
+use crate::ops::train::training_run::TrainingRun;
+use crate::train::rl::{self, Episode, RlAlgorithm, RlPrompt, RlStepLog};
+use crate::train::schedule::{LrSchedule, LrScheduler};
 use crate::train::state::Snapshot;
 
 /// One trainer's own parameters, and its paper's values for the shared ones.
-pub trait Trainer: Default + Send + Sync {
+pub trait RlTrainer: Default + Send + Sync {
     const NAME: &str;
     const KL: f64;
     const TEMPERATURE: f64;
@@ -22,7 +22,7 @@ pub trait Trainer: Default + Send + Sync {
     const MAX_GRAD_NORM: f64;
     const LEAST_SAMPLES: usize;
 
-    fn algorithm(&self, job: &Job, model: &Model) -> Result<Box<dyn Algorithm>>;
+    fn algorithm(&self, job: &Job, model: &Model) -> Result<Box<dyn RlAlgorithm>>;
 
     fn uses_gold(&self) -> bool {
         false
@@ -31,7 +31,7 @@ pub trait Trainer: Default + Send + Sync {
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Reinforce<T: Trainer> {
+pub struct RlTraining<T: RlTrainer> {
     #[serde(flatten)]
     grading: GraderConfig,
     /// Rollouts.
@@ -47,7 +47,7 @@ pub struct Reinforce<T: Trainer> {
     #[schemars(range(min = 0))]
     lr: f64,
     /// How the rate falls after the warm-up.
-    schedule: Schedule,
+    schedule: LrSchedule,
     /// The share of the steps over which the rate rises.
     #[schemars(range(min = 0, max = 1))]
     warmup: f64,
@@ -82,7 +82,7 @@ pub struct Reinforce<T: Trainer> {
     trainer: T,
 }
 
-impl<T: Trainer> Default for Reinforce<T> {
+impl<T: RlTrainer> Default for RlTraining<T> {
     fn default() -> Self {
         Self {
             grading: GraderConfig::default(),
@@ -90,7 +90,7 @@ impl<T: Trainer> Default for Reinforce<T> {
             batch_size: 8,
             samples: 4,
             lr: 1e-5,
-            schedule: Schedule::Linear,
+            schedule: LrSchedule::Linear,
             warmup: 0.05,
             kl: T::KL,
             temperature: T::TEMPERATURE,
@@ -107,17 +107,17 @@ impl<T: Trainer> Default for Reinforce<T> {
     }
 }
 
-impl<T: Trainer> Operator for Reinforce<T> {
-    fn spec() -> Spec {
+impl<T: RlTrainer> Operator for RlTraining<T> {
+    fn spec() -> OperatorSpec {
         let inputs = [MODEL.input("model"), TABLE.input("data"), REWARD_MODEL.optional("reward")];
-        Spec::new(
+        OperatorSpec::new(
             T::NAME,
             inputs,
             [MODEL.output("model"), TABLE.output("log"), TABLE.output("rollouts")],
         )
     }
 
-    fn check(&self, checker: &mut Checker) {
+    fn check(&self, checker: &mut ParamChecker) {
         match self.grading.is_judge() {
             true => checker.fail(
                 "grader",
@@ -146,29 +146,32 @@ impl<T: Trainer> Operator for Reinforce<T> {
         let mut learner = self.lora.learner(job, self.adam.clipped(self.max_grad_norm))?;
         let model = &learner.model;
         let mut algorithm = self.trainer.algorithm(job, model)?;
-        let questions = questions(model, &data)?;
+        let questions = encode_prompts(model, &data)?;
         let tasks = questions.iter().map(|question| {
             let answer =
                 cell::optional(&question.row, "answer").filter(|_| self.trainer.uses_gold());
             let answer =
                 answer.and_then(|answer| answer.as_array().map_or(Some(answer), |all| all.first()));
             let gold = answer.map(|answer| {
-                model.tokenizer.example(&answered(question.prompt.clone(), &cell::display(answer)))
+                model.tokenizer.encode_example(&example_from_prompt(
+                    question.prompt.clone(),
+                    &cell::display(answer),
+                ))
             });
-            Ok(Task {
-                prompt: question.tokens.clone(),
-                ends: question.ends.clone(),
+            Ok(RlPrompt {
+                tokens: question.tokens.clone(),
+                eos_tokens: question.eos_tokens.clone(),
                 gold: gold.transpose()?,
             })
         });
         let tasks = tasks.collect::<Result<Vec<_>>>()?;
-        let settings = rl::Settings {
+        let settings = rl::RlSettings {
             steps: self.steps,
             prompts_per_step: self.batch_size,
             samples: self.samples,
-            rate: Rate { peak: self.lr, schedule: self.schedule, warmup: self.warmup },
+            rate: LrScheduler { peak: self.lr, schedule: self.schedule, warmup: self.warmup },
             kl: self.kl,
-            sampling: Sampling {
+            sampling: SamplingParams {
                 temperature: self.temperature,
                 top_k: self.top_k,
                 top_p: self.top_p,
@@ -186,12 +189,12 @@ impl<T: Trainer> Operator for Reinforce<T> {
             Ok(marks.into_iter().map(|mark| mark.score).collect())
         };
 
-        let longest = tasks.iter().map(|task| task.prompt.len()).max().unwrap_or(0);
+        let longest = tasks.iter().map(|task| task.tokens.len()).max().unwrap_or(0);
         setup::check_room(job, &learner, longest, "the length of the longest prompt")?;
 
-        let (mut sitting, resume) = Sitting::begin(job, "step")?;
-        let mut report = |line: &Step, episodes: &[Episode], snapshot: Snapshot| {
-            for Episode { task, completion, score, .. } in &episodes[..self.samples] {
+        let (mut sitting, resume) = TrainingRun::begin(job, "step")?;
+        let mut report = |line: &RlStepLog, episodes: &[Episode], snapshot: Snapshot| {
+            for Episode { prompt_index: task, completion, score, .. } in &episodes[..self.samples] {
                 sitting.history.rollouts.push(to_row(json!({
                     "step": line.step,
                     "prompt": questions[*task].prompt,
@@ -204,7 +207,7 @@ impl<T: Trainer> Operator for Reinforce<T> {
             let rate = sitting.history.rate();
             let detail =
                 format!("reward {:.3}, KL {:.2}, {rate:.0} tokens/s", line.reward, line.kl);
-            job.advance(line.step, self.steps, "steps", &detail);
+            job.progress(line.step, self.steps, "steps", &detail);
             Ok(())
         };
         rl::train(&mut learner, &mut *algorithm, &tasks, &grade, &settings, resume, &mut report)?;

@@ -1,7 +1,7 @@
 use crate::model::Model;
 use crate::ops::prelude::*;
-use crate::ops::train::rl_trainer::Trainer;
-use crate::train::rl::{Algorithm, rloo};
+use crate::ops::train::rl_trainer::RlTrainer;
+use crate::train::rl::{RlAlgorithm, rloo};
 
 /// Reinforcement learning with a leave-one-out baseline.
 ///
@@ -10,7 +10,7 @@ use crate::train::rl::{Algorithm, rloo};
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 pub struct Rloo {}
 
-impl Trainer for Rloo {
+impl RlTrainer for Rloo {
     const NAME: &str = "train.rloo";
     const KL: f64 = 0.01;
     const TEMPERATURE: f64 = 0.8;
@@ -18,7 +18,7 @@ impl Trainer for Rloo {
     const MAX_GRAD_NORM: f64 = 1.0;
     const LEAST_SAMPLES: usize = 2;
 
-    fn algorithm(&self, _: &Job, _: &Model) -> Result<Box<dyn Algorithm>> {
+    fn algorithm(&self, _: &Job, _: &Model) -> Result<Box<dyn RlAlgorithm>> {
         Ok(Box::new(rloo::Rloo))
     }
 }

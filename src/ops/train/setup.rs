@@ -9,7 +9,7 @@ use crate::model::{Precision, StoredModel, memory, write_weights};
 use crate::ops::prelude::*;
 use crate::text::quoted;
 use crate::train::adamw;
-use crate::train::learner::{Learner, Trained};
+use crate::train::learner::{TrainableModel, TrainableWeights};
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -29,8 +29,8 @@ impl Default for Adam {
 }
 
 impl Adam {
-    pub fn clipped(&self, max_grad_norm: f64) -> adamw::Settings {
-        adamw::Settings { betas: self.betas, weight_decay: self.weight_decay, max_grad_norm }
+    pub fn clipped(&self, max_grad_norm: f64) -> adamw::AdamWConfig {
+        adamw::AdamWConfig { betas: self.betas, weight_decay: self.weight_decay, max_grad_norm }
     }
 }
 
@@ -87,7 +87,7 @@ impl Lora {
     }
 
     /// Loads the input `model`. An adapter that it has is continued.
-    pub fn learner(&self, job: &mut Job, optimiser: adamw::Settings) -> Result<Learner> {
+    pub fn learner(&self, job: &mut Job, optimiser: adamw::AdamWConfig) -> Result<TrainableModel> {
         let (files, device) = (ModelFiles(job.files("model")?), load::device(job)?);
         let stored = StoredModel::open(&files)?;
         let Self::Settings(settings) = self else {
@@ -98,7 +98,7 @@ impl Lora {
                 "to train every weight",
                 "train a LoRA adapter, or use a smaller model",
             )?;
-            return Learner::with_all_weights(stored, device, optimiser);
+            return TrainableModel::with_all_weights(stored, device, optimiser);
         };
         let precision = load::precision(&files)?;
         let bytes = memory::for_adapter(&stored.config, precision);
@@ -130,12 +130,17 @@ impl Lora {
             }
             adapter = given.clone();
         }
-        Learner::with_adapter(stored, adapter, device, precision, optimiser)
+        TrainableModel::with_adapter(stored, adapter, device, precision, optimiser)
     }
 }
 
 /// Fails unless there is memory for a step on a row of `longest` tokens. `setting` is what governs that.
-pub fn check_room(job: &Job, learner: &Learner, longest: usize, setting: &str) -> Result<()> {
+pub fn check_room(
+    job: &Job,
+    learner: &TrainableModel,
+    longest: usize,
+    setting: &str,
+) -> Result<()> {
     let bytes = memory::for_activations(&learner.model.config, longest);
     memory::require(
         load::device(job)?,
@@ -146,15 +151,15 @@ pub fn check_room(job: &Job, learner: &Learner, longest: usize, setting: &str) -
 }
 
 /// Writes the outputs `model` and `log`.
-pub fn store(job: &mut Job, learner: &Learner, log: Vec<Row>) -> Result<()> {
+pub fn store(job: &mut Job, learner: &TrainableModel, log: Vec<Row>) -> Result<()> {
     job.write("log", log.into_iter().map(Ok))?;
     let folder = job.folder("model")?;
     match &learner.trained {
-        Trained::Adapter(adapter) => {
+        TrainableWeights::Adapter(adapter) => {
             adapter.write(&folder, None)?;
             job.inherit("model", "model", |_| true)
         }
-        Trained::AllWeights(weights) => {
+        TrainableWeights::AllWeights(weights) => {
             write_weights(&ModelFiles(job.files("model")?), weights, &folder)?;
             // Rounding to bf16 would undo the smaller changes.
             load::write_precision(&folder, Precision::F32)?;

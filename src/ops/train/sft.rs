@@ -1,9 +1,9 @@
 use crate::model::text::rows::example;
-use crate::model::text::tokenizer::Example;
+use crate::model::text::tokenizer::TrainingExample;
 use crate::ops::prelude::*;
-use crate::ops::train::offline_trainer::Supervisor;
+use crate::ops::train::offline_trainer::OfflineTrainer;
 use crate::train::epochs::Objective;
-use crate::train::learner::Learner;
+use crate::train::learner::TrainableModel;
 use crate::train::sft;
 
 /// Supervised fine-tuning on `prompt` and `completion`, or `messages`, or `text`.
@@ -13,17 +13,17 @@ use crate::train::sft;
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 pub struct Sft {}
 
-impl Supervisor for Sft {
+impl OfflineTrainer for Sft {
     const NAME: &str = "train.sft";
     const LR: f64 = 2e-4;
     const NEEDS: &str = "a completion or an assistant's turn";
     const METRICS: &[&str] = &["loss"];
 
-    fn read(row: &Row) -> Result<Vec<Example>> {
+    fn read(row: &Row) -> Result<Vec<TrainingExample>> {
         Ok(vec![example(row)?])
     }
 
-    fn objective(&self, _: &Learner) -> Result<Box<dyn Objective>> {
+    fn objective(&self, _: &TrainableModel) -> Result<Box<dyn Objective>> {
         Ok(Box::new(sft::Sft))
     }
 }

@@ -4,11 +4,11 @@ use std::time::Instant;
 
 use candle_core::{Device, Tensor};
 
-use crate::engine::Checkpoints;
+use crate::engine::Checkpointer;
 use crate::model::checkpoint;
 use crate::ops::prelude::*;
 use crate::statistics::mean;
-use crate::train::state::{Resume, Snapshot, State};
+use crate::train::state::{Resume, Snapshot, TrainingState};
 
 const HISTORY: &str = "history";
 
@@ -21,8 +21,8 @@ pub struct History {
     pub seconds: f64,
 }
 
-pub struct Sitting<'a> {
-    checkpoints: Checkpoints<'a>,
+pub struct TrainingRun<'a> {
+    checkpoints: Checkpointer<'a>,
     last_step: Instant,
     pub history: History,
 }
@@ -41,7 +41,7 @@ impl History {
     }
 }
 
-impl<'a> Sitting<'a> {
+impl<'a> TrainingRun<'a> {
     /// Goes on from the last checkpoint, if there is one.
     pub fn begin(job: &'a Job, unit: &str) -> Result<(Self, Resume)> {
         let (checkpoints, mut history, mut resume) = (job.checkpoints(), History::default(), None);
@@ -50,8 +50,8 @@ impl<'a> Sitting<'a> {
             let json =
                 tensors.remove(HISTORY).context("the checkpoint has no log")?.to_vec1::<u8>()?;
             history = serde_json::from_slice(&json)?;
-            job.remark(&format!("going on after {unit} {}", history.log.len()));
-            resume = Some((history.log.len(), State(tensors.into_iter().collect())));
+            job.info(&format!("going on after {unit} {}", history.log.len()));
+            resume = Some((history.log.len(), TrainingState(tensors.into_iter().collect())));
         }
         Ok((Self { checkpoints, last_step: Instant::now(), history }, resume))
     }
@@ -62,8 +62,8 @@ impl<'a> Sitting<'a> {
         history.tokens += tokens;
         history.seconds +=
             std::mem::replace(&mut self.last_step, Instant::now()).elapsed().as_secs_f64();
-        self.checkpoints.offer(|path| {
-            let (State(mut tensors), json) = (snapshot()?, serde_json::to_vec(history)?);
+        self.checkpoints.save_if_due(|path| {
+            let (TrainingState(mut tensors), json) = (snapshot()?, serde_json::to_vec(history)?);
             tensors.insert(HISTORY.to_owned(), Tensor::new(json, &Device::Cpu)?);
             checkpoint::save(&tensors, path)
         })

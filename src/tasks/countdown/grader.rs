@@ -3,11 +3,11 @@
 use anyhow::{Context, Result};
 
 use super::Problem;
-use super::verifier::{Scores, Verdict, answer};
+use super::verifier::{Verdict, VerdictScores, answer};
 use crate::grading::{Grade, Grader, GraderInput};
 use crate::table::Row;
 
-pub struct CountdownGrader(pub Scores);
+pub struct CountdownGrader(pub VerdictScores);
 
 impl Grader for CountdownGrader {
     fn check_row(&self, row: &Row) -> Result<()> {

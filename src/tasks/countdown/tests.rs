@@ -1,7 +1,7 @@
 use super::generator::{Ranges, problems};
 use super::steps::{Reach, Working, equations};
 use super::traces::{Order, Style, trace};
-use super::verifier::{Scores, Verdict, answer};
+use super::verifier::{Verdict, VerdictScores, answer};
 use super::{Problem, WRONG_MARK, expression};
 use crate::random::Seed;
 
@@ -46,7 +46,8 @@ fn the_verifier_refuses_cheats() {
 
 #[test]
 fn the_last_whole_answer_block_is_scored() {
-    let score = |completion| Scores::default().of(problem(&[4, 6], 24).verdict(answer(completion)));
+    let score =
+        |completion| VerdictScores::default().of(problem(&[4, 6], 24).verdict(answer(completion)));
     assert_eq!(score("<answer>4+6</answer> no, <answer>\n4*6\n</answer> <answer>6"), 1.0);
     assert_eq!(score("<answer>4*6</answer><answer>4+6</answer>"), 0.1);
     assert_eq!(score("4*6"), 0.0);

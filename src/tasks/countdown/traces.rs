@@ -63,8 +63,8 @@ pub fn trace(problem: &Problem, style: Style, seed: Seed) -> Result<Option<Trace
     else {
         return Ok(None);
     };
-    let seed = seed.of(format!("{problem:?}"));
-    let (mut rng, mut revising) = (seed.rng(), seed.of("revision").rng());
+    let seed = seed.derive(format!("{problem:?}"));
+    let (mut rng, mut revising) = (seed.rng(), seed.derive("revision").rng());
     let revises = revising.random_bool(style.revision_rate);
     let miss_rate = if revises { MISS_RATE_IN_REVISIONS } else { style.miss_rate };
     match style.order {

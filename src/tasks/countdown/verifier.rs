@@ -17,7 +17,7 @@ pub enum Verdict {
 
 #[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Scores {
+pub struct VerdictScores {
     /// For a right answer.
     pub right: f64,
     /// For an expression that uses each number once but misses the target. Unset, it is `wrong`.
@@ -28,13 +28,13 @@ pub struct Scores {
     pub missing: f64,
 }
 
-impl Default for Scores {
+impl Default for VerdictScores {
     fn default() -> Self {
         Self { right: 1.0, right_numbers: None, wrong: 0.1, missing: 0.0 }
     }
 }
 
-impl Scores {
+impl VerdictScores {
     pub fn of(&self, verdict: Verdict) -> f64 {
         match verdict {
             Verdict::Missing => self.missing,

@@ -2,18 +2,18 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use crate::engine::{Job, Kind};
-use crate::inference::prompt_template::Wording;
+use crate::engine::{ArtifactKind, Job};
+use crate::inference::prompt_template::PromptTemplate;
 use crate::model::Model;
 use crate::model::text::tokenizer::Prompt;
 use crate::table::Table;
-use crate::table::identity::Identity;
+use crate::table::identity::RowKey;
 use crate::table::{Row, cell};
 use crate::tasks::qa::benefit_predictor::{Evidence, states};
 use crate::tasks::qa::prompts::ANSWER;
 use anyhow::{Context, Result};
 
-pub const GATE: Kind = Kind("gate");
+pub const GATE: ArtifactKind = ArtifactKind("gate");
 
 const ENCODED_AT_ONCE: usize = 128;
 
@@ -23,14 +23,14 @@ pub fn both_scores(
     searched: &Table,
     on: &[String],
 ) -> Result<Vec<Option<(f64, f64)>>> {
-    let mut scores: HashMap<Identity, VecDeque<Option<f64>>> = HashMap::new();
+    let mut scores: HashMap<RowKey, VecDeque<Option<f64>>> = HashMap::new();
     searched.collect(|row| {
         let score = cell::nullable_number(&row, "score")?;
-        scores.entry(Identity::of(&row, on)?).or_default().push_back(score);
+        scores.entry(RowKey::of(&row, on)?).or_default().push_back(score);
         Ok(())
     })?;
     direct.collect(|row| {
-        let partner = scores.get_mut(&Identity::of(&row, on)?).and_then(VecDeque::pop_front);
+        let partner = scores.get_mut(&RowKey::of(&row, on)?).and_then(VecDeque::pop_front);
         let partner = partner.with_context(|| {
             format!(
                 "`{}` has no row for this question; answer the same questions both ways",
@@ -51,7 +51,7 @@ pub struct Answered {
 impl Answered {
     /// `None` if a server gave no answer, or no `logprob`.
     pub fn of(row: &Row) -> Result<Option<Self>> {
-        let prompt = Wording::or(&None, ANSWER).prompt(row)?;
+        let prompt = PromptTemplate::or_default(&None, ANSWER).render(row)?;
         let Some(log_prob) = cell::nullable_number(row, "logprob")? else { return Ok(None) };
         if cell::any(row, "completion")?.is_null() {
             return Ok(None);

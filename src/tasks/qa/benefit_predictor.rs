@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::Model;
 use crate::model::files::ModelFiles;
-use crate::model::score::{Keep, score};
+use crate::model::score::{ScoreOutput, score};
 use crate::model::text::tokenizer::Prompt;
 use crate::statistics::{mean, variance};
 use crate::train::ridge::{Observation, Ridge, Trial, cross_validate};
@@ -50,19 +50,21 @@ impl Scale {
 
 /// For each prompt and answer: the mean of the encoder's states, which tells the topic, and then the last.
 pub fn states(encoder: &Model, pairs: &[(&Prompt, &str)]) -> Result<Vec<Vec<f32>>> {
-    let (width, most) = (encoder.config.hidden, MOST_TOKENS.min(encoder.config.max_positions));
+    let (width, most) =
+        (encoder.config.hidden_size, MOST_TOKENS.min(encoder.config.max_position_embeddings));
     let sequences = pairs.iter().map(|(prompt, completion)| {
-        let mut sequence = encoder.tokenizer.to_judge(prompt, completion, most)?;
+        let mut sequence = encoder.tokenizer.encode_for_reward(prompt, completion, most)?;
         sequence.targets = Vec::from_iter(1..sequence.tokens.len());
         Ok(sequence)
     });
     let sequences = sequences.collect::<Result<Vec<_>>>()?;
-    let scores = score(&*encoder.network, &Vec::from_iter(&sequences), 1.0, Keep::States)?;
+    let scores =
+        score(&*encoder.network, &Vec::from_iter(&sequences), 1.0, ScoreOutput::HiddenStates)?;
     let pooled = |all: &[f32]| {
         let column = |index| mean(all.chunks(width).map(|state| f64::from(state[index]))) as f32;
         (0..width).map(column).chain(all[all.len() - width..].iter().copied()).collect()
     };
-    Ok(scores.iter().map(|scores| pooled(&scores.states)).collect())
+    Ok(scores.iter().map(|scores| pooled(&scores.hidden_states)).collect())
 }
 
 fn features(states: &[Scale], probability: Scale, evidence: &Evidence) -> Vec<f64> {

@@ -4,13 +4,13 @@ use std::collections::HashMap;
 
 use indexmap::IndexSet;
 
-use crate::engine::{Checker, Job};
+use crate::engine::{Job, ParamChecker};
 use crate::grading::rating::{Rater, Rating};
-use crate::inference::language_model::{Speaker, Speech};
+use crate::inference::language_model::{GenerationConfig, LanguageModel};
 use crate::inference::load;
-use crate::inference::prompt_template::{self, Wording};
+use crate::inference::prompt_template::{self, PromptTemplate};
 use crate::model::Model;
-use crate::model::classifier::Classifier;
+use crate::model::classifier::SentimentClassifier;
 use crate::model::files::ModelFiles;
 use crate::statistics::mean;
 use crate::table::Table;
@@ -35,7 +35,7 @@ pub struct Gating {
     /// `sentiment` scores the evaluator's comment. `judge` asks the evaluator for a score. `logprob` is the answer's own probability. `prior` is the mean score in `graded`. `benefit` is (1 − b) / 2, where `gate` predicts that a search adds b. Unset, it is `benefit`, `prior` or `sentiment` if its input is given, and otherwise `logprob`.
     method: Option<Method>,
     /// What the evaluator is asked. It cannot read `answer` or `score`. Unset, it is that of `distill.examples`, or for `judge` a request for a score.
-    prompt: Option<Wording>,
+    prompt: Option<PromptTemplate>,
     /// Comments on each answer. The confidence is their mean sentiment, and `comment` is the one nearest to that.
     #[schemars(range(min = 1, max = 1000))]
     samples: usize,
@@ -49,7 +49,7 @@ pub struct Gating {
     #[schemars(inner(length(min = 1)))]
     stop: Vec<String>,
     /// What a language model is asked about `comment`.
-    sentiment_prompt: Option<Wording>,
+    sentiment_prompt: Option<PromptTemplate>,
     /// For a local language model: the word that means 1, and the one that means 0. Unset, they are `positive` and `negative`, or for `judge` `yes` and `no`.
     #[schemars(inner(length(min = 1)))]
     labels: Option<[String; 2]>,
@@ -86,8 +86,8 @@ pub struct Gate<'a> {
 }
 
 enum Basis<'a> {
-    Sentiment(Speaker, Reader),
-    Judge(Speaker),
+    Sentiment(LanguageModel, Reader),
+    Judge(LanguageModel),
     Logprob,
     Prior { by: &'a [String], means: HashMap<String, f64>, overall: f64 },
     Benefit(Box<Model>, Predictor),
@@ -96,8 +96,8 @@ enum Basis<'a> {
 /// What scores a comment.
 enum Reader {
     Evaluator,
-    Other(Speaker),
-    Classifier(Box<Classifier>),
+    Other(LanguageModel),
+    Classifier(Box<SentimentClassifier>),
 }
 
 pub struct Assessment {
@@ -123,7 +123,7 @@ impl Gating {
     }
 
     /// `prefix` leads to these parameters from `with`.
-    pub fn check(&self, checker: &mut Checker, prefix: &str) {
+    pub fn check(&self, checker: &mut ParamChecker, prefix: &str) {
         let method = self.method(|input| checker.connected(input) > 0);
         let (needed, used): (_, &[&str]) = match method {
             Method::Sentiment => (Some("evaluator"), &["evaluator", "sentiment"]),
@@ -156,14 +156,14 @@ impl Gating {
     pub fn open<'a>(&'a self, job: &Job, by: &'a [String]) -> Result<Gate<'a>> {
         let basis = match self.method(|input| job.has(input)) {
             Method::Logprob => Basis::Logprob,
-            Method::Judge => Basis::Judge(Speaker::open(job, "evaluator")?),
+            Method::Judge => Basis::Judge(LanguageModel::open(job, "evaluator")?),
             Method::Sentiment => {
-                Basis::Sentiment(Speaker::open(job, "evaluator")?, Reader::open(job)?)
+                Basis::Sentiment(LanguageModel::open(job, "evaluator")?, Reader::open(job)?)
             }
             Method::Prior => prior(&job.table("graded")?, by)?,
             Method::Benefit => {
                 let predictor = Predictor::read(&ModelFiles(job.files("gate")?))?;
-                Basis::Benefit(load::load(job, "gate")?.into(), predictor)
+                Basis::Benefit(load::model(job, "gate")?.into(), predictor)
             }
         };
         Ok(Gate { settings: self, basis })
@@ -189,9 +189,9 @@ impl Reader {
             return Ok(Self::Evaluator);
         }
         let files = ModelFiles(job.files("sentiment")?);
-        Ok(match Classifier::is_in(&files)? {
-            true => Self::Classifier(Classifier::load(&files, load::device(job)?)?.into()),
-            false => Self::Other(Speaker::open(job, "sentiment")?),
+        Ok(match SentimentClassifier::is_in(&files)? {
+            true => Self::Classifier(SentimentClassifier::load(&files, load::device(job)?)?.into()),
+            false => Self::Other(LanguageModel::open(job, "sentiment")?),
         })
     }
 }
@@ -234,19 +234,22 @@ impl Gate<'_> {
                 ratings.into_iter().map(assessed).collect()
             }
             Basis::Sentiment(evaluator, reader) => {
-                let wording = Wording::or(prompt, EVALUATOR);
+                let wording = PromptTemplate::or_default(prompt, EVALUATOR);
                 let temperature = self.settings.temperature.unwrap_or(f64::from(*samples > 1));
-                let speech = Speech {
+                let speech = GenerationConfig {
                     samples: *samples,
-                    ..Speech::at(
+                    ..GenerationConfig::with_temperature(
                         temperature,
                         *max_new_tokens,
                         &self.settings.stop,
                         job.seed("comments")?,
                     )
                 };
-                let said =
-                    evaluator.say(job, &blind(rows, place, |row| wording.prompt(row))?, &speech)?;
+                let said = evaluator.generate(
+                    job,
+                    &blind(rows, place, |row| wording.render(row))?,
+                    &speech,
+                )?;
                 let comments: IndexSet<&str> =
                     said.iter().filter_map(|said| Some(said.text.as_ref().ok()?.trim())).collect();
                 let sentiments = self.sentiments(job, evaluator, reader, &comments)?;
@@ -264,7 +267,7 @@ impl Gate<'_> {
     fn sentiments(
         &self,
         job: &Job,
-        evaluator: &Speaker,
+        evaluator: &LanguageModel,
         reader: &Reader,
         comments: &IndexSet<&str>,
     ) -> Result<Vec<Result<f64, String>>> {
@@ -274,7 +277,7 @@ impl Gate<'_> {
             Reader::Classifier(classifier) => {
                 let comments = Vec::from_iter(comments);
                 let scores = job.in_chunks((&comments, 64, "comments"), |_, chunk| {
-                    chunk.iter().map(|comment| classifier.positivity(comment)).collect()
+                    chunk.iter().map(|comment| classifier.positive_probability(comment)).collect()
                 })?;
                 return Ok(scores.into_iter().map(Ok).collect());
             }

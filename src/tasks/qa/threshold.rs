@@ -1,6 +1,6 @@
 //! The gate: search when the confidence is below a threshold, and what that gains over chance.
 
-use crate::statistics::{Estimate, estimate, mean, student};
+use crate::statistics::{Estimate, estimate, mean, student_interval};
 
 /// Nothing is ever this confident.
 pub const ALWAYS: f64 = f64::INFINITY;
@@ -58,7 +58,9 @@ pub fn point(cases: &[Case], threshold: f64) -> Point {
         accuracy: estimate(&given),
         random: estimate(&random),
         oracle: estimate(&Vec::from_iter(oracle)),
-        gain: student(&Vec::from_iter(given.iter().zip(&random).map(|(own, chance)| own - chance))),
+        gain: student_interval(&Vec::from_iter(
+            given.iter().zip(&random).map(|(own, chance)| own - chance),
+        )),
     }
 }
 
@@ -98,7 +100,7 @@ pub fn auroc(cases: &[Case], right_from: f64) -> Estimate {
     let [above, under] = [placements(&right, &wrong), placements(&wrong, &right)];
     let area = mean(above.iter().copied());
     let margin = |placements: &[f64]| {
-        let Estimate { mean, high, .. } = student(placements);
+        let Estimate { mean, high, .. } = student_interval(placements);
         high - mean
     };
     let margin = margin(&above).hypot(margin(&under));

@@ -7,9 +7,9 @@ use crate::statistics::{mean, variance};
 
 /// A loss, and its derivative by the first argument of the function that gave it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Term {
+pub struct LossTerm {
     pub loss: f64,
-    pub slope: f64,
+    pub grad: f64,
     pub is_clipped: bool,
 }
 
@@ -54,34 +54,34 @@ pub fn whiten(completions: &mut [Vec<f64>]) {
 }
 
 /// The clipped surrogate, for one token in PPO and GRPO, and for one whole completion in RLOO.
-pub fn policy_loss(log_ratio: f64, advantage: f64, clip: f64) -> Term {
+pub fn policy_loss(log_ratio: f64, advantage: f64, clip: f64) -> LossTerm {
     let ratio = log_ratio.exp();
     let (free, held) = (-advantage * ratio, -advantage * ratio.clamp(1.0 - clip, 1.0 + clip));
     if held > free {
-        Term { loss: held, slope: 0.0, is_clipped: true }
+        LossTerm { loss: held, grad: 0.0, is_clipped: true }
     } else {
-        Term { loss: free, slope: free, is_clipped: false }
+        LossTerm { loss: free, grad: free, is_clipped: false }
     }
 }
 
 /// The k3 estimate of the KL divergence at one token, from log π − log π_ref. It is never negative.
-pub fn k3(log_ratio: f64) -> Term {
+pub fn k3(log_ratio: f64) -> LossTerm {
     let inverse = (-log_ratio).exp();
-    Term { loss: inverse + log_ratio - 1.0, slope: 1.0 - inverse, is_clipped: false }
+    LossTerm { loss: inverse + log_ratio - 1.0, grad: 1.0 - inverse, is_clipped: false }
 }
 
 /// DPO's −log σ(margin), in a form that no margin overflows.
-pub fn preference_loss(margin: f64) -> Term {
+pub fn preference_loss(margin: f64) -> LossTerm {
     let loss = (-margin).max(0.0) + (-margin.abs()).exp().ln_1p();
-    Term { loss, slope: -(1.0 + margin.exp()).recip(), is_clipped: false }
+    LossTerm { loss, grad: -(1.0 + margin.exp()).recip(), is_clipped: false }
 }
 
-pub fn value_loss(value: f64, old_value: f64, target: f64, clip: f64) -> Term {
+pub fn value_loss(value: f64, old_value: f64, target: f64, clip: f64) -> LossTerm {
     let (free, held) = (value - target, value.clamp(old_value - clip, old_value + clip) - target);
     let is_clipped = held.abs() > free.abs();
-    Term {
+    LossTerm {
         loss: 0.5 * free.powi(2).max(held.powi(2)),
-        slope: if is_clipped { 0.0 } else { free },
+        grad: if is_clipped { 0.0 } else { free },
         is_clipped,
     }
 }
@@ -125,7 +125,7 @@ mod tests {
         for term in [k3, preference_loss] {
             for at in [-2.0, 0.0, 0.5] {
                 let slope = (term(at + 1e-6).loss - term(at - 1e-6).loss) / 2e-6;
-                assert!((term(at).slope - slope).abs() < 1e-6);
+                assert!((term(at).grad - slope).abs() < 1e-6);
             }
         }
         let losses = [-1000.0, 0.0, 1000.0].map(|margin| preference_loss(margin).loss);
@@ -151,13 +151,13 @@ mod tests {
     #[test]
     fn a_clip_stops_only_the_change_that_would_lower_the_loss() {
         let policy = |ratio: f64, advantage| {
-            let Term { loss, slope, .. } = policy_loss(ratio.ln(), advantage, 0.2);
+            let LossTerm { loss, grad: slope, .. } = policy_loss(ratio.ln(), advantage, 0.2);
             rounded(&[loss, slope])
         };
         assert_eq!([policy(1.5, 2.0), policy(1.5, -2.0)], [[-2.4, 0.0], [3.0, 3.0]]);
         assert_eq!([policy(0.5, 2.0), policy(0.5, -2.0)], [[-1.0, -1.0], [1.6, 0.0]]);
         let value = |value| {
-            let Term { loss, slope, .. } = value_loss(value, 0.0, 1.0, 0.2);
+            let LossTerm { loss, grad: slope, .. } = value_loss(value, 0.0, 1.0, 0.2);
             rounded(&[loss, slope])
         };
         assert_eq!([value(0.5), value(-0.5)], [[0.32, 0.0], [1.125, -1.5]]);

@@ -5,12 +5,12 @@ use anyhow::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::arithmetic::{Term, group_relative, k3, policy_loss};
-use super::{Algorithm, Episode, Figures, Rollout, Settings, averaged};
-use crate::model::network::Loss;
-use crate::model::score::Keep;
+use super::arithmetic::{LossTerm, group_relative, k3, policy_loss};
+use super::{Episode, RlAlgorithm, RlSettings, Rollout, StepMetrics, averaged};
+use crate::model::network::LossGrad;
+use crate::model::score::ScoreOutput;
 use crate::statistics::mean;
-use crate::train::learner::Learner;
+use crate::train::learner::TrainableModel;
 
 #[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -32,17 +32,17 @@ struct Weighed<'a> {
     weight: f64,
 }
 
-pub fn advantages(episodes: &[Episode], settings: &Settings) -> Vec<f64> {
+pub fn advantages(episodes: &[Episode], settings: &RlSettings) -> Vec<f64> {
     let scores = Vec::from_iter(episodes.iter().map(|episode| episode.score));
     scores.chunks(settings.samples).flat_map(group_relative).collect()
 }
 
-impl Algorithm for Grpo {
-    fn needs(&self, settings: &Settings) -> Option<Keep> {
-        (settings.kl > 0.0).then_some(Keep::LogProbs)
+impl RlAlgorithm for Grpo {
+    fn needs(&self, settings: &RlSettings) -> Option<ScoreOutput> {
+        (settings.kl > 0.0).then_some(ScoreOutput::LogProbs)
     }
 
-    fn optimise(&mut self, learner: &mut Learner, rollout: &Rollout) -> Result<Figures> {
+    fn optimise(&mut self, learner: &mut TrainableModel, rollout: &Rollout) -> Result<StepMetrics> {
         let Rollout { episodes, settings, .. } = *rollout;
         let length = |episode: &Episode| episode.sequence.targets.len();
         let all_tokens: usize = episodes.iter().map(length).sum();
@@ -57,7 +57,7 @@ impl Algorithm for Grpo {
         let useful =
             Vec::from_iter(weighed.filter(|one| one.advantage != 0.0 || settings.kl > 0.0));
         let mut figures =
-            Figures::from([("trained_share", useful.len() as f64 / episodes.len() as f64)]);
+            StepMetrics::from([("trained_share", useful.len() as f64 / episodes.len() as f64)]);
         if !useful.is_empty() {
             let updates = (0..self.epochs).map(|_| self.update(learner, &useful, rollout));
             figures.extend(averaged(&updates.collect::<Result<Vec<_>>>()?));
@@ -69,36 +69,38 @@ impl Algorithm for Grpo {
 impl Grpo {
     fn update(
         &self,
-        learner: &mut Learner,
+        learner: &mut TrainableModel,
         useful: &[Weighed],
         rollout: &Rollout,
-    ) -> Result<Figures> {
+    ) -> Result<StepMetrics> {
         let kl_weight = rollout.settings.kl;
         let term = |sequence: usize, index: usize, log_prob: f32| {
             let Weighed { episode, advantage, weight } = useful[sequence];
-            let moved = log_prob - episode.completion.draws[index].log_prob;
+            let moved = log_prob - episode.completion.token_stats[index].log_prob;
             let policy = policy_loss(moved.into(), advantage, self.clip);
             let reference = episode.reference.log_probs.get(index).filter(|_| kl_weight > 0.0);
             let kl = k3(reference.map_or(0.0, |reference| (log_prob - reference).into()));
             // Times the ratio, as in TRL, its gradient is that of the divergence itself.
             let penalty = kl_weight * f64::from(moved).exp();
-            Term {
+            LossTerm {
                 loss: weight * (policy.loss + penalty * kl.loss),
-                slope: weight * (policy.slope + penalty * (kl.slope + kl.loss)),
+                grad: weight * (policy.grad + penalty * (kl.grad + kl.loss)),
                 ..policy
             }
         };
-        let loss = Loss {
+        let loss = LossGrad {
             temperature: rollout.settings.sampling.temperature as f32,
-            slope: &|target, log_prob| term(target.sequence, target.index, log_prob).slope as f32,
-            whole: None,
+            log_prob_grad: &|target, log_prob| {
+                term(target.sequence, target.index, log_prob).grad as f32
+            },
+            logits_grad: None,
         };
         let sequences = Vec::from_iter(useful.iter().map(|one| &one.episode.sequence));
         let (log_probs, gradients) = learner.gradients(&sequences, None, loss)?;
         let terms = Vec::from_iter(log_probs.iter().enumerate().flat_map(|(sequence, own)| {
             own.iter().enumerate().map(move |(index, &log_prob)| term(sequence, index, log_prob))
         }));
-        Ok(Figures::from([
+        Ok(StepMetrics::from([
             ("loss", terms.iter().map(|term| term.loss).sum()),
             ("clip_fraction", mean(terms.iter().map(|term| term.is_clipped.into()))),
             ("grad_norm", learner.update(gradients, rollout.lr, None)?),

@@ -6,31 +6,33 @@ use anyhow::Result;
 use candle_core::{D, Device, Tensor};
 
 use super::arithmetic::paper_weight;
-use super::{Algorithm, Figures, Rollout, Settings};
-use crate::model::network::Loss;
-use crate::model::pack::Target;
-use crate::model::score::Keep;
-use crate::train::learner::Learner;
+use super::{RlAlgorithm, RlSettings, Rollout, StepMetrics};
+use crate::model::network::LossGrad;
+use crate::model::pack::TargetToken;
+use crate::model::score::ScoreOutput;
+use crate::train::learner::TrainableModel;
 
 pub struct Paper {
     pub epochs: usize,
 }
 
-impl Algorithm for Paper {
-    fn needs(&self, _: &Settings) -> Option<Keep> {
-        Some(Keep::States)
+impl RlAlgorithm for Paper {
+    fn needs(&self, _: &RlSettings) -> Option<ScoreOutput> {
+        Some(ScoreOutput::HiddenStates)
     }
 
-    fn optimise(&mut self, learner: &mut Learner, rollout: &Rollout) -> Result<Figures> {
-        let Rollout { episodes, tasks, reference, settings, .. } = *rollout;
-        let (temperature, width) = (settings.sampling.temperature, learner.model.config.hidden);
+    fn optimise(&mut self, learner: &mut TrainableModel, rollout: &Rollout) -> Result<StepMetrics> {
+        let Rollout { episodes, prompts: tasks, reference, settings, .. } = *rollout;
+        let (temperature, width) =
+            (settings.sampling.temperature, learner.model.config.hidden_size);
         let gold = Vec::from_iter(
             episodes
                 .iter()
                 .step_by(settings.samples)
-                .filter_map(|episode| tasks[episode.task].gold.as_ref()),
+                .filter_map(|episode| tasks[episode.prompt_index].gold.as_ref()),
         );
-        let gold_scores = learner.score_as(reference, &gold, temperature as f32, Keep::States)?;
+        let gold_scores =
+            learner.score_as(reference, &gold, temperature as f32, ScoreOutput::HiddenStates)?;
         let sequences =
             Vec::from_iter(episodes.iter().map(|episode| &episode.sequence).chain(gold));
         let references =
@@ -40,21 +42,21 @@ impl Algorithm for Paper {
         };
         let count = sequences.len() as f64;
 
-        let mut figures = Figures::new();
+        let mut figures = StepMetrics::new();
         for _ in 0..self.epochs {
-            let divergence = |targets: &[Target], probabilities: &Tensor| {
+            let divergence = |targets: &[TargetToken], probabilities: &Tensor| {
                 let states = targets.iter().flat_map(|target| {
-                    &references[target.sequence].states[target.index * width..][..width]
+                    &references[target.sequence].hidden_states[target.index * width..][..width]
                 });
                 let states =
                     Tensor::from_iter(states.copied(), &Device::Cpu)?.reshape(((), width))?;
                 let logits = (learner.output_layer_of(reference).logits(&states)? / temperature)?;
                 Ok((kl_gradient(probabilities, &logits)? * (settings.kl / temperature / count))?)
             };
-            let loss = Loss {
+            let loss = LossGrad {
                 temperature: temperature as f32,
-                slope: &|target, _| (-weight(target.sequence) / count) as f32,
-                whole: Some(&divergence),
+                log_prob_grad: &|target, _| (-weight(target.sequence) / count) as f32,
+                logits_grad: Some(&divergence),
             };
             let (_, gradients) = learner.gradients(&sequences, None, loss)?;
             figures.insert("grad_norm", learner.update(gradients, rollout.lr, None)?);

@@ -7,19 +7,19 @@ use anyhow::Result;
 use rand::seq::SliceRandom;
 
 use super::arithmetic::{
-    Term, explained_variance, gae, policy_loss, token_rewards, value_loss, whiten,
+    LossTerm, explained_variance, gae, policy_loss, token_rewards, value_loss, whiten,
 };
-use super::{Algorithm, Episode, Figures, Rollout, Settings, averaged};
+use super::{Episode, RlAlgorithm, RlSettings, Rollout, StepMetrics, averaged};
 use crate::model::checkpoint::Tensors;
-use crate::model::network::Loss;
-use crate::model::score::Keep;
+use crate::model::network::LossGrad;
+use crate::model::score::ScoreOutput;
 use crate::statistics::mean;
-use crate::train::adamw::Group;
-use crate::train::head::Head;
-use crate::train::learner::{Learner, count_targets};
+use crate::train::adamw::ParamGroup;
+use crate::train::head::ScalarHead;
+use crate::train::learner::{TrainableModel, count_targets};
 
 pub struct Ppo {
-    pub critic: Head,
+    pub critic: ScalarHead,
     pub epochs: usize,
     pub minibatches: usize,
     pub gamma: f64,
@@ -38,21 +38,21 @@ pub struct Estimated<'a> {
     pub advantages: Vec<f64>,
 }
 
-impl Algorithm for Ppo {
-    fn needs(&self, _: &Settings) -> Option<Keep> {
-        Some(Keep::States)
+impl RlAlgorithm for Ppo {
+    fn needs(&self, _: &RlSettings) -> Option<ScoreOutput> {
+        Some(ScoreOutput::HiddenStates)
     }
 
     fn own_weights(&mut self) -> Option<&mut Tensors> {
         Some(&mut self.critic.weights)
     }
 
-    fn optimise(&mut self, learner: &mut Learner, rollout: &Rollout) -> Result<Figures> {
+    fn optimise(&mut self, learner: &mut TrainableModel, rollout: &Rollout) -> Result<StepMetrics> {
         let estimated = self.estimate(rollout.episodes, rollout.settings.kl)?;
         let mut updates = vec![];
         for epoch in 0..self.epochs {
             let mut order = Vec::from_iter(&estimated);
-            order.shuffle(&mut rollout.seed.of("minibatches").at(epoch).rng());
+            order.shuffle(&mut rollout.seed.derive("minibatches").at(epoch).rng());
             for minibatch in order.chunks(order.len().div_ceil(self.minibatches)) {
                 updates.push(self.update(learner, minibatch, rollout)?);
             }
@@ -82,7 +82,7 @@ impl Ppo {
         for episode in episodes {
             let values: Vec<f64> = self
                 .critic
-                .predict(&episode.reference.states)?
+                .predict(&episode.reference.hidden_states)?
                 .into_iter()
                 .map(f64::from)
                 .collect();
@@ -110,25 +110,25 @@ impl Ppo {
 
     fn update(
         &mut self,
-        learner: &mut Learner,
+        learner: &mut TrainableModel,
         minibatch: &[&Estimated],
         rollout: &Rollout,
-    ) -> Result<Figures> {
+    ) -> Result<StepMetrics> {
         let sequences = Vec::from_iter(minibatch.iter().map(|one| &one.episode.sequence));
         let (tokens, count) = (Vec::from_iter(tokens(minibatch)), count_targets(&sequences) as f64);
 
         let log_ratio = |(one, index): (&Estimated, usize), log_prob: f32| {
-            f64::from(log_prob - one.episode.completion.draws[index].log_prob)
+            f64::from(log_prob - one.episode.completion.token_stats[index].log_prob)
         };
         let policy = |token: (&Estimated, usize), log_prob| {
             policy_loss(log_ratio(token, log_prob), token.0.advantages[token.1], self.clip)
         };
-        let loss = Loss {
+        let loss = LossGrad {
             temperature: rollout.settings.sampling.temperature as f32,
-            slope: &|target, log_prob| {
-                (policy((minibatch[target.sequence], target.index), log_prob).slope / count) as f32
+            log_prob_grad: &|target, log_prob| {
+                (policy((minibatch[target.sequence], target.index), log_prob).grad / count) as f32
             },
-            whole: None,
+            logits_grad: None,
         };
         let (log_probs, mut gradients) = learner.gradients(&sequences, None, loss)?;
 
@@ -136,17 +136,20 @@ impl Ppo {
             let (one, index) = tokens[token];
             value_loss(value.into(), one.values[index], one.returns[index], self.value_clip)
         };
-        let states: Vec<f32> =
-            minibatch.iter().flat_map(|one| &one.episode.reference.states).copied().collect();
+        let states: Vec<f32> = minibatch
+            .iter()
+            .flat_map(|one| &one.episode.reference.hidden_states)
+            .copied()
+            .collect();
         let slope =
-            |token, predicted| (self.value_weight * value(token, predicted).slope / count) as f32;
+            |token, predicted| (self.value_weight * value(token, predicted).grad / count) as f32;
         let (values, critic_gradients) = self.critic.gradients(&states, None, slope)?;
         gradients.extend(critic_gradients);
 
         let scored = || tokens.iter().zip(log_probs.iter().flatten());
-        let terms: Vec<Term> =
+        let terms: Vec<LossTerm> =
             scored().map(|(&token, &log_prob)| policy(token, log_prob)).collect();
-        let mut figures = Figures::from([
+        let mut figures = StepMetrics::from([
             ("policy_loss", mean(terms.iter().map(|term| term.loss))),
             (
                 "value_loss",
@@ -163,7 +166,7 @@ impl Ppo {
             ),
             ("clip_fraction", mean(terms.iter().map(|term| term.is_clipped.into()))),
         ]);
-        let critic = Group { weights: &mut self.critic.weights, lr: self.value_lr };
+        let critic = ParamGroup { weights: &mut self.critic.weights, lr: self.value_lr };
         figures.insert("grad_norm", learner.update(gradients, rollout.lr, Some(critic))?);
         Ok(figures)
     }

@@ -10,11 +10,11 @@ use super::*;
 use crate::model::Precision;
 use crate::model::tests::{Tiny, assert_close, random, tokens, values};
 use crate::train::adamw;
-use crate::train::head::Head;
-use crate::train::schedule::Schedule;
+use crate::train::head::ScalarHead;
+use crate::train::schedule::LrSchedule;
 
 pub fn ppo() -> Ppo {
-    let critic = Head::new(60, &[16], Seed::new(0)).unwrap();
+    let critic = ScalarHead::new(60, &[16], Seed::new(0)).unwrap();
     Ppo {
         critic,
         epochs: 2,
@@ -28,14 +28,14 @@ pub fn ppo() -> Ppo {
     }
 }
 
-pub fn settings(steps: usize, lr: f64) -> Settings<'static> {
-    Settings {
+pub fn settings(steps: usize, lr: f64) -> RlSettings<'static> {
+    RlSettings {
         steps,
         prompts_per_step: 4,
         samples: 4,
-        rate: Rate { peak: lr, schedule: Schedule::Constant, warmup: 0.0 },
+        rate: LrScheduler { peak: lr, schedule: LrSchedule::Constant, warmup: 0.0 },
         kl: 0.001,
-        sampling: Sampling { temperature: 0.8, top_k: 0, top_p: 1.0 },
+        sampling: SamplingParams { temperature: 0.8, top_k: 0, top_p: 1.0 },
         max_new_tokens: 4,
         stop: &[],
         missing_eos_penalty: 0.0,
@@ -44,16 +44,16 @@ pub fn settings(steps: usize, lr: f64) -> Settings<'static> {
 }
 
 fn run(
-    algorithm: &mut dyn Algorithm,
-    grade: Grade,
-    settings: &Settings,
-    report: &mut dyn FnMut(&Step, &[Episode]),
-) -> Vec<Step> {
+    algorithm: &mut dyn RlAlgorithm,
+    grade: RewardFn,
+    settings: &RlSettings,
+    report: &mut dyn FnMut(&RlStepLog, &[Episode]),
+) -> Vec<RlStepLog> {
     let (tiny, optimiser) = (
         Tiny::new("llama"),
-        adamw::Settings { betas: [0.9, 0.999], weight_decay: 0.0, max_grad_norm: 1.0 },
+        adamw::AdamWConfig { betas: [0.9, 0.999], weight_decay: 0.0, max_grad_norm: 1.0 },
     );
-    let mut learner = Learner::with_adapter(
+    let mut learner = TrainableModel::with_adapter(
         tiny.stored(),
         tiny.adapter(),
         crate::model::tests::device(),
@@ -62,9 +62,9 @@ fn run(
     )
     .unwrap();
     // Each prompt holds the end token.
-    let tasks = (0..8).map(|seed| Task {
-        prompt: [vec![0], tokens(seed, 3)].concat(),
-        ends: (0..9).collect(),
+    let tasks = (0..8).map(|seed| RlPrompt {
+        tokens: [vec![0], tokens(seed, 3)].concat(),
+        eos_tokens: (0..9).collect(),
         gold: None,
     });
     let mut log = vec![];
@@ -100,13 +100,13 @@ fn each_trainer_learns_to_write_digits_unless_the_reward_is_shuffled() {
         scores.shuffle(&mut *rng.borrow_mut());
         Ok(scores)
     };
-    let trainers: [fn() -> Box<dyn Algorithm>; 3] = [
+    let trainers: [fn() -> Box<dyn RlAlgorithm>; 3] = [
         || Box::new(Rloo),
         || Box::new(ppo()),
         || Box::new(Grpo { epochs: 2, clip: 0.2, average: Average::Tokens }),
     ];
     for trainer in trainers {
-        let [real, control] = [&digits as Grade, &shuffled].map(|grade| {
+        let [real, control] = [&digits as RewardFn, &shuffled].map(|grade| {
             let log = run(&mut *trainer(), grade, &settings(80, 5e-3), &mut |_, _| ());
             [&log[..10], &log[70..]].map(|steps| mean(steps.iter().map(|step| step.reward)))
         });
@@ -122,22 +122,22 @@ fn with_no_learning_rate_the_ratio_is_1_and_the_kl_0() {
     for step in run(&mut Rloo, &digits, &settings(3, 0.0), &mut |_, _| ()) {
         assert!(
             step.kl.abs() < 1e-5
-                && (step.figures["ratio"] - 1.0).abs() < 1e-5
+                && (step.metrics["ratio"] - 1.0).abs() < 1e-5
                 && step.entropy > 0.0
         );
     }
     for step in run(&mut ppo(), &digits, &settings(3, 0.0), &mut |_, _| ()) {
         assert!(
             step.kl.abs() < 1e-5
-                && step.figures["approx_kl"] < 1e-10
-                && step.figures["clip_fraction"] == 0.0
+                && step.metrics["approx_kl"] < 1e-10
+                && step.metrics["clip_fraction"] == 0.0
         );
     }
 }
 
 #[test]
 fn the_missing_eos_penalty_looks_at_the_completion_alone_and_falls_on_its_last_token() {
-    let settings = Settings { missing_eos_penalty: 3.0, ..settings(4, 0.0) };
+    let settings = RlSettings { missing_eos_penalty: 3.0, ..settings(4, 0.0) };
     let (untrained, mut seen) = (Ppo { lambda: 0.0, ..ppo() }, [0, 0]);
     run(&mut ppo(), &|answers| Ok(vec![1.0; answers.len()]), &settings, &mut |_, episodes| {
         for estimated in untrained.estimate(episodes, 0.0).unwrap() {

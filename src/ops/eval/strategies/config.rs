@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::model::generate::Sampling;
+use crate::model::generate::SamplingParams;
 use crate::strategies::{SampleSpec, StrategyResult, Trial, best_of_n, confidence, revise, vote};
 use crate::tasks::countdown::strategies::{alt_verifier, parse_multiple, tree_search};
 use crate::tasks::countdown::{Problem, WRONG_MARK};
@@ -181,7 +181,7 @@ impl Strategy {
         let (top_k, top_p) = (self.top_k.unwrap_or(TOP_K), self.top_p.unwrap_or(TOP_P));
         let at = |temperature| {
             (0..self.samples.unwrap_or(samples)).map(move |index| SampleSpec {
-                sampling: Sampling { temperature, top_k, top_p },
+                sampling: SamplingParams { temperature, top_k, top_p },
                 index,
                 prefix: String::new(),
                 one_line: false,

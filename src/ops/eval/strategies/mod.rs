@@ -9,15 +9,15 @@ use indexmap::IndexSet;
 
 use self::config::{Method, Strategy};
 use self::sampler::Sampler;
-use crate::inference::generation::questions;
+use crate::inference::generation::encode_prompts;
 use crate::inference::load;
 use crate::ops::prelude::*;
 use crate::pipeline::{NAME_RULE, is_name};
-use crate::statistics::{estimate, mean, pass_at};
+use crate::statistics::{estimate, mean, pass_at_k};
 use crate::strategies::{Sample, SampleCache, SampleSpec, StrategyOutput, Trial};
 use crate::tasks::countdown::Problem;
 use crate::tasks::countdown::strategies::read_sample;
-use crate::tasks::countdown::verifier::{Scores, Verdict, answer};
+use crate::tasks::countdown::verifier::{Verdict, VerdictScores, answer};
 
 /// Answers Countdown problems with each test-time strategy, and grades the answers strictly.
 ///
@@ -38,7 +38,7 @@ pub struct Strategies {
     #[schemars(inner(length(min = 1)))]
     stop: Vec<String>,
     /// What the verifier gives.
-    scores: Scores,
+    scores: VerdictScores,
     /// The output `budgets` has each strategy's accuracy if it is cut off after generating so many tokens for a problem.
     #[schemars(length(min = 1), inner(range(min = 1)))]
     token_budgets: BTreeSet<usize>,
@@ -83,7 +83,7 @@ impl Default for Strategies {
             strategies: Method::OF_THE_PAPER.map(|method| Choice(Strategy::new(method))).into(),
             max_new_tokens: 256,
             stop: vec![],
-            scores: Scores::default(),
+            scores: VerdictScores::default(),
             token_budgets: [64, 128, 256, 512, 1024].into(),
             pass_at: BTreeSet::new(),
         }
@@ -204,7 +204,7 @@ impl Strategies {
             samples.filter(|sample| case.is_right(answer(&sample.completion.text))).count()
         }));
         for &k in &self.pass_at {
-            let chances = right.iter().map(|&right| pass_at(k, right, passes.len()));
+            let chances = right.iter().map(|&right| pass_at_k(k, right, passes.len()));
             job.metric(format!("pass@{k}"), mean(chances));
         }
         let samples = cases.iter().flat_map(|case| case.pool.values());
@@ -214,13 +214,13 @@ impl Strategies {
 }
 
 impl Operator for Strategies {
-    fn spec() -> Spec {
+    fn spec() -> OperatorSpec {
         let inputs = [MODEL.input("model"), TABLE.input("data"), REWARD_MODEL.optional("reward")];
         let outputs = [TABLE.output("data"), TABLE.output("budgets")];
-        Spec { version: 2, ..Spec::new("eval.strategies", inputs, outputs) }
+        OperatorSpec { version: 2, ..OperatorSpec::new("eval.strategies", inputs, outputs) }
     }
 
-    fn check(&self, checker: &mut Checker) {
+    fn check(&self, checker: &mut ParamChecker) {
         let mut names = BTreeSet::new();
         for (index, strategy) in self.each().enumerate() {
             let (place, name) = (format!("strategies.{index}"), strategy.name());
@@ -269,8 +269,8 @@ impl Operator for Strategies {
         let data = job.table("data")?;
         let mut cases =
             data.collect(|row| Ok(Case { problem: Problem::of(&row)?, pool: SampleCache::new() }))?;
-        let model = load::load(job, "model")?;
-        let questions = questions(&model, &data)?;
+        let model = load::model(job, "model")?;
+        let questions = encode_prompts(&model, &data)?;
         let learned = self.each().filter(|strategy| strategy.method == Method::LearnedVerifier);
         let sampler = Sampler {
             job,

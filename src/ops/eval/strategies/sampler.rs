@@ -2,9 +2,9 @@
 
 use indexmap::IndexSet;
 
-use crate::inference::generation::{Question, complete};
+use crate::inference::generation::{EncodedPrompt, generate_resumable};
 use crate::model::Model;
-use crate::model::generate::{Completion, Request, Settings};
+use crate::model::generate::{BatchSettings, Completion, GenerationRequest};
 use crate::ops::prelude::*;
 use crate::strategies::SampleSpec;
 use crate::train::reward::RewardModel;
@@ -17,7 +17,7 @@ pub type Order = (usize, SampleSpec);
 pub struct Sampler<'a> {
     pub job: &'a Job<'a>,
     pub model: &'a Model,
-    pub questions: &'a [Question],
+    pub questions: &'a [EncodedPrompt],
     pub max_new_tokens: usize,
     pub stop: &'a [String],
     pub reward_model: Option<RewardModel>,
@@ -38,18 +38,19 @@ impl Sampler<'_> {
     /// A transcript that fills the model's context gets a completion with no tokens.
     fn complete(&self, orders: Vec<Order>, stop: &[String]) -> Result<Vec<(Order, Completion)>> {
         let prompts = orders.iter().map(|(index, spec)| {
-            let after = self.model.tokenizer.piece(&spec.prefix)?;
+            let after = self.model.tokenizer.encode_fragment(&spec.prefix)?;
             let tokens = [&self.questions[*index].tokens[..], &after].concat();
             Ok(Some(tokens).filter(|tokens| self.model.check_prompt(tokens).is_ok()))
         });
         let prompts = prompts.collect::<Result<Vec<_>>>()?;
         let requests = orders.iter().zip(&prompts).filter_map(|((index, spec), prompt)| {
             let request = self.questions[*index].request(spec.sampling, spec.index);
-            Some(Request { prompt: prompt.as_ref()?, ..request })
+            Some(GenerationRequest { prompt: prompt.as_ref()?, ..request })
         });
         let (seed, max_new_tokens) = (self.job.seed("samples")?, self.max_new_tokens);
-        let settings = Settings { seed, max_new_tokens, stop, record_draws: false };
-        let generated = complete(self.job, self.model, &Vec::from_iter(requests), &settings)?;
+        let settings = BatchSettings { seed, max_new_tokens, stop, record_stats: false };
+        let generated =
+            generate_resumable(self.job, self.model, &Vec::from_iter(requests), &settings)?;
         let mut generated = generated.completions.into_iter();
         let completions = prompts
             .iter()

@@ -7,7 +7,7 @@ use crate::strategies::{MissingSamples, Sample, SampleCache, SampleSpec, Strateg
 use crate::tasks::countdown::Problem;
 use crate::tasks::countdown::WRONG_MARK;
 use crate::tasks::countdown::strategies::read_sample;
-use crate::tasks::countdown::verifier::Scores;
+use crate::tasks::countdown::verifier::VerdictScores;
 
 /// Makes 24 from 2, 3 and 4. `model` gives a sample's text, tokens and log-probability, and its reward is its length.
 fn run(
@@ -15,7 +15,7 @@ fn run(
     most_tokens: usize,
     mut model: impl FnMut(&SampleSpec) -> (String, usize, f64),
 ) -> StrategyOutput {
-    let (problem, scores) = (Problem { nums: vec![2, 3, 4], target: 24 }, Scores::default());
+    let (problem, scores) = (Problem { nums: vec![2, 3, 4], target: 24 }, VerdictScores::default());
     let mut pool = SampleCache::new();
     loop {
         match strategy.run(Trial::new(&pool, 100).with_token_budget(most_tokens), &problem) {

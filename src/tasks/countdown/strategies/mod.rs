@@ -8,12 +8,12 @@ pub mod tree_search;
 
 use super::Problem;
 use super::expression::evaluate;
-use super::verifier::{Scores, Verdict, answer};
+use super::verifier::{Verdict, VerdictScores, answer};
 use crate::model::generate::Completion;
 use crate::strategies::{Sample, Verification};
 
 /// Extracts and verifies the expression in `completion`. Expressions of equal value vote together.
-pub fn read_sample(problem: &Problem, scores: &Scores, completion: Completion) -> Sample {
+pub fn read_sample(problem: &Problem, scores: &VerdictScores, completion: Completion) -> Sample {
     let expression = answer(&completion.text);
     let verdict = problem.verdict(expression);
     Sample {
