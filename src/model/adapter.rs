@@ -8,9 +8,9 @@ use candle_core::{DType, Device, Tensor};
 use rand::Rng;
 use serde_json::{Value, json};
 
-use super::checkpoint::{self, SafetensorsReader, Tensors};
 use super::config::ModelConfig;
 use super::files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFiles};
+use super::safetensors::{self, SafetensorsReader, Tensors};
 use crate::random::Seed;
 use crate::text::suggest;
 
@@ -128,7 +128,7 @@ impl Adapter {
             "inference_mode": true,
         });
         fs_err::write(folder.join(ADAPTER_CONFIG), format!("{config:#}\n"))?;
-        checkpoint::save(&self.tensors, &folder.join(ADAPTER_WEIGHTS))
+        safetensors::save(&self.tensors, &folder.join(ADAPTER_WEIGHTS))
     }
 
     pub fn scale(&self) -> f64 {

@@ -9,8 +9,8 @@ use tokenizers::models::wordpiece::WordPiece;
 use tokenizers::normalizers::BertNormalizer;
 use tokenizers::pre_tokenizers::bert::BertPreTokenizer;
 
-use super::checkpoint::SafetensorsReader;
 use super::files::{self, CONFIG, ModelFiles, TOKENIZER, TOKENIZER_CONFIG, VOCABULARY};
+use super::safetensors::SafetensorsReader;
 
 pub const FAMILY: &str = "distilbert";
 

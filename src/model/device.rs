@@ -8,11 +8,11 @@ use anyhow::{Context, Result};
 use candle_core::utils::{cuda_is_available, metal_is_available};
 
 use super::backend::Precision;
+use super::backend::candle::CandleBackend;
+use super::backend::cpu::CpuBackend;
 use super::config::ModelConfig;
-use super::cpu::CpuBackend;
 use super::decoder::Decoder;
 use super::network::{Network, TensorSource};
-use super::portable::CandleBackend;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Device {

@@ -3,10 +3,8 @@
 pub mod adapter;
 mod backend;
 mod batch;
-pub mod checkpoint;
 pub mod classifier;
 pub mod config;
-mod cpu;
 mod decoder;
 mod device;
 pub mod files;
@@ -14,8 +12,8 @@ pub mod generate;
 pub mod memory;
 pub mod network;
 pub mod pack;
-mod portable;
 mod prefix_tree;
+pub mod safetensors;
 pub mod score;
 #[cfg(test)]
 pub mod tests;
@@ -28,11 +26,11 @@ use candle_core::{DType, Tensor};
 
 use self::adapter::Adapter;
 pub use self::backend::Precision;
-use self::checkpoint::{SafetensorsReader, Tensors};
 use self::config::ModelConfig;
 pub use self::device::Device;
 use self::files::{ADAPTER_CONFIG, CONFIG, ModelFiles, WEIGHTS};
 use self::network::Network;
+use self::safetensors::{SafetensorsReader, Tensors};
 use self::text::tokenizer::Tokenizer;
 
 /// A model whose files have been checked, and whose base weights are still on disk.
@@ -97,7 +95,7 @@ impl StoredModel {
 
 /// Such as `x86_64 AVX2`. CPUs of one kind give the same bytes.
 pub fn cpu_description() -> String {
-    format!("{} {}", std::env::consts::ARCH, cpu::CpuBackend::fastest().name())
+    format!("{} {}", std::env::consts::ARCH, backend::cpu::CpuBackend::fastest().name())
 }
 
 /// Writes f32 `weights` in place of those of `original`, with a config that says so.
@@ -109,5 +107,5 @@ pub fn write_weights(original: &ModelFiles, weights: &Tensors, folder: &Path) ->
         }
     }
     fs_err::write(folder.join(CONFIG), format!("{config:#}\n"))?;
-    checkpoint::save(weights, &folder.join(WEIGHTS))
+    safetensors::save(weights, &folder.join(WEIGHTS))
 }

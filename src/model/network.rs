@@ -6,9 +6,9 @@ use candle_core::Tensor;
 use super::adapter::Adapter;
 use super::backend::BatchLimits;
 use super::batch::Batch;
-use super::checkpoint::Tensors;
 use super::generate::{SampleRequests, SampledToken};
 use super::pack::{PackedBatch, TargetToken};
+use super::safetensors::Tensors;
 use crate::random::Seed;
 
 pub trait Network: Send + Sync {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{Device, Tensor};
 use rayon::prelude::*;
 
-use crate::model::checkpoint::Tensors;
+use crate::model::safetensors::Tensors;
 
 const EPSILON: f32 = 1e-8;
 

@@ -8,9 +8,9 @@ use super::StepMetrics;
 use super::learner::{TrainableModel, count_targets};
 use super::schedule::LrScheduler;
 use super::state::{Resume, Snapshot};
-use crate::model::checkpoint::Tensors;
 use crate::model::network::Dropout;
 use crate::model::pack::Sequence;
+use crate::model::safetensors::Tensors;
 use crate::random::Seed;
 
 /// What one row gives: one for SFT, and two for DPO.

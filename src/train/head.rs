@@ -5,8 +5,8 @@ use anyhow::{Context, Result};
 use candle_core::{DType, Device, Tensor, Var};
 use rand::Rng;
 
-use crate::model::checkpoint::Tensors;
 use crate::model::network::Dropout;
+use crate::model::safetensors::Tensors;
 use crate::random::Seed;
 
 const GAIN: &str = "head.norm.weight";

@@ -5,10 +5,10 @@ use anyhow::Result;
 use super::adamw::{self, AdamW, ParamGroup};
 use super::state::TrainingState;
 use crate::model::adapter::Adapter;
-use crate::model::checkpoint::Tensors;
 use crate::model::config::ModelConfig;
 use crate::model::network::{BackwardOptions, Dropout, LossGrad, Network};
 use crate::model::pack::{Sequence, pack_sequences};
+use crate::model::safetensors::Tensors;
 use crate::model::score::{ScoreOutput, SequenceScores, score};
 use crate::model::{Device, Model, Precision, StoredModel, memory};
 

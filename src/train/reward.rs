@@ -11,10 +11,10 @@ use super::adamw::{self, AdamW, ParamGroup};
 use super::head::ScalarHead;
 use super::state::{Resume, Snapshot, TrainingState};
 use crate::model::Model;
-use crate::model::checkpoint::{self, SafetensorsReader, Tensors};
 use crate::model::files::{ModelFiles, REWARD_HEAD};
 use crate::model::network::Dropout;
 use crate::model::pack::Sequence;
+use crate::model::safetensors::{self, SafetensorsReader, Tensors};
 use crate::model::score::{ScoreOutput, score};
 use crate::model::text::tokenizer::Prompt;
 use crate::random::Seed;
@@ -203,7 +203,7 @@ impl RewardModel {
     /// Writes what it has beyond its encoder.
     pub fn write(&self, folder: &Path) -> Result<()> {
         fs_err::write(folder.join(SCALE), serde_json::to_vec_pretty(&self.scale)?)?;
-        checkpoint::save(&self.head.weights, &folder.join(REWARD_HEAD))
+        safetensors::save(&self.head.weights, &folder.join(REWARD_HEAD))
     }
 
     /// On the scale of the scores that it was trained on.

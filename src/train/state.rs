@@ -3,7 +3,7 @@
 
 use anyhow::Result;
 
-use crate::model::checkpoint::Tensors;
+use crate::model::safetensors::Tensors;
 
 /// Sets of tensors, each under the name of its part.
 #[derive(Default)]

@@ -4,7 +4,7 @@ use super::{assert_within, python};
 use crate::model::generate::{Completion, TokenStats};
 use crate::model::score::{ScoreOutput, score};
 use crate::model::tests::{Tiny, random, sequence, tokens};
-use crate::model::{Precision, checkpoint};
+use crate::model::{Precision, safetensors};
 use crate::random::Seed;
 use crate::statistics::mean;
 use crate::train::dpo::Dpo;
@@ -179,7 +179,7 @@ fn ppo_agrees_with_pytorch() {
     for (name, tensor) in &mut ppo.critic.weights {
         *tensor = (random(name, tensor.dims()) * 0.4).unwrap();
     }
-    checkpoint::save(&ppo.critic.weights, &batch.tiny.folder().join("critic.weights")).unwrap();
+    safetensors::save(&ppo.critic.weights, &batch.tiny.folder().join("critic.weights")).unwrap();
     let theirs = batch.ask(json!({"job": "ppo"}));
     let advantages = ppo
         .estimate(&batch.episodes, batch.settings.kl)

@@ -6,8 +6,8 @@ use super::linear::{HeadNorm, Linear, Norm};
 use super::{Loader, Pass};
 use crate::model::adapter::Adapter;
 use crate::model::backend::{Backend, KvCache};
-use crate::model::checkpoint::Tensors;
 use crate::model::config::ModelConfig;
+use crate::model::safetensors::Tensors;
 
 pub struct Layer<B: Backend> {
     index: usize,

@@ -6,8 +6,8 @@ use candle_core::{DType, Tensor};
 use super::{Loader, Pass, accumulate};
 use crate::model::adapter::{Adapter, tensor_names};
 use crate::model::backend::{Backend, DropoutMask, Precision};
-use crate::model::checkpoint::Tensors;
 use crate::model::config::Projection;
+use crate::model::safetensors::Tensors;
 
 pub struct Linear<B: Backend> {
     name: String,

@@ -14,11 +14,11 @@ use self::linear::Norm;
 use super::adapter::Adapter;
 use super::backend::{Backend, BatchLimits, KvCache, Precision};
 use super::batch::Batch;
-use super::checkpoint::Tensors;
 use super::config::{EMBEDDING, FINAL_NORM, HEAD, ModelConfig};
 use super::generate::{SampleRequests, SampledToken};
 use super::network::{BackwardOptions, DecodeSession, Dropout, Network, TensorSource};
 use super::pack::{PackedBatch, TargetToken};
+use super::safetensors::Tensors;
 
 pub struct Decoder<B: Backend> {
     backend: B,

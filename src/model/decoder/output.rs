@@ -5,9 +5,9 @@ use candle_core::Tensor;
 
 use super::{Decoder, Pass, accumulate};
 use crate::model::backend::Backend;
-use crate::model::checkpoint::Tensors;
 use crate::model::network::{LogitsGrad, LossGrad};
 use crate::model::pack::TargetToken;
+use crate::model::safetensors::Tensors;
 
 /// Some predictions, each with one row of every matrix here.
 pub struct Chunk<'a, B: Backend> {

@@ -4,7 +4,6 @@
 //! draw the same tokens. A finished branch makes room for the next prompt at once.
 
 mod queue;
-mod sampling;
 mod stop;
 
 use anyhow::{Context, Result, ensure};
@@ -13,13 +12,13 @@ use rand_chacha::ChaCha8Rng;
 use serde::{Deserialize, Serialize};
 
 use self::queue::Queue;
-pub use self::sampling::{
-    Candidates, LogNormalizers, SampleRequest, SampleRequests, SampledToken, SamplingParams,
-    TokenStats,
-};
 use self::stop::StopTexts;
 pub use self::stop::end_of_first_stop;
 use super::Model;
+pub use super::backend::sampling::{
+    Candidates, LogNormalizers, SampleRequest, SampleRequests, SampledToken, SamplingParams,
+    TokenStats,
+};
 use super::batch::{Batch, KvSlots};
 use crate::random::Seed;
 

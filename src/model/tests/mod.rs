@@ -16,13 +16,13 @@ use rand::Rng;
 use tempfile::TempDir;
 
 use super::adapter::Adapter;
-use super::checkpoint::Tensors;
-use super::cpu::CpuBackend;
+use super::backend::candle::CandleBackend;
+use super::backend::cpu::CpuBackend;
 use super::decoder::Decoder;
 use super::files::ModelFiles;
 use super::network::Network;
 use super::pack::Sequence;
-use super::portable::CandleBackend;
+use super::safetensors::Tensors;
 use super::{Device, Model, Precision, StoredModel};
 use crate::random::Seed;
 

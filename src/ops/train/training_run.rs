@@ -5,7 +5,7 @@ use std::time::Instant;
 use candle_core::{Device, Tensor};
 
 use crate::engine::Checkpointer;
-use crate::model::checkpoint;
+use crate::model::safetensors;
 use crate::ops::prelude::*;
 use crate::statistics::mean;
 use crate::train::state::{Resume, Snapshot, TrainingState};
@@ -65,7 +65,7 @@ impl<'a> TrainingRun<'a> {
         self.checkpoints.save_if_due(|path| {
             let (TrainingState(mut tensors), json) = (snapshot()?, serde_json::to_vec(history)?);
             tensors.insert(HISTORY.to_owned(), Tensor::new(json, &Device::Cpu)?);
-            checkpoint::save(&tensors, path)
+            safetensors::save(&tensors, path)
         })
     }
 

@@ -10,8 +10,8 @@ use super::arithmetic::{
     LossTerm, explained_variance, gae, policy_loss, token_rewards, value_loss, whiten,
 };
 use super::{Episode, RlAlgorithm, RlSettings, Rollout, StepMetrics, averaged};
-use crate::model::checkpoint::Tensors;
 use crate::model::network::LossGrad;
+use crate::model::safetensors::Tensors;
 use crate::model::score::ScoreOutput;
 use crate::statistics::mean;
 use crate::train::adamw::ParamGroup;

@@ -8,9 +8,9 @@ use candle_core::{D, DType, Device, Tensor};
 use candle_nn::ops;
 
 use self::attention::PooledAttention;
-use super::backend::{Backend, BatchLimits, DropoutMask, Precision};
-use super::config::AttentionConfig;
-use super::generate::{SampleRequests, SampledToken};
+use crate::model::backend::{Backend, BatchLimits, DropoutMask, Precision};
+use crate::model::config::AttentionConfig;
+use crate::model::generate::{SampleRequests, SampledToken};
 
 pub struct CandleBackend {
     device: Device,
@@ -65,7 +65,7 @@ impl Backend for CandleBackend {
     }
 
     fn free_bytes(&self) -> Option<u64> {
-        super::device::free_bytes(&self.device)
+        crate::model::device::free_bytes(&self.device)
     }
 
     fn pack_weight(&self, tensor: &Tensor, precision: Precision) -> Result<Tensor> {

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
+use ::safetensors::tensor::{Metadata, TensorInfo};
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
-use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::config::ModelConfig;
 
@@ -95,6 +95,6 @@ fn read_header(path: &Path) -> Result<(u64, Metadata)> {
 pub fn save(tensors: &Tensors, path: &Path) -> Result<()> {
     // Older releases of transformers refuse a file without this note.
     let note = HashMap::from([("format".to_owned(), "pt".to_owned())]);
-    safetensors::serialize_to_file(tensors, Some(note), path)
+    ::safetensors::serialize_to_file(tensors, Some(note), path)
         .with_context(|| format!("could not write {}", path.display()))
 }

@@ -30,9 +30,9 @@ use self::matrix::Matrix;
 use self::product::{Left, Product, Right};
 use self::spread::Spread;
 use self::weight::Weight;
-use super::backend::{Backend, BatchLimits, DropoutMask, Precision};
-use super::config::AttentionConfig;
-use super::generate::{SampleRequests, SampledToken};
+use crate::model::backend::{Backend, BatchLimits, DropoutMask, Precision};
+use crate::model::config::AttentionConfig;
+use crate::model::generate::{SampleRequests, SampledToken};
 
 #[derive(Clone, Copy)]
 pub struct CpuBackend(Isa);
@@ -71,7 +71,7 @@ impl Backend for CpuBackend {
     }
 
     fn free_bytes(&self) -> Option<u64> {
-        super::memory::available()
+        crate::model::memory::available()
     }
 
     fn pack_weight(&self, tensor: &Tensor, precision: Precision) -> Result<Weight> {

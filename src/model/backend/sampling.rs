@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use crate::model::cpu::rows::{exp, log_sum_exp, max};
+use crate::model::backend::cpu::rows::{exp, log_sum_exp, max};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SamplingParams {

@@ -5,14 +5,18 @@
 //!
 //! A matrix has one row per token. `onto`, where given, is added to the result and reused for it.
 
+pub mod candle;
+pub mod cpu;
+pub mod sampling;
+
 use anyhow::Result;
 use candle_core::Tensor;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::batch::Batch;
-use super::config::AttentionConfig;
-use super::generate::{SampleRequests, SampledToken};
+use crate::model::batch::Batch;
+use crate::model::config::AttentionConfig;
+use crate::model::generate::{SampleRequests, SampledToken};
 
 /// How frozen weights are held. Sums, activations and whatever is trained are always f32.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
