@@ -1,20 +1,21 @@
-//! Reading what a model wrote: its thinking trace, what follows that, and a score in the latter.
+//! Finds a score from 0 to 1 in a judge's reply.
 
 use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
 
-/// Such as `0.8`, `80%`, `4/5` and `8 out of 10`.
+/// Matches a number such as `0.8`, `80%`, `4/5` and `8 out of 10`.
 const NUMBER: &str = r"(-?(?:\d+(?:[.,]\d+)?|\.\d+))(?:\s*(%)|\s*(?:/|out of)\s*(\d+(?:\.\d+)?))?";
 
 fn pattern(text: &str) -> Regex {
     Regex::new(&format!("(?im){}", text.replace("NUMBER", NUMBER))).expect("the patterns are valid")
 }
 
+/// Matches a mention of the scale, such as "from 0 to 1", whose numbers are not a score.
 static SCALE: LazyLock<Regex> = LazyLock::new(|| {
     pattern(r"\(?(?:from |between )?\b0(?:\.0)?(?: \([^)]*\))? ?(?:to|and|-|–) ?1(?:\.0)?\b\)?")
 });
-/// The forms that a score is looked for in, the surest first.
+/// The patterns in which a score is looked for, the most reliable first.
 static FORMS: LazyLock<[Regex; 3]> = LazyLock::new(|| {
     [
         r#"\b(?:score|rating|grade|confidence)\b(?:[\s"':=>]|is\b|of\b)*NUMBER"#,
@@ -24,12 +25,12 @@ static FORMS: LazyLock<[Regex; 3]> = LazyLock::new(|| {
     .map(pattern)
 });
 
-/// A number from 0 to 1, if the text plainly gives one.
+/// Returns the score in `text`, unless there is none or it is ambiguous.
 pub fn score(text: &str) -> Option<f64> {
     let text = text.replace(['*', '`'], "");
     let text = SCALE.replace_all(text.trim(), " ");
     let [labelled, alone, any] =
-        FORMS.each_ref().map(|form| Vec::from_iter(form.captures_iter(&text)));
+        FORMS.each_ref().map(|form| form.captures_iter(&text).collect::<Vec<_>>());
     let found = match (&labelled[..], &alone[..], &any[..]) {
         ([.., last], ..) | (_, [last], _) => last,
         // A whole number inside a sentence is more likely to be a count or part of a name.
@@ -40,14 +41,14 @@ pub fn score(text: &str) -> Option<f64> {
 }
 
 fn value(number: &Captures) -> Option<f64> {
-    let whole = match (number.get(2), number.get(3)) {
+    let denominator = match (number.get(2), number.get(3)) {
         (Some(_), _) => 100.0,
-        (_, Some(whole)) => whole.as_str().parse().ok()?,
+        (_, Some(denominator)) => denominator.as_str().parse().ok()?,
         _ => 1.0,
     };
-    // `1,000` is not one with decimals.
+    // The comma in `1,000` separates thousands, and is not a decimal comma.
     let is_grouped = number[1].split_once(',').is_some_and(|(_, rest)| rest.len() == 3);
-    (!is_grouped).then_some(number[1].replace(',', ".").parse::<f64>().ok()? / whole)
+    (!is_grouped).then_some(number[1].replace(',', ".").parse::<f64>().ok()? / denominator)
 }
 
 #[cfg(test)]

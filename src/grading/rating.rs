@@ -1,4 +1,7 @@
-//! A number from 0 to 1 out of a model: written by one on a server, and read from a local one's odds.
+//! Asks a language model for a rating from 0 to 1. A remote model writes the number, and a local model's
+//! rating is its probability of one label against another.
+
+use anyhow::Result;
 
 use crate::engine::Job;
 use crate::grading::judge_reply;
@@ -10,78 +13,85 @@ use crate::model::text::tokenizer::Prompt;
 use crate::random::Seed;
 use crate::table::Row;
 use crate::text::shorten;
-use anyhow::Result;
 
-/// A way to get a number from 0 to 1 out of a model.
+/// The default prompts and labels for one kind of rating.
 pub struct Rubric {
+    /// The template that shows the model what it is rating.
     pub subject: &'static str,
-    /// What follows the subject for a model on a server, which is to write the number.
+    /// The question that follows the subject for a remote model, which writes a number.
     pub for_number: &'static str,
-    /// What follows it for a local one, whose odds on the two labels are read.
+    /// The question that follows the subject for a local model, which chooses between the labels.
     pub for_label: &'static str,
-    /// The label for 1, and that for 0.
+    /// The label that means 1, and the label that means 0.
     pub labels: [&'static str; 2],
 }
 
+/// A language model with the prompt and the labels that it rates by.
 pub struct Rater<'a> {
-    speaker: &'a LanguageModel,
-    wording: PromptTemplate,
+    model: &'a LanguageModel,
+    template: PromptTemplate,
     labels: [&'a str; 2],
     max_new_tokens: usize,
 }
 
+/// A model's rating of one prompt.
 pub struct Rating {
-    /// Or why there is none.
+    /// The rating, or the reason why the reply had none.
     pub value: Result<f64, String>,
-    /// What a model on a server wrote after its trace.
+    /// What a remote model wrote after its thinking trace.
     pub reply: Option<String>,
 }
 
 impl<'a> Rater<'a> {
+    /// A `template` or `labels` that the user has given replace those of the rubric.
     pub fn new(
-        speaker: &'a LanguageModel,
+        model: &'a LanguageModel,
         rubric: &'a Rubric,
-        own: (&Option<PromptTemplate>, &'a Option<[String; 2]>),
+        template: &Option<PromptTemplate>,
+        labels: &'a Option<[String; 2]>,
         max_new_tokens: usize,
     ) -> Self {
-        let cue = match speaker {
+        let question = match model {
             LanguageModel::Local(_) => rubric.for_label,
             LanguageModel::Remote(_) => rubric.for_number,
         };
-        let wording = PromptTemplate::or_default(own.0, &[rubric.subject, cue].concat());
-        let labels = own.1.as_ref().map_or(rubric.labels, |own| own.each_ref().map(String::as_str));
-        Self { speaker, wording, labels, max_new_tokens }
+        let template = PromptTemplate::or_default(template, &[rubric.subject, question].concat());
+        let labels =
+            labels.as_ref().map_or(rubric.labels, |labels| labels.each_ref().map(String::as_str));
+        Self { model, template, labels, max_new_tokens }
     }
 
     pub fn prompt(&self, row: &Row) -> Result<Prompt> {
-        self.wording.render(row)
+        self.template.render(row)
     }
 
     pub fn rate(&self, job: &Job, prompts: &[Prompt]) -> Result<Vec<Rating>> {
-        Ok(match self.speaker {
+        Ok(match self.model {
             LanguageModel::Local(model) => label_probabilities(job, model, prompts, self.labels)?
                 .into_iter()
                 .map(|value| Some(value).filter(|value| value.is_finite()))
-                .map(|value| value.ok_or("the model gives neither label a chance".to_owned()))
+                .map(|value| {
+                    value.ok_or("the model gives both labels a probability of 0".to_owned())
+                })
                 .map(|value| Rating { value, reply: None })
                 .collect(),
             LanguageModel::Remote(remote) => {
                 let greedy =
                     GenerationConfig::with_temperature(0.0, self.max_new_tokens, &[], Seed::new(0));
-                remote.generate(job, prompts, &greedy)?.into_iter().map(read).collect()
+                remote.generate(job, prompts, &greedy)?.into_iter().map(parse_rating).collect()
             }
         })
     }
 }
 
-fn read(said: Response) -> Rating {
-    let value = said.text.clone().and_then(|text| {
-        // What is cut off may be a trace with no tags, or half a number.
-        if said.cut_off {
+fn parse_rating(response: Response) -> Rating {
+    let value = response.text.clone().and_then(|text| {
+        // A reply that was cut off may be untagged thinking, or half of a number.
+        if response.cut_off {
             return Err("the reply was cut off; raise `max_new_tokens`".to_owned());
         }
         judge_reply::score(&text)
             .ok_or_else(|| format!("there is no score from 0 to 1 in {:?}", shorten(&text, 120)))
     });
-    Rating { value, reply: said.text.ok() }
+    Rating { value, reply: response.text.ok() }
 }

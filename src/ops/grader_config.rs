@@ -9,6 +9,7 @@ use crate::ops::prelude::*;
 use crate::tasks::countdown::grader::CountdownGrader;
 use crate::tasks::countdown::verifier::VerdictScores;
 
+// The parameters that `eval.grade` and the RL trainers share.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct GraderConfig {

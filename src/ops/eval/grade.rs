@@ -1,3 +1,5 @@
+//! The operator `eval.grade`.
+
 use indexmap::IndexMap;
 
 use crate::grading::rating::Rater;
@@ -11,13 +13,13 @@ use crate::statistics::estimate;
 use crate::table::{Table, TableWriter};
 use crate::tasks::qa::prompts::JUDGE;
 
-const GRADED_AT_ONCE: usize = 128;
+const CHUNK_SIZE: usize = 128;
 
 /// Scores each row's `completion`, and adds `score`. The `countdown` grader adds `correct` too.
 ///
-/// The metrics `score` and `accuracy` have 95% intervals that take rows to be independent. A judge on a
-/// server writes a number from 0 to 1; a local one gives its odds on `labels`. Where a judge's reply is of
-/// no use, `score` is null, `score_error` says why, and the row counts in `unusable` and in no mean.
+/// The metrics `score` and `accuracy` have 95% intervals, which assume that rows are independent. A remote judge writes
+/// a number from 0 to 1. A local judge's score is its probability of the first of `labels`. If a judge's reply cannot be used,
+/// `score` is null and `score_error` says why; the row is counted in `unusable`, and left out of the means.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Grade {
@@ -25,12 +27,12 @@ pub struct Grade {
     grading: GraderConfig,
     /// Also report the metrics for each value of these columns, as `VALUE/score`.
     by: Vec<String>,
-    /// What a judge is asked. Unset, it is shown `question`, `answer` and `completion`.
+    /// The judge's prompt template. The default shows it `question`, `answer` and `completion`.
     prompt: Option<PromptTemplate>,
-    /// For a local judge: the word that means 1, and the one that means 0. Unset, they are `yes` and `no`.
+    /// For a local judge: the word that means 1, and the one that means 0. Defaults to `yes` and `no`.
     #[schemars(inner(length(min = 1)))]
     labels: Option<[String; 2]>,
-    /// For a judge on a server: the longest reply, with its trace.
+    /// For a remote judge: the maximum number of tokens in a reply, including its thinking.
     #[schemars(range(min = 1))]
     max_new_tokens: usize,
 }
@@ -47,24 +49,24 @@ impl Default for Grade {
     }
 }
 
-/// Takes the graded rows, and keeps what the metrics are made of.
-struct Results<'a> {
+/// Writes the graded rows, and collects the values that each metric averages.
+struct GradeWriter<'a> {
     writer: TableWriter,
     by: &'a [String],
-    measures: IndexMap<String, Vec<f64>>,
+    values_by_metric: IndexMap<String, Vec<f64>>,
 }
 
-impl Results<'_> {
+impl GradeWriter<'_> {
     fn add(&mut self, mut row: Row, added: Row) -> Result<()> {
         let group = (!self.by.is_empty()).then(|| cell::label(&row, self.by)).transpose()?;
         for prefix in [String::new()].into_iter().chain(group.map(|group| group + "/")) {
             for (name, column) in [("score", "score"), ("accuracy", "correct")] {
                 if let Ok(value) = cell::number(&added, column) {
-                    self.measures.entry(format!("{prefix}{name}")).or_default().push(value);
+                    self.values_by_metric.entry(format!("{prefix}{name}")).or_default().push(value);
                 }
             }
         }
-        // An earlier grader's verdict would be taken for this one's.
+        // Columns from an earlier grader are removed, since they would be mistaken for this one's.
         row.retain(|name, _| {
             added.contains_key(name) || !["correct", "score_error"].contains(&&**name)
         });
@@ -74,22 +76,23 @@ impl Results<'_> {
 }
 
 impl Grade {
-    fn by_grader(&self, job: &Job, data: &Table, results: &mut Results) -> Result<()> {
-        let (grader, total) = (self.grading.open(job)?, data.count()?);
+    fn grade_with_grader(&self, job: &Job, data: &Table, results: &mut GradeWriter) -> Result<()> {
+        let grader = self.grading.open(job)?;
+        let total = data.count()?;
         let mut rows = data.map(|row| {
             cell::label(&row, &self.by)?;
             grader.check_row(&row)?;
             Ok((cell::text(&row, "completion")?.into_owned(), row))
         })?;
-        let mut pieces = job.result_log();
-        for done in (0..total).step_by(GRADED_AT_ONCE) {
-            let chunk = rows.by_ref().take(GRADED_AT_ONCE).collect::<Result<Vec<_>>>()?;
-            let answers = chunk.iter().map(|(completion, row)| GraderInput { row, completion });
-            let grade = || grader.grade(&Vec::from_iter(answers));
-            // The other graders take less time than keeping their marks would.
-            let marks = if job.has("reward") { pieces.get_or(done, grade)? } else { grade()? };
+        let mut result_log = job.result_log();
+        for done in (0..total).step_by(CHUNK_SIZE) {
+            let chunk = rows.by_ref().take(CHUNK_SIZE).collect::<Result<Vec<_>>>()?;
+            let inputs = chunk.iter().map(|(completion, row)| GraderInput { row, completion });
+            let grade = || grader.grade(&inputs.collect::<Vec<_>>());
+            // Only a reward model's grades are slow enough to be worth saving for a resumed run.
+            let grades = if job.has("reward") { result_log.get_or(done, grade)? } else { grade()? };
             job.progress(done + chunk.len(), total, "rows", "");
-            for ((.., row), grading::Grade { score, correct }) in chunk.into_iter().zip(marks) {
+            for ((.., row), grading::Grade { score, correct }) in chunk.into_iter().zip(grades) {
                 let mut added = to_row(json!({"score": score}))?;
                 added.extend(correct.map(|correct| ("correct".to_owned(), correct.into())));
                 results.add(row, added)?;
@@ -98,14 +101,14 @@ impl Grade {
         Ok(())
     }
 
-    fn by_judge(
+    fn grade_with_judge(
         &self,
         job: &mut Job,
         data: &Table,
-        results: &mut Results,
+        results: &mut GradeWriter,
     ) -> Result<Vec<Option<String>>> {
         let judge = LanguageModel::open(job, "judge")?;
-        let rater = Rater::new(&judge, &JUDGE, (&self.prompt, &self.labels), self.max_new_tokens);
+        let rater = Rater::new(&judge, &JUDGE, &self.prompt, &self.labels, self.max_new_tokens);
         let prompts = data.collect(|row| cell::label(&row, &self.by).and(rater.prompt(&row)))?;
         let ratings = rater.rate(job, &prompts)?;
         for (row, rating) in data.rows()?.zip(&ratings) {
@@ -132,21 +135,24 @@ impl Operator for Grade {
 
     fn run(&self, job: &mut Job) -> Result<()> {
         let data = job.table("data")?;
-        let mut results =
-            Results { writer: job.writer("data")?, by: &self.by, measures: IndexMap::new() };
-        let faults = match job.has("judge") {
-            true => Some(self.by_judge(job, &data, &mut results)?),
-            false => self.by_grader(job, &data, &mut results).map(|()| None)?,
+        let mut results = GradeWriter {
+            writer: job.writer("data")?,
+            by: &self.by,
+            values_by_metric: IndexMap::new(),
+        };
+        let errors = match job.has("judge") {
+            true => Some(self.grade_with_judge(job, &data, &mut results)?),
+            false => self.grade_with_grader(job, &data, &mut results).map(|()| None)?,
         };
         job.metric("rows", results.writer.finish()? as f64);
-        for (name, values) in results.measures {
+        for (name, values) in results.values_by_metric {
             estimate(&values)
                 .named(&name)
                 .into_iter()
                 .for_each(|(name, value)| job.metric(name, value));
         }
-        if let Some(faults) = faults {
-            count_unusable(job, "score", faults.iter().map(Option::as_ref));
+        if let Some(errors) = errors {
+            count_unusable(job, "score", errors.iter().map(Option::as_ref));
         }
         Ok(())
     }

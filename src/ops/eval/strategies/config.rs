@@ -10,7 +10,7 @@ use crate::tasks::countdown::{Problem, WRONG_MARK};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-pub enum Method {
+pub enum StrategyKind {
     Single,
     ParseMultiple,
     Rerank,
@@ -24,8 +24,8 @@ pub enum Method {
     LearnedVerifier,
 }
 
-impl Method {
-    pub const OF_THE_PAPER: [Self; 8] = [
+impl StrategyKind {
+    pub const IN_THE_PAPER: [Self; 8] = [
         Self::Single,
         Self::ParseMultiple,
         Self::Rerank,
@@ -36,8 +36,8 @@ impl Method {
         Self::AltVerifier,
     ];
 
-    /// Its temperatures, and how many samples it draws at each.
-    fn usual(self) -> (&'static [f64], usize) {
+    /// Returns the default temperatures, and the default number of samples at each.
+    fn default_sampling(self) -> (&'static [f64], usize) {
         match self {
             Self::Single | Self::ParseMultiple => (&[0.6], 1),
             Self::Rerank | Self::Confidence | Self::Revise | Self::LearnedVerifier => (&[0.6], 5),
@@ -49,21 +49,21 @@ impl Method {
     }
 }
 
-const TOP_K: usize = 20;
-const TOP_P: f64 = 0.95;
-const TREE_VERIFIER_CALLS: usize = 8;
-pub const EXPANSIONS: usize = 32;
+const DEFAULT_TOP_K: usize = 20;
+const DEFAULT_TOP_P: f64 = 0.95;
+const DEFAULT_TREE_VERIFIER_CALLS: usize = 8;
+pub const DEFAULT_MAX_EXPANSIONS: usize = 32;
 
-/// A setting that is unset is the strategy's usual one.
+/// A strategy with its settings. Each setting has a default that depends on the strategy.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Strategy {
-    /// The strategy.
+pub struct StrategyConfig {
+    /// The strategy to run.
     #[serde(rename = "use")]
-    pub method: Method,
-    /// What the results call it. Unset, it is `use`.
+    pub method: StrategyKind,
+    /// Its name in the results. Defaults to `use`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
-    /// Samples at each temperature: for `revise` its attempts, and for `tree_search` the proposals for a step.
+    /// The number of samples at each temperature. These are attempts for `revise`, and proposals for each step for `tree_search`.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 10_000))]
     pub samples: Option<usize>,
@@ -71,31 +71,62 @@ pub struct Strategy {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1), inner(range(min = 0)))]
     pub temperature: Option<Vec<f64>>,
-    /// Unset, it is 20. 0 keeps every token.
+    /// Defaults to 20. 0 keeps every token.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub top_k: Option<usize>,
-    /// Unset, it is 0.95.
+    /// Defaults to 0.95.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(max = 1), extend("exclusiveMinimum" = 0))]
     pub top_p: Option<f64>,
-    /// For `confidence`: compare the mean log-probability of a token, and not the sum.
+    /// For `confidence`: compare the mean log-probability of a token, instead of the sum.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub per_token: bool,
-    /// For `rerank`, `revise` and `tree_search`: stop after so many. A repeated expression is no new call. Unset, it is 8 for `tree_search`, and only `samples` limits the others.
+    /// For `rerank`, `revise` and `tree_search`: the limit on verifier calls. A repeated expression is not a new call. Defaults to 8 for `tree_search`, and to no limit for the others.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub max_verifier_calls: Option<usize>,
-    /// For `tree_search`: how often it may ask for proposals. Unset, it is 32.
+    /// For `tree_search`: the maximum number of nodes to expand. Defaults to 32.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 1000))]
     pub max_expansions: Option<usize>,
-    /// For `revise`: what follows a wrong answer. Unset, it is `Wrong.` on a line of its own.
+    /// For `revise`: the text that follows a wrong answer. Defaults to `Wrong.` on a line of its own.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub feedback: Option<String>,
 }
 
-impl Strategy {
-    pub fn new(method: Method) -> Self {
+// A strategy under `strategies`, with its defaults left unset.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(from = "NameOrSettings", into = "NameOrSettings")]
+pub struct StrategyEntry(pub StrategyConfig);
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(untagged)]
+enum NameOrSettings {
+    Name(StrategyKind),
+    Settings(StrategyConfig),
+}
+
+impl From<NameOrSettings> for StrategyEntry {
+    fn from(form: NameOrSettings) -> Self {
+        match form {
+            NameOrSettings::Name(method) => Self(StrategyConfig::new(method)),
+            NameOrSettings::Settings(strategy) => Self(strategy.canonical()),
+        }
+    }
+}
+
+impl From<StrategyEntry> for NameOrSettings {
+    fn from(StrategyEntry(strategy): StrategyEntry) -> Self {
+        if strategy == StrategyConfig::new(strategy.method) {
+            Self::Name(strategy.method)
+        } else {
+            Self::Settings(strategy)
+        }
+    }
+}
+
+impl StrategyConfig {
+    pub fn new(method: StrategyKind) -> Self {
         Self {
             method,
             name: None,
@@ -110,19 +141,20 @@ impl Strategy {
         }
     }
 
-    /// The same strategy with every usual setting unset, so that spelling one out changes no key.
+    /// Unsets every setting that has its default value, so that writing a default out changes no cache key.
     pub fn canonical(self) -> Self {
-        let ((temperatures, samples), usual) = (self.method.usual(), Self::new(self.method));
+        let (temperatures, samples) = self.method.default_sampling();
+        let default = Self::new(self.method);
         Self {
-            name: self.name.filter(|name| *name != usual.name()),
+            name: self.name.filter(|name| *name != default.name()),
             samples: self.samples.filter(|given| *given != samples),
             temperature: self.temperature.filter(|given| given != temperatures),
-            top_k: self.top_k.filter(|given| *given != TOP_K),
-            top_p: self.top_p.filter(|given| *given != TOP_P),
+            top_k: self.top_k.filter(|given| *given != DEFAULT_TOP_K),
+            top_p: self.top_p.filter(|given| *given != DEFAULT_TOP_P),
             max_verifier_calls: self
                 .max_verifier_calls
-                .filter(|&given| Some(given) != usual.most_calls()),
-            max_expansions: self.max_expansions.filter(|given| *given != EXPANSIONS),
+                .filter(|&given| Some(given) != default.verifier_call_limit()),
+            max_expansions: self.max_expansions.filter(|given| *given != DEFAULT_MAX_EXPANSIONS),
             feedback: self.feedback.filter(|given| given != WRONG_MARK),
             ..self
         }
@@ -135,14 +167,14 @@ impl Strategy {
     }
 
     pub fn uses_verifier(&self) -> bool {
-        use Method::*;
+        use StrategyKind::*;
         !matches!(self.method, Single | SelfConsistency | Confidence | LearnedVerifier)
     }
 
-    /// A setting that is given, and that its method would ignore.
-    pub fn idle_setting(&self) -> Option<&'static str> {
-        use Method::*;
-        let settings: [(_, _, &[Method]); 4] = [
+    /// Returns a setting that is given although this strategy would ignore it.
+    pub fn unused_setting(&self) -> Option<&'static str> {
+        use StrategyKind::*;
+        let settings: [(_, _, &[StrategyKind]); 4] = [
             ("per_token", self.per_token, &[Confidence]),
             (
                 "max_verifier_calls",
@@ -152,33 +184,34 @@ impl Strategy {
             ("max_expansions", self.max_expansions.is_some(), &[TreeSearch]),
             ("feedback", self.feedback.is_some(), &[Revise]),
         ];
-        let mut idle = settings
+        let mut unused = settings
             .into_iter()
             .filter(|(_, given, users)| *given && !users.contains(&self.method));
-        idle.next().map(|(name, ..)| name)
+        unused.next().map(|(name, ..)| name)
     }
 
-    fn most_calls(&self) -> Option<usize> {
+    fn verifier_call_limit(&self) -> Option<usize> {
         self.max_verifier_calls
-            .or((self.method == Method::TreeSearch).then_some(TREE_VERIFIER_CALLS))
+            .or((self.method == StrategyKind::TreeSearch).then_some(DEFAULT_TREE_VERIFIER_CALLS))
     }
 
-    /// How many expressions a guesser may try, to be on equal terms with it.
-    pub fn allowance(&self) -> usize {
-        match (self.method, self.most_calls()) {
+    /// Returns how many expressions random guessing may try, for a fair comparison with this strategy.
+    pub fn guess_budget(&self) -> usize {
+        match (self.method, self.verifier_call_limit()) {
             _ if !self.uses_verifier() => 1,
-            (Method::TreeSearch, Some(most)) => most,
-            (_, most) => self.sample_specs().len().min(most.unwrap_or(usize::MAX)),
+            (StrategyKind::TreeSearch, Some(limit)) => limit,
+            (_, limit) => self.sample_specs().len().min(limit.unwrap_or(usize::MAX)),
         }
     }
 
-    /// The samples of the bare prompt that it may draw, the coolest first.
+    /// Returns the samples of the prompt that the strategy may use, lowest temperature first.
     pub fn sample_specs(&self) -> Vec<SampleSpec> {
-        let (temperatures, samples) = self.method.usual();
+        let (temperatures, samples) = self.method.default_sampling();
         let mut temperatures = self.temperature.clone().unwrap_or(temperatures.to_vec());
         temperatures.sort_by(f64::total_cmp);
         temperatures.dedup();
-        let (top_k, top_p) = (self.top_k.unwrap_or(TOP_K), self.top_p.unwrap_or(TOP_P));
+        let top_k = self.top_k.unwrap_or(DEFAULT_TOP_K);
+        let top_p = self.top_p.unwrap_or(DEFAULT_TOP_P);
         let at = |temperature| {
             (0..self.samples.unwrap_or(samples)).map(move |index| SampleSpec {
                 sampling: SamplingParams { temperature, top_k, top_p },
@@ -192,22 +225,22 @@ impl Strategy {
 
     /// Returns the strategy's answer, or the samples that it needs before it can continue.
     pub fn run(&self, trial: Trial, problem: &Problem) -> StrategyResult {
-        let trial = trial.with_max_verifier_calls(self.most_calls());
+        let trial = trial.with_max_verifier_calls(self.verifier_call_limit());
         let specs = &self.sample_specs();
         match self.method {
-            Method::Single | Method::SelfConsistency => vote::majority(trial, specs),
-            Method::SelfConsistencyVerified => vote::verified_majority(trial, specs),
-            Method::Rerank => best_of_n::until_accepted(trial, specs),
-            Method::ConfidenceTemperature => best_of_n::first_accepted(trial, specs),
-            Method::LearnedVerifier => best_of_n::highest_reward(trial, specs),
-            Method::Confidence => confidence::most_likely(trial, specs, self.per_token),
-            Method::Revise => {
+            StrategyKind::Single | StrategyKind::SelfConsistency => vote::majority(trial, specs),
+            StrategyKind::SelfConsistencyVerified => vote::verified_majority(trial, specs),
+            StrategyKind::Rerank => best_of_n::until_accepted(trial, specs),
+            StrategyKind::ConfidenceTemperature => best_of_n::first_accepted(trial, specs),
+            StrategyKind::LearnedVerifier => best_of_n::highest_reward(trial, specs),
+            StrategyKind::Confidence => confidence::most_likely(trial, specs, self.per_token),
+            StrategyKind::Revise => {
                 revise::revise(trial, specs, self.feedback.as_deref().unwrap_or(WRONG_MARK))
             }
-            Method::ParseMultiple => parse_multiple::parse_multiple(trial, specs, problem),
-            Method::AltVerifier => alt_verifier::alt_verifier(trial, specs, problem),
-            Method::TreeSearch => {
-                let max_expansions = self.max_expansions.unwrap_or(EXPANSIONS);
+            StrategyKind::ParseMultiple => parse_multiple::parse_multiple(trial, specs, problem),
+            StrategyKind::AltVerifier => alt_verifier::alt_verifier(trial, specs, problem),
+            StrategyKind::TreeSearch => {
+                let max_expansions = self.max_expansions.unwrap_or(DEFAULT_MAX_EXPANSIONS);
                 tree_search::tree_search(trial, specs, problem, max_expansions)
             }
         }

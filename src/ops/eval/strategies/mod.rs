@@ -1,3 +1,5 @@
+//! The operator `eval.strategies`.
+
 mod config;
 mod sampler;
 #[cfg(test)]
@@ -7,8 +9,8 @@ use std::collections::BTreeSet;
 
 use indexmap::IndexSet;
 
-use self::config::{Method, Strategy};
-use self::sampler::Sampler;
+use self::config::{StrategyConfig, StrategyEntry, StrategyKind};
+use self::sampler::{GeneratedSample, SampleId, StrategySampler};
 use crate::inference::generation::encode_prompts;
 use crate::inference::load;
 use crate::ops::prelude::*;
@@ -21,66 +23,38 @@ use crate::tasks::countdown::verifier::{Verdict, VerdictScores, answer};
 
 /// Answers Countdown problems with each test-time strategy, and grades the answers strictly.
 ///
-/// There is a row for each problem and strategy, with `strategy`, `completion`, `expression`, `score`, `correct`,
-/// `uses_verifier`, what the strategy would spend alone (`tokens`, `verifier_calls`, `step_checks`), `operations`
-/// (`sums` or `products`), and `guess_accuracy`: the chance that as many random expressions as it may verify hold a right one.
-/// Strategies share samples where their settings agree. `reward` is for `learned_verifier`.
+/// The output has a row for each problem and strategy, with `strategy`, `completion`, `expression`, `score`, `correct`,
+/// `uses_verifier` and `operations` (`sums` or `products`). `tokens`, `verifier_calls` and `step_checks` are what the strategy
+/// would cost alone, although strategies share samples where their settings agree. `guess_accuracy` is the accuracy of random
+/// expressions with as many verifier calls. The input `reward` is for `learned_verifier`.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Strategies {
-    /// Each is a name, or a map such as `{use: rerank, name: best_of_16, samples: 16}`.
+    /// Each strategy is a name, or a map such as `{use: rerank, name: best_of_16, samples: 16}`.
     #[schemars(length(min = 1))]
-    strategies: Vec<Choice>,
-    /// The longest completion.
+    strategies: Vec<StrategyEntry>,
+    /// The maximum number of tokens in a completion.
     #[schemars(range(min = 1))]
     max_new_tokens: usize,
-    /// Texts that end a completion, and stay in it.
+    /// Strings that end a completion. They are kept in it.
     #[schemars(inner(length(min = 1)))]
     stop: Vec<String>,
-    /// What the verifier gives.
+    /// The scores that the verifier gives.
     scores: VerdictScores,
-    /// The output `budgets` has each strategy's accuracy if it is cut off after generating so many tokens for a problem.
+    /// The output `budgets` gives each strategy's accuracy when it may generate only this many tokens for a problem.
     #[schemars(length(min = 1), inner(range(min = 1)))]
     token_budgets: BTreeSet<usize>,
-    /// Each k adds the metric `pass@k`: the chance that k samples at temperature 0.6, top-k 20 and top-p 0.95 hold a right one.
+    /// Each k adds the metric `pass@k`: the probability that k samples at temperature 0.6, top-k 20 and top-p 0.95 include a right one.
     #[schemars(inner(range(min = 1, max = 10_000)))]
     pass_at: BTreeSet<usize>,
-}
-
-#[derive(Clone, Serialize, Deserialize, JsonSchema)]
-#[serde(from = "Written", into = "Written")]
-struct Choice(Strategy);
-
-#[derive(Serialize, Deserialize, JsonSchema)]
-#[serde(untagged)]
-enum Written {
-    Name(Method),
-    Settings(Strategy),
-}
-
-impl From<Written> for Choice {
-    fn from(written: Written) -> Self {
-        match written {
-            Written::Name(method) => Self(Strategy::new(method)),
-            Written::Settings(strategy) => Self(strategy.canonical()),
-        }
-    }
-}
-
-impl From<Choice> for Written {
-    fn from(Choice(strategy): Choice) -> Self {
-        if strategy == Strategy::new(strategy.method) {
-            Self::Name(strategy.method)
-        } else {
-            Self::Settings(strategy)
-        }
-    }
 }
 
 impl Default for Strategies {
     fn default() -> Self {
         Self {
-            strategies: Method::OF_THE_PAPER.map(|method| Choice(Strategy::new(method))).into(),
+            strategies: StrategyKind::IN_THE_PAPER
+                .map(|method| StrategyEntry(StrategyConfig::new(method)))
+                .into(),
             max_new_tokens: 256,
             stop: vec![],
             scores: VerdictScores::default(),
@@ -90,91 +64,112 @@ impl Default for Strategies {
     }
 }
 
-/// A problem with every sample that has been drawn for it.
-struct Case {
+/// A problem with every sample that has been generated for it.
+struct SampledProblem {
     problem: Problem,
-    pool: SampleCache,
+    samples: SampleCache,
 }
 
-impl Case {
+impl SampledProblem {
     fn is_right(&self, expression: Option<&str>) -> bool {
         self.problem.verdict(expression) == Verdict::Right
     }
 }
 
 impl Strategies {
-    fn each(&self) -> impl Iterator<Item = &Strategy> {
-        self.strategies.iter().map(|Choice(strategy)| strategy)
+    fn configs(&self) -> impl Iterator<Item = &StrategyConfig> {
+        self.strategies.iter().map(|StrategyEntry(strategy)| strategy)
     }
 
-    fn trial<'a>(&'a self, case: &'a Case) -> Trial<'a> {
-        Trial::new(&case.pool, self.max_new_tokens)
+    fn trial<'a>(&'a self, case: &'a SampledProblem) -> Trial<'a> {
+        Trial::new(&case.samples, self.max_new_tokens)
     }
 
-    fn outcome(
+    fn run_strategy(
         &self,
-        strategy: &Strategy,
-        case: &Case,
-        most_tokens: usize,
+        strategy: &StrategyConfig,
+        case: &SampledProblem,
+        token_budget: usize,
     ) -> Result<StrategyOutput> {
         strategy
-            .run(self.trial(case).with_token_budget(most_tokens), &case.problem)
+            .run(self.trial(case).with_token_budget(token_budget), &case.problem)
             .ok()
-            .context("a sample was not drawn")
+            .context("a sample was not generated")
     }
 
-    /// The samples that pass@k is estimated from.
-    fn passes(&self) -> Vec<SampleSpec> {
+    /// Returns the samples that pass@k is estimated from.
+    fn pass_at_specs(&self) -> Vec<SampleSpec> {
         let samples = Some(self.pass_at.last().copied().unwrap_or(0));
-        Strategy { samples, ..Strategy::new(Method::Single) }.sample_specs()
+        StrategyConfig { samples, ..StrategyConfig::new(StrategyKind::Single) }.sample_specs()
     }
 
-    /// Draws in rounds, until no strategy wants more.
-    fn draw(&self, sampler: &Sampler, cases: &mut [Case]) -> Result<()> {
-        let with_each = |index| self.each().map(move |strategy| (index, strategy));
-        let mut unfinished = Vec::from_iter((0..cases.len()).flat_map(with_each));
-        let passes = |index| self.passes().into_iter().map(move |spec| (index, spec));
-        let mut orders = IndexSet::from_iter((0..cases.len()).flat_map(passes));
+    /// Generates samples in rounds, until every strategy has what it needs on every problem.
+    fn generate_samples(
+        &self,
+        sampler: &StrategySampler,
+        cases: &mut [SampledProblem],
+    ) -> Result<()> {
+        let mut unfinished = vec![];
+        let mut wanted = IndexSet::new();
+        for problem in 0..cases.len() {
+            unfinished.extend(self.configs().map(|strategy| (problem, strategy)));
+            wanted.extend(self.pass_at_specs().into_iter().map(|spec| SampleId { problem, spec }));
+        }
         loop {
-            unfinished.retain(|&(index, strategy)| {
-                let wanted = strategy.run(self.trial(&cases[index]), &cases[index].problem).err();
-                let specs = wanted.iter().flat_map(|wanted| &wanted.0);
-                orders.extend(specs.map(|spec| (index, spec.clone())));
-                wanted.is_some()
+            unfinished.retain(|&(problem, strategy)| {
+                let case = &cases[problem];
+                let Err(missing) = strategy.run(self.trial(case), &case.problem) else {
+                    return false;
+                };
+                wanted.extend(missing.0.into_iter().map(|spec| SampleId { problem, spec }));
+                true
             });
-            if orders.is_empty() {
+            if wanted.is_empty() {
                 return Ok(());
             }
-            for ((index, spec), completion, reward) in sampler.draw(std::mem::take(&mut orders))? {
-                let sample = read_sample(&cases[index].problem, &self.scores, completion);
-                cases[index].pool.insert(spec, Sample { reward, ..sample });
+            for GeneratedSample { id, completion, reward } in
+                sampler.generate(std::mem::take(&mut wanted))?
+            {
+                let case = &mut cases[id.problem];
+                let sample = read_sample(&case.problem, &self.scores, completion);
+                case.samples.insert(id.spec, Sample { reward, ..sample });
             }
         }
     }
 
-    /// The columns that `strategy` adds to a problem's row.
-    fn columns(&self, strategy: &Strategy, case: &Case, chance: f64) -> Result<Value> {
-        let outcome = self.outcome(strategy, case, usize::MAX)?;
-        let verdict = case.problem.verdict(outcome.answer.as_deref());
-        let guesses = strategy.allowance().max(outcome.verifier_calls);
+    /// Returns the columns that `strategy` adds to a problem's row.
+    fn columns(
+        &self,
+        strategy: &StrategyConfig,
+        case: &SampledProblem,
+        guess_probability: f64,
+    ) -> Result<Value> {
+        let output = self.run_strategy(strategy, case, usize::MAX)?;
+        let verdict = case.problem.verdict(output.answer.as_deref());
+        let guesses = strategy.guess_budget().max(output.verifier_calls);
         Ok(json!({
             "strategy": strategy.name(),
-            "completion": outcome.completion,
-            "expression": outcome.answer,
+            "completion": output.completion,
+            "expression": output.answer,
             "score": self.scores.of(verdict),
             "correct": verdict == Verdict::Right,
-            "tokens": outcome.tokens,
+            "tokens": output.tokens,
             "uses_verifier": strategy.uses_verifier(),
-            "verifier_calls": outcome.verifier_calls,
-            "step_checks": outcome.step_checks,
-            "guess_accuracy": 1.0 - (1.0 - chance).powf(guesses as f64),
+            "verifier_calls": output.verifier_calls,
+            "step_checks": output.step_checks,
+            "guess_accuracy": 1.0 - (1.0 - guess_probability).powf(guesses as f64),
         }))
     }
 
-    fn at_budget(&self, strategy: &Strategy, cases: &[Case], budget: usize) -> Result<Row> {
+    fn accuracy_at_budget(
+        &self,
+        strategy: &StrategyConfig,
+        cases: &[SampledProblem],
+        budget: usize,
+    ) -> Result<Row> {
         let correct = cases.iter().map(|case| {
-            let outcome = self.outcome(strategy, case, budget)?;
-            Ok(f64::from(case.is_right(outcome.answer.as_deref())))
+            let output = self.run_strategy(strategy, case, budget)?;
+            Ok(f64::from(case.is_right(output.answer.as_deref())))
         });
         let accuracy = estimate(&correct.collect::<Result<Vec<_>>>()?).named("accuracy");
         let mut row = to_row(json!({"strategy": strategy.name(), "budget": budget}))?;
@@ -182,8 +177,8 @@ impl Strategies {
         Ok(row)
     }
 
-    fn measure(&self, job: &mut Job, cases: &[Case], rows: &[Row]) -> Result<()> {
-        for (index, strategy) in self.each().enumerate() {
+    fn record_metrics(&self, job: &mut Job, cases: &[SampledProblem], rows: &[Row]) -> Result<()> {
+        for (index, strategy) in self.configs().enumerate() {
             let own = rows.iter().skip(index).step_by(self.strategies.len());
             for (metric, column) in [
                 ("accuracy", "correct"),
@@ -198,16 +193,19 @@ impl Strategies {
                 job.metric(format!("{}/{metric}", strategy.name()), mean(values));
             }
         }
-        let passes = self.passes();
-        let right = Vec::from_iter(cases.iter().map(|case| {
-            let samples = passes.iter().map(|spec| &case.pool[spec]);
-            samples.filter(|sample| case.is_right(answer(&sample.completion.text))).count()
-        }));
+        let pass_at_specs = self.pass_at_specs();
+        let right: Vec<usize> = cases
+            .iter()
+            .map(|case| {
+                let samples = pass_at_specs.iter().map(|spec| &case.samples[spec]);
+                samples.filter(|sample| case.is_right(answer(&sample.completion.text))).count()
+            })
+            .collect();
         for &k in &self.pass_at {
-            let chances = right.iter().map(|&right| pass_at_k(k, right, passes.len()));
+            let chances = right.iter().map(|&right| pass_at_k(k, right, pass_at_specs.len()));
             job.metric(format!("pass@{k}"), mean(chances));
         }
-        let samples = cases.iter().flat_map(|case| case.pool.values());
+        let samples = cases.iter().flat_map(|case| case.samples.values());
         job.metric("tokens", samples.map(|sample| sample.completion.tokens.len() as f64).sum());
         Ok(())
     }
@@ -222,7 +220,7 @@ impl Operator for Strategies {
 
     fn check(&self, checker: &mut ParamChecker) {
         let mut names = BTreeSet::new();
-        for (index, strategy) in self.each().enumerate() {
+        for (index, strategy) in self.configs().enumerate() {
             let (place, name) = (format!("strategies.{index}"), strategy.name());
             if !is_name(&name) {
                 checker.fail(&place, format!("a strategy cannot be called `{name}`"), NAME_RULE);
@@ -233,19 +231,20 @@ impl Operator for Strategies {
                     "give one a `name` of its own",
                 );
             }
-            if strategy.method == Method::Single && strategy.sample_specs().len() > 1 {
+            if strategy.method == StrategyKind::Single && strategy.sample_specs().len() > 1 {
                 checker.fail(
                     &place,
                     "`single` draws one sample",
                     "to pick from several, use `rerank` or `self_consistency`",
                 );
             }
-            if let Some(setting) = strategy.idle_setting() {
+            if let Some(setting) = strategy.unused_setting() {
                 let message = format!("`{name}` has no use for `{setting}`");
                 checker.fail(&format!("{place}.{setting}"), message, "remove it");
             }
         }
-        let learned = self.each().position(|strategy| strategy.method == Method::LearnedVerifier);
+        let learned =
+            self.configs().position(|strategy| strategy.method == StrategyKind::LearnedVerifier);
         match (learned, checker.connected("reward")) {
             (Some(index), 0) => checker.fail(
                 &format!("strategies.{index}"),
@@ -267,35 +266,39 @@ impl Operator for Strategies {
 
     fn run(&self, job: &mut Job) -> Result<()> {
         let data = job.table("data")?;
-        let mut cases =
-            data.collect(|row| Ok(Case { problem: Problem::of(&row)?, pool: SampleCache::new() }))?;
+        let mut cases = data.collect(|row| {
+            Ok(SampledProblem { problem: Problem::of(&row)?, samples: SampleCache::new() })
+        })?;
         let model = load::model(job, "model")?;
-        let questions = encode_prompts(&model, &data)?;
-        let learned = self.each().filter(|strategy| strategy.method == Method::LearnedVerifier);
-        let sampler = Sampler {
+        let prompts = encode_prompts(&model, &data)?;
+        let learned =
+            self.configs().filter(|strategy| strategy.method == StrategyKind::LearnedVerifier);
+        let sampler = StrategySampler {
             job,
             model: &model,
-            questions: &questions,
+            prompts: &prompts,
             max_new_tokens: self.max_new_tokens,
             stop: &self.stop,
             reward_model: load::reward_model(job)?,
-            scored: learned.flat_map(Strategy::sample_specs).collect(),
+            rewarded: learned.flat_map(StrategyConfig::sample_specs).collect(),
         };
-        self.draw(&sampler, &mut cases)?;
+        self.generate_samples(&sampler, &mut cases)?;
 
         let mut rows = vec![];
-        for (question, case) in questions.iter().zip(&cases) {
-            let chance = case.problem.chance_of_a_guess();
-            let row = cell::with(&question.row, json!({"operations": case.problem.operations()}))?;
-            for strategy in self.each() {
-                rows.push(cell::with(&row, self.columns(strategy, case, chance)?)?);
+        for (prompt, case) in prompts.iter().zip(&cases) {
+            let guess_probability = case.problem.chance_of_a_guess();
+            let row = cell::with(&prompt.row, json!({"operations": case.problem.operations()}))?;
+            for strategy in self.configs() {
+                rows.push(cell::with(&row, self.columns(strategy, case, guess_probability)?)?);
             }
         }
-        let budgets = self.each().flat_map(|strategy| {
-            self.token_budgets.iter().map(|&budget| self.at_budget(strategy, &cases, budget))
+        let budgets = self.configs().flat_map(|strategy| {
+            self.token_budgets
+                .iter()
+                .map(|&budget| self.accuracy_at_budget(strategy, &cases, budget))
         });
         job.write("budgets", budgets)?;
-        self.measure(job, &cases, &rows)?;
+        self.record_metrics(job, &cases, &rows)?;
         job.write("data", rows.into_iter().map(Ok)).map(drop)
     }
 }

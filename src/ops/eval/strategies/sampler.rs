@@ -1,4 +1,4 @@
-//! Draws the samples that strategies ask for, all problems' together.
+//! Generates the samples that strategies ask for, batched across all problems.
 
 use indexmap::IndexSet;
 
@@ -9,67 +9,90 @@ use crate::ops::prelude::*;
 use crate::strategies::SampleSpec;
 use crate::train::reward::RewardModel;
 
-const SCORED_AT_ONCE: usize = 128;
+const REWARD_CHUNK_SIZE: usize = 128;
 
-/// A spec, with the index of its question.
-pub type Order = (usize, SampleSpec);
+/// Identifies one sample of one problem.
+#[derive(PartialEq, Eq, Hash)]
+pub struct SampleId {
+    pub problem: usize,
+    pub spec: SampleSpec,
+}
 
-pub struct Sampler<'a> {
+/// A sample before its task has read an answer from it.
+pub struct GeneratedSample {
+    pub id: SampleId,
+    pub completion: Completion,
+    pub reward: Option<f64>,
+}
+
+/// The models and settings with which a stage generates its strategies' samples.
+pub struct StrategySampler<'a> {
     pub job: &'a Job<'a>,
     pub model: &'a Model,
-    pub questions: &'a [EncodedPrompt],
+    /// One prompt for each problem.
+    pub prompts: &'a [EncodedPrompt],
     pub max_new_tokens: usize,
     pub stop: &'a [String],
     pub reward_model: Option<RewardModel>,
-    /// The samples that the reward model is to score.
-    pub scored: IndexSet<SampleSpec>,
+    /// The samples that the reward model scores.
+    pub rewarded: IndexSet<SampleSpec>,
 }
 
-impl Sampler<'_> {
-    pub fn draw(&self, orders: IndexSet<Order>) -> Result<Vec<(Order, Completion, Option<f64>)>> {
-        let (lines, wholes) = orders.into_iter().partition(|(_, spec)| spec.one_line);
-        let mut drawn = self.complete(wholes, self.stop)?;
-        drawn.extend(self.complete(lines, &[self.stop, &["\n".to_owned()]].concat())?);
-        let rewards = self.rewards(&drawn)?;
-        let samples = drawn.into_iter().zip(rewards);
-        Ok(samples.map(|((order, completion), reward)| (order, completion, reward)).collect())
+impl StrategySampler<'_> {
+    pub fn generate(&self, ids: IndexSet<SampleId>) -> Result<Vec<GeneratedSample>> {
+        let (lines, whole) = ids.into_iter().partition(|id| id.spec.one_line);
+        let mut samples = self.generate_until(whole, self.stop)?;
+        samples.extend(self.generate_until(lines, &[self.stop, &["\n".to_owned()]].concat())?);
+        self.add_rewards(&mut samples)?;
+        Ok(samples)
     }
 
-    /// A transcript that fills the model's context gets a completion with no tokens.
-    fn complete(&self, orders: Vec<Order>, stop: &[String]) -> Result<Vec<(Order, Completion)>> {
-        let prompts = orders.iter().map(|(index, spec)| {
-            let after = self.model.tokenizer.encode_fragment(&spec.prefix)?;
-            let tokens = [&self.questions[*index].tokens[..], &after].concat();
-            Ok(Some(tokens).filter(|tokens| self.model.check_prompt(tokens).is_ok()))
+    /// A prefix that fills the model's context gets a completion with no tokens.
+    fn generate_until(&self, ids: Vec<SampleId>, stop: &[String]) -> Result<Vec<GeneratedSample>> {
+        let mut contexts = vec![];
+        for id in &ids {
+            let prefix = self.model.tokenizer.encode_fragment(&id.spec.prefix)?;
+            let tokens = [&self.prompts[id.problem].tokens[..], &prefix].concat();
+            contexts.push(Some(tokens).filter(|tokens| self.model.check_prompt(tokens).is_ok()));
+        }
+        let requests = ids.iter().zip(&contexts).filter_map(|(id, context)| {
+            let request = self.prompts[id.problem].request(id.spec.sampling, id.spec.index);
+            Some(GenerationRequest { prompt: context.as_ref()?, ..request })
         });
-        let prompts = prompts.collect::<Result<Vec<_>>>()?;
-        let requests = orders.iter().zip(&prompts).filter_map(|((index, spec), prompt)| {
-            let request = self.questions[*index].request(spec.sampling, spec.index);
-            Some(GenerationRequest { prompt: prompt.as_ref()?, ..request })
+        let settings = BatchSettings {
+            seed: self.job.seed("samples")?,
+            max_new_tokens: self.max_new_tokens,
+            stop,
+            record_stats: false,
+        };
+        let requests: Vec<_> = requests.collect();
+        let generated = generate_resumable(self.job, self.model, &requests, &settings)?;
+        let mut completions = generated.completions.into_iter();
+        let samples = ids.into_iter().zip(&contexts).map(|(id, context)| {
+            let completion = context.as_ref().and_then(|_| completions.next()).unwrap_or_default();
+            GeneratedSample { id, completion, reward: None }
         });
-        let (seed, max_new_tokens) = (self.job.seed("samples")?, self.max_new_tokens);
-        let settings = BatchSettings { seed, max_new_tokens, stop, record_stats: false };
-        let generated =
-            generate_resumable(self.job, self.model, &Vec::from_iter(requests), &settings)?;
-        let mut generated = generated.completions.into_iter();
-        let completions = prompts
-            .iter()
-            .map(|prompt| prompt.as_ref().and_then(|_| generated.next()).unwrap_or_default());
-        Ok(orders.into_iter().zip(completions).collect())
+        Ok(samples.collect())
     }
 
-    fn rewards(&self, drawn: &[(Order, Completion)]) -> Result<Vec<Option<f64>>> {
+    /// Scores each distinct completion of a problem once.
+    fn add_rewards(&self, samples: &mut [GeneratedSample]) -> Result<()> {
         let mut distinct = IndexSet::new();
-        let places = Vec::from_iter(drawn.iter().map(|((index, spec), completion)| {
-            let is_wanted = self.scored.contains(spec);
-            is_wanted.then(|| distinct.insert_full((*index, completion.text.as_str())).0)
-        }));
-        let pairs = distinct.iter().map(|&(index, text)| (&self.questions[index].prompt, text));
-        let rewards = self
-            .job
-            .in_chunks((&Vec::from_iter(pairs), SCORED_AT_ONCE, "samples scored"), |_, chunk| {
+        let mut positions = vec![];
+        for GeneratedSample { id, completion, .. } in samples.iter() {
+            let is_rewarded = self.rewarded.contains(&id.spec);
+            let pair = (id.problem, completion.text.as_str());
+            positions.push(is_rewarded.then(|| distinct.insert_full(pair).0));
+        }
+        let pairs: Vec<_> =
+            distinct.iter().map(|&(problem, text)| (&self.prompts[problem].prompt, text)).collect();
+        let rewards =
+            self.job.in_chunks((&pairs, REWARD_CHUNK_SIZE, "samples scored"), |_, chunk| {
                 self.reward_model.as_ref().context("there is no reward model")?.score(chunk)
             })?;
-        Ok(places.into_iter().map(|place| Some(rewards[place?])).collect())
+        for (sample, position) in samples.iter_mut().zip(positions) {
+            sample.reward = position.map(|position| rewards[position]);
+        }
+        Ok(())
     }
 }

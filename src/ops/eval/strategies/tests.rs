@@ -1,7 +1,7 @@
 //! Tests each strategy on Countdown, with a scripted model.
 
-use super::config::Method::*;
-use super::config::{EXPANSIONS, Strategy};
+use super::config::StrategyKind::*;
+use super::config::{DEFAULT_MAX_EXPANSIONS, StrategyConfig};
 use crate::model::generate::Completion;
 use crate::strategies::{MissingSamples, Sample, SampleCache, SampleSpec, StrategyOutput, Trial};
 use crate::tasks::countdown::Problem;
@@ -11,16 +11,17 @@ use crate::tasks::countdown::verifier::VerdictScores;
 
 /// Makes 24 from 2, 3 and 4. `model` gives a sample's text, tokens and log-probability, and its reward is its length.
 fn run(
-    strategy: &Strategy,
-    most_tokens: usize,
+    strategy: &StrategyConfig,
+    token_budget: usize,
     mut model: impl FnMut(&SampleSpec) -> (String, usize, f64),
 ) -> StrategyOutput {
-    let (problem, scores) = (Problem { nums: vec![2, 3, 4], target: 24 }, VerdictScores::default());
-    let mut pool = SampleCache::new();
+    let problem = Problem { nums: vec![2, 3, 4], target: 24 };
+    let scores = VerdictScores::default();
+    let mut samples = SampleCache::new();
     loop {
-        match strategy.run(Trial::new(&pool, 100).with_token_budget(most_tokens), &problem) {
+        match strategy.run(Trial::new(&samples, 100).with_token_budget(token_budget), &problem) {
             Ok(outcome) => return outcome,
-            Err(MissingSamples(specs)) => pool.extend(specs.into_iter().map(|spec| {
+            Err(MissingSamples(specs)) => samples.extend(specs.into_iter().map(|spec| {
                 let (text, tokens, log_prob) = model(&spec);
                 let reward = Some(text.len() as f64);
                 let completion =
@@ -64,7 +65,7 @@ fn each_strategy_picks_by_its_own_rule() {
         (AltVerifier, &["2+3", "2+3+4"], ("2+3+4", 20, 2)),
         (LearnedVerifier, &["2*3*4", "(2+3)+4", "2", "3", "4"], ("(2+3)+4", 50, 0)),
     ] {
-        let outcome = run(&Strategy::new(method), usize::MAX, saying(texts));
+        let outcome = run(&StrategyConfig::new(method), usize::MAX, saying(texts));
         assert_eq!(summary(&outcome), expected, "{method:?}");
     }
 }
@@ -74,30 +75,31 @@ fn confidence_takes_the_likeliest_by_sum_or_by_mean() {
     let drawn =
         [("2*3*4", 5, -9.0), ("2", 2, -2.0), ("3", 30, -3.0), ("4", 5, -9.0), ("5", 5, -9.0)];
     for (per_token, expected) in [(false, "2"), (true, "3")] {
-        let outcome = run(&Strategy { per_token, ..Strategy::new(Confidence) }, 100, |spec| {
-            let (text, tokens, log_prob) = drawn[spec.index];
-            (block(text), tokens, log_prob)
-        });
+        let outcome =
+            run(&StrategyConfig { per_token, ..StrategyConfig::new(Confidence) }, 100, |spec| {
+                let (text, tokens, log_prob) = drawn[spec.index];
+                (block(text), tokens, log_prob)
+            });
         assert_eq!(summary(&outcome).0, expected);
     }
 }
 
 #[test]
 fn a_strategy_stops_when_its_tokens_or_its_calls_run_out() {
-    let (rerank, answers) = (Strategy::new(Rerank), ["2+3", "2 + 3", "3+4", "2*3*4"]);
+    let (rerank, answers) = (StrategyConfig::new(Rerank), ["2+3", "2 + 3", "3+4", "2*3*4"]);
     let within = |tokens| run(&rerank, tokens, saying(&answers));
     assert_eq!(summary(&within(9)), ("none", 9, 0));
     assert_eq!(summary(&within(39)), ("2+3", 39, 2));
     assert_eq!(summary(&within(40)), ("2*3*4", 40, 3));
-    let limited = Strategy { max_verifier_calls: Some(2), ..rerank.clone() };
+    let limited = StrategyConfig { max_verifier_calls: Some(2), ..rerank.clone() };
     assert_eq!(summary(&run(&limited, 100, saying(&answers))), ("2+3", 30, 2));
-    assert_eq!([rerank.allowance(), limited.allowance()], [5, 2]);
+    assert_eq!([rerank.guess_budget(), limited.guess_budget()], [5, 2]);
 }
 
 #[test]
 fn revise_goes_on_from_its_own_wrong_answers() {
     let (mut read, mut model) = (vec![], saying(&["2+3", "3+4", "2*3*4"]));
-    let outcome = run(&Strategy::new(Revise), 100, |spec| {
+    let outcome = run(&StrategyConfig::new(Revise), 100, |spec| {
         read.push(spec.prefix.clone());
         model(spec)
     });
@@ -122,18 +124,20 @@ fn stepping(spec: &SampleSpec) -> (String, usize, f64) {
 
 #[test]
 fn tree_search_prunes_false_steps_and_pays_for_each_claim_of_the_target() {
-    let tree = Strategy::new(TreeSearch);
+    let tree = StrategyConfig::new(TreeSearch);
     let outcome = run(&tree, 100, stepping);
     assert_eq!(outcome.completion, "4*3=12\n12*2=24 yes\n<answer>4*3*2</answer>");
     assert_eq!((summary(&outcome), outcome.step_checks), (("4*3*2", 16, 3), 3));
-    let with_calls =
-        |calls| run(&Strategy { max_verifier_calls: Some(calls), ..tree.clone() }, 100, stepping);
+    let with_calls = |calls| {
+        run(&StrategyConfig { max_verifier_calls: Some(calls), ..tree.clone() }, 100, stepping)
+    };
     assert_eq!(summary(&with_calls(2)), ("4*3*2", 16, 2));
     assert_eq!(summary(&with_calls(1)), ("none", 8, 1));
 }
 
 #[test]
 fn tree_search_finds_nothing_that_the_model_does_not_propose() {
-    let outcome = run(&Strategy::new(TreeSearch), usize::MAX, |_| ("2+3=5\n".to_owned(), 1, 0.0));
-    assert_eq!(summary(&outcome), ("none", 4 * EXPANSIONS, 0));
+    let outcome =
+        run(&StrategyConfig::new(TreeSearch), usize::MAX, |_| ("2+3=5\n".to_owned(), 1, 0.0));
+    assert_eq!(summary(&outcome), ("none", 4 * DEFAULT_MAX_EXPANSIONS, 0));
 }

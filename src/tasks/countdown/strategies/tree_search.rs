@@ -1,8 +1,8 @@
 //! Best-first search over the lines that the model proposes.
 //!
-//! A line is pruned if its arithmetic is wrong, or its operands are not to be had. To check a line that uses
-//! up the numbers is to evaluate a whole expression. So that is done only where the line claims the target,
-//! counts as a verifier call, and waits until the line is the likeliest.
+//! A line is pruned if its arithmetic is wrong, or if it uses a number that is not available. Checking a line that
+//! uses up all the numbers amounts to verifying a whole expression. Such a line is therefore checked only if it
+//! claims to reach the target, only once it is the most promising node, and at the cost of a verifier call.
 
 use std::collections::HashSet;
 
@@ -14,32 +14,42 @@ use crate::tasks::countdown::expression::whole;
 use crate::tasks::countdown::steps::{Reach, Working, equations};
 use crate::tasks::countdown::verifier::{Verdict, answer};
 
-/// Sampling cannot reach the model's least likely lines, so a node fades each time that it is asked.
-const FADING: f64 = 0.5;
+/// Sampling never finds a node's least likely lines, so its priority is multiplied by this at each expansion.
+const EXPANSION_DECAY: f64 = 0.5;
 
+/// A line's claim that an expression reaches the target.
+struct TargetClaim {
+    expression: String,
+    is_true: bool,
+}
+
+/// A partial solution: the lines that the model has written so far.
 #[derive(Default)]
-struct Node {
+struct SearchNode {
     text: String,
     tokens: usize,
     probability: f64,
     working: Working,
     /// Whether it holds a claim that proved true.
     is_solved: bool,
-    /// The expression of its last line, if that claims the target, and whether it comes to that.
-    claim: Option<(String, bool)>,
-    /// The next lines that have been proposed, and the sum of their probabilities.
+    /// The claim of its last line, until that has been checked.
+    claim: Option<TargetClaim>,
+    /// The next lines that have been proposed.
     proposed: HashSet<String>,
+    /// The sum of the probabilities of those lines.
     explored: f64,
     expansions: usize,
 }
 
-impl Node {
-    /// About the chance that the model would write this, and then a line that has not been seen.
-    fn promise(&self) -> f64 {
-        self.probability * (1.0 - self.explored).max(1e-6) * FADING.powf(self.expansions as f64)
+impl SearchNode {
+    /// Estimates the probability that the model writes this text and then a line that it has not yet proposed.
+    fn priority(&self) -> f64 {
+        self.probability
+            * (1.0 - self.explored).max(1e-6)
+            * EXPANSION_DECAY.powf(self.expansions as f64)
     }
 
-    /// `None` if the line was proposed before, leads nowhere, or is pruned.
+    /// Returns this node with `line` added, or `None` if the line is a repeat, is unfinished, or is pruned.
     fn child(&mut self, line: &Completion, problem: &Problem, trial: &mut Trial) -> Option<Self> {
         if !self.proposed.insert(line.text.clone()) {
             return None;
@@ -67,7 +77,10 @@ impl Node {
                     equation.holds.then_some(())?;
                 }
                 Reach::Whole if equation.result == whole(problem.target) && !self.is_solved => {
-                    child.claim = Some((equation.written.to_owned(), equation.holds));
+                    child.claim = Some(TargetClaim {
+                        expression: equation.written.to_owned(),
+                        is_true: equation.holds,
+                    });
                 }
                 Reach::Whole => {}
             }
@@ -76,8 +89,9 @@ impl Node {
     }
 }
 
-fn most_promising(open: &mut Vec<Node>) -> Option<Node> {
-    let best = (0..open.len()).min_by(|&a, &b| open[b].promise().total_cmp(&open[a].promise()))?;
+fn pop_best(open: &mut Vec<SearchNode>) -> Option<SearchNode> {
+    let best =
+        (0..open.len()).min_by(|&a, &b| open[b].priority().total_cmp(&open[a].priority()))?;
     Some(open.remove(best))
 }
 
@@ -87,10 +101,12 @@ pub fn tree_search(
     problem: &Problem,
     max_expansions: usize,
 ) -> StrategyResult {
-    let mut expansions = max_expansions;
-    let root = Node { probability: 1.0, working: Working::new(problem), ..Node::default() };
-    let (mut open, mut first_wrong) = (vec![root], None);
-    while let Some(mut node) = most_promising(&mut open) {
+    let mut expansions_left = max_expansions;
+    let root =
+        SearchNode { probability: 1.0, working: Working::new(problem), ..SearchNode::default() };
+    let mut open = vec![root];
+    let mut first_wrong = None;
+    while let Some(mut node) = pop_best(&mut open) {
         if let Some(expression) = answer(&node.text) {
             let query = verifier_query(expression);
             let is_taken = match trial.can_verify(&query) {
@@ -106,18 +122,19 @@ pub fn tree_search(
             first_wrong.get_or_insert(node.text);
             continue;
         }
-        if let Some((expression, holds)) = node.claim.take() {
+        if let Some(TargetClaim { expression, is_true }) = node.claim.take() {
             if !trial.can_verify(&verifier_query(&expression)) {
                 continue;
             }
             trial.count_call(&verifier_query(&expression));
-            if !holds {
+            if !is_true {
                 continue;
             }
-            // However unlikely it was, it has reached the target.
-            (node.probability, node.is_solved) = (1.0, true);
+            // A node that has reached the target goes first, however unlikely it was.
+            node.probability = 1.0;
+            node.is_solved = true;
         }
-        if expansions == 0 || !(node.is_solved || trial.has_calls_left()) {
+        if expansions_left == 0 || !(node.is_solved || trial.has_calls_left()) {
             continue;
         }
         let proposals = specs.iter().map(|spec| SampleSpec {
@@ -129,7 +146,8 @@ pub fn tree_search(
         for sample in trial.sample(&proposals.collect::<Vec<_>>())? {
             open.extend(node.child(&sample.completion, problem, &mut trial));
         }
-        (expansions, node.expansions) = (expansions - 1, node.expansions + 1);
+        expansions_left -= 1;
+        node.expansions += 1;
         open.push(node);
     }
     let completion = first_wrong.unwrap_or_default();
