@@ -7,6 +7,7 @@ mod cache;
 mod chat;
 mod crashes;
 mod data;
+mod docs;
 mod downloads;
 mod editing;
 mod evaluation;

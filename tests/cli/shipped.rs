@@ -1,4 +1,4 @@
-//! The pipelines and the reference that come with the project.
+//! The pipelines that come with the project.
 
 use crate::common::*;
 
@@ -8,31 +8,6 @@ fn every_shipped_pipeline_has_no_mistakes() {
     for entry in glob::glob(concat!(env!("CARGO_MANIFEST_DIR"), "/pipelines/**/*.yaml")).unwrap() {
         assert_says(&finish(project.command("check").arg(entry.unwrap()), 0).0, &["no mistakes"]);
     }
-}
-
-#[test]
-fn every_pipeline_in_the_docs_has_no_mistakes() {
-    let project = Project::new("");
-    for template in ["sft", "countdown", "qa"] {
-        project.succeed(&format!("init {template}"));
-    }
-    project.write("answers.jsonl", "");
-    let pages =
-        glob::glob(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/*.md")).unwrap().map(Result::unwrap);
-    let mut checked = 0;
-    for page in pages.chain([concat!(env!("CARGO_MANIFEST_DIR"), "/README.md").into()]) {
-        for block in std::fs::read_to_string(&page).unwrap().split("```yaml\n").skip(1) {
-            project.write("p.yaml", block.split("```").next().unwrap());
-            let output = project.command("check p.yaml").output().unwrap();
-            assert!(
-                output.status.success(),
-                "{page:?}: {}",
-                String::from_utf8_lossy(&output.stderr)
-            );
-            checked += 1;
-        }
-    }
-    assert!(checked >= 6);
 }
 
 #[test]
@@ -74,13 +49,4 @@ fn the_search_and_feedback_pipelines_run_whole_and_train_on_no_test_problem() {
         seen.iter().any(|one| one["nums"] == row["nums"] && one["target"] == row["target"])
     };
     assert!(!project.rows(&format!("traces {small}")).iter().any(is_tested));
-}
-
-#[test]
-fn the_operator_reference_is_up_to_date() {
-    let printed = Project::new("").succeed("ops --markdown");
-    assert!(
-        printed == include_str!("../../docs/operators.md"),
-        "run `tunegraph ops --markdown > docs/operators.md`"
-    );
 }
