@@ -1,5 +1,5 @@
-//! Times load, map, filter and split on millions of rows, and the refusal of input past each limit.
-//! `docs/performance.md` has the method.
+//! Times load, map, filter and split on millions of rows, and the rejection of oversized input.
+//! `docs/results/performance.md` has the method.
 
 #![expect(clippy::print_stdout, reason = "the tables are what it is for")]
 

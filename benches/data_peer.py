@@ -13,5 +13,5 @@ def is_kept(scores: list[float]) -> list[bool]:
 
 rows = Dataset.from_json("rows.jsonl", cache_dir="datasets")
 kept = rows.map(ask, batched=True).filter(is_kept, input_columns="score", batched=True)
-# Its parts are lists of row numbers, so unlike ours it writes no rows for the filter or the split.
+# `datasets` stores row indices for a filter or split. Unlike tunegraph, it writes no rows.
 kept.train_test_split(test_size=0.1, seed=0)

@@ -1,4 +1,4 @@
-//! Times the engine itself, on stages that do next to nothing. `docs/performance.md` has the method.
+//! Times the engine itself, on trivial stages. `docs/results/performance.md` has the method.
 
 #![expect(clippy::print_stdout, reason = "the tables are what it is for")]
 
@@ -89,7 +89,7 @@ impl Tool {
         start.elapsed().as_secs_f64()
     }
 
-    /// A cold run, and then one with nothing to do.
+    /// A cold run, and then a fully cached one.
     fn both(self, stages: usize) -> [f64; 2] {
         let project = self.project(stages);
         [self.time(&project), self.time(&project)]
@@ -113,7 +113,7 @@ fn medians(rounds: &[[f64; 2]]) -> [f64; 2] {
     [0, 1].map(|which| median(rounds.iter().map(|both| both[which])))
 }
 
-/// With nothing to do, where a source has this many megabytes.
+/// Times a fully cached run whose source file has this many megabytes.
 fn with_input(megabytes: usize, rounds: usize) -> f64 {
     let project = Tool::Tunegraph.project(100);
     let row = format!("{{\"text\": \"{}\"}}\n", "x".repeat(1_000_000 - 13));

@@ -17,7 +17,7 @@ import trl
 from datasets import Dataset
 
 Rows = list[dict[str, Any]]
-# A job that is set up. Calling it does the timed work, and returns the tokens that count.
+# A prepared job. Calling it does the timed work, and returns the number of tokens processed.
 Job = Callable[[], int]
 
 WANTED = os.environ.get("TUNEGRAPH_DEVICE", "cpu")

@@ -1,4 +1,4 @@
-# Do GRPO and DPO improve on the fine-tuned model of countdown-search.yaml? Its results are reused.
+# Tests whether GRPO and DPO improve the fine-tuned model of countdown-search.yaml, reusing its cached results.
 extends: countdown-search.yaml
 
 x-answer: &answer {max_new_tokens: 112, stop: ["</answer>"]}

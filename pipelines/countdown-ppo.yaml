@@ -1,4 +1,4 @@
-# PPO and a reward model on Countdown. Up to `sft` this is countdown.yaml, whose results it reuses.
+# PPO and a reward model on Countdown. The stages up to `sft` are shared with countdown.yaml.
 extends: countdown.yaml
 
 params:

@@ -1,13 +1,13 @@
-# Past the Countdown paper: shorter traces, revision, tree search and a learned verifier.
-# docs/countdown-search.md explains it.
+# Beyond the Countdown paper: shorter traces, revision, tree search and a learned verifier.
+# See docs/guides/countdown.md.
 version: 1
 seed: 0
 
 params:
   model: HuggingFaceTB/SmolLM2-135M
   examples: 7500     # three-number traces to fine-tune on
-  held_out: test     # `validation` while you choose settings
-  test_file: null    # a table of `nums` and `target`, in place of the held-out problems
+  held_out: test     # use `validation` while tuning settings
+  test_file: null    # a table of `nums` and `target`, to replace the held-out problems
   test_count: 1000   # for `single` and `tree_search`
   compared_count: 200
   four_count: 60
@@ -40,7 +40,7 @@ stages:
   unseen: {op: data.exclude, inputs: {data: split.train, other: candidates}}
   train: {op: data.map, inputs: {data: unseen}, with: *prompt}
 
-  # Problems that need × or ÷ are a third of all, and by far the harder to learn.
+  # Problems that need × or ÷ are a third of the data, and much harder to learn.
   traces:
     op: countdown.traces
     inputs: {data: train}

@@ -1,4 +1,4 @@
-# Test-time strategies on Countdown: fine-tune on search traces, reinforce, and compare.
+# Test-time strategies on Countdown: fine-tune on search traces, train with RLOO, and compare.
 version: 1
 seed: 0
 
@@ -6,10 +6,10 @@ params:
   model: HuggingFaceTB/SmolLM2-135M
   examples: 2100     # traces to fine-tune on
   lr: 1e-3
-  rl_steps: 35       # 90 for a clear gain
+  rl_steps: 35       # 90 steps give a clear gain
   rl_seed: 0
-  held_out: test     # `validation` while you choose settings
-  test_file: null    # a table of `nums` and `target`, in place of the held-out problems
+  held_out: test     # use `validation` while tuning settings
+  test_file: null    # a table of `nums` and `target`, to replace the held-out problems
   test_count: 200
   prompt: "Make {{ target }} from {{ nums | sort | reverse | join(', ') }}.\n"
 
@@ -78,7 +78,7 @@ stages:
     inputs: {model: sft, data: test}
     with: *answer
 
-  # Problems that need × or ÷ are rarely solved, so they cost many tokens and teach little.
+  # RLOO skips problems that need × or ÷. They are rarely solved, so they cost many tokens and teach little.
   within_reach:
     op: data.filter
     inputs: {data: train}
@@ -90,7 +90,7 @@ stages:
     inputs: {model: sft, data: within_reach}
     with:
       <<: *answer
-      max_new_tokens: 80   # room for every sum and difference
+      max_new_tokens: 80   # enough to try every sum and difference
       steps: ${rl_steps}
       scores: {right: 1, wrong: 0, missing: 0}
       batch_size: 32

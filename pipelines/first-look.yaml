@@ -1,4 +1,4 @@
-# A first look: a few steps of fine-tuning teach a real model the form of a Countdown answer.
+# A first look: a few steps of fine-tuning teach a real model the format of a Countdown answer.
 version: 1
 
 params:

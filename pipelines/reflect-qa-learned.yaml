@@ -1,5 +1,5 @@
-# Past the reflection paper: a gate that learns where a search helps, and a second answer after
-# reading the evaluator's comment. docs/qa.md explains both.
+# Beyond the reflection paper: a gate that learns when a search helps, and a second answer after
+# reading the evaluator's comment. See docs/results/reflection-qa.md.
 extends: reflect-qa.yaml
 
 params:
@@ -9,7 +9,7 @@ params:
 x-greedy: &greedy {max_new_tokens: 16, stop: ["\n"], temperature: 0}
 
 stages:
-  # Training questions whose answers the generator was not taught, each answered both ways.
+  # Training questions that SFT did not use, each answered with and without search.
   untaught: {op: data.exclude, inputs: {data: split.train, other: halves.sft}}
   practice: {op: data.sample, inputs: {data: untaught}, with: {count: "${practice_count}"}}
   practice_answers: {op: model.generate, inputs: {model: ppo, data: practice}, with: *greedy}

@@ -1,9 +1,9 @@
 # reflect-qa.yaml, with the evaluator distilled from a teacher's comments. For a teacher on a server,
-# make `teacher` a model.remote stage: docs/qa.md shows how.
+# make `teacher` a model.remote stage. See docs/guides/reflection-qa.md.
 extends: reflect-qa.yaml
 
 params:
-  comment_samples: 4   # free comments differ, so each must be written and scored in full
+  comment_samples: 4   # free-form comments all differ, so each must be generated and scored separately
 
 stages:
   teacher:
@@ -17,7 +17,7 @@ stages:
   by_judge:
     inputs: {evaluator: teacher}
 
-  # This teacher writes no traces.
+  # This teacher writes no reasoning traces.
   trace_examples: null
   thinking_evaluator: null
   by_thinking: null

@@ -1,17 +1,17 @@
-# Reflection-gated question answering: a generator answers, an evaluator comments, and where the
-# comment is unfavourable the system searches. docs/qa.md explains it. It needs no key and no server.
+# Reflection-gated question answering: a generator answers, an evaluator comments, and the system
+# searches if the comment is negative. It needs no API key or server. See docs/guides/reflection-qa.md.
 version: 1
 seed: 0
 
 params:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   questions: data/questions.jsonl   # a file or glob with `question`, `answer` and `type`
-  corpus: data/corpus.jsonl         # with `text`, and perhaps `title`
+  corpus: data/corpus.jsonl         # with `text`, and optionally `title`
   mixture: null                     # equal shares of each type; or {bridge: 4, comparison: 1, factual: 1}
   train_count: 1000
   held_out_count: 480
   ppo_steps: 24
-  comment_samples: 128              # comments drawn for each answer; the confidence is their mean
+  comment_samples: 128              # comments sampled per answer; the confidence is their mean sentiment
   max_search_rate: 0.7
 
   prompt: "Question: {{ question }}\nShort answer:"
@@ -73,7 +73,7 @@ stages:
     op: search.index
     inputs: {data: corpus}
 
-  # SFT: the base model's good answers, the gold ones, and some gold ones after a search.
+  # SFT data: the base model's good answers, the gold answers, and some gold answers with search results.
   attempts:
     op: model.generate
     inputs: {model: base, data: halves.sft}
@@ -110,8 +110,8 @@ stages:
     inputs: {model: base, data: examples}
     with: {lr: 5e-4, lora: *lora}
 
-  # A reward model from the graded samples and some gold answers, and PPO against it. With every gold
-  # answer it would learn that an unlikely answer is a right one.
+  # Fit a reward model to graded samples and a few gold answers, then run PPO against it. Given all the
+  # gold answers, the reward model would learn that improbable answers are correct.
   samples:
     op: model.generate
     inputs: {model: sft, data: halves.feedback}
@@ -155,7 +155,7 @@ stages:
   eval_sft: {op: eval.grade, inputs: {data: sft_answers}, with: *f1}
   eval_ppo: {op: eval.grade, inputs: {data: ppo_answers}, with: *f1}
 
-  # What PPO did to the reward model's score, on the kind of samples that it trained on, beside their F1.
+  # The reward model's score and F1 before and after PPO, with the sampling settings used in training.
   drawn:
     op: model.generate
     matrix: {generator: [sft, ppo]}
@@ -164,7 +164,7 @@ stages:
   drawn_reward: {op: eval.grade, inputs: {data: drawn, reward: reward}}
   drawn_f1: {op: eval.grade, inputs: {data: drawn}, with: *f1}
 
-  # Every held-out question is searched for once. All thresholds are worked out from that.
+  # Search once for every held-out question. All thresholds are evaluated from these results.
   search:
     op: search.query
     inputs: {data: held_out, index: index}
@@ -225,7 +225,7 @@ stages:
       search_prompt: ${search_prompt}
       gate: *gate
 
-  # Other gates, to compare it with.
+  # Other gates, for comparison.
   classifier:
     op: model.load
     with: {source: distilbert/distilbert-base-uncased-finetuned-sst-2-english}
@@ -236,7 +236,7 @@ stages:
   by_thinking:
     op: qa.confidence
     inputs: {data: eval_ppo, evaluator: thinking_evaluator, sentiment: base}
-    with: {<<: *gate, samples: 12}   # each has a trace of its own, and so costs far more
+    with: {<<: *gate, samples: 12}   # each sample has its own reasoning trace, so it costs far more
   by_judge:
     op: qa.confidence
     inputs: {data: eval_ppo, evaluator: base}

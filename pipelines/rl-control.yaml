@@ -1,5 +1,5 @@
-# Does each trainer raise a reward that is within reach? A barely trained model earns 1 for a
-# well-formed answer that uses the right numbers, whatever it comes to.
+# Checks that each trainer can raise an easy reward. A barely trained model earns 1 for any
+# well-formed answer that uses the right numbers, even if it misses the target.
 version: 1
 
 x-scores: &scores {scores: {right: 1, right_numbers: 1, wrong: 0, missing: 0}}
@@ -63,7 +63,7 @@ stages:
     inputs: {model: sft, data: split.rl}
     with: *rl
 
-  # DPO gets as many samples as the others do.
+  # DPO gets as many samples as the other trainers.
   to_sample: {op: data.sample, inputs: {data: split.rl}, with: {count: 80}}
   samples: {op: model.generate, inputs: {model: sft, data: to_sample}, with: {<<: *sampled, samples: 4}}
   graded: {op: eval.grade, inputs: {data: samples}, with: *scores}

@@ -1,4 +1,4 @@
-# Fine-tune on your own examples, and compare with the base model on some that are held out.
+# Fine-tune on your own examples, and compare with the base model on held-out examples.
 version: 1
 
 params:
@@ -22,7 +22,7 @@ stages:
       columns:
         prompt: ${prompt}
         completion: ${completion}
-        answer: ${completion}   # what the model's own completion is graded against
+        answer: ${completion}   # the reference answer for grading
   split:
     op: data.split
     inputs: {data: examples}

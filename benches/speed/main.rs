@@ -1,5 +1,5 @@
-//! Times the binary on each workload, in turn with a peer if one is given. `docs/performance.md` has
-//! the method.
+//! Times the binary on each workload, alternating with a peer if one is given.
+//! `docs/results/performance.md` has the method.
 
 #![expect(clippy::print_stdout, reason = "the table is what it is for")]
 

@@ -1,4 +1,4 @@
-# The benchmark writes the files that this reads.
+# The benchmark writes the files that this pipeline reads.
 x-sft: &sft {lr: 1e-3, shuffle: false, lora: {rank: 8, alpha: 32, targets: [q_proj, v_proj]}}
 
 stages:

@@ -69,7 +69,7 @@ impl Workload {
         }
     }
 
-    /// Makes the model that it needs, and has the base model downloaded.
+    /// Creates the model that the workload needs, and downloads the base model.
     pub fn prepare(self, project: &Project) {
         project.run("base");
         if self == Self::Rloo {
@@ -115,7 +115,7 @@ pub fn project(rows: Option<&Path>) -> Project {
         (0..256).map(|_| json!({"prompt": digits(24), "completion": digits(999)})),
     );
     project.write_rows("many_prompts.jsonl", (0..256).map(|_| json!({"prompt": digits(146)})));
-    // A run checks every source of the file, so those that are made later need a stand-in.
+    // A run checks every source of the file, so files that are created later need a placeholder.
     ["short.jsonl", "tuned/empty", "large/empty"].iter().for_each(|name| project.write(name, ""));
     project.run("traces");
     project.write_rows("short.jsonl", project.rows("traces"));

@@ -1,4 +1,4 @@
-# The Countdown paper at its own size. docs/papers.md says which stage gives each table. It wants a GPU.
+# The Countdown paper at full size. It needs a GPU. docs/guides/countdown.md says which stage gives each table.
 version: 1
 seed: 0
 
@@ -14,7 +14,7 @@ params:
   test_count: 200
   max_new_tokens: 1024
 
-  # The traces' own prompt, which later prompts must follow.
+  # The prompt used in the SFT traces. RL and test prompts must match it.
   prompt: |-
     A conversation between User and Assistant. The user asks a question, and the Assistant solves it. The assistant first thinks about the reasoning process in the mind and then provides the user with the answer.
     User: Using the numbers [{{ nums | join(', ') }}], create an equation that equals {{ target }}. You can use basic arithmetic operations (+, -, *, /) and each number can only be used once. Show your work in <think> </think> tags. And return the final answer in <answer> </answer> tags, for example <answer> (1 + 2) / 3 </answer>.

@@ -1,5 +1,5 @@
-# The reflection paper at its own size. docs/papers.md says which stage gives each figure. It wants a GPU,
-# OPENAI_API_KEY, TAVILY_API_KEY, and a server for the teacher: `ollama pull deepseek-r1:14b`.
+# The reflection paper at full size. It needs a GPU, OPENAI_API_KEY, TAVILY_API_KEY, and a server for the
+# teacher: `ollama pull deepseek-r1:14b`. docs/guides/reflection-qa.md says which stage gives each figure.
 version: 1
 seed: 0
 
@@ -9,17 +9,17 @@ params:
   sciqag: https://raw.githubusercontent.com/MasterAI-EAM/SciQAG/7a131b3481dca835d668dc1a4af58e3137367ae2/data/test_qas_8531.json
 
   judge: gpt-4o-mini    # scores the training answers
-  judge_url: null       # OpenAI
-  teacher: deepseek-r1:14b   # comments, and grades the test answers
+  judge_url: null       # defaults to OpenAI
+  teacher: deepseek-r1:14b   # writes comments, and grades the test answers
   teacher_url: http://localhost:11434/v1
-  search_url: null      # Tavily
+  search_url: null      # defaults to Tavily
 
-  train_count: null     # at most so many of each mixture
+  train_count: null     # the maximum number of questions per mixture
   test_count: null
   epochs: 3
   evaluator_epochs: 10
   ppo_steps: 2000       # about two passes over the questions
-  objective: ppo        # `paper` for the loss that the paper gives that name
+  objective: ppo        # `paper` selects the loss that the paper calls PPO
   max_new_tokens: 100
   comment_tokens: 768
 
@@ -87,7 +87,7 @@ stages:
     inputs: {data: "train_${mix}"}
     with: {count: "${train_count}"}
 
-  # One test set for all: both mixtures' together.
+  # All models share one test set, which combines both mixtures.
   test_mix:
     op: data.mix
     matrix: *mixtures
@@ -144,7 +144,7 @@ stages:
   rewarded: {op: eval.grade, inputs: {data: answers, reward: reward}}
   reward_gain: {op: eval.compare, gather: [generator], inputs: {results: rewarded}}
 
-  # The evaluator, with and without the teacher's thinking.
+  # The evaluator, with and without the teacher's reasoning traces.
   comments:
     op: distill.comments
     inputs: {data: all_answers, teacher: teacher}
@@ -164,7 +164,7 @@ stages:
       max_length: 1024
       lora: {rank: 16, alpha: 16, targets: all-linear}
 
-  # After a search, the answer is what the search found.
+  # After a search, the search result itself is the answer.
   search: {op: search.query, inputs: {data: test}, with: *tavily}
   retrieved:
     op: data.map
