@@ -1,47 +1,60 @@
-//! Models as stages pass them on: the files of a Hugging Face folder, and one of tunegraph's own.
+//! Loads the models that stages pass to each other.
+//!
+//! A model artifact holds the files of a Hugging Face folder, and a `tunegraph.json` with its
+//! precision.
 
 use std::path::Path;
 
-use crate::engine::{ArtifactKind, Job};
-use crate::model::Device;
-use crate::model::files::ModelFiles;
-use crate::model::{Model, Precision, StoredModel, memory};
-use crate::train::reward::RewardModel;
 use anyhow::{Context, Result};
 use serde_json::json;
+
+use crate::engine::{ArtifactKind, Job};
+use crate::model::files::ModelFiles;
+use crate::model::{Device, Model, Precision, StoredModel, memory};
+use crate::train::reward::RewardModel;
 
 pub const MODEL: ArtifactKind = ArtifactKind("model");
 pub const REMOTE_MODEL: ArtifactKind = ArtifactKind("remote model");
 pub const REWARD_MODEL: ArtifactKind = ArtifactKind("reward model");
 
-const SETTINGS: &str = "tunegraph.json";
+const SETTINGS_FILE: &str = "tunegraph.json";
 
+/// Records the precision in which later stages are to load the model in `folder`.
 pub fn write_precision(folder: &Path, precision: Precision) -> Result<()> {
-    Ok(fs_err::write(folder.join(SETTINGS), format!("{}\n", json!({"precision": precision})))?)
+    let settings = json!({"precision": precision});
+    Ok(fs_err::write(folder.join(SETTINGS_FILE), format!("{settings}\n"))?)
 }
 
+/// Reads the precision that `write_precision` recorded.
 pub fn precision(files: &ModelFiles) -> Result<Precision> {
-    serde_json::from_value(files.json(SETTINGS)?["precision"].take()).context(SETTINGS)
+    serde_json::from_value(files.json(SETTINGS_FILE)?["precision"].take()).context(SETTINGS_FILE)
 }
 
+/// Returns the device on which the job is to run.
 pub fn device(job: &Job) -> Result<Device> {
     job.device.parse().map_err(anyhow::Error::msg)
 }
 
+/// Loads the local model that is connected to the stage's `input`.
 pub fn model(job: &Job, input: &str) -> Result<Model> {
     model_from_files(job, &ModelFiles(job.files(input)?))
 }
 
+/// Loads a model onto the job's device, after checking that its weights fit in the free memory.
 pub fn model_from_files(job: &Job, files: &ModelFiles) -> Result<Model> {
-    let (stored, device, precision) = (StoredModel::open(files)?, device(job)?, precision(files)?);
+    let stored = StoredModel::open(files)?;
+    let device = device(job)?;
+    let precision = precision(files)?;
     let bytes = memory::for_weights(&stored.config, precision);
     memory::require(device, bytes, "to load this model", memory::smaller_model(precision))?;
     stored.load(device, precision)
 }
 
-/// The input `reward`, if it is given.
+/// Loads the reward model that is connected to the stage's `reward` input, if there is one.
 pub fn reward_model(job: &Job) -> Result<Option<RewardModel>> {
-    job.has("reward")
-        .then(|| RewardModel::read(model(job, "reward")?, &ModelFiles(job.files("reward")?)))
-        .transpose()
+    if !job.has("reward") {
+        return Ok(None);
+    }
+    let encoder = model(job, "reward")?;
+    RewardModel::read(encoder, &ModelFiles(job.files("reward")?)).map(Some)
 }

@@ -1,17 +1,21 @@
-//! A prompt as a parameter: a template, or a list of messages that hold templates.
+//! Checks and renders the prompt templates that operators take as parameters.
 
 use std::collections::BTreeSet;
 
-use crate::engine::ParamChecker;
-use crate::model::text::rows;
-use crate::model::text::tokenizer::Prompt;
-use crate::table::template::Template;
-use crate::table::{Row, cell, to_row};
 use anyhow::{Context, Result};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::engine::ParamChecker;
+use crate::model::text::prompt::Prompt;
+use crate::model::text::rows;
+use crate::table::template::Template;
+use crate::table::{Row, cell, to_row};
+
+// A prompt with placeholders for a row's columns: either one template, or a list of messages whose
+// `content` is a template. This is not a doc comment, as that would go into every operator's
+// schema.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged)]
 pub enum PromptTemplate {
@@ -20,51 +24,69 @@ pub enum PromptTemplate {
 }
 
 impl PromptTemplate {
-    pub fn or_default(own: &Option<Self>, usual: &str) -> Self {
-        own.clone().unwrap_or_else(|| Self::Text(usual.to_owned()))
+    /// Returns the template that the user gave, or else `default` as a text template.
+    pub fn or_default(given: &Option<Self>, default: &str) -> Self {
+        given.clone().unwrap_or_else(|| Self::Text(default.to_owned()))
     }
 
+    /// Fills in the template with the columns of `row`.
     pub fn render(&self, row: &Row) -> Result<Prompt> {
-        let fill = |text: &str| -> Result<String> {
-            Ok(cell::display(&Template::new(text)?.value(row)?).into_owned())
+        let rendered = match self {
+            Self::Text(text) => render_text(text, row).map(Value::from),
+            Self::Messages(messages) => {
+                messages.iter().map(|message| render_message(message, row)).collect()
+            }
         };
-        let filled = match self {
-            Self::Text(text) => fill(text).map(Value::from),
-            Self::Messages(messages) => (messages.iter())
-                .map(|one| cell::with(one, json!({"content": fill(&cell::text(one, "content")?)?})))
-                .collect(),
-        };
-        rows::prompt(&to_row(json!({"prompt": filled.context("the prompt's template")?}))?)
+        let rendered = rendered.context("the prompt's template")?;
+        rows::prompt(&to_row(json!({"prompt": rendered}))?)
     }
 
-    /// The columns that it reads.
+    /// Returns the columns that the template reads. Fails if the template is malformed.
     fn columns(&self) -> Result<BTreeSet<String>> {
-        let texts = match self {
-            Self::Text(text) => vec![text.into()],
-            Self::Messages(messages) => (messages.iter())
-                .map(|one| cell::text(one, "role").and(cell::text(one, "content")))
-                .collect::<Result<_>>()?,
-        };
-        let columns = texts.iter().map(|text| Ok(Template::new(text)?.columns()));
-        Ok(columns.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+        let mut texts = vec![];
+        match self {
+            Self::Text(text) => texts.push(text.into()),
+            Self::Messages(messages) => {
+                for message in messages {
+                    cell::text(message, "role")?;
+                    texts.push(cell::text(message, "content")?);
+                }
+            }
+        }
+        let mut columns = BTreeSet::new();
+        for text in &texts {
+            columns.extend(Template::new(text)?.columns());
+        }
+        Ok(columns)
     }
 }
 
-/// Reports a prompt that is no template, or that reads one of the `hidden` columns.
+fn render_text(template: &str, row: &Row) -> Result<String> {
+    Ok(cell::display(&Template::new(template)?.value(row)?).into_owned())
+}
+
+fn render_message(message: &Row, row: &Row) -> Result<Row> {
+    let content = render_text(&cell::text(message, "content")?, row)?;
+    cell::with(message, json!({"content": content}))
+}
+
+/// Reports a `template` that is malformed, or that reads one of the `forbidden_columns`.
 pub fn check(
     checker: &mut ParamChecker,
     parameter: &str,
-    wording: &Option<PromptTemplate>,
-    hidden: &[&str],
+    template: &Option<PromptTemplate>,
+    forbidden_columns: &[&str],
 ) {
-    match wording.as_ref().map(PromptTemplate::columns) {
-        Some(Err(error)) => checker.fail(
+    let Some(template) = template else { return };
+    match template.columns() {
+        Err(error) => checker.fail(
             parameter,
             error.to_string(),
             "write a template such as \"Q: {{ question }}\", or a list of {role, content}",
         ),
-        Some(Ok(read)) => {
-            if let Some(column) = hidden.iter().find(|column| read.contains(**column)) {
+        Ok(columns) => {
+            if let Some(column) = forbidden_columns.iter().find(|column| columns.contains(**column))
+            {
                 checker.fail(
                     parameter,
                     format!("this prompt cannot read `{column}`: a gate never sees the gold answer or its grade"),
@@ -72,6 +94,5 @@ pub fn check(
                 );
             }
         }
-        None => {}
     }
 }

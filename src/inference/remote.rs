@@ -1,89 +1,108 @@
-//! A model on a server, as stages pass it on and use it.
+//! Generates responses with a model on a chat server, and stores its description for later stages.
 
 use std::collections::HashMap;
 use std::path::Path;
 
-use crate::engine::{Job, ParamChecker};
-use crate::inference::language_model::{GenerationConfig, Response};
-use crate::model::files::ModelFiles;
-use crate::model::generate::end_of_first_stop;
-use crate::model::text::rows::messages_of;
-use crate::model::text::tokenizer::Prompt;
-use crate::services::chat::{ChatModel, Reply, Request};
-use crate::services::endpoint::{Connection, Endpoint, Provider};
-use crate::text::shorten;
 use anyhow::Result;
 use serde_json::json;
 
-const DESCRIPTION: &str = "remote.json";
+use super::generation_config::GenerationConfig;
+use super::response::Response;
+use crate::engine::{Job, ParamChecker};
+use crate::model::files::ModelFiles;
+use crate::model::generate::end_of_first_stop;
+use crate::model::text::prompt::Prompt;
+use crate::random::Seed;
+use crate::services::chat::{ChatModel, Reply, Request};
+use crate::services::endpoint::{Connection, Endpoint, Provider};
+use crate::text::shorten;
 
+const DESCRIPTION_FILE: &str = "remote.json";
+
+/// A chat model together with the server that it is reached at.
 pub struct RemoteModel {
     model: ChatModel,
     endpoint: Endpoint,
 }
 
+/// Reports connection parameters that do not make a valid endpoint. It sends no request.
 pub fn check_connection(connection: &Connection, provider: &Provider, checker: &mut ParamChecker) {
-    if let Err(wrong) = connection.endpoint(provider) {
-        checker.fail(wrong.parameter, wrong.message, wrong.hint);
+    if let Err(error) = connection.endpoint(provider) {
+        checker.fail(error.parameter, error.message, error.hint);
     }
 }
 
 impl RemoteModel {
-    /// Only what may count in a key is written: the address stays with the stage.
+    /// Writes the model's description to `folder`. The file is hashed into the cache keys of later
+    /// stages, so it leaves out the server's address, which stays in the stage's parameters.
     pub fn write(model: &ChatModel, endpoint: &Endpoint, folder: &Path) -> Result<()> {
         let mut description = json!(model);
         description["service"] = endpoint.id.as_str().into();
         description.sort_all_objects();
-        Ok(fs_err::write(folder.join(DESCRIPTION), format!("{description:#}\n"))?)
+        Ok(fs_err::write(folder.join(DESCRIPTION_FILE), format!("{description:#}\n"))?)
     }
 
     pub fn read(files: &ModelFiles, endpoint: Endpoint) -> Result<Self> {
-        Ok(Self { model: serde_json::from_value(files.json(DESCRIPTION)?)?, endpoint })
+        Ok(Self { model: serde_json::from_value(files.json(DESCRIPTION_FILE)?)?, endpoint })
     }
 
+    /// Sends one request for each sample of each prompt, and returns the responses in that order.
     pub fn generate(
         &self,
         job: &Job,
         prompts: &[Prompt],
-        speech: &GenerationConfig,
+        config: &GenerationConfig,
     ) -> Result<Vec<Response>> {
-        let (sampling, mut drawn, mut requests) = (speech.sampling, HashMap::new(), vec![]);
-        let is_random = sampling.temperature > 0.0;
-        for messages in prompts.iter().map(messages_of) {
-            let seed = speech.seed.derive(json!(messages).to_string());
-            let repeat = *drawn.entry(seed).and_modify(|count| *count += 1).or_insert(0);
-            requests.extend((0..speech.samples).map(|sample| Request {
-                messages: messages.clone(),
-                max_tokens: speech.max_new_tokens,
-                temperature: sampling.temperature,
-                top_k: Some(sampling.top_k).filter(|&count| is_random && count > 0),
-                top_p: Some(sampling.top_p).filter(|&share| is_random && share < 1.0),
-                // 31 bits suit every server.
-                seed: is_random.then(|| (seed.at(repeat).at(sample).bits() >> 33) as u32),
-            }));
-        }
+        let requests = build_requests(prompts, config);
         let replies = self.model.ask(&self.endpoint, &requests, &job.request_context())?;
-        Ok(replies.into_iter().map(|reply| heard(reply, speech.stop)).collect())
+        Ok(replies.into_iter().map(|reply| to_response(reply, config.stop)).collect())
     }
 }
 
-/// Stop texts are looked for here. A server would drop them, and would also stop inside a trace.
-fn heard(reply: Reply, stop: &[String]) -> Response {
-    let reason = reply.finish_reason.as_deref();
-    let mut said = Response::new(&reply.content, false, reason == Some("length"));
-    if let Ok(text) = &mut said.text
+/// Seeds each request from its messages, the number of equal prompts before it, and its sample
+/// number.
+fn build_requests(prompts: &[Prompt], config: &GenerationConfig) -> Vec<Request> {
+    let sampling = config.sampling;
+    let is_random = sampling.temperature > 0.0;
+    let mut times_seen: HashMap<Seed, usize> = HashMap::new();
+    let mut requests = vec![];
+    for messages in prompts.iter().map(Prompt::to_messages) {
+        let prompt_seed = config.seed.derive(json!(messages).to_string());
+        let count = times_seen.entry(prompt_seed).or_default();
+        let seed = prompt_seed.at(*count);
+        *count += 1;
+        requests.extend((0..config.samples).map(|sample| Request {
+            messages: messages.clone(),
+            max_tokens: config.max_new_tokens,
+            temperature: sampling.temperature,
+            top_k: Some(sampling.top_k).filter(|&top_k| is_random && top_k > 0),
+            top_p: Some(sampling.top_p).filter(|&top_p| is_random && top_p < 1.0),
+            // Every server accepts a seed of 31 bits.
+            seed: is_random.then(|| (seed.at(sample).bits() >> 33) as u32),
+        }));
+    }
+    requests
+}
+
+/// Converts a server's reply, and cuts its answer after the first of the `stop` strings.
+/// The server is not given those, because it would drop them from the text and would also stop
+/// inside a trace.
+fn to_response(reply: Reply, stop: &[String]) -> Response {
+    let finish_reason = reply.finish_reason.as_deref();
+    let mut response = Response::new(&reply.content, false, finish_reason == Some("length"));
+    if let Ok(text) = &mut response.text
         && let Some(end) = end_of_first_stop(stop, text)
     {
         text.truncate(end);
-        said.cut_off = false;
+        response.cut_off = false;
     }
     if let Some(refusal) = &reply.refusal {
-        said.text = Err(format!("the model refused: {}", shorten(refusal, 200)));
-    } else if reason == Some("content_filter") {
-        said.text = Err("the server's content filter withheld the reply".to_owned());
+        response.text = Err(format!("the model refused: {}", shorten(refusal, 200)));
+    } else if finish_reason == Some("content_filter") {
+        response.text = Err("the server's content filter withheld the reply".to_owned());
     }
     if !reply.reasoning.trim().is_empty() {
-        said.trace = reply.reasoning.trim().to_owned();
+        response.trace = reply.reasoning.trim().to_owned();
     }
-    Response { log_prob: reply.log_prob, tokens: reply.tokens, ..said }
+    Response { log_prob: reply.log_prob, tokens: reply.tokens, ..response }
 }

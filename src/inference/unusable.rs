@@ -7,26 +7,30 @@ use crate::engine::Job;
 use crate::table::Row;
 use crate::text::counted;
 
-/// Counts the rows whose `column` is null because a reply was of no use.
+/// Records the `unusable` metric, and adds a note if any row got no `column`.
+/// `row_errors` has one item for each row: the reason why its reply was unusable, or `None`.
 pub fn count_unusable<'a>(
     job: &mut Job,
     column: &str,
-    faults: impl IntoIterator<Item = Option<&'a String>>,
+    row_errors: impl IntoIterator<Item = Option<&'a String>>,
 ) {
-    let all = Vec::from_iter(faults);
-    let faults = Vec::from_iter(all.iter().flatten());
-    job.metric("unusable", faults.len() as f64);
-    if let Some(first) = faults.first() {
-        let rows = counted(faults.len(), "row");
+    let row_errors: Vec<Option<&String>> = row_errors.into_iter().collect();
+    let errors: Vec<&String> = row_errors.iter().copied().flatten().collect();
+    job.metric("unusable", errors.len() as f64);
+    if let Some(first_error) = errors.first() {
+        let rows = counted(errors.len(), "row");
         job.note(format!(
-            "{rows} of {} got no `{column}`, as `{column}_error` says: {first}",
-            all.len()
+            "{rows} of {} got no `{column}`, as `{column}_error` says: {first_error}",
+            row_errors.len()
         ));
     }
 }
 
-/// `NAME` and `NAME_error`, one of which is null.
-pub fn value_or_error_columns<T: Serialize>(column: &str, value: &Result<T, String>) -> Row {
-    let (value, error) = (json!(value.as_ref().ok()), json!(value.as_ref().err()));
-    Row::from_iter([(column.to_owned(), value), (format!("{column}_error"), error)])
+/// Returns the two columns `<column>` and `<column>_error`. One holds `result`, and the other is
+/// null.
+pub fn value_or_error_columns<T: Serialize>(column: &str, result: &Result<T, String>) -> Row {
+    let mut row = Row::new();
+    row.insert(column.to_owned(), json!(result.as_ref().ok()));
+    row.insert(format!("{column}_error"), json!(result.as_ref().err()));
+    row
 }

@@ -1,4 +1,4 @@
-//! LoRA adapters, in the files and under the names that PEFT uses.
+//! Creates, reads, writes and merges LoRA adapters, using PEFT's files and tensor names.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -8,14 +8,14 @@ use candle_core::{DType, Device, Tensor};
 use rand::Rng;
 use serde_json::{Value, json};
 
-use super::config::ModelConfig;
+use super::config::{ModelConfig, ProjectionSpec};
 use super::files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFiles};
 use super::safetensors::{self, SafetensorsReader, Tensors};
 use crate::random::Seed;
 use crate::text::suggest;
 
 /// PEFT settings that change what an adapter computes, and that the decoder does not implement.
-const UNSUPPORTED: [&str; 12] = [
+const UNSUPPORTED_SETTINGS: [&str; 12] = [
     "use_dora",
     "use_qalora",
     "modules_to_save",
@@ -30,21 +30,37 @@ const UNSUPPORTED: [&str; 12] = [
     "arrow_config",
 ];
 
+/// A LoRA adapter, which changes the weight `W` of each adapted projection to
+/// `W + alpha / rank · B · A`.
 #[derive(Clone)]
 pub struct Adapter {
     pub rank: usize,
     pub alpha: f64,
-    /// A `[rank, inputs]` and a `[outputs, rank]` tensor for each adapted projection, in f32.
+    /// Each adapted projection has an f32 `A: [rank, in_features]` and `B: [out_features, rank]`
+    /// here.
     pub tensors: Tensors,
 }
 
-/// The names of a projection's A and B tensors.
-pub fn tensor_names(projection: &str) -> [String; 2] {
-    ["A", "B"].map(|half| format!("base_model.model.{projection}.lora_{half}.weight"))
+/// The two matrices with which an adapter changes one projection.
+pub struct LoraPair<'a> {
+    pub a: &'a Tensor,
+    pub b: &'a Tensor,
+}
+
+/// What the decoder needs from a PEFT `adapter_config.json` whose other settings are all supported.
+struct PeftConfig {
+    rank: usize,
+    alpha: f64,
+}
+
+/// Returns PEFT's names for a projection's A and B tensors.
+pub fn lora_tensor_names(projection: &str) -> [String; 2] {
+    ["A", "B"].map(|matrix| format!("base_model.model.{projection}.lora_{matrix}.weight"))
 }
 
 impl Adapter {
-    /// An adapter that changes nothing yet. A target is the end of a projection's name, or `all-linear`.
+    /// Creates an adapter with a random A and a zero B, so that it changes nothing yet.
+    /// Each of `targets` is the end of a projection's name, such as `q_proj`, or is `all-linear`.
     pub fn new(
         config: &ModelConfig,
         rank: usize,
@@ -54,18 +70,14 @@ impl Adapter {
     ) -> Result<Self> {
         let mut tensors = Tensors::new();
         for target in targets {
-            let ending = format!(".{target}");
             let mut matched = config
                 .all_projections()
-                .filter(|projection| {
-                    target == "all-linear"
-                        || projection.name == *target
-                        || projection.name.ends_with(&ending)
-                })
+                .filter(|projection| is_targeted(projection, target))
                 .peekable();
             if matched.peek().is_none() {
-                let known =
-                    config.projections(0).map(|projection| last_part(&projection.name).to_owned());
+                let known = config
+                    .projections(0)
+                    .map(|projection| module_name(&projection.name).to_owned());
                 bail!("the LoRA target `{target}` matches no layer; {}", suggest(target, known));
             }
             for projection in matched {
@@ -75,25 +87,27 @@ impl Adapter {
                 let a =
                     Tensor::from_iter(a, &Device::Cpu)?.reshape((rank, projection.in_features))?;
                 let b = Tensor::zeros((projection.out_features, rank), DType::F32, &Device::Cpu)?;
-                tensors.extend(tensor_names(&projection.name).into_iter().zip([a, b]));
+                tensors.extend(lora_tensor_names(&projection.name).into_iter().zip([a, b]));
             }
         }
         Ok(Self { rank, alpha, tensors })
     }
 
+    /// Reads PEFT's two files, and checks that the adapter fits the model that `config` describes.
     pub fn read(files: &ModelFiles, config: &ModelConfig) -> Result<Self> {
-        let (rank, alpha) = rank_and_alpha(&files.json(ADAPTER_CONFIG)?).context(ADAPTER_CONFIG)?;
-        let stored = SafetensorsReader::open([files.require(ADAPTER_WEIGHTS)?])?;
-        let mut unused: BTreeSet<&str> = stored.names().collect();
+        let PeftConfig { rank, alpha } =
+            parse_peft_config(&files.json(ADAPTER_CONFIG)?).context(ADAPTER_CONFIG)?;
+        let reader = SafetensorsReader::open([files.require(ADAPTER_WEIGHTS)?])?;
+        let mut unused: BTreeSet<&str> = reader.names().collect();
         let mut tensors = Tensors::new();
         for projection in config.all_projections() {
-            let names = tensor_names(&projection.name);
+            let names = lora_tensor_names(&projection.name);
             if !names.iter().any(|name| unused.contains(name.as_str())) {
                 continue;
             }
             let shapes = [[rank, projection.in_features], [projection.out_features, rank]];
             for (name, shape) in names.into_iter().zip(shapes) {
-                let tensor = stored.read(&name)?.to_dtype(DType::F32)?;
+                let tensor = reader.read(&name)?.to_dtype(DType::F32)?;
                 ensure!(
                     tensor.dims() == shape,
                     "`{name}` has shape {:?}, not {shape:?}: was the adapter made for another base model?",
@@ -112,7 +126,8 @@ impl Adapter {
         Ok(Self { rank, alpha, tensors })
     }
 
-    /// Writes PEFT's two files. `base` is the base model's name and commit, where those are wanted.
+    /// Writes PEFT's two files. If `base` is given, they record it as the base model's name and
+    /// commit.
     pub fn write(&self, folder: &Path, base: Option<(String, Option<String>)>) -> Result<()> {
         let (name, commit) = base.unzip();
         let config = json!({
@@ -131,41 +146,50 @@ impl Adapter {
         safetensors::save(&self.tensors, &folder.join(ADAPTER_WEIGHTS))
     }
 
+    /// Returns the factor by which `B · A` is multiplied.
     pub fn scale(&self) -> f64 {
         self.alpha / self.rank as f64
     }
 
-    /// The kinds of projection that are adapted, such as `q_proj`.
+    /// Returns the kinds of projection that are adapted, such as `q_proj`.
     pub fn targets(&self) -> BTreeSet<&str> {
         let projections =
             self.tensors.keys().filter_map(|name| name.strip_suffix(".lora_A.weight"));
-        projections.map(last_part).collect()
+        projections.map(module_name).collect()
     }
 
-    pub fn pair(&self, projection: &str) -> Option<(&Tensor, &Tensor)> {
-        let [a, b] = tensor_names(projection);
-        self.tensors.get(&a).zip(self.tensors.get(&b))
+    /// Returns the matrices for a projection, or `None` if it is not adapted.
+    pub fn pair(&self, projection: &str) -> Option<LoraPair<'_>> {
+        let [a, b] = lora_tensor_names(projection);
+        Some(LoraPair { a: self.tensors.get(&a)?, b: self.tensors.get(&b)? })
     }
 
-    /// The base tensor `name` in f32, with this adapter's change to it added in.
-    pub fn merged(&self, name: &str, base: &Tensor) -> Result<Tensor> {
+    /// Returns the base tensor `name` in f32, with this adapter's change to it added in.
+    pub fn merge_into(&self, name: &str, base: &Tensor) -> Result<Tensor> {
         let base = base.to_dtype(DType::F32)?;
         match name.strip_suffix(".weight").and_then(|projection| self.pair(projection)) {
-            Some((a, b)) => Ok((base + (b.matmul(a)? * self.scale())?)?),
+            Some(LoraPair { a, b }) => Ok((base + (b.matmul(a)? * self.scale())?)?),
             None => Ok(base),
         }
     }
 }
 
-fn last_part(name: &str) -> &str {
+fn is_targeted(projection: &ProjectionSpec, target: &str) -> bool {
+    target == "all-linear"
+        || projection.name == target
+        || projection.name.ends_with(&format!(".{target}"))
+}
+
+/// Returns what follows the last dot of a projection's name, such as `q_proj`.
+fn module_name(name: &str) -> &str {
     name.rsplit('.').next().unwrap_or(name)
 }
 
-fn rank_and_alpha(config: &Value) -> Result<(usize, f64)> {
+fn parse_peft_config(config: &Value) -> Result<PeftConfig> {
     let method = config["peft_type"].as_str().unwrap_or("LORA");
     ensure!(method == "LORA", "`peft_type` is {method}; only LORA is supported");
     let is_off = |value: &Value| [json!(null), json!(false), json!([]), json!({})].contains(value);
-    if let Some(setting) = UNSUPPORTED.iter().find(|&setting| !is_off(&config[setting])) {
+    if let Some(setting) = UNSUPPORTED_SETTINGS.iter().find(|&setting| !is_off(&config[setting])) {
         bail!(
             "`{setting}` is not supported; merge the adapter with PEFT and load the merged model"
         );
@@ -173,15 +197,15 @@ fn rank_and_alpha(config: &Value) -> Result<(usize, f64)> {
     let bias = config["bias"].as_str().unwrap_or("none");
     ensure!(bias == "none", "`bias: {bias}` is not supported; merge the adapter with PEFT");
     // These initialisations also change the base weights, so the adapter alone is not the model.
-    let start = config["init_lora_weights"].as_str().unwrap_or_default();
+    let init = config["init_lora_weights"].as_str().unwrap_or_default();
     ensure!(
-        !["pissa", "olora", "corda", "loftq"].iter().any(|method| start.starts_with(method)),
-        "`init_lora_weights: {start}` is not supported; merge the adapter with PEFT"
+        !["pissa", "olora", "corda", "loftq"].iter().any(|method| init.starts_with(method)),
+        "`init_lora_weights: {init}` is not supported; merge the adapter with PEFT"
     );
     let rank = config["r"].as_u64().unwrap_or(8) as usize;
     ensure!(rank > 0, "`r` is 0");
     let alpha = config["lora_alpha"].as_f64().unwrap_or(8.0);
     // Rank-stabilised LoRA scales by alpha/√r, which is plain LoRA with another alpha.
-    let boost = if config["use_rslora"] == true { (rank as f64).sqrt() } else { 1.0 };
-    Ok((rank, alpha * boost))
+    let rslora_factor = if config["use_rslora"] == true { (rank as f64).sqrt() } else { 1.0 };
+    Ok(PeftConfig { rank, alpha: alpha * rslora_factor })
 }

@@ -1,28 +1,36 @@
-//! What the decoder reads: a flat run of tokens, cut into segments. There is no padding.
+//! Lays out the input of one forward pass: a flat run of tokens, cut into segments, with no
+//! padding.
 //!
-//! Keys and values live in numbered slots. A segment appends its tokens to one slot, and attends to
-//! that slot and to the slots of its ancestors, so a prefix that many sequences share is held once.
+//! The KV cache is divided into numbered slots, and a slot may continue a parent slot. A segment
+//! appends its tokens to one slot, and attends to that slot and its ancestors. A prefix that many
+//! sequences share is therefore computed and cached only once.
 
 use std::ops::Range;
 
+/// The tokens of one forward pass. Token `n` is row `n` of every activation matrix.
 #[derive(Default)]
 pub struct Batch {
     pub tokens: Vec<u32>,
+    /// The position of each token in its own sequence.
     pub positions: Vec<usize>,
     pub segments: Vec<Segment>,
+    /// The contexts of all the segments, one after another.
     spans: Vec<SlotSpan>,
 }
 
+/// Consecutive tokens of one sequence, which are appended to one slot of the KV cache.
 pub struct Segment {
     pub slot: usize,
-    /// Its tokens in the batch.
+    /// The rows of the batch that hold the segment's tokens.
     pub rows: Range<usize>,
-    /// The tokens that its slot held before. Zero means that the slot starts afresh.
+    /// How many tokens the slot held before this segment. Zero means that any old contents are
+    /// discarded.
     pub cached_len: usize,
+    /// The part of the batch's `spans` that is this segment's context.
     spans: Range<usize>,
 }
 
-/// The first `length` tokens of a slot.
+/// The first `length` tokens of a slot of the KV cache.
 #[derive(Clone, Copy)]
 pub struct SlotSpan {
     pub slot: usize,
@@ -37,55 +45,58 @@ impl Batch {
         self.spans.clear();
     }
 
-    /// Appends `tokens` to `slot`, and returns their rows.
+    /// Adds a segment that appends `tokens` to `slot`, and returns its rows.
     pub fn push(&mut self, slots: &mut KvSlots, slot: usize, tokens: &[u32]) -> Range<usize> {
-        let stored = slots.slots[slot].length;
+        let cached_len = slots.slots[slot].length;
         slots.slots[slot].length += tokens.len();
         let first_span = self.spans.len();
         let lineage = std::iter::successors(Some(slot), |&slot| slots.slots[slot].parent);
         self.spans.extend(lineage.map(|slot| SlotSpan { slot, length: slots.slots[slot].length }));
         self.spans[first_span..].reverse();
 
-        let end: usize = self.spans[first_span..].iter().map(|span| span.length).sum();
+        let context_length: usize = self.spans[first_span..].iter().map(|span| span.length).sum();
         let rows = self.tokens.len()..self.tokens.len() + tokens.len();
         self.tokens.extend(tokens);
-        self.positions.extend(end - tokens.len()..end);
+        self.positions.extend(context_length - tokens.len()..context_length);
         let spans = first_span..self.spans.len();
-        self.segments.push(Segment { slot, rows: rows.clone(), cached_len: stored, spans });
+        self.segments.push(Segment { slot, rows: rows.clone(), cached_len, spans });
         rows
     }
 
-    /// All that a segment can see, in order of position. Its own tokens come last.
+    /// Returns the spans that a segment attends to, in order of position. Its own slot comes last.
     pub fn context(&self, segment: &Segment) -> &[SlotSpan] {
         &self.spans[segment.spans.clone()]
     }
 
+    /// Returns how many tokens the segment's last token attends to, including itself.
     pub fn context_length(&self, segment: &Segment) -> usize {
         self.positions[segment.rows.end - 1] + 1
     }
 }
 
-/// Which slots are in use, and which slot each continues.
+/// The allocator of KV cache slots. It only does the bookkeeping: the back end holds the keys and
+/// values.
 #[derive(Default)]
 pub struct KvSlots {
-    slots: Vec<Slot>,
+    slots: Vec<SlotState>,
     free: Vec<usize>,
 }
 
-struct Slot {
+/// The bookkeeping for one slot, which is free when `ref_count` is zero.
+struct SlotState {
     parent: Option<usize>,
     length: usize,
-    /// Its children, and its opener until that releases it.
-    holders: usize,
+    /// The number of child slots, plus one until whoever opened the slot releases it.
+    ref_count: usize,
 }
 
 impl KvSlots {
-    /// An empty slot that continues `parent`, which must not grow from here on.
+    /// Allocates an empty slot that continues `parent`. The parent must not grow afterwards.
     pub fn open(&mut self, parent: Option<usize>) -> usize {
         if let Some(parent) = parent {
-            self.slots[parent].holders += 1;
+            self.slots[parent].ref_count += 1;
         }
-        let slot = Slot { parent, length: 0, holders: 1 };
+        let slot = SlotState { parent, length: 0, ref_count: 1 };
         if let Some(index) = self.free.pop() {
             self.slots[index] = slot;
             return index;
@@ -94,12 +105,12 @@ impl KvSlots {
         self.slots.len() - 1
     }
 
-    /// Gives a slot up. It is reused once no child needs it.
+    /// Gives up a slot. It becomes free for reuse once no child slot needs it.
     pub fn release(&mut self, slot: usize) {
         let mut next = Some(slot);
         while let Some(index) = next {
-            self.slots[index].holders -= 1;
-            if self.slots[index].holders > 0 {
+            self.slots[index].ref_count -= 1;
+            if self.slots[index].ref_count > 0 {
                 return;
             }
             self.free.push(index);

@@ -1,4 +1,4 @@
-//! The files that make up a model, named as in a Hugging Face folder, wherever each one lies.
+//! Names the files of a Hugging Face model folder, and finds each of them on disk.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -17,14 +17,18 @@ pub const WEIGHT_INDEX: &str = "model.safetensors.index.json";
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 
+/// The scalar head of a reward model. This file is tunegraph's own.
 pub const REWARD_HEAD: &str = "reward_head.safetensors";
 
+/// The files that say how a model reads and writes text. Training passes them on unchanged.
 pub const TEXT_FILES: [&str; 4] = [TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, GENERATION_CONFIG];
 
+/// Returns whether the file `name` is a shard of the base model's weights.
 pub fn is_base_weights(name: &str) -> bool {
     name.ends_with(".safetensors") && ![ADAPTER_WEIGHTS, REWARD_HEAD].contains(&name)
 }
 
+/// The path of each of a model's files, by its Hugging Face name. They need not share a folder.
 #[derive(Clone, Debug, Default)]
 pub struct ModelFiles(pub BTreeMap<String, PathBuf>);
 
@@ -37,7 +41,11 @@ impl ModelFiles {
         self.get(name).with_context(|| format!("the model has no {name}"))
     }
 
-    /// The file's JSON, or null if the model has no such file.
+    pub fn base_weight_shards(&self) -> impl Iterator<Item = &Path> {
+        self.0.iter().filter(|(name, _)| is_base_weights(name)).map(|(_, path)| path.as_path())
+    }
+
+    /// Parses the file `name` as JSON. Returns null if the model has no such file.
     pub fn json(&self, name: &str) -> Result<Value> {
         self.get(name).map_or(Ok(Value::Null), read_json)
     }

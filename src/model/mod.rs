@@ -1,4 +1,10 @@
-//! Language models: their files, tokenizer, decoder, adapters and generation.
+//! Loads language models, and runs them for scoring, training and generation.
+//!
+//! - `families` says how each supported architecture differs. A new one is added there.
+//! - `files`, `config`, `rope`, `safetensors` and `adapter` read a Hugging Face folder.
+//! - `text` turns text into tokens, which `pack` and `batch` lay out for the decoder.
+//! - `decoder` is the forward and backward pass, written in the operations of `backend`.
+//! - `network` is the decoder's interface, on which `score` and `generate` are built.
 
 pub mod adapter;
 mod backend;
@@ -7,12 +13,14 @@ pub mod classifier;
 pub mod config;
 mod decoder;
 mod device;
+mod families;
 pub mod files;
 pub mod generate;
 pub mod memory;
 pub mod network;
 pub mod pack;
 mod prefix_tree;
+mod rope;
 pub mod safetensors;
 pub mod score;
 #[cfg(test)]
@@ -38,10 +46,10 @@ pub struct StoredModel {
     pub config: ModelConfig,
     pub tokenizer: Tokenizer,
     pub adapter: Option<Adapter>,
-    checkpoint: SafetensorsReader,
+    base_weights: SafetensorsReader,
 }
 
-/// A model that is ready to run.
+/// A model whose weights are loaded on a device, ready to run.
 pub struct Model {
     pub config: ModelConfig,
     pub tokenizer: Tokenizer,
@@ -49,12 +57,12 @@ pub struct Model {
 }
 
 impl StoredModel {
+    /// Reads the config, the tokenizer and any adapter, and checks that they fit the weights.
     pub fn open(files: &ModelFiles) -> Result<Self> {
         let config =
             ModelConfig::parse(&files::read_json(files.require(CONFIG)?)?).context(CONFIG)?;
-        let shards = files.0.iter().filter(|(name, _)| files::is_base_weights(name));
-        let checkpoint = SafetensorsReader::open(shards.map(|(_, path)| path.as_path()))?;
-        checkpoint.check(&config)?;
+        let base_weights = SafetensorsReader::open(files.base_weight_shards())?;
+        check_weight_shapes(&base_weights, &config)?;
         let tokenizer = Tokenizer::load(files)?;
         ensure!(
             tokenizer.vocab_size() <= config.vocab_size,
@@ -64,24 +72,25 @@ impl StoredModel {
         );
         let adapter =
             files.get(ADAPTER_CONFIG).map(|_| Adapter::read(files, &config)).transpose()?;
-        Ok(Self { config, tokenizer, adapter, checkpoint })
+        Ok(Self { config, tokenizer, adapter, base_weights })
     }
 
+    /// Reads the base weights onto `device`, and attaches any adapter.
     pub fn load(self, device: Device, precision: Precision) -> Result<Model> {
         let mut network =
-            device.load(&self.config, precision, &|name| self.checkpoint.read(name))?;
+            device.load(&self.config, precision, &|name| self.base_weights.read(name))?;
         if let Some(adapter) = &self.adapter {
             network.set_adapter(adapter)?;
         }
         Ok(Model { config: self.config, tokenizer: self.tokenizer, network })
     }
 
-    /// Every weight in f32, with the adapter added in.
+    /// Returns every weight in f32, with any adapter merged into it.
     pub fn merged_weights(&self) -> Result<Tensors> {
         let merge = |name: &str| -> Result<Tensor> {
-            let base = self.checkpoint.read(name)?;
+            let base = self.base_weights.read(name)?;
             match &self.adapter {
-                Some(adapter) => adapter.merged(name, &base),
+                Some(adapter) => adapter.merge_into(name, &base),
                 None => Ok(base.to_dtype(DType::F32)?),
             }
         };
@@ -93,12 +102,34 @@ impl StoredModel {
     }
 }
 
-/// Such as `x86_64 AVX2`. CPUs of one kind give the same bytes.
+/// Fails unless `weights` has every tensor that `config` calls for, in the right shape.
+fn check_weight_shapes(weights: &SafetensorsReader, config: &ModelConfig) -> Result<()> {
+    // This comes first, because listing the tensors of an absurd number of layers would exhaust
+    // memory.
+    ensure!(
+        config.num_layers <= weights.num_tensors(),
+        "config.json calls for {} layers, but the weights hold only {} tensors",
+        config.num_layers,
+        weights.num_tensors()
+    );
+    for (name, expected) in config.tensor_shapes() {
+        let actual = weights.shape(&name)?;
+        ensure!(
+            actual == expected,
+            "`{name}` has shape {actual:?}, but config.json says {expected:?}"
+        );
+    }
+    Ok(())
+}
+
+/// Returns this CPU's architecture and instruction set, such as `x86_64 AVX2`.
+/// CPUs with the same description compute byte-identical results.
 pub fn cpu_description() -> String {
     format!("{} {}", std::env::consts::ARCH, backend::cpu::CpuBackend::fastest().name())
 }
 
-/// Writes f32 `weights` in place of those of `original`, with a config that says so.
+/// Writes f32 `weights` to `folder`, with a copy of the config of `original` whose dtype is
+/// float32.
 pub fn write_weights(original: &ModelFiles, weights: &Tensors, folder: &Path) -> Result<()> {
     let mut config = original.json(CONFIG)?;
     for name in ["torch_dtype", "dtype"] {

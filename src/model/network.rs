@@ -1,83 +1,102 @@
-//! The decoder as the rest of the program sees it, whichever back end runs it.
+//! Defines the interface through which the rest of the program runs the decoder, on any back end.
 
 use anyhow::Result;
 use candle_core::Tensor;
 
 use super::adapter::Adapter;
 use super::backend::BatchLimits;
+use super::backend::sampling::{SampleRequests, SampledToken};
 use super::batch::Batch;
-use super::generate::{SampleRequests, SampledToken};
 use super::pack::{PackedBatch, TargetToken};
 use super::safetensors::Tensors;
 use crate::random::Seed;
 
+/// A decoder whose weights are loaded on a device. This trait hides the type of its back end.
 pub trait Network: Send + Sync {
     fn limits(&self) -> BatchLimits;
-    /// Of the memory that it runs in, where that can be told.
+
+    /// Returns the free memory of the network's device, if it can be measured.
     fn free_bytes(&self) -> Option<u64>;
-    /// Replaces the adapter, and leaves the base weights where they are.
+
+    /// Replaces the adapter without reloading the base weights.
     fn set_adapter(&mut self, adapter: &Adapter) -> Result<()>;
-    /// Tells `visit` of each target, with its log-probability and the state that predicted it.
+
+    /// Calls `visit` with each target, its log-probability, and the final hidden state that
+    /// predicted it.
     fn score(
         &self,
         pack: &PackedBatch,
         temperature: f32,
         visit: &mut dyn FnMut(&TargetToken, f32, &[f32]),
     ) -> Result<()>;
-    /// The logits that the output layer gives for rows of such states.
-    fn logits(&self, states: &Tensor) -> Result<Tensor>;
-    /// Adds the gradient of a loss to `gradients`, and returns each target's log-probability.
+
+    /// Applies the LM head to final hidden states: `[rows, hidden_size]` to `[rows, vocab_size]`.
+    fn logits(&self, hidden_states: &Tensor) -> Result<Tensor>;
+
+    /// Adds the gradients of a loss to `grads`, and returns the log-probability of each of
+    /// `pack.targets`.
     fn forward_backward(
         &self,
         pack: &PackedBatch,
-        learning: &BackwardOptions,
-        gradients: &mut Tensors,
+        options: &BackwardOptions,
+        grads: &mut Tensors,
     ) -> Result<Vec<f32>>;
-    /// An empty key and value cache, to decode with.
+
+    /// Starts a generation with an empty KV cache.
     fn decode_session(&self) -> Box<dyn DecodeSession + '_>;
 }
 
+/// A network together with the KV cache that it keeps from one generation step to the next.
 pub trait DecodeSession {
-    /// Reads `batch`, and draws a token for each of `asks` from the logits of `rows`.
+    /// Runs `batch`, and samples a token for each of `requests`, whose `row` is an index into
+    /// `rows`. Returns `None` if the logits are not numbers.
     fn step(
         &mut self,
         batch: &Batch,
         rows: &[usize],
-        asks: &SampleRequests,
+        requests: &SampleRequests,
     ) -> Result<Option<Vec<SampledToken>>>;
-    /// Reads `batch`, and returns the logits of `rows`.
+
+    /// Runs `batch`, and returns the logits of `rows`.
     #[cfg(test)]
     fn logits(&mut self, batch: &Batch, rows: &[usize]) -> Result<Tensor>;
 }
 
+/// The loss of one forward and backward pass, and how the pass is to be run.
 #[derive(Clone, Copy)]
 pub struct BackwardOptions<'a> {
-    /// Whether the base weights learn. The adapter's always do.
+    /// Whether the base weights get gradients. An adapter's weights always do.
     pub train_all_weights: bool,
-    /// Whether to keep only each layer's input, and run the layer again on the way back. The gradient is the same.
+    /// Whether to use activation checkpointing, which keeps only each layer's input and recomputes
+    /// the rest in the backward pass. It saves memory, and does not change the gradients.
     pub checkpointing: bool,
     pub dropout: Option<Dropout>,
     pub loss: LossGrad<'a>,
 }
 
-/// A loss, known by its derivatives. Probabilities are those of the logits over `temperature`.
+/// A loss, given as its derivatives. All probabilities here are `softmax(logits / temperature)`.
 #[derive(Clone, Copy)]
 pub struct LossGrad<'a> {
     pub temperature: f32,
-    /// The derivative by a target's log-probability, given that log-probability.
+    /// Takes a target and its log-probability, and returns `∂loss / ∂log_prob`.
     pub log_prob_grad: &'a dyn Fn(&TargetToken, f32) -> f32,
     pub logits_grad: Option<LogitsGrad<'a>>,
 }
 
-/// A further term that reads some targets' whole distributions, and gives its gradient by their logits.
-/// It must be the same for targets that share a row.
+/// The gradient of an extra loss term that needs whole distributions, such as an exact KL
+/// divergence.
+///
+/// It takes targets and their probabilities, `[targets, vocab_size]`, and returns `∂loss / ∂logits`
+/// in the same shape. Targets that share a row must have the same gradient, as only one may be
+/// passed in.
 pub type LogitsGrad<'a> = &'a dyn Fn(&[TargetToken], &Tensor) -> Result<Tensor>;
 
-/// Dropout on the input of each LoRA pair.
+/// The dropout that is applied to the input of each LoRA A matrix.
 #[derive(Clone, Copy)]
 pub struct Dropout {
     pub rate: f32,
     pub seed: Seed,
 }
 
+/// A function that returns the base weight with a given name.
 pub type TensorSource<'a> = &'a (dyn Fn(&str) -> Result<Tensor> + Sync);

@@ -1,21 +1,23 @@
-//! Whole sequences laid out for training or scoring, in batches of bounded size.
+//! Packs whole sequences into batches of bounded size, for training and scoring.
 
 use super::batch::{Batch, KvSlots};
-use super::prefix_tree::{PrefixTree, shared_length};
+use super::prefix_tree::{PrefixTree, common_prefix_length};
 
-/// Tokens, and those among them whose log-probability counts.
+/// A sequence of tokens with its loss mask. A target is a token that is scored or trained on.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Sequence {
     pub tokens: Vec<u32>,
-    /// Ascending positions, none of them 0: nothing predicts a first token.
+    /// The positions of the targets, in ascending order. None is 0, as nothing predicts the first
+    /// token.
     pub targets: Vec<usize>,
 }
 
 impl Sequence {
-    pub fn push(&mut self, tokens: &[u32], counted: bool) {
+    /// Appends `tokens`, either as targets or only as context.
+    pub fn push(&mut self, tokens: &[u32], are_targets: bool) {
         let start = self.tokens.len();
         self.tokens.extend(tokens);
-        if counted {
+        if are_targets {
             self.targets.extend(start.max(1)..self.tokens.len());
         }
     }
@@ -25,7 +27,7 @@ impl Sequence {
         self.targets.retain(|&position| position < length);
     }
 
-    /// What the decoder must read: nothing from the last target on affects a target.
+    /// Returns the tokens that the decoder must run on, which are those before the last target.
     fn inputs(&self) -> &[u32] {
         &self.tokens[..self.targets.last().copied().unwrap_or(0)]
     }
@@ -36,52 +38,60 @@ impl Sequence {
 pub struct TargetToken {
     pub row: usize,
     pub token: u32,
-    /// Which of the caller's sequences it is from, and which of that one's targets it is.
+    /// The index of the target's sequence among those given to `pack_sequences`.
     pub sequence: usize,
+    /// The index of the target in that sequence's `targets`.
     pub index: usize,
 }
 
-/// A batch that holds all of its own context: segment `n` fills slot `n`.
+/// A batch of whole sequences, which needs nothing from an earlier batch. Segment `n` fills slot
+/// `n`.
 pub struct PackedBatch {
     pub batch: Batch,
-    /// By row and then by token, which keeps each sequence's in order.
+    /// The targets are sorted by row and then by token, which keeps those of each sequence in
+    /// order.
     pub targets: Vec<TargetToken>,
 }
 
 impl PackedBatch {
-    /// The targets in groups that predict one token from one row, as samples that begin alike do.
+    /// Groups the targets that predict the same token from the same row, as happens in a shared
+    /// prefix. Each such group, called a prediction, needs only one row of logits.
     pub fn predictions(&self) -> Vec<&[TargetToken]> {
         self.targets.chunk_by(|a, b| (a.row, a.token) == (b.row, b.token)).collect()
     }
 }
 
-/// Packs of at most `most_tokens` tokens, unless one sequence alone has more.
-pub fn pack_sequences(sequences: &[&Sequence], most_tokens: usize) -> Vec<PackedBatch> {
+/// Packs the sequences that have targets into batches of at most `max_tokens` tokens, in which a
+/// shared prefix counts once. A sequence that is longer than that gets a batch of its own.
+pub fn pack_sequences(sequences: &[&Sequence], max_tokens: usize) -> Vec<PackedBatch> {
     let mut order: Vec<usize> = (0..sequences.len()).collect();
     order.retain(|&index| !sequences[index].targets.is_empty());
     order.sort_by_key(|&index| sequences[index].inputs());
 
     let mut groups: Vec<Vec<usize>> = vec![];
-    let (mut previous, mut size): (&[u32], usize) = (&[], 0);
+    let mut previous: &[u32] = &[];
+    let mut group_tokens = 0;
     for index in order {
         let inputs = sequences[index].inputs();
-        size += inputs.len() - shared_length(previous, inputs);
+        group_tokens += inputs.len() - common_prefix_length(previous, inputs);
         previous = inputs;
         match groups.last_mut() {
-            Some(group) if size <= most_tokens => group.push(index),
+            Some(group) if group_tokens <= max_tokens => group.push(index),
             _ => {
                 groups.push(vec![index]);
-                size = inputs.len();
+                group_tokens = inputs.len();
             }
         }
     }
-    groups.iter().map(|group| pack(sequences, group)).collect()
+    groups.iter().map(|group| pack_group(sequences, group)).collect()
 }
 
-fn pack(sequences: &[&Sequence], group: &[usize]) -> PackedBatch {
+/// Builds one batch from the sequences at the indices in `group`, which are sorted by their inputs.
+fn pack_group(sequences: &[&Sequence], group: &[usize]) -> PackedBatch {
     let inputs: Vec<&[u32]> = group.iter().map(|&index| sequences[index].inputs()).collect();
     let tree = PrefixTree::new(&inputs);
-    let (mut batch, mut slots) = (Batch::default(), KvSlots::default());
+    let mut batch = Batch::default();
+    let mut slots = KvSlots::default();
     for node in &tree.nodes {
         let slot = slots.open(node.parent);
         batch.push(&mut slots, slot, node.tokens);

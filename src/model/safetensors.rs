@@ -1,4 +1,4 @@
-//! Tensors in safetensors files, read one at a time so that loading never holds two copies of a model.
+//! Reads and writes safetensors files.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::{Read, Seek, SeekFrom};
@@ -8,62 +8,61 @@ use ::safetensors::tensor::{Metadata, TensorInfo};
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
 
-use super::config::ModelConfig;
-
-/// Tensors by name: weights, or their gradients.
+/// A map from names to tensors, which holds either weights or their gradients.
 pub type Tensors = BTreeMap<String, Tensor>;
 
-pub struct SafetensorsReader(BTreeMap<String, Place>);
+/// An index of the tensors in one or more safetensors files.
+/// It reads them one at a time, so that loading never holds two copies of a model.
+pub struct SafetensorsReader(BTreeMap<String, TensorLocation>);
 
-struct Place {
+/// Where one tensor's bytes are on disk.
+struct TensorLocation {
     path: PathBuf,
+    /// The position in the file from which the offsets in `info` count.
     data_start: u64,
     info: TensorInfo,
 }
 
+/// The header of a safetensors file whose length agrees with it.
+struct SafetensorsHeader {
+    metadata: Metadata,
+    /// The position in the file at which the header ends.
+    data_start: u64,
+}
+
 impl SafetensorsReader {
+    /// Reads the header of each shard, and none of its tensors.
     pub fn open<'a>(shards: impl IntoIterator<Item = &'a Path>) -> Result<Self> {
-        let mut places = BTreeMap::new();
+        let mut locations = BTreeMap::new();
         for path in shards {
-            let (data_start, header) = read_header(path).with_context(|| {
-                format!("{} is not a whole safetensors file; get it again", path.display())
-            })?;
-            for (name, info) in header.tensors() {
-                places
-                    .insert(name, Place { path: path.to_owned(), data_start, info: info.clone() });
+            let SafetensorsHeader { metadata, data_start } =
+                read_header(path).with_context(|| {
+                    format!("{} is not a whole safetensors file; get it again", path.display())
+                })?;
+            for (name, info) in metadata.tensors() {
+                let location =
+                    TensorLocation { path: path.to_owned(), data_start, info: info.clone() };
+                locations.insert(name, location);
             }
         }
-        Ok(Self(places))
-    }
-
-    pub fn read_all(&self) -> Result<Tensors> {
-        self.0.keys().map(|name| Ok((name.clone(), self.read(name)?))).collect()
+        Ok(Self(locations))
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.0.keys().map(String::as_str)
     }
 
-    /// Fails unless every tensor that `config` calls for is here, in its shape.
-    pub fn check(&self, config: &ModelConfig) -> Result<()> {
-        ensure!(
-            config.num_layers <= self.0.len(),
-            "config.json calls for {} layers, but the weights hold only {} tensors",
-            config.num_layers,
-            self.0.len()
-        );
-        for (name, shape) in config.tensor_shapes() {
-            let found = &self.place(&name)?.info.shape;
-            ensure!(
-                *found == shape,
-                "`{name}` has shape {found:?}, but config.json says {shape:?}"
-            );
-        }
-        Ok(())
+    pub fn num_tensors(&self) -> usize {
+        self.0.len()
     }
 
+    pub fn shape(&self, name: &str) -> Result<&[usize]> {
+        Ok(&self.locate(name)?.info.shape)
+    }
+
+    /// Reads one floating-point tensor into main memory, in the dtype in which it is stored.
     pub fn read(&self, name: &str) -> Result<Tensor> {
-        let Place { path, data_start, info } = self.place(name)?;
+        let TensorLocation { path, data_start, info } = self.locate(name)?;
         let dtype = DType::try_from(info.dtype)?;
         ensure!(dtype.is_float(), "`{name}` holds {dtype:?}; quantised weights are not supported");
         let (start, end) = info.data_offsets;
@@ -74,27 +73,37 @@ impl SafetensorsReader {
         Ok(Tensor::from_raw_buffer(&bytes, dtype, &info.shape, &Device::Cpu)?)
     }
 
-    fn place(&self, name: &str) -> Result<&Place> {
+    pub fn read_all(&self) -> Result<Tensors> {
+        self.0.keys().map(|name| Ok((name.clone(), self.read(name)?))).collect()
+    }
+
+    fn locate(&self, name: &str) -> Result<&TensorLocation> {
         self.0.get(name).with_context(|| format!("the weights have no tensor `{name}`"))
     }
 }
 
-fn read_header(path: &Path) -> Result<(u64, Metadata)> {
+/// Reads the start of a file: the header's length in 8 bytes, and then the header as JSON.
+fn read_header(path: &Path) -> Result<SafetensorsHeader> {
     let mut file = fs_err::File::open(path)?;
-    let size = file.metadata()?.len();
-    let mut length = [0; 8];
-    file.read_exact(&mut length)?;
-    let length = u64::from_le_bytes(length);
-    ensure!(length < size, "its header is longer than the file");
-    let header: Metadata = serde_json::from_reader(std::io::BufReader::new(file.take(length)))?;
-    let expected = 8 + length + header.data_len() as u64;
-    ensure!(size == expected, "it has {size} bytes, and its header says {expected}");
-    Ok((8 + length, header))
+    let file_size = file.metadata()?.len();
+    let mut length_bytes = [0; 8];
+    file.read_exact(&mut length_bytes)?;
+    let header_length = u64::from_le_bytes(length_bytes);
+    ensure!(header_length < file_size, "its header is longer than the file");
+    let metadata: Metadata =
+        serde_json::from_reader(std::io::BufReader::new(file.take(header_length)))?;
+    let data_start = 8 + header_length;
+    let expected_size = data_start + metadata.data_len() as u64;
+    ensure!(
+        file_size == expected_size,
+        "it has {file_size} bytes, and its header says {expected_size}"
+    );
+    Ok(SafetensorsHeader { metadata, data_start })
 }
 
 pub fn save(tensors: &Tensors, path: &Path) -> Result<()> {
-    // Older releases of transformers refuse a file without this note.
-    let note = HashMap::from([("format".to_owned(), "pt".to_owned())]);
-    ::safetensors::serialize_to_file(tensors, Some(note), path)
+    // Older releases of transformers refuse a file without this metadata.
+    let metadata = HashMap::from([("format".to_owned(), "pt".to_owned())]);
+    ::safetensors::serialize_to_file(tensors, Some(metadata), path)
         .with_context(|| format!("could not write {}", path.display()))
 }

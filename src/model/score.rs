@@ -1,37 +1,41 @@
-//! What a model makes of sequences that it is given.
+//! Computes the log-probabilities that a model gives to the target tokens of given sequences.
 
 use anyhow::Result;
 
 use super::network::Network;
 use super::pack::{Sequence, pack_sequences};
 
-/// One sequence's targets, in order.
+/// The results for one sequence, in the order of its targets.
 #[derive(Clone, Debug, Default)]
 pub struct SequenceScores {
     pub log_probs: Vec<f32>,
-    /// If they were asked for: the final hidden states that predicted the targets, end to end.
+    /// The final hidden states that predicted the targets, as a flat `[targets, hidden_size]`.
+    /// It is empty unless `ScoreOutput::HiddenStates` was asked for.
     pub hidden_states: Vec<f32>,
 }
 
+/// Which fields of `SequenceScores` are to be filled in.
 #[derive(Clone, Copy, PartialEq)]
 pub enum ScoreOutput {
     LogProbs,
+    /// The hidden states are kept as well as the log-probabilities.
     HiddenStates,
 }
 
+/// Runs the forward pass over `sequences`, and returns their scores in the same order.
 pub fn score(
     network: &dyn Network,
     sequences: &[&Sequence],
     temperature: f32,
-    keep: ScoreOutput,
+    output: ScoreOutput,
 ) -> Result<Vec<SequenceScores>> {
     let mut scores = vec![SequenceScores::default(); sequences.len()];
     for pack in pack_sequences(sequences, network.limits().max_tokens) {
-        network.score(&pack, temperature, &mut |target, log_prob, state| {
+        network.score(&pack, temperature, &mut |target, log_prob, hidden_state| {
             let scores = &mut scores[target.sequence];
             scores.log_probs.push(log_prob);
-            if keep == ScoreOutput::HiddenStates {
-                scores.hidden_states.extend(state);
+            if output == ScoreOutput::HiddenStates {
+                scores.hidden_states.extend(hidden_state);
             }
         })?;
     }

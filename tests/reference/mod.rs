@@ -1,4 +1,5 @@
-//! Tests against transformers, PEFT, TRL and PyTorch. Their other halves are in `tests/reference/`.
+//! Compares tunegraph's results with those of transformers, PEFT, TRL and PyTorch.
+//! Each file here has a Python script of the same name, which computes the expected values.
 
 mod models;
 mod reinforcement;
@@ -16,7 +17,8 @@ fn python(script: &str, request: &Value) -> Value {
     serde_json::from_str(String::from_utf8(output.stdout).unwrap().lines().last().unwrap()).unwrap()
 }
 
-/// Prints the largest difference too, for `--nocapture`.
+/// Asserts that each of `ours` is within `tolerance` of `theirs`, a JSON list of numbers.
+/// It also prints the largest difference, which `--nocapture` shows.
 #[track_caller]
 #[expect(clippy::print_stdout)]
 fn assert_within<T: Into<f64>>(
@@ -25,15 +27,15 @@ fn assert_within<T: Into<f64>>(
     theirs: &Value,
     tolerance: f64,
 ) {
-    let ours = Vec::from_iter(ours.into_iter().map(T::into));
+    let ours: Vec<f64> = ours.into_iter().map(T::into).collect();
     let theirs: Vec<f64> = serde_json::from_value(theirs.clone()).unwrap();
     assert!(!ours.is_empty() && ours.len() == theirs.len(), "{what}");
-    let worst = ours
+    let max_difference = ours
         .iter()
         .zip(theirs)
         .map(|(ours, theirs)| (ours - theirs).abs())
         .max_by(f64::total_cmp)
         .unwrap();
-    println!("{what}: within {worst:.1e}");
-    assert!(worst < tolerance, "{what} differ by {worst}");
+    println!("{what}: within {max_difference:.1e}");
+    assert!(max_difference < tolerance, "{what} differ by {max_difference}");
 }

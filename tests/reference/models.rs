@@ -1,3 +1,5 @@
+//! Compares logits, training, exports, tokenization and the classifier with transformers and PEFT.
+
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -10,7 +12,8 @@ use crate::model::classifier::SentimentClassifier;
 use crate::model::files::ModelFiles;
 use crate::model::score::{ScoreOutput, score};
 use crate::model::tests::{Tiny, device, files_in, open, sequence, values};
-use crate::model::text::tokenizer::{Prompt, Tokenizer, TrainingExample};
+use crate::model::text::prompt::{Prompt, TrainingExample};
+use crate::model::text::tokenizer::Tokenizer;
 
 const TEXT: &str = "Make 98 from 44, 19, 35.\n44+35+19=98 yes";
 const PIPELINE: &str = "stages:
@@ -21,46 +24,47 @@ const PIPELINE: &str = "stages:
     inputs: {model: start, data: rows}
     with: {lr: 1e-3, schedule: constant, warmup: 0, batch_size: 2, shuffle: false}";
 
-/// At every position of `TEXT`.
+/// Returns the logits at every position of `TEXT`, from the model that `folders` make together.
 fn logits(folders: &[&Path]) -> Vec<f32> {
     let model = open(folders).load(device(), Precision::F32).unwrap();
-    let tokens =
-        [model.tokenizer.encode_prompt(&Prompt::Plain(TEXT.to_owned())).unwrap(), vec![0]].concat();
-    let states = score(&*model.network, &[&sequence(&[], &tokens)], 1.0, ScoreOutput::HiddenStates)
-        .unwrap()
-        .remove(0)
-        .hidden_states;
-    let states = Tensor::from_vec(
-        states,
-        (tokens.len() - 1, model.config.hidden_size),
-        &candle_core::Device::Cpu,
-    )
-    .unwrap();
+    let mut tokens = model.tokenizer.encode_prompt(&Prompt::Plain(TEXT.to_owned())).unwrap();
+    let shape = (tokens.len(), model.config.hidden_size);
+    // The last position is scored only if it has a token to predict.
+    tokens.push(0);
+    let scores = score(&*model.network, &[&sequence(&[], &tokens)], 1.0, ScoreOutput::HiddenStates);
+    let states = scores.unwrap().remove(0).hidden_states;
+    let states = Tensor::from_vec(states, shape, &candle_core::Device::Cpu).unwrap();
     values(&model.network.logits(&states).unwrap())
 }
 
-fn agrees(source: &str, is_random: bool) {
+/// Runs a tunegraph command on the pipeline and the cache in `folder`, and asserts that it
+/// succeeds.
+fn run_tunegraph(folder: &Path, command: &str, arguments: &[&str]) {
+    let pipeline = folder.join("p.yaml").display().to_string();
+    let cache = folder.join("cache").display().to_string();
+    let mut command_line = vec!["tunegraph", command, &pipeline, "--cache-dir", &cache];
+    command_line.extend(arguments);
+    assert_eq!(crate::run_command_line(command_line), ExitCode::SUCCESS);
+}
+
+/// Compares the logits of the model at `source`, the losses of three training steps, and the logits
+/// of the exported result. With `random_weights`, only the config and the tokenizer come from
+/// `source`.
+fn assert_agrees_with_transformers(source: &str, random_weights: bool) {
     let folder = tempfile::tempdir().unwrap();
     let path = |name: &str| folder.path().join(name);
-    let tunegraph = |arguments: &[&str]| {
-        let shared = [path("p.yaml"), "--cache-dir".into(), path("cache")]
-            .map(|path| path.display().to_string());
-        let arguments = ["tunegraph", arguments[0]]
-            .into_iter()
-            .chain(shared.iter().map(String::as_str))
-            .chain(arguments[1..].iter().copied());
-        assert_eq!(crate::run_command_line(arguments), ExitCode::SUCCESS);
-    };
-    let rows = Vec::from_iter((1..=6).map(
-        |n| json!({"prompt": format!("Count to {}:\n", n * n), "completion": "1,2,".repeat(n)}),
-    ));
+    let rows: Vec<Value> = (1..=6)
+        .map(
+            |n| json!({"prompt": format!("Count to {}:\n", n * n), "completion": "1,2,".repeat(n)}),
+        )
+        .collect();
     std::fs::write(path("rows.json"), json!(rows).to_string()).unwrap();
     std::fs::write(path("p.yaml"), PIPELINE).unwrap();
 
     let request = json!({
         "job": "train",
         "source": source,
-        "random": is_random,
+        "random": random_weights,
         "folder": folder.path(),
         "text": TEXT,
         "rows": rows,
@@ -74,15 +78,19 @@ fn agrees(source: &str, is_random: bool) {
         1e-3,
     );
 
-    tunegraph(&["run"]);
+    run_tunegraph(folder.path(), "run", &[]);
     let log = std::fs::read_to_string(path("cache/latest/p/sft/log.jsonl")).unwrap();
     let losses = log
         .lines()
         .map(|line| serde_json::from_str::<Value>(line).unwrap()["loss"].as_f64().unwrap());
     assert_within("losses of three steps", losses, &theirs["losses"], 1e-3);
 
-    tunegraph(&["export", "sft", "--to", path("ours").to_str().unwrap()]);
-    tunegraph(&["export", "sft", "--merge", "--to", path("merged").to_str().unwrap()]);
+    run_tunegraph(folder.path(), "export", &["sft", "--to", path("ours").to_str().unwrap()]);
+    run_tunegraph(
+        folder.path(),
+        "export",
+        &["sft", "--merge", "--to", path("merged").to_str().unwrap()],
+    );
     let loaded =
         python("models.py", &json!({"job": "load", "folder": folder.path(), "text": TEXT}));
     let ours = logits(&[&path("base"), &path("ours")]);
@@ -93,23 +101,23 @@ fn agrees(source: &str, is_random: bool) {
 #[test]
 #[ignore = "needs Python and the hub"]
 fn smollm2_agrees_with_transformers_and_peft() {
-    agrees("HuggingFaceTB/SmolLM2-135M", false);
+    assert_agrees_with_transformers("HuggingFaceTB/SmolLM2-135M", false);
 }
 
-/// With `TUNEGRAPH_DATA`, its config and tokenizer are those in `qwen2.5-0.5b/` there.
+/// If `TUNEGRAPH_DATA` is set, the model takes its config and tokenizer from `qwen2.5-0.5b/` there.
 #[test]
 #[ignore = "needs Python"]
 fn a_random_qwen2_agrees_with_transformers_and_peft() {
     let tiny = Tiny::new("qwen2");
     let real = std::env::var("TUNEGRAPH_DATA").map(|data| format!("{data}/qwen2.5-0.5b"));
-    agrees(&real.unwrap_or(tiny.folder().display().to_string()), true);
+    assert_agrees_with_transformers(&real.unwrap_or(tiny.folder().display().to_string()), true);
 }
 
 #[test]
 #[ignore = "needs Python"]
 fn a_random_qwen3_and_llama_3_2_agree_with_transformers_and_peft() {
     for family in ["qwen3", "llama3.2"] {
-        agrees(Tiny::new(family).folder().to_str().unwrap(), true);
+        assert_agrees_with_transformers(Tiny::new(family).folder().to_str().unwrap(), true);
     }
 }
 
@@ -140,15 +148,15 @@ fn on_real_data_qwens_tokenizer_and_chat_template_give_the_ids_of_transformers()
         .map(|text| Prompt::Plain(text.to_owned()))
         .into_iter()
         .chain(chats.clone().map(Prompt::Chat));
-    assert_eq!(
-        Value::from_iter(prompts.map(|prompt| tokenizer.encode_prompt(&prompt).unwrap())),
-        theirs
-    );
+    let ours: Value = prompts.map(|prompt| tokenizer.encode_prompt(&prompt).unwrap()).collect();
+    assert_eq!(ours, theirs);
 
-    let (end_of_text, end_of_turn) = (151_643, 151_645);
+    let end_of_text = 151_643;
+    let end_of_turn = 151_645;
     let messages = vec![turn("user", "Hi"), turn("assistant", "Hello")];
-    let row =
-        tokenizer.encode_example(&TrainingExample::Chat { messages, first_counted: 0 }).unwrap();
+    let row = tokenizer
+        .encode_example(&TrainingExample::Chat { messages, num_prompt_messages: 0 })
+        .unwrap();
     assert_eq!(row.targets.last().map(|&last| row.tokens[last]), Some(end_of_text));
     assert!(
         [end_of_text, end_of_turn]

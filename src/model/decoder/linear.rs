@@ -1,41 +1,64 @@
-//! A projection with its optional bias and LoRA pair, and a norm: the parts that own weights.
+//! Implements a linear projection with an optional bias and LoRA pair, forwards and backwards.
+//!
+//! ```text
+//! x: [T, in]    W: [out, in]    A: [r, in]    B: [out, r]    s = alpha / r
+//!
+//! low_rank      = dropout(x) · Aᵀ                               [T, r]
+//! y             = x · Wᵀ + bias + low_rank · (s B)ᵀ             [T, out]
+//!
+//! grad_low_rank = grad_y · (s B)                                [T, r]
+//! grad_x        = grad_y · W + dropout(grad_low_rank · A)       [T, in]
+//! grad_W        = grad_yᵀ · x
+//! grad_bias     = the sum of the rows of grad_y
+//! grad_A        = grad_low_rankᵀ · dropout(x)
+//! grad_B        = s grad_yᵀ · low_rank
+//! ```
+//!
+//! An argument named `add_to` is added to the result, and its memory is reused for it.
 
 use anyhow::{Context, Result};
-use candle_core::{DType, Tensor};
 
-use super::{Loader, Pass, accumulate};
-use crate::model::adapter::{Adapter, tensor_names};
+use super::loader::WeightLoader;
+use super::pass::{PassContext, accumulate_grad};
+use crate::model::adapter::{Adapter, LoraPair, lora_tensor_names};
 use crate::model::backend::{Backend, DropoutMask, Precision};
-use crate::model::config::Projection;
+use crate::model::config::ProjectionSpec;
 use crate::model::safetensors::Tensors;
 
+/// A linear projection whose weights are loaded into the back end `B`.
 pub struct Linear<B: Backend> {
+    /// The projection's path in a checkpoint, after which its gradients are named.
     name: String,
     weight: B::Weight,
     bias: Option<B::Matrix>,
-    lora: Option<Lora<B>>,
+    lora: Option<LoraWeights<B>>,
 }
 
-struct Lora<B: Backend> {
+/// A projection's LoRA matrices, which are always f32.
+struct LoraWeights<B: Backend> {
     a: B::Weight,
-    /// Already multiplied by `scale`.
-    b: B::Weight,
+    /// This is B already multiplied by `scale`.
+    scaled_b: B::Weight,
     scale: f64,
 }
 
 impl<B: Backend> Linear<B> {
-    pub fn load(loader: &Loader<B>, projection: Projection) -> Result<Self> {
-        let name = projection.name;
-        let bias = projection.has_bias.then(|| loader.row(&format!("{name}.bias"))).transpose()?;
-        Ok(Self { weight: loader.weight(&format!("{name}.weight"))?, bias, lora: None, name })
+    pub fn load(loader: &WeightLoader<B>, spec: ProjectionSpec) -> Result<Self> {
+        let name = spec.name;
+        let bias =
+            spec.has_bias.then(|| loader.load_vector(&format!("{name}.bias"))).transpose()?;
+        let weight = loader.load_weight(&format!("{name}.weight"))?;
+        Ok(Self { name, weight, bias, lora: None })
     }
 
-    pub fn adapt(&mut self, backend: &B, adapter: &Adapter) -> Result<()> {
+    /// Replaces the LoRA matrices with those of `adapter`, or removes them if it has none for this
+    /// projection.
+    pub fn set_adapter(&mut self, backend: &B, adapter: &Adapter) -> Result<()> {
         let scale = adapter.scale();
         self.lora = match adapter.pair(&self.name) {
-            Some((a, b)) => Some(Lora {
+            Some(LoraPair { a, b }) => Some(LoraWeights {
                 a: backend.pack_weight(a, Precision::F32)?,
-                b: backend.pack_weight(&(b * scale)?, Precision::F32)?,
+                scaled_b: backend.pack_weight(&(b * scale)?, Precision::F32)?,
                 scale,
             }),
             None => None,
@@ -43,154 +66,89 @@ impl<B: Backend> Linear<B> {
         Ok(())
     }
 
-    pub fn learns(&self, pass: &Pass<B>) -> bool {
-        pass.all_weights || self.lora.is_some()
+    /// Returns whether any weight of this projection gets a gradient in `pass`.
+    pub fn is_trainable(&self, pass: &PassContext<B>) -> bool {
+        pass.train_all_weights || self.lora.is_some()
     }
 
     pub fn forward(
         &self,
-        pass: &Pass<B>,
+        pass: &PassContext<B>,
         x: &B::Matrix,
-        onto: Option<B::Matrix>,
+        add_to: Option<B::Matrix>,
     ) -> Result<B::Matrix> {
         let backend = pass.backend;
-        let mut y = backend.linear(x, &self.weight, onto)?;
+        let mut y = backend.linear(x, &self.weight, add_to)?;
         if let Some(bias) = &self.bias {
             y = backend.add_bias(y, bias)?;
         }
         let Some(lora) = &self.lora else { return Ok(y) };
-        let dropped = self.dropped(pass, x)?;
-        let narrow = backend.linear(dropped.as_ref().unwrap_or(x), &lora.a, None)?;
-        backend.linear(&narrow, &lora.b, Some(y))
+        let dropped = self.apply_dropout(pass, x)?;
+        let low_rank = backend.linear(dropped.as_ref().unwrap_or(x), &lora.a, None)?;
+        backend.linear(&low_rank, &lora.scaled_b, Some(y))
     }
 
-    /// Adds the gradients of whatever learns here. `x` is needed only if something does.
-    pub fn learn(
+    /// Adds the gradients of the trainable weights to `grads`. `x` may be `None` if there are none.
+    pub fn accumulate_weight_grads(
         &self,
-        pass: &Pass<B>,
+        pass: &PassContext<B>,
         x: Option<&B::Matrix>,
-        dy: &B::Matrix,
-        gradients: &mut Tensors,
+        grad_y: &B::Matrix,
+        grads: &mut Tensors,
     ) -> Result<()> {
-        if !self.learns(pass) {
+        if !self.is_trainable(pass) {
             return Ok(());
         }
         let backend = pass.backend;
-        let x = x.with_context(|| format!("the input of {} was not kept", self.name))?;
-        if pass.all_weights {
-            accumulate(gradients, format!("{}.weight", self.name), backend.weight_grad(dy, x)?)?;
+        let name = &self.name;
+        let x = x.with_context(|| format!("the input of {name} was not kept"))?;
+        if pass.train_all_weights {
+            accumulate_grad(grads, format!("{name}.weight"), backend.weight_grad(grad_y, x)?)?;
             if self.bias.is_some() {
-                accumulate(
-                    gradients,
-                    format!("{}.bias", self.name),
-                    backend.to_tensor(dy)?.sum(0)?,
-                )?;
+                accumulate_grad(grads, format!("{name}.bias"), backend.to_tensor(grad_y)?.sum(0)?)?;
             }
         }
         let Some(lora) = &self.lora else { return Ok(()) };
-        let dropped = self.dropped(pass, x)?;
-        let x = dropped.as_ref().unwrap_or(x);
-        let narrow = backend.linear(x, &lora.a, None)?;
-        let d_narrow = backend.linear_backward(dy, &lora.b, None)?;
-        let [a, b] = tensor_names(&self.name);
-        accumulate(gradients, a, backend.weight_grad(&d_narrow, x)?)?;
-        accumulate(gradients, b, (backend.weight_grad(dy, &narrow)? * lora.scale)?)
+        let dropped = self.apply_dropout(pass, x)?;
+        let lora_input = dropped.as_ref().unwrap_or(x);
+        let low_rank = backend.linear(lora_input, &lora.a, None)?;
+        let grad_low_rank = backend.linear_backward(grad_y, &lora.scaled_b, None)?;
+        let [a_name, b_name] = lora_tensor_names(name);
+        accumulate_grad(grads, a_name, backend.weight_grad(&grad_low_rank, lora_input)?)?;
+        accumulate_grad(grads, b_name, (backend.weight_grad(grad_y, &low_rank)? * lora.scale)?)
     }
 
-    /// The gradient of the input.
-    pub fn backward(
+    /// Returns `grad_x`, the gradient of the projection's input.
+    pub fn input_grad(
         &self,
-        pass: &Pass<B>,
-        dy: &B::Matrix,
-        onto: Option<B::Matrix>,
+        pass: &PassContext<B>,
+        grad_y: &B::Matrix,
+        add_to: Option<B::Matrix>,
     ) -> Result<B::Matrix> {
         let backend = pass.backend;
-        let dx = backend.linear_backward(dy, &self.weight, onto)?;
-        let Some(lora) = &self.lora else { return Ok(dx) };
-        let d_narrow = backend.linear_backward(dy, &lora.b, None)?;
-        match self.mask(pass) {
+        let grad_x = backend.linear_backward(grad_y, &self.weight, add_to)?;
+        let Some(lora) = &self.lora else { return Ok(grad_x) };
+        let grad_low_rank = backend.linear_backward(grad_y, &lora.scaled_b, None)?;
+        match self.dropout_mask(pass) {
             Some(mask) => {
-                backend.dropout(&backend.linear_backward(&d_narrow, &lora.a, None)?, mask, Some(dx))
+                let grad_dropped = backend.linear_backward(&grad_low_rank, &lora.a, None)?;
+                backend.dropout(&grad_dropped, mask, Some(grad_x))
             }
-            None => backend.linear_backward(&d_narrow, &lora.a, Some(dx)),
+            None => backend.linear_backward(&grad_low_rank, &lora.a, Some(grad_x)),
         }
     }
 
-    fn mask(&self, pass: &Pass<B>) -> Option<DropoutMask> {
+    /// Derives this projection's mask from the pass's seed, so that forwards and backwards use the
+    /// same one.
+    fn dropout_mask(&self, pass: &PassContext<B>) -> Option<DropoutMask> {
         pass.dropout.map(|dropout| DropoutMask {
             rate: dropout.rate,
             seed: dropout.seed.derive(&self.name).bits(),
         })
     }
 
-    fn dropped(&self, pass: &Pass<B>, x: &B::Matrix) -> Result<Option<B::Matrix>> {
-        self.mask(pass).map(|mask| pass.backend.dropout(x, mask, None)).transpose()
-    }
-}
-
-pub struct Norm<B: Backend> {
-    name: String,
-    gain: B::Matrix,
-    epsilon: f32,
-}
-
-impl<B: Backend> Norm<B> {
-    pub fn load(loader: &Loader<B>, name: String) -> Result<Self> {
-        Ok(Self { gain: loader.row(&name)?, epsilon: loader.config.rms_norm_eps, name })
-    }
-
-    pub fn forward(&self, pass: &Pass<B>, x: &B::Matrix) -> Result<B::Matrix> {
-        pass.backend.rms_norm(x, &self.gain, self.epsilon)
-    }
-
-    pub fn backward(
-        &self,
-        pass: &Pass<B>,
-        x: &B::Matrix,
-        dy: &B::Matrix,
-        onto: B::Matrix,
-        gradients: &mut Tensors,
-    ) -> Result<B::Matrix> {
-        let backend = pass.backend;
-        if pass.all_weights {
-            let dy = backend.to_tensor(dy)?;
-            let ones =
-                backend.to_matrix(&Tensor::ones((1, dy.dim(1)?), DType::F32, dy.device())?)?;
-            let unit = backend.to_tensor(&backend.rms_norm(x, &ones, self.epsilon)?)?;
-            accumulate(gradients, self.name.clone(), (unit * dy)?.sum(0)?)?;
-        }
-        backend.rms_norm_backward(x, &self.gain, self.epsilon, dy, onto)
-    }
-}
-
-/// One norm, applied to each head apart.
-pub struct HeadNorm<B: Backend> {
-    norm: Norm<B>,
-    heads: usize,
-    width: usize,
-}
-
-impl<B: Backend> HeadNorm<B> {
-    pub fn load(loader: &Loader<B>, name: String, heads: usize) -> Result<Self> {
-        Ok(Self { norm: Norm::load(loader, name)?, heads, width: loader.config.attention.head_dim })
-    }
-
-    pub fn forward(&self, pass: &Pass<B>, x: &B::Matrix) -> Result<B::Matrix> {
-        let by_head = self.norm.forward(pass, &pass.backend.reshape(x, self.width)?)?;
-        pass.backend.reshape(&by_head, self.heads * self.width)
-    }
-
-    pub fn backward(
-        &self,
-        pass: &Pass<B>,
-        x: &B::Matrix,
-        dy: &B::Matrix,
-        gradients: &mut Tensors,
-    ) -> Result<B::Matrix> {
-        let backend = pass.backend;
-        let (x, dy) = (backend.reshape(x, self.width)?, backend.reshape(dy, self.width)?);
-        let zeros = backend.zeros(pass.batch.tokens.len() * self.heads, self.width)?;
-        backend
-            .reshape(&self.norm.backward(pass, &x, &dy, zeros, gradients)?, self.heads * self.width)
+    /// Returns `x` after dropout, or `None` if the pass has no dropout.
+    fn apply_dropout(&self, pass: &PassContext<B>, x: &B::Matrix) -> Result<Option<B::Matrix>> {
+        self.dropout_mask(pass).map(|mask| pass.backend.dropout(x, mask, None)).transpose()
     }
 }

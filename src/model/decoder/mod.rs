@@ -1,71 +1,61 @@
-//! The one decoder, for Llama, Qwen2 and Qwen3, that training, scoring and generation all run.
+//! Implements the one transformer decoder that every model family uses for training, scoring and
+//! generation.
+//!
+//! The files of this folder write shapes with these symbols:
+//!
+//! ```text
+//! T    tokens in the batch, one row each     Hq   num_heads
+//! D    hidden_size                           Hkv  num_kv_heads
+//! F    intermediate_size                     Dh   head_dim
+//! V    vocab_size                            r    the LoRA rank
+//! P    predictions: the rows that need logits
+//! ```
+//!
+//! The forward pass is:
+//!
+//! ```text
+//! hidden = embedding[tokens]                      [T, D]
+//! hidden = layer(hidden), for each layer          [T, D]    see layer.rs
+//! states = final_norm(hidden[predicting rows])    [P, D]
+//! logits = states · lm_headᵀ                      [P, V]    see lm_head.rs
+//! ```
+//!
+//! The backward pass is written by hand, and starts in `backward.rs`. `grad_x` always means
+//! `∂loss / ∂x`, and has the shape of `x`.
 
+mod backward;
 mod layer;
 mod linear;
-mod output;
-
-use std::collections::btree_map::Entry;
+mod lm_head;
+mod loader;
+mod norm;
+mod pass;
+mod session;
 
 use anyhow::Result;
 use candle_core::Tensor;
 
-use self::layer::{Layer, Tape};
-use self::linear::Norm;
+use self::layer::DecoderLayer;
+use self::loader::WeightLoader;
+use self::norm::RmsNorm;
+use self::pass::PassContext;
+use self::session::CachedDecoder;
 use super::adapter::Adapter;
 use super::backend::{Backend, BatchLimits, KvCache, Precision};
-use super::batch::Batch;
-use super::config::{EMBEDDING, FINAL_NORM, HEAD, ModelConfig};
-use super::generate::{SampleRequests, SampledToken};
-use super::network::{BackwardOptions, DecodeSession, Dropout, Network, TensorSource};
+use super::config::{EMBEDDING, FINAL_NORM, LM_HEAD, ModelConfig};
+use super::network::{BackwardOptions, DecodeSession, Network, TensorSource};
 use super::pack::{PackedBatch, TargetToken};
 use super::safetensors::Tensors;
 
+/// A decoder-only transformer whose weights are loaded into the back end `B`.
 pub struct Decoder<B: Backend> {
     backend: B,
     config: ModelConfig,
     embedding: B::Weight,
-    layers: Vec<Layer<B>>,
-    norm: Norm<B>,
-    /// Absent where the embedding doubles as the output layer.
-    head: Option<B::Weight>,
-}
-
-struct Loader<'a, B> {
-    backend: &'a B,
-    config: &'a ModelConfig,
-    precision: Precision,
-    source: TensorSource<'a>,
-}
-
-impl<B: Backend> Loader<'_, B> {
-    fn weight(&self, name: &str) -> Result<B::Weight> {
-        self.backend.pack_weight(&(self.source)(name)?, self.precision)
-    }
-
-    fn row(&self, name: &str) -> Result<B::Matrix> {
-        self.backend.to_matrix(&(self.source)(name)?.unsqueeze(0)?)
-    }
-}
-
-/// What every layer needs to know of the pass that it is part of.
-struct Pass<'a, B> {
-    backend: &'a B,
-    batch: &'a Batch,
-    all_weights: bool,
-    dropout: Option<Dropout>,
-}
-
-enum Kept<B: Backend> {
-    Tape(Tape<B>),
-    Input(B::Matrix),
-}
-
-fn accumulate(gradients: &mut Tensors, name: String, gradient: Tensor) -> Result<()> {
-    match gradients.entry(name) {
-        Entry::Occupied(mut sum) => *sum.get_mut() = (sum.get() + gradient)?,
-        Entry::Vacant(place) => drop(place.insert(gradient)),
-    }
-    Ok(())
+    layers: Vec<DecoderLayer<B>>,
+    final_norm: RmsNorm<B>,
+    /// This is `None` with `tie_word_embeddings`, where `embedding` doubles as the LM head.
+    untied_lm_head: Option<B::Weight>,
 }
 
 impl<B: Backend> Decoder<B> {
@@ -75,38 +65,39 @@ impl<B: Backend> Decoder<B> {
         precision: Precision,
         source: TensorSource,
     ) -> Result<Self> {
-        let loader = Loader { backend: &backend, config, precision, source };
-        // On this thread alone: CUDA orders its work per thread.
-        let layers = (0..config.num_layers).map(|index| Layer::load(&loader, index));
+        let loader = WeightLoader { backend: &backend, config, precision, source };
+        // The layers are not loaded in parallel, because CUDA orders its work per thread.
+        let layers = (0..config.num_layers).map(|index| DecoderLayer::load(&loader, index));
         Ok(Self {
-            embedding: loader.weight(EMBEDDING)?,
-            head: (!config.tie_word_embeddings).then(|| loader.weight(HEAD)).transpose()?,
+            embedding: loader.load_weight(EMBEDDING)?,
+            untied_lm_head: (!config.tie_word_embeddings)
+                .then(|| loader.load_weight(LM_HEAD))
+                .transpose()?,
             layers: layers.collect::<Result<_>>()?,
-            norm: Norm::load(&loader, FINAL_NORM.to_owned())?,
+            final_norm: RmsNorm::load(&loader, FINAL_NORM.to_owned())?,
             config: config.clone(),
             backend,
         })
     }
 
-    fn head(&self) -> (&'static str, &B::Weight) {
-        self.head.as_ref().map_or((EMBEDDING, &self.embedding), |head| (HEAD, head))
-    }
-
-    fn attention(&self) -> B::KvCache {
+    fn new_kv_cache(&self) -> B::KvCache {
         self.backend.new_kv_cache(&self.config.attention, self.config.num_layers)
     }
 
-    fn inference<'a>(&'a self, batch: &'a Batch) -> Pass<'a, B> {
-        Pass { backend: &self.backend, batch, all_weights: false, dropout: None }
-    }
-
-    /// Embeds the batch and runs the first `layers` layers, keeping nothing for a backward pass.
-    fn run(&self, pass: &Pass<B>, attention: &mut B::KvCache, layers: usize) -> Result<B::Matrix> {
-        attention.prepare(pass.batch)?;
-        let embedded = self.backend.embed(&self.embedding, &pass.batch.tokens)?;
-        self.layers[..layers]
-            .iter()
-            .try_fold(embedded, |x, layer| Ok(layer.forward(pass, attention, x)?.0))
+    /// Embeds the batch and runs `layers`, keeping no activations. Returns the hidden states,
+    /// `[T, D]`.
+    fn forward_no_grad(
+        &self,
+        pass: &PassContext<B>,
+        kv_cache: &mut B::KvCache,
+        layers: &[DecoderLayer<B>],
+    ) -> Result<B::Matrix> {
+        kv_cache.prepare(pass.batch)?;
+        let mut hidden = self.backend.embed(&self.embedding, &pass.batch.tokens)?;
+        for layer in layers {
+            hidden = layer.forward(pass, kv_cache, hidden)?.hidden;
+        }
+        Ok(hidden)
     }
 }
 
@@ -120,7 +111,7 @@ impl<B: Backend> Network for Decoder<B> {
     }
 
     fn set_adapter(&mut self, adapter: &Adapter) -> Result<()> {
-        self.layers.iter_mut().try_for_each(|layer| layer.adapt(&self.backend, adapter))
+        self.layers.iter_mut().try_for_each(|layer| layer.set_adapter(&self.backend, adapter))
     }
 
     fn score(
@@ -129,106 +120,39 @@ impl<B: Backend> Network for Decoder<B> {
         temperature: f32,
         visit: &mut dyn FnMut(&TargetToken, f32, &[f32]),
     ) -> Result<()> {
-        let pass = self.inference(&pack.batch);
-        let hidden = self.run(&pass, &mut self.attention(), self.layers.len())?;
-        self.chunks(&pass, &hidden, &pack.predictions(), temperature).try_for_each(|chunk| {
-            let chunk = chunk?;
-            self.backend.read_rows(&chunk.states, &mut |states, stride| {
-                for ((targets, log_prob), state) in chunk.scored().zip(states.chunks(stride)) {
-                    let state = &state[..self.config.hidden_size];
-                    targets.iter().for_each(|target| visit(target, log_prob, state));
+        let pass = PassContext::for_inference(&self.backend, &pack.batch);
+        let hidden = self.forward_no_grad(&pass, &mut self.new_kv_cache(), &self.layers)?;
+        let predictions = pack.predictions();
+        for chunk in self.split_into_chunks(&predictions) {
+            let scored = self.score_chunk(&pass, &hidden, chunk, temperature)?;
+            self.backend.read_rows(&scored.states, &mut |states, stride| {
+                for (index, (targets, &log_prob)) in chunk.iter().zip(&scored.log_probs).enumerate()
+                {
+                    let state = &states[index * stride..][..self.config.hidden_size];
+                    for target in *targets {
+                        visit(target, log_prob, state);
+                    }
                 }
-            })
-        })
+            })?;
+        }
+        Ok(())
     }
 
-    fn logits(&self, states: &Tensor) -> Result<Tensor> {
-        let backend = &self.backend;
-        backend.to_tensor(&backend.linear(&backend.to_matrix(states)?, self.head().1, None)?)
+    fn logits(&self, hidden_states: &Tensor) -> Result<Tensor> {
+        let logits = self.apply_lm_head(&self.backend.to_matrix(hidden_states)?)?;
+        self.backend.to_tensor(&logits)
     }
 
     fn forward_backward(
         &self,
         pack: &PackedBatch,
-        learning: &BackwardOptions,
-        gradients: &mut Tensors,
+        options: &BackwardOptions,
+        grads: &mut Tensors,
     ) -> Result<Vec<f32>> {
-        let BackwardOptions {
-            train_all_weights: all_weights,
-            checkpointing: recompute,
-            dropout,
-            loss,
-        } = *learning;
-        let (backend, batch) = (&self.backend, &pack.batch);
-        let pass = Pass { backend, batch, all_weights, dropout };
-        let frozen = self.layers.iter().take_while(|layer| !layer.learns(&pass)).count();
-
-        let mut attention = self.attention();
-        let mut hidden = self.run(&pass, &mut attention, frozen)?;
-        let mut tapes = vec![];
-        for layer in &self.layers[frozen..] {
-            let (output, tape) = layer.forward(&pass, &mut attention, hidden)?;
-            hidden = output;
-            tapes.push((layer, if recompute { Kept::Input(tape.input) } else { Kept::Tape(tape) }));
-        }
-
-        let (log_probs, d_states) =
-            self.head_backward(&pass, &hidden, &pack.predictions(), loss, gradients)?;
-        let zeros = backend.zeros(batch.tokens.len(), self.config.hidden_size)?;
-        let mut dy = self.norm.backward(&pass, &hidden, &d_states, zeros, gradients)?;
-        while let Some((layer, kept)) = tapes.pop() {
-            let tape = match kept {
-                Kept::Tape(tape) => tape,
-                Kept::Input(input) => layer.forward(&pass, &mut attention, input)?.1,
-            };
-            let below = all_weights || !tapes.is_empty();
-            match layer.backward(&pass, &attention, tape, dy, below, gradients)? {
-                Some(dx) => dy = dx,
-                None => return Ok(log_probs),
-            }
-        }
-        let rows: Vec<usize> = batch.tokens.iter().map(|&token| token as usize).collect();
-        let table = backend.add_rows(
-            &dy,
-            &rows,
-            backend.zeros(self.config.vocab_size, self.config.hidden_size)?,
-        )?;
-        accumulate(gradients, EMBEDDING.to_owned(), backend.to_tensor(&table)?)?;
-        Ok(log_probs)
+        self.compute_grads(pack, options, grads)
     }
 
     fn decode_session(&self) -> Box<dyn DecodeSession + '_> {
-        Box::new(Decoding { decoder: self, attention: self.attention() })
-    }
-}
-
-struct Decoding<'a, B: Backend> {
-    decoder: &'a Decoder<B>,
-    attention: B::KvCache,
-}
-
-impl<B: Backend> Decoding<'_, B> {
-    fn read(&mut self, batch: &Batch, rows: &[usize]) -> Result<B::Matrix> {
-        let Decoder { backend, layers, norm, .. } = self.decoder;
-        let pass = self.decoder.inference(batch);
-        let hidden = self.decoder.run(&pass, &mut self.attention, layers.len())?;
-        let normed = norm.forward(&pass, &backend.select_rows(&hidden, rows)?)?;
-        backend.linear(&normed, self.decoder.head().1, None)
-    }
-}
-
-impl<B: Backend> DecodeSession for Decoding<'_, B> {
-    fn step(
-        &mut self,
-        batch: &Batch,
-        rows: &[usize],
-        asks: &SampleRequests,
-    ) -> Result<Option<Vec<SampledToken>>> {
-        self.decoder.backend.sample(&self.read(batch, rows)?, asks)
-    }
-
-    #[cfg(test)]
-    fn logits(&mut self, batch: &Batch, rows: &[usize]) -> Result<Tensor> {
-        self.decoder.backend.to_tensor(&self.read(batch, rows)?)
+        Box::new(CachedDecoder::new(self))
     }
 }

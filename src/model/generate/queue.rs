@@ -1,4 +1,5 @@
-//! Requests that have not started, and the prompts that they will share.
+//! Holds the requests that are waiting to start, and prefills each prefix that they share only
+//! once.
 
 use std::ops::Range;
 
@@ -6,61 +7,91 @@ use super::GenerationRequest;
 use crate::model::batch::{Batch, KvSlots};
 use crate::model::prefix_tree::PrefixTree;
 
-pub struct Queue<'a> {
-    /// Requests in the order of their prompts, so that those with a common prefix start together.
+/// A queue of groups of requests. The requests in a group have the same prompt, and start together.
+pub struct RequestQueue<'a> {
+    /// The indices of the requests, sorted by prompt, so that those with a common prefix are
+    /// adjacent.
     order: Vec<usize>,
-    /// Runs of `order` with one prompt.
+    /// Each group is a range of `order`.
     groups: Vec<Range<usize>>,
-    started: usize,
-    /// Each group's prompt but for its last token, which the group's own slot takes.
+    next_group: usize,
+    /// The tree of each group's prompt without its last token, which is the input of the first
+    /// decode step.
     tree: PrefixTree<'a>,
-    /// For each node: its slot once it has been read, and how many groups have yet to build on it.
-    nodes: Vec<(Option<usize>, usize)>,
+    /// There is one entry for each node of `tree`.
+    prefixes: Vec<CachedPrefix>,
 }
 
-impl<'a> Queue<'a> {
-    pub fn new(requests: &[GenerationRequest<'a>], largest_group: usize) -> Self {
-        let stem = |request: usize| &requests[request].prompt[..requests[request].prompt.len() - 1];
+/// The state in the KV cache of one node of the prefix tree.
+#[derive(Clone, Default)]
+struct CachedPrefix {
+    /// The slot that holds the node's tokens, once they have been prefilled.
+    slot: Option<usize>,
+    /// How many groups that have not started need this node. The queue releases the slot when none
+    /// do.
+    waiting_groups: usize,
+}
+
+impl<'a> RequestQueue<'a> {
+    pub fn new(requests: &[GenerationRequest<'a>], max_group_size: usize) -> Self {
+        let prefill_tokens = |index: usize| {
+            let prompt = requests[index].prompt;
+            &prompt[..prompt.len() - 1]
+        };
         let mut order: Vec<usize> = (0..requests.len()).collect();
-        order.sort_by_key(|&request| (stem(request), requests[request].prompt.last()));
+        order.sort_by_key(|&index| (prefill_tokens(index), requests[index].prompt.last()));
+
         let mut groups: Vec<Range<usize>> = vec![];
-        let runs = order.chunk_by(|&a, &b| requests[a].prompt == requests[b].prompt);
-        for group in runs.flat_map(|run| run.chunks(largest_group)) {
+        let same_prompt_runs = order.chunk_by(|&a, &b| requests[a].prompt == requests[b].prompt);
+        for group in same_prompt_runs.flat_map(|run| run.chunks(max_group_size)) {
             let start = groups.last().map_or(0, |last| last.end);
             groups.push(start..start + group.len());
         }
 
-        let stems: Vec<&[u32]> = groups.iter().map(|group| stem(order[group.start])).collect();
-        let tree = PrefixTree::new(&stems);
-        let mut nodes = vec![(None, 0); tree.nodes.len()];
-        (0..groups.len()).flat_map(|group| tree.path(group)).for_each(|node| nodes[node].1 += 1);
-        Self { order, groups, started: 0, tree, nodes }
+        let prefills: Vec<&[u32]> =
+            groups.iter().map(|group| prefill_tokens(order[group.start])).collect();
+        let tree = PrefixTree::new(&prefills);
+        let mut prefixes = vec![CachedPrefix::default(); tree.nodes.len()];
+        for group in 0..groups.len() {
+            for node in tree.path(group) {
+                prefixes[node].waiting_groups += 1;
+            }
+        }
+        Self { order, groups, next_group: 0, tree, prefixes }
     }
 
-    /// The requests of the next group.
-    pub fn peek(&self) -> Option<&[usize]> {
-        self.groups.get(self.started).map(|group| &self.order[group.clone()])
+    /// Returns the request indices of the next group, or `None` if the queue is empty.
+    pub fn peek_group(&self) -> Option<&[usize]> {
+        self.groups.get(self.next_group).map(|group| &self.order[group.clone()])
     }
 
-    /// Adds what is still unread of the next group's prompt to `batch`, and opens a slot after it.
-    pub fn start(&mut self, batch: &mut Batch, slots: &mut KvSlots) -> usize {
-        let path = self.tree.path(self.started);
-        self.started += 1;
+    /// Removes the next group, and adds to `batch` the part of its prompt that is not cached yet.
+    /// Returns a new slot that continues the prompt, for the group to decode into.
+    pub fn prefill_group(&mut self, batch: &mut Batch, slots: &mut KvSlots) -> usize {
+        let path = self.tree.path(self.next_group);
+        self.next_group += 1;
+
         let mut parent = None;
         for &node in &path {
-            parent = Some(*self.nodes[node].0.get_or_insert_with(|| {
+            let prefix = &mut self.prefixes[node];
+            if prefix.slot.is_none() {
                 let slot = slots.open(parent);
                 batch.push(slots, slot, self.tree.nodes[node].tokens);
-                slot
-            }));
+                prefix.slot = Some(slot);
+            }
+            parent = prefix.slot;
         }
-        let own = slots.open(parent);
+        let decode_slot = slots.open(parent);
+
         for node in path {
-            self.nodes[node].1 -= 1;
-            if let (Some(slot), 0) = self.nodes[node] {
+            let prefix = &mut self.prefixes[node];
+            prefix.waiting_groups -= 1;
+            if prefix.waiting_groups == 0
+                && let Some(slot) = prefix.slot
+            {
                 slots.release(slot);
             }
         }
-        own
+        decode_slot
     }
 }

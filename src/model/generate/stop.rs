@@ -1,4 +1,4 @@
-//! Texts that end a completion.
+//! Detects the stop strings that end a completion.
 
 use std::collections::HashMap;
 
@@ -6,39 +6,51 @@ use anyhow::Result;
 
 use crate::model::text::tokenizer::Tokenizer;
 
-pub struct StopTexts<'a> {
+/// A matcher that finds stop strings at the end of a completion as it grows.
+pub struct StopStrings<'a> {
     tokenizer: &'a Tokenizer,
-    pub texts: &'a [String],
-    /// Whether a token could hold the end of a stop text. Few can, and only those cost a decoding.
-    may_finish: HashMap<u32, bool>,
+    strings: &'a [String],
+    /// This caches, for each token seen, whether it could hold the last character of a stop string.
+    /// Few tokens can, and only after those is the end of the completion decoded.
+    may_end_stop: HashMap<u32, bool>,
 }
 
-impl<'a> StopTexts<'a> {
-    pub fn new(tokenizer: &'a Tokenizer, texts: &'a [String]) -> Self {
-        Self { tokenizer, texts, may_finish: HashMap::new() }
+impl<'a> StopStrings<'a> {
+    pub fn new(tokenizer: &'a Tokenizer, strings: &'a [String]) -> Self {
+        Self { tokenizer, strings, may_end_stop: HashMap::new() }
     }
 
-    /// Whether the last of `tokens` completes a stop text.
-    pub fn reached(&mut self, tokens: &[u32]) -> Result<bool> {
-        let (Some(&last), Some(longest)) =
-            (tokens.last(), self.texts.iter().map(String::len).max())
-        else {
+    /// Returns whether the last of `tokens` completes a stop string.
+    pub fn is_reached(&mut self, tokens: &[u32]) -> Result<bool> {
+        let Some(&last) = tokens.last() else { return Ok(false) };
+        let Some(max_stop_bytes) = self.strings.iter().map(String::len).max() else {
             return Ok(false);
         };
-        if !self.may_finish.contains_key(&last) {
-            // Twice, since some decoders drop a first token's leading space.
-            let own = self.tokenizer.decode(&[last, last])?;
-            let ends_one =
-                |c: char| !c.is_ascii() || self.texts.iter().any(|text| text.ends_with(c));
-            self.may_finish.insert(last, own.chars().any(ends_one));
+        if !self.may_end_stop(last)? {
+            return Ok(false);
         }
-        let tail = &tokens[tokens.len().saturating_sub(longest + 1)..];
-        Ok(self.may_finish[&last]
-            && end_of_first_stop(self.texts, &self.tokenizer.decode(tail)?).is_some())
+        let tail = &tokens[tokens.len().saturating_sub(max_stop_bytes + 1)..];
+        Ok(end_of_first_stop(self.strings, &self.tokenizer.decode(tail)?).is_some())
+    }
+
+    fn may_end_stop(&mut self, token: u32) -> Result<bool> {
+        if let Some(&cached) = self.may_end_stop.get(&token) {
+            return Ok(cached);
+        }
+        // The token is decoded twice in a row, since some decoders drop a first token's leading
+        // space.
+        let text = self.tokenizer.decode(&[token, token])?;
+        // A token may hold only part of a non-ASCII character, so any such character is a possible
+        // match.
+        let may_end = text
+            .chars()
+            .any(|c| !c.is_ascii() || self.strings.iter().any(|stop| stop.ends_with(c)));
+        self.may_end_stop.insert(token, may_end);
+        Ok(may_end)
     }
 }
 
-/// Where the first of `stops` in `text` ends.
+/// Returns the earliest byte offset in `text` at which one of `stops` ends.
 pub fn end_of_first_stop(stops: &[String], text: &str) -> Option<usize> {
     stops.iter().filter_map(|stop| Some(text.find(stop)? + stop.len())).min()
 }

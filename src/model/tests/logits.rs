@@ -1,3 +1,5 @@
+//! Tests the decoder's forward pass, against candle-transformers among other things.
+
 use candle_core::{DType, Device};
 use candle_nn::VarBuilder;
 use candle_transformers::models::{llama, qwen2, qwen3};
@@ -6,8 +8,8 @@ use super::*;
 use crate::model::batch::{Batch, KvSlots};
 use crate::model::score::{ScoreOutput, score};
 
-/// candle-transformers' logits after the last of `tokens`.
-fn reference(family: &str, tokens: &[u32]) -> Vec<f32> {
+/// Returns candle-transformers' logits after the last of `tokens`.
+fn reference_logits(family: &str, tokens: &[u32]) -> Vec<f32> {
     let config = tiny::config(family);
     let weights = VarBuilder::from_tensors(tiny::weights(&config), DType::F32, &Device::Cpu);
     let input = Tensor::new(tokens, &Device::Cpu).unwrap().unsqueeze(0).unwrap();
@@ -28,36 +30,43 @@ fn reference(family: &str, tokens: &[u32]) -> Vec<f32> {
     values(&llama::Llama::load(weights, &config).unwrap().forward(&input, 0, &mut cache).unwrap())
 }
 
-/// The logits after each prompt, with all of them read together, `stride` tokens at a step.
+/// Returns the logits after each prompt. The prompts share batches, with `stride` tokens of each in
+/// a step.
 fn logits(network: &dyn Network, prompts: &[&[u32]], stride: usize) -> Vec<Vec<f32>> {
-    let (mut session, mut slots) = (network.decode_session(), KvSlots::default());
-    let own: Vec<usize> = prompts.iter().map(|_| slots.open(None)).collect();
-    let mut last = vec![vec![]; prompts.len()];
+    let mut session = network.decode_session();
+    let mut slots = KvSlots::default();
+    let prompt_slots: Vec<usize> = prompts.iter().map(|_| slots.open(None)).collect();
+    let mut last_logits = vec![vec![]; prompts.len()];
     for step in 0.. {
         let mut batch = Batch::default();
-        let parts = (0..prompts.len())
-            .filter_map(|index| Some((index, prompts[index].chunks(stride).nth(step)?)));
-        let (read, rows): (Vec<_>, Vec<_>) = parts
-            .map(|(index, part)| (index, batch.push(&mut slots, own[index], part).end - 1))
-            .unzip();
-        if rows.is_empty() {
+        let mut prompts_in_batch = vec![];
+        let mut last_rows = vec![];
+        for (index, prompt) in prompts.iter().enumerate() {
+            if let Some(chunk) = prompt.chunks(stride).nth(step) {
+                prompts_in_batch.push(index);
+                last_rows.push(batch.push(&mut slots, prompt_slots[index], chunk).end - 1);
+            }
+        }
+        if last_rows.is_empty() {
             break;
         }
-        let logits = session.logits(&batch, &rows).unwrap().to_vec2().unwrap();
-        read.into_iter().zip(logits).for_each(|(index, row)| last[index] = row);
+        let logits = session.logits(&batch, &last_rows).unwrap().to_vec2().unwrap();
+        for (index, row) in prompts_in_batch.into_iter().zip(logits) {
+            last_logits[index] = row;
+        }
     }
-    last
+    last_logits
 }
 
 #[test]
 fn prompts_in_one_batch_get_candle_transformers_logits_with_and_without_the_cache() {
     let prompts = [tokens(1, 2), tokens(2, 9), tokens(3, 70)];
     for family in ["llama", "qwen2", "qwen3"] {
-        let expected = prompts.each_ref().map(|prompt| reference(family, prompt));
-        for network in Tiny::new(family).exact_networks() {
+        let expected = prompts.each_ref().map(|prompt| reference_logits(family, prompt));
+        for network in Tiny::new(family).f32_networks() {
             for stride in [100, 7, 1] {
-                let found = logits(&*network, &prompts.each_ref().map(Vec::as_slice), stride);
-                assert_close(&found.concat(), &expected.concat(), 1e-4);
+                let actual = logits(&*network, &prompts.each_ref().map(Vec::as_slice), stride);
+                assert_close(&actual.concat(), &expected.concat(), 1e-4);
             }
         }
     }
@@ -65,24 +74,25 @@ fn prompts_in_one_batch_get_candle_transformers_logits_with_and_without_the_cach
 
 #[test]
 fn an_adapter_gives_the_logits_of_its_merged_weights() {
-    let (model, prompt) = (Tiny::new("qwen2"), tokens(1, 11));
-    let mut stored = model.stored();
-    stored.adapter = Some(model.adapter());
+    let tiny = Tiny::new("qwen2");
+    let prompt = tokens(1, 11);
+    let mut stored = tiny.stored();
+    stored.adapter = Some(tiny.adapter());
     let merged = logits(
-        &*model.networks(&stored.merged_weights().unwrap(), Precision::F32)[0],
+        &*tiny.networks(&stored.merged_weights().unwrap(), Precision::F32)[0],
         &[&prompt],
         100,
     );
-    for mut network in model.exact_networks() {
+    for mut network in tiny.f32_networks() {
         assert!((logits(&*network, &[&prompt], 100)[0][5] - merged[0][5]).abs() > 1e-3);
-        network.set_adapter(&model.adapter()).unwrap();
+        network.set_adapter(&tiny.adapter()).unwrap();
         assert_close(&logits(&*network, &[&prompt], 100)[0], &merged[0], 1e-4);
     }
 }
 
 #[test]
 fn changing_a_last_token_moves_nothing_earlier_and_no_other_row() {
-    let network = Tiny::new("llama").on_the_cpu().network;
+    let network = Tiny::new("llama").cpu_model().network;
     let scored = |last: u32| {
         let rows = [
             sequence(&[7], &[tokens(1, 20), vec![last, 9]].concat()),
@@ -91,7 +101,9 @@ fn changing_a_last_token_moves_nothing_earlier_and_no_other_row() {
         let scores = score(&*network, &rows.each_ref(), 1.0, ScoreOutput::LogProbs).unwrap();
         [0, 1].map(|row| scores[row].log_probs.clone())
     };
-    let ([first, other], [changed, other_after]) = (scored(10), scored(11));
-    assert_eq!((&first[..20], other), (&changed[..20], other_after));
+    let [first, other] = scored(10);
+    let [changed, other_after] = scored(11);
+    assert_eq!(first[..20], changed[..20]);
+    assert_eq!(other, other_after);
     assert_ne!(first[21], changed[21]);
 }

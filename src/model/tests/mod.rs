@@ -1,5 +1,6 @@
-//! The model's tests, and the tiny models that the trainers' tests share.
+//! Holds the model's tests, and the tiny models and helpers that the trainers' tests also use.
 
+mod config;
 mod generation;
 mod gradients;
 mod kernels;
@@ -26,6 +27,7 @@ use super::safetensors::Tensors;
 use super::{Device, Model, Precision, StoredModel};
 use crate::random::Seed;
 
+/// A tiny model with random weights, stored in a temporary folder.
 pub struct Tiny(TempDir);
 
 impl Tiny {
@@ -47,12 +49,12 @@ impl Tiny {
         self.stored().load(device(), Precision::Bf16).unwrap()
     }
 
-    /// For what only tunegraph's own kernels promise.
-    fn on_the_cpu(&self) -> Model {
+    /// Loads the model on tunegraph's own CPU kernels, which alone promise byte-identical results.
+    fn cpu_model(&self) -> Model {
         self.stored().load(Device::Cpu, Precision::Bf16).unwrap()
     }
 
-    /// On every projection, with B not zero.
+    /// Returns an adapter on every projection. Its B is not zero, so it changes the model.
     pub fn adapter(&self) -> Adapter {
         let mut adapter =
             Adapter::new(&self.stored().config, 3, 6.0, &["all-linear".to_owned()], Seed::new(0))
@@ -63,9 +65,11 @@ impl Tiny {
         adapter
     }
 
-    /// The portable back end, a GPU if this build has one, and each instruction set of this CPU.
+    /// Loads `weights` on the portable back end, on a GPU if there is one, and on each instruction
+    /// set of this CPU.
     fn networks(&self, weights: &Tensors, precision: Precision) -> Vec<Box<dyn Network>> {
-        let (config, source) = (self.stored().config, |name: &str| Ok(weights[name].clone()));
+        let config = self.stored().config;
+        let source = |name: &str| Ok(weights[name].clone());
         let devices = [Device::Portable, Device::Auto].map(|device| device.candle().unwrap());
         let mut networks: Vec<Box<dyn Network>> = vec![];
         for device in devices.into_iter().flatten() {
@@ -79,17 +83,18 @@ impl Tiny {
         networks
     }
 
-    fn exact_networks(&self) -> Vec<Box<dyn Network>> {
+    fn f32_networks(&self) -> Vec<Box<dyn Network>> {
         self.networks(&self.stored().merged_weights().unwrap(), Precision::F32)
     }
 }
 
-/// That of `TUNEGRAPH_DEVICE`, so that the same tests can be run on each.
+/// Returns the device that `TUNEGRAPH_DEVICE` names, or the CPU, so that the tests can run on any
+/// device.
 pub fn device() -> Device {
     std::env::var("TUNEGRAPH_DEVICE").map_or(Device::Cpu, |name| name.parse().unwrap())
 }
 
-/// The model that the files of these folders make together.
+/// Opens the model that the files of these folders make together.
 pub fn open(folders: &[&Path]) -> StoredModel {
     StoredModel::open(&files_in(folders)).unwrap()
 }
@@ -101,18 +106,20 @@ pub fn files_in(folders: &[&Path]) -> ModelFiles {
     ModelFiles(files.collect())
 }
 
-/// Uniform from -1 to 1, and the same for the same name.
+/// Returns a tensor that is uniform from -1 to 1, and is seeded by `name`.
 pub fn random(name: &str, shape: &[usize]) -> Tensor {
     let mut rng = Seed::new(0).derive(name).rng();
     let values = (0..shape.iter().product()).map(|_| rng.random_range(-1.0..1.0f32));
     Tensor::from_iter(values, &candle_core::Device::Cpu).unwrap().reshape(shape).unwrap()
 }
 
+/// Returns random tokens of the tiny vocabulary, none of which is a special token.
 pub fn tokens(seed: u64, length: usize) -> Vec<u32> {
     let mut rng = Seed::new(seed).rng();
     (0..length).map(|_| rng.random_range(4..100)).collect()
 }
 
+/// Returns a sequence whose targets are the tokens of `completion`.
 pub fn sequence(prompt: &[u32], completion: &[u32]) -> Sequence {
     let mut sequence = Sequence::default();
     sequence.push(prompt, false);
@@ -124,7 +131,7 @@ pub fn values(tensor: &Tensor) -> Vec<f32> {
     tensor.flatten_all().unwrap().to_vec1().unwrap()
 }
 
-/// Each value must be within `tolerance` times the largest expected one.
+/// Asserts that no value is off by more than `tolerance` times the largest expected magnitude.
 #[track_caller]
 pub fn assert_close(actual: &[f32], expected: &[f32], tolerance: f32) {
     assert_eq!(actual.len(), expected.len());

@@ -1,4 +1,4 @@
-//! A model's chat template, rendered as transformers renders it.
+//! Renders a model's Jinja chat template in the same way as transformers does.
 
 use anyhow::{Context, Result};
 use minijinja::syntax::SyntaxConfig;
@@ -8,9 +8,11 @@ use serde::Serialize;
 use serde_json::ser::{Formatter, Serializer};
 use serde_json::{Value, json};
 
-/// Far more instructions than a conversation takes, and few enough to end a runaway loop quickly.
-const FUEL: u64 = 5_000_000;
+/// This is far more instructions than a conversation takes, and few enough to end a runaway loop
+/// quickly.
+const MAX_INSTRUCTIONS: u64 = 5_000_000;
 
+/// A compiled chat template, with the functions and variables that transformers gives to one.
 pub struct ChatTemplate(Environment<'static>);
 
 impl ChatTemplate {
@@ -18,13 +20,13 @@ impl ChatTemplate {
         let mut environment = Environment::new();
         environment
             .set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-        environment.set_fuel(Some(FUEL));
+        environment.set_fuel(Some(MAX_INSTRUCTIONS));
         environment
             .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_function("raise_exception", |message: String| -> Result<(), Error> {
             Err(Error::new(ErrorKind::InvalidOperation, message))
         });
-        environment.add_filter("tojson", python_json);
+        environment.add_filter("tojson", to_python_json);
         environment.add_global("bos_token", bos.unwrap_or_default().to_owned());
         environment.add_global("eos_token", eos.unwrap_or_default().to_owned());
         environment
@@ -33,35 +35,38 @@ impl ChatTemplate {
         Ok(Self(environment))
     }
 
-    /// With `open_reply`, the text ends where the assistant's next turn begins.
-    pub fn render(&self, messages: &[Value], open_reply: bool) -> Result<String> {
-        let context = json!({"messages": messages, "add_generation_prompt": open_reply});
+    /// Renders `messages` as text. With `add_generation_prompt`, the text ends where the
+    /// assistant's next turn begins.
+    pub fn render(&self, messages: &[Value], add_generation_prompt: bool) -> Result<String> {
+        let context = json!({"messages": messages, "add_generation_prompt": add_generation_prompt});
         let text = self.0.get_template("chat")?.render(Serde(&context));
         text.context("the model's chat template refused these messages")
     }
 }
 
-/// JSON as Python writes it, which is what the model was trained on.
-fn python_json(
+/// Implements the `tojson` filter with the spacing of Python's `json.dumps`, which the model was
+/// trained on.
+fn to_python_json(
     value: &minijinja::Value,
     options: minijinja::value::Kwargs,
 ) -> Result<String, Error> {
     let mut text = vec![];
-    let written = match options.get::<Option<usize>>("indent")? {
+    let result = match options.get::<Option<usize>>("indent")? {
         Some(indent) => {
             let indent = " ".repeat(indent.min(16));
             let formatter = serde_json::ser::PrettyFormatter::with_indent(indent.as_bytes());
             value.serialize(&mut Serializer::with_formatter(&mut text, formatter))
         }
-        None => value.serialize(&mut Serializer::with_formatter(&mut text, Spaced)),
+        None => value.serialize(&mut Serializer::with_formatter(&mut text, PythonJsonFormatter)),
     };
-    written.map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))?;
+    result.map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))?;
     Ok(String::from_utf8_lossy(&text).into_owned())
 }
 
-struct Spaced;
+/// A formatter that writes JSON on one line, with a space after each comma and colon.
+struct PythonJsonFormatter;
 
-impl Formatter for Spaced {
+impl Formatter for PythonJsonFormatter {
     fn begin_array_value<W: ?Sized + std::io::Write>(
         &mut self,
         out: &mut W,

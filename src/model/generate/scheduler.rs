@@ -1,0 +1,211 @@
+//! Implements the three phases of a continuous batching step: admit, decode and retire.
+
+use anyhow::{Context, Result};
+use rand::Rng;
+
+use super::branch::{RunningSample, SampleBranch};
+use super::queue::RequestQueue;
+use super::stop::{StopStrings, end_of_first_stop};
+use super::{BatchSettings, Completion, GenerationRequest};
+use crate::model::Model;
+use crate::model::backend::BatchLimits;
+use crate::model::backend::sampling::{SampleRequest, SampleRequests};
+use crate::model::batch::{Batch, KvSlots};
+use crate::model::config::ModelConfig;
+use crate::model::network::DecodeSession;
+
+/// At most this many times `max_sequences` samples run at once. Each may fork into a branch of its
+/// own, so this bounds the rows of logits in a step.
+const MAX_SAMPLES_PER_SEQUENCE: usize = 8;
+
+/// The state of one call of `Model::generate`. Each request is in `queue`, in `branches`, or
+/// finished.
+pub struct BatchScheduler<'a> {
+    model: &'a Model,
+    requests: &'a [GenerationRequest<'a>],
+    settings: &'a BatchSettings<'a>,
+    limits: BatchLimits,
+    /// How many tokens fit in `limits.max_kv_cache_bytes`.
+    max_kv_tokens: usize,
+
+    queue: RequestQueue<'a>,
+    stop_strings: StopStrings<'a>,
+    session: Box<dyn DecodeSession + 'a>,
+    slots: KvSlots,
+    branches: Vec<SampleBranch>,
+    /// The number of samples in all of `branches`.
+    num_running: usize,
+    /// The sum of `kv_reservation` over the running samples.
+    reserved_kv_tokens: usize,
+
+    // These buffers are refilled at every step, and are kept only to reuse their memory.
+    batch: Batch,
+    logit_rows: Vec<usize>,
+    sample_requests: Vec<SampleRequest>,
+    next_branches: Vec<SampleBranch>,
+}
+
+impl<'a> BatchScheduler<'a> {
+    pub fn new(
+        model: &'a Model,
+        requests: &'a [GenerationRequest<'a>],
+        settings: &'a BatchSettings<'a>,
+    ) -> Self {
+        let limits = model.network.limits();
+        Self {
+            model,
+            requests,
+            settings,
+            limits,
+            max_kv_tokens: limits.max_kv_cache_bytes / kv_bytes_per_token(&model.config).max(1),
+            queue: RequestQueue::new(requests, limits.max_sequences),
+            stop_strings: StopStrings::new(&model.tokenizer, settings.stop),
+            session: model.network.decode_session(),
+            slots: KvSlots::default(),
+            branches: vec![],
+            num_running: 0,
+            reserved_kv_tokens: 0,
+            batch: Batch::default(),
+            logit_rows: vec![],
+            sample_requests: vec![],
+            next_branches: vec![],
+        }
+    }
+
+    /// Starts a new batch, and adds the prefill of as many waiting prompts as the limits allow.
+    /// Returns whether it admitted any.
+    pub fn admit_requests(&mut self) -> bool {
+        self.batch.clear();
+        let mut admitted_any = false;
+        while let Some(group) = self.queue.peek_group() {
+            let num_running = self.num_running + group.len();
+            let reserved_kv_tokens =
+                self.reserved_kv_tokens + group.len() * self.kv_reservation(group[0]);
+            let is_full = self.branches.len() >= self.limits.max_sequences
+                || self.batch.tokens.len() >= self.limits.max_tokens
+                || reserved_kv_tokens > self.max_kv_tokens
+                || num_running > MAX_SAMPLES_PER_SEQUENCE * self.limits.max_sequences;
+            // A group that exceeds the limits by itself still has to run, so it runs alone.
+            if is_full && !self.is_idle() {
+                break;
+            }
+            self.num_running = num_running;
+            self.reserved_kv_tokens = reserved_kv_tokens;
+            admitted_any = true;
+
+            let prompt = self.requests[group[0]].prompt;
+            let samples = group
+                .iter()
+                .map(|&index| RunningSample::new(index, &self.requests[index], self.settings))
+                .collect();
+            let slot = self.queue.prefill_group(&mut self.batch, &mut self.slots);
+            self.branches.push(SampleBranch {
+                slot,
+                next_input: prompt[prompt.len() - 1],
+                samples,
+            });
+        }
+        admitted_any
+    }
+
+    /// Returns whether no sample is running. After `admit_requests`, that means that all have
+    /// finished.
+    pub fn is_idle(&self) -> bool {
+        self.branches.is_empty()
+    }
+
+    /// Adds each branch's newest token to the batch, runs the batch, and appends a sampled token to
+    /// every running sample. Returns how many tokens that is.
+    pub fn decode_next_tokens(&mut self) -> Result<usize> {
+        self.logit_rows.clear();
+        self.sample_requests.clear();
+        for (branch_index, branch) in self.branches.iter_mut().enumerate() {
+            let rows = self.batch.push(&mut self.slots, branch.slot, &[branch.next_input]);
+            self.logit_rows.push(rows.start);
+            self.sample_requests.extend(branch.samples.iter_mut().map(|sample| SampleRequest {
+                row: branch_index,
+                sampling: self.requests[sample.request_index].sampling,
+                uniform: sample.rng.random(),
+            }));
+        }
+        let sample_requests = SampleRequests {
+            requests: &self.sample_requests,
+            vocab_size: self.model.tokenizer.vocab_size(),
+            record_stats: self.settings.record_stats,
+        };
+        let sampled_tokens = self.session.step(&self.batch, &self.logit_rows, &sample_requests)?.context(
+            "the model's logits are not numbers: its weights are damaged, or its training diverged",
+        )?;
+
+        let samples = self.branches.iter_mut().flat_map(|branch| &mut branch.samples);
+        for (sample, sampled) in samples.zip(sampled_tokens) {
+            sample.completion.tokens.push(sampled.token);
+            sample.completion.log_prob += f64::from(sampled.log_prob);
+            sample.completion.token_stats.extend(sampled.stats);
+        }
+        Ok(self.num_running)
+    }
+
+    /// Moves each finished sample to its place in `completions`, and forks the branches whose
+    /// remaining samples drew different tokens. Returns the indices of the requests that finished.
+    pub fn retire_finished_samples(
+        &mut self,
+        completions: &mut [Completion],
+    ) -> Result<Vec<usize>> {
+        let mut finished = vec![];
+        let mut branches = std::mem::take(&mut self.branches);
+        for mut branch in branches.drain(..) {
+            for index in (0..branch.samples.len()).rev() {
+                if self.finish_if_done(&mut branch.samples[index])? {
+                    let sample = branch.samples.remove(index);
+                    self.num_running -= 1;
+                    self.reserved_kv_tokens -= self.kv_reservation(sample.request_index);
+                    completions[sample.request_index] = sample.completion;
+                    finished.push(sample.request_index);
+                }
+            }
+            branch.advance(&mut self.slots, &mut self.next_branches);
+        }
+        // The emptied vector becomes the buffer for the next step.
+        self.branches = std::mem::replace(&mut self.next_branches, branches);
+        Ok(finished)
+    }
+
+    /// Returns whether the sample has reached an EOS token, a stop string or its length limit.
+    /// If it has, this fills in the completion's `text` and `cut_off`.
+    fn finish_if_done(&mut self, sample: &mut RunningSample) -> Result<bool> {
+        let request = &self.requests[sample.request_index];
+        let completion = &mut sample.completion;
+        let tokens = &completion.tokens;
+        let ends_with_eos = tokens.last().is_some_and(|last| request.eos_tokens.contains(last));
+        let stopped = ends_with_eos || self.stop_strings.is_reached(tokens)?;
+        if !stopped && tokens.len() < self.max_new_tokens(request) {
+            return Ok(false);
+        }
+        let without_eos = &tokens[..tokens.len() - usize::from(ends_with_eos)];
+        completion.text = self.model.tokenizer.decode(without_eos)?;
+        if let Some(end) = end_of_first_stop(self.settings.stop, &completion.text) {
+            completion.text.truncate(end);
+        }
+        completion.cut_off = !stopped;
+        Ok(true)
+    }
+
+    /// Returns the settings' `max_new_tokens`, or fewer if the model's context ends before that.
+    fn max_new_tokens(&self, request: &GenerationRequest) -> usize {
+        let context_left = self.model.config.max_position_embeddings - request.prompt.len();
+        self.settings.max_new_tokens.min(context_left)
+    }
+
+    /// Returns how many tokens of KV cache a request needs in the worst case, where it shares none.
+    fn kv_reservation(&self, request_index: usize) -> usize {
+        let request = &self.requests[request_index];
+        request.prompt.len() + self.max_new_tokens(request)
+    }
+}
+
+/// Returns the size of one token's f32 keys and values, over all layers.
+fn kv_bytes_per_token(config: &ModelConfig) -> usize {
+    let attention = &config.attention;
+    2 * size_of::<f32>() * config.num_layers * attention.num_kv_heads * attention.head_dim
+}

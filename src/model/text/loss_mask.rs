@@ -1,0 +1,120 @@
+//! Encodes text for training and scoring, and marks which of its tokens are targets: the loss mask.
+//!
+//! Target text is always encoded separately from the text before it. No token can then span the
+//! boundary, so training sees exactly the prompt tokens that generation sees.
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use super::prompt::{Prompt, TrainingExample};
+use super::tokenizer::Tokenizer;
+use crate::model::pack::Sequence;
+
+/// These are the values of the `are_targets` argument of `TokenSequence::push`.
+const TARGETS: bool = true;
+const CONTEXT: bool = false;
+
+impl Tokenizer {
+    /// Encodes a training example, with the tokens that the loss covers as its targets.
+    pub fn encode_example(&self, example: &TrainingExample) -> Result<Sequence> {
+        match example {
+            TrainingExample::Plain { prompt, completion } => {
+                let mut sequence = Sequence::default();
+                sequence.push(&self.encode_start(prompt)?, CONTEXT);
+                sequence.push(&self.encode_fragment(completion)?, TARGETS);
+                self.push_eos_target(&mut sequence);
+                Ok(sequence)
+            }
+            TrainingExample::Chat { messages, num_prompt_messages } => {
+                self.encode_conversation(messages, *num_prompt_messages)
+            }
+        }
+    }
+
+    /// Encodes a prompt followed by `text`, whose tokens are the targets. No EOS token is added.
+    pub fn encode_continuation(&self, prompt: &Prompt, text: &str) -> Result<Sequence> {
+        let mut sequence = Sequence::default();
+        sequence.push(&self.encode_prompt(prompt)?, CONTEXT);
+        sequence.push(&self.encode_fragment(text)?, TARGETS);
+        Ok(sequence)
+    }
+
+    /// Encodes a prompt and its completion for a reward model. The only target is an EOS token
+    /// after them, so scoring the sequence gives the hidden state of their last token.
+    pub fn encode_for_reward(
+        &self,
+        prompt: &Prompt,
+        completion: &str,
+        max_length: usize,
+    ) -> Result<Sequence> {
+        let mut tokens = self.encode_prompt(prompt)?;
+        tokens.extend(self.encode_fragment(completion)?);
+        ensure!(!tokens.is_empty(), "the prompt and the completion are both empty");
+        let mut sequence = Sequence::default();
+        // The answer comes last, so a text that is too long loses its start.
+        sequence.push(&tokens[tokens.len().saturating_sub(max_length)..], CONTEXT);
+        self.push_eos_target(&mut sequence);
+        Ok(sequence)
+    }
+
+    /// Finds each assistant's turn by rendering the conversation with and without it.
+    fn encode_conversation(
+        &self,
+        messages: &[Value],
+        num_prompt_messages: usize,
+    ) -> Result<Sequence> {
+        let is_assistant = |message: &Value| message["role"] == "assistant";
+        let mut sequence = Sequence::default();
+        let mut encoded_text = String::new();
+        for turn in num_prompt_messages..messages.len() {
+            if !is_assistant(&messages[turn]) {
+                continue;
+            }
+            let before_reply = self.render_chat(&messages[..turn], true)?;
+            let after_reply = self.render_chat(&messages[..=turn], false)?;
+            let context = self.encode_fragment(appended_text(&encoded_text, &before_reply)?)?;
+            sequence.push(&context, CONTEXT);
+            let reply = self.encode_fragment(appended_text(&before_reply, &after_reply)?)?;
+            let is_last_reply = !messages[turn + 1..].iter().any(is_assistant);
+            self.push_reply(&mut sequence, &reply, is_last_reply);
+            encoded_text = after_reply;
+        }
+        Ok(sequence)
+    }
+
+    /// Appends an assistant's turn. `reply` includes whatever the template closes the turn with.
+    fn push_reply(&self, sequence: &mut Sequence, reply: &[u32], is_last_reply: bool) {
+        let Some(end) = reply.iter().rposition(|token| self.chat_eos_tokens.contains(token)) else {
+            sequence.push(reply, TARGETS);
+            return;
+        };
+        if self.plain_eos_tokens.contains(&reply[end]) {
+            // Generation stops at the EOS token, so what the template adds after it is not learned.
+            sequence.push(&reply[..=end], TARGETS);
+            sequence.push(&reply[end + 1..], CONTEXT);
+            return;
+        }
+        // The turn closes with a token that is not the model's own EOS. A base model such as
+        // Qwen2.5 never learned that token, and an adapter cannot teach it, as it changes neither
+        // the embeddings nor the LM head. The model is taught its own EOS instead, at which
+        // generation also stops.
+        sequence.push(&reply[..end], TARGETS);
+        if is_last_reply {
+            self.push_eos_target(sequence);
+        } else {
+            sequence.push(&reply[end..], CONTEXT);
+        }
+    }
+
+    fn push_eos_target(&self, sequence: &mut Sequence) {
+        sequence.push(&self.plain_eos_tokens[..1], TARGETS);
+    }
+}
+
+/// Returns what a `later` rendering of a conversation adds to an `earlier` one.
+fn appended_text<'a>(earlier: &str, later: &'a str) -> Result<&'a str> {
+    later.strip_prefix(earlier).context(
+        "the model's chat template rewrites earlier turns, so the assistant's tokens cannot be told apart; \
+         give `prompt` and `completion` as text instead",
+    )
+}
