@@ -1,4 +1,9 @@
-//! The built-in operators. Each is a struct of parameters, whose doc comments are its reference.
+//! This module holds the built-in operators, and the registry that lists them.
+//!
+//! An operator is a struct of parameters. The doc comments on the struct and its fields become the
+//! reference that `tunegraph ops` prints, so they are written for users. The list of operators shows
+//! only the first sentence, which must fit on one line. The names, order and defaults of the
+//! parameters are hashed into cache keys.
 
 mod countdown {
     pub mod generate;
@@ -45,15 +50,18 @@ mod select {
     pub mod best;
 }
 mod train {
+    mod adamw_params;
     pub mod dpo;
     pub mod gate;
     pub mod grpo;
+    mod load_model;
+    mod lora_params;
     pub mod offline_trainer;
     pub mod ppo;
     pub mod reward;
     pub mod rl_trainer;
     pub mod rloo;
-    mod setup;
+    mod save_model;
     pub mod sft;
     mod training_run;
 }
@@ -69,44 +77,45 @@ pub use crate::inference::load::{MODEL, REMOTE_MODEL};
 use crate::ops::train::offline_trainer::OfflineTraining;
 use crate::ops::train::rl_trainer::RlTraining;
 
+/// The registry holds every operator, in the order in which the reference lists them.
 pub static REGISTRY: LazyLock<Vec<OperatorDefinition>> = LazyLock::new(|| {
     vec![
-        OperatorDefinition::of::<data::load::Load>(),
-        OperatorDefinition::of::<data::map::Map>(),
-        OperatorDefinition::of::<data::filter::Filter>(),
-        OperatorDefinition::of::<data::sample::Sample>(),
-        OperatorDefinition::of::<data::split::Split>(),
-        OperatorDefinition::of::<data::mix::Mix>(),
-        OperatorDefinition::of::<data::exclude::Exclude>(),
-        OperatorDefinition::of::<data::format::Format>(),
-        OperatorDefinition::of::<data::pairs::Pairs>(),
-        OperatorDefinition::of::<countdown::generate::Generate>(),
-        OperatorDefinition::of::<countdown::traces::Traces>(),
-        OperatorDefinition::of::<model::load::Load>(),
-        OperatorDefinition::of::<model::remote::Remote>(),
-        OperatorDefinition::of::<model::generate::Generate>(),
-        OperatorDefinition::of::<OfflineTraining<train::sft::Sft>>(),
-        OperatorDefinition::of::<OfflineTraining<train::dpo::Dpo>>(),
-        OperatorDefinition::of::<RlTraining<train::rloo::Rloo>>(),
-        OperatorDefinition::of::<RlTraining<train::grpo::Grpo>>(),
-        OperatorDefinition::of::<RlTraining<train::ppo::Ppo>>(),
-        OperatorDefinition::of::<train::reward::Reward>(),
-        OperatorDefinition::of::<train::gate::Gate>(),
-        OperatorDefinition::of::<distill::comments::Comments>(),
-        OperatorDefinition::of::<distill::examples::Examples>(),
-        OperatorDefinition::of::<search::index::Index>(),
-        OperatorDefinition::of::<search::query::Query>(),
-        OperatorDefinition::of::<qa::confidence::Confidence>(),
+        OperatorDefinition::of::<data::load::DataLoad>(),
+        OperatorDefinition::of::<data::map::DataMap>(),
+        OperatorDefinition::of::<data::filter::DataFilter>(),
+        OperatorDefinition::of::<data::sample::DataSample>(),
+        OperatorDefinition::of::<data::split::DataSplit>(),
+        OperatorDefinition::of::<data::mix::DataMix>(),
+        OperatorDefinition::of::<data::exclude::DataExclude>(),
+        OperatorDefinition::of::<data::format::DataFormat>(),
+        OperatorDefinition::of::<data::pairs::DataPairs>(),
+        OperatorDefinition::of::<countdown::generate::CountdownGenerate>(),
+        OperatorDefinition::of::<countdown::traces::CountdownTraces>(),
+        OperatorDefinition::of::<model::load::ModelLoad>(),
+        OperatorDefinition::of::<model::remote::ModelRemote>(),
+        OperatorDefinition::of::<model::generate::ModelGenerate>(),
+        OperatorDefinition::of::<OfflineTraining<train::sft::TrainSft>>(),
+        OperatorDefinition::of::<OfflineTraining<train::dpo::TrainDpo>>(),
+        OperatorDefinition::of::<RlTraining<train::rloo::TrainRloo>>(),
+        OperatorDefinition::of::<RlTraining<train::grpo::TrainGrpo>>(),
+        OperatorDefinition::of::<RlTraining<train::ppo::TrainPpo>>(),
+        OperatorDefinition::of::<train::reward::TrainReward>(),
+        OperatorDefinition::of::<train::gate::TrainGate>(),
+        OperatorDefinition::of::<distill::comments::DistillComments>(),
+        OperatorDefinition::of::<distill::examples::DistillExamples>(),
+        OperatorDefinition::of::<search::index::SearchIndex>(),
+        OperatorDefinition::of::<search::query::SearchQuery>(),
+        OperatorDefinition::of::<qa::confidence::QaConfidence>(),
         OperatorDefinition::of::<qa::system::System>(),
         OperatorDefinition::of::<eval::grade::Grade>(),
         OperatorDefinition::of::<eval::strategies::Strategies>(),
-        OperatorDefinition::of::<eval::threshold_sweep::ThresholdSweep>(),
-        OperatorDefinition::of::<eval::compare::Compare>(),
-        OperatorDefinition::of::<select::best::Best>(),
+        OperatorDefinition::of::<eval::threshold_sweep::EvalThresholdSweep>(),
+        OperatorDefinition::of::<eval::compare::EvalCompare>(),
+        OperatorDefinition::of::<select::best::SelectBest>(),
     ]
 });
 
-/// What every operator's file uses.
+/// The prelude re-exports the names that nearly every operator needs.
 mod prelude {
     pub use anyhow::{Context, Result, bail, ensure};
     pub use schemars::JsonSchema;

@@ -1,3 +1,5 @@
+//! These tests check that each operator's cache key covers its parameters, and is stable.
+
 use std::collections::BTreeMap;
 use std::path::Path;
 
@@ -9,13 +11,14 @@ use crate::pipeline::layers::{Layers, read_text};
 use crate::pipeline::schema;
 use crate::store::Hash;
 
-/// `None` if the parameters are refused.
-fn key(definition: &OperatorDefinition, with: &Value) -> Option<Hash> {
-    let optional = ["fallback", "index", "evaluator"];
-    let inputs = definition.spec.inputs.iter();
-    let wanted =
-        inputs.filter(|input| input.arity != Arity::Optional || optional.contains(&input.name));
-    let inputs = Value::from_iter(wanted.map(|input| (input.name, input.kind.0)));
+/// Returns the cache key of a stage with the parameters `with`, or `None` if they are rejected.
+fn cache_key(definition: &OperatorDefinition, with: &Value) -> Option<Hash> {
+    let optional_inputs = ["fallback", "index", "evaluator"];
+    // Each input is fed by the stage below that is named after the input's kind.
+    let inputs: Value = (definition.spec.inputs.iter())
+        .filter(|input| input.arity != Arity::Optional || optional_inputs.contains(&input.name))
+        .map(|input| (input.name, input.kind.0))
+        .collect();
     let stages = json!({
         "tested": {"op": definition.spec.name, "inputs": inputs, "with": with},
         "table": {"op": "countdown.generate", "matrix": {"x": [1, 2]}, "seed": "${x}"},
@@ -28,69 +31,8 @@ fn key(definition: &OperatorDefinition, with: &Value) -> Option<Hash> {
     Some(KeyInputs::new(&workflow.stages[0], &[], |_| Hash::of_parts(["content"])).key())
 }
 
-/// Values of many types, of which every parameter accepts one that is not its default.
-fn candidates(property: &Value) -> Vec<Value> {
-    let described = schema::describe(property);
-    let choices = described.split('`').skip(1).step_by(2).map(Value::from);
-    // On the host that `model.remote` is given below: another host would be another key.
-    let a_file = "http://localhost:2/rows.csv";
-    let others = json!([3, 5, 0.25, true, false, "x", [0.5, 0.6], [3, 4], {"x": 1}, {"x": "y"}, {"use": "rerank"}, {"wrong": 0}, {"rank": 2}, ["x", "y"], {"samples": 2}, "TUNEGRAPH_KEY_X", a_file]);
-    choices.chain(others.as_array().unwrap().clone()).collect()
-}
-
-/// Each parameter with the values to try for it, and those inside it likewise.
-fn trials(schema: &Value, base: &Value) -> Vec<(String, bool, Vec<Value>)> {
-    let mut all = vec![];
-    for (name, property) in schema["properties"].as_object().unwrap() {
-        let with = |value: Value| {
-            let mut with = base.clone();
-            with[name] = value;
-            with
-        };
-        all.push((
-            name.clone(),
-            property.get(EXECUTION_ONLY).is_none(),
-            candidates(property).into_iter().map(with).collect(),
-        ));
-        let inner = schema::nested(property)
-            .map(|nested| trials(nested, base.get(name).unwrap_or(&json!({}))));
-        for (inner, is_keyed, values) in inner.unwrap_or_default() {
-            all.push((format!("{name}.{inner}"), is_keyed, values.into_iter().map(with).collect()));
-        }
-    }
-    all
-}
-
-#[test]
-fn every_parameter_changes_the_key_unless_it_is_execution_only() {
-    for definition in REGISTRY.iter() {
-        let mut bases = vec![least_parameters(definition)];
-        if definition.spec.name == "eval.strategies" {
-            bases
-                .extend(["tree_search", "revise"].map(|name| json!({"strategies": {"use": name}})));
-        }
-        // For each parameter: whether it should change the key, and whether each accepted value did.
-        let mut found: BTreeMap<String, (bool, Vec<bool>)> = BTreeMap::new();
-        for base in bases {
-            let usual = key(definition, &base).unwrap();
-            for (name, is_keyed, values) in trials(definition.schema(), &base) {
-                let keys = values.iter().filter_map(|with| key(definition, with));
-                found
-                    .entry(name)
-                    .or_insert((is_keyed, vec![]))
-                    .1
-                    .extend(keys.map(|key| key != usual));
-            }
-        }
-        for (name, (is_keyed, changed)) in found {
-            let name = format!("{name} of {}", definition.spec.name);
-            assert!(!changed.is_empty(), "nothing was accepted for {name}");
-            assert_eq!(changed.contains(&true), is_keyed, "{name}");
-        }
-    }
-}
-
-fn least_parameters(definition: &OperatorDefinition) -> Value {
+/// Returns the fewest parameters that the operator accepts.
+fn minimal_parameters(definition: &OperatorDefinition) -> Value {
     match definition.spec.name {
         "data.filter" => json!({"where": "a"}),
         "data.split" => json!({"parts": {"a": 1}}),
@@ -103,18 +45,102 @@ fn least_parameters(definition: &OperatorDefinition) -> Value {
     }
 }
 
-/// A key that moves makes every stored result of its operator stale, so it may move only with `Spec::version`.
+/// Returns values of many types, so that every parameter accepts one that is not its default.
+fn candidate_values(property: &Value) -> Vec<Value> {
+    let description = schema::describe(property);
+    let enum_choices = description.split('`').skip(1).step_by(2).map(Value::from);
+    // This URL has the host of `minimal_parameters`, because the host of a remote model is in the key.
+    let url = "http://localhost:2/rows.csv";
+    let others = json!([
+        3, 5, 0.25, true, false, "x", [0.5, 0.6], [3, 4], {"x": 1}, {"x": "y"}, {"use": "rerank"},
+        {"wrong": 0}, {"rank": 2}, ["x", "y"], {"samples": 2}, "TUNEGRAPH_KEY_X", url,
+    ]);
+    enum_choices.chain(others.as_array().unwrap().clone()).collect()
+}
+
+/// A set of `with` blocks that differ from a base block in just one parameter.
+struct ParameterVariants {
+    /// The parameter's name, with dots if it is nested.
+    name: String,
+    is_in_key: bool,
+    with_blocks: Vec<Value>,
+}
+
+/// Returns the variants of `base` for each parameter in `schema`, including the nested ones.
+fn parameter_variants(schema: &Value, base: &Value) -> Vec<ParameterVariants> {
+    let mut variants = vec![];
+    for (name, property) in schema["properties"].as_object().unwrap() {
+        let set_in_base = |value: Value| {
+            let mut with = base.clone();
+            with[name] = value;
+            with
+        };
+        variants.push(ParameterVariants {
+            name: name.clone(),
+            is_in_key: property.get(EXECUTION_ONLY).is_none(),
+            with_blocks: candidate_values(property).into_iter().map(set_in_base).collect(),
+        });
+        let Some(nested_schema) = schema::nested(property) else { continue };
+        for nested in parameter_variants(nested_schema, base.get(name).unwrap_or(&json!({}))) {
+            variants.push(ParameterVariants {
+                name: format!("{name}.{}", nested.name),
+                is_in_key: nested.is_in_key,
+                with_blocks: nested.with_blocks.into_iter().map(set_in_base).collect(),
+            });
+        }
+    }
+    variants
+}
+
+/// The effect that one parameter should have on the key, and the effects that it had.
+struct KeyEffect {
+    is_in_key: bool,
+    /// This says, for each value that was accepted, whether the key changed.
+    changed: Vec<bool>,
+}
+
+#[test]
+fn every_parameter_changes_the_key_unless_it_is_execution_only() {
+    for definition in REGISTRY.iter() {
+        let mut bases = vec![minimal_parameters(definition)];
+        if definition.spec.name == "eval.strategies" {
+            bases
+                .extend(["tree_search", "revise"].map(|name| json!({"strategies": {"use": name}})));
+        }
+        let mut effects: BTreeMap<String, KeyEffect> = BTreeMap::new();
+        for base in bases {
+            let base_key = cache_key(definition, &base).unwrap();
+            for variants in parameter_variants(definition.schema(), &base) {
+                let ParameterVariants { name, is_in_key, with_blocks } = variants;
+                let keys = with_blocks.iter().filter_map(|with| cache_key(definition, with));
+                let effect =
+                    effects.entry(name).or_insert(KeyEffect { is_in_key, changed: vec![] });
+                effect.changed.extend(keys.map(|key| key != base_key));
+            }
+        }
+        for (name, KeyEffect { is_in_key, changed }) in effects {
+            let name = format!("{name} of {}", definition.spec.name);
+            assert!(!changed.is_empty(), "nothing was accepted for {name}");
+            assert_eq!(changed.contains(&true), is_in_key, "{name}");
+        }
+    }
+}
+
+/// A changed key invalidates every cached result of its operator, so a key may change only together
+/// with `OperatorSpec::version`.
 #[test]
 fn each_operators_key_is_what_it_was_when_released() {
-    let pinned =
-        std::fs::read(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/keys.json")).unwrap();
-    let keys = Value::from_iter(REGISTRY.iter().map(|definition| {
-        let (spec, key) =
-            (&definition.spec, key(definition, &least_parameters(definition)).unwrap());
-        (format!("{} version {}", spec.name, spec.version), key.to_string())
-    }));
-    let pinned: Value = serde_json::from_slice(&pinned).unwrap();
-    let new = keys.as_object().unwrap().iter().filter(|(name, key)| pinned[name] != **key);
-    let new = String::from_iter(new.map(|(name, key)| format!("  \"{name}\": {key},\n")));
-    assert!(keys == pinned, "tests/fixtures/keys.json lacks:\n{new}");
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/keys.json");
+    let released: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+    let mut keys = json!({});
+    for definition in REGISTRY.iter() {
+        let spec = &definition.spec;
+        let key = cache_key(definition, &minimal_parameters(definition)).unwrap();
+        keys[format!("{} version {}", spec.name, spec.version)] = key.to_string().into();
+    }
+    let missing_lines: String = (keys.as_object().unwrap().iter())
+        .filter(|(name, key)| released[name] != **key)
+        .map(|(name, key)| format!("  \"{name}\": {key},\n"))
+        .collect();
+    assert!(keys == released, "tests/fixtures/keys.json lacks:\n{missing_lines}");
 }

@@ -1,3 +1,5 @@
+//! `data.exclude` removes the rows of one table that also occur in another.
+
 use std::collections::HashSet;
 
 use crate::ops::prelude::*;
@@ -6,12 +8,13 @@ use crate::table::identity::{self, RowKey};
 /// Drops the rows that are also in `other`, to keep test problems out of training.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Exclude {
-    /// The columns to compare. Unset: `nums` (in any order) and `target`, else `question`, `prompt`, `messages` or `text`.
+pub struct DataExclude {
+    /// The columns to compare. Defaults to the first of these that both tables have: `nums` (in any
+    /// order) and `target`, `question`, `prompt`, `messages`, `text`.
     on: Vec<String>,
 }
 
-impl Operator for Exclude {
+impl Operator for DataExclude {
     fn spec() -> OperatorSpec {
         OperatorSpec::new(
             "data.exclude",
@@ -21,14 +24,17 @@ impl Operator for Exclude {
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
-        let (data, other) = (job.table("data")?, job.table("other")?);
-        let on = identity::columns(&self.on, &[&data, &other])?;
-        let barred: HashSet<RowKey> =
-            other.map(|row| RowKey::of(&row, &on))?.collect::<Result<_>>()?;
-        let kept =
-            data.map(|row| Ok((!barred.contains(&RowKey::of(&row, &on)?)).then_some(row)))?;
-        let kept = job.write("data", kept.filter_map(Result::transpose))?;
-        job.metric("excluded", (data.count()? - kept) as f64);
+        let data = job.table("data")?;
+        let other = job.table("other")?;
+        let key_columns = identity::columns(&self.on, &[&data, &other])?;
+        let excluded_keys: HashSet<RowKey> =
+            other.map(|row| RowKey::of(&row, &key_columns))?.collect::<Result<_>>()?;
+        let rows = data.map(|row| {
+            let is_kept = !excluded_keys.contains(&RowKey::of(&row, &key_columns)?);
+            Ok(is_kept.then_some(row))
+        })?;
+        let num_kept = job.write("data", rows.filter_map(Result::transpose))?;
+        job.metric("excluded", (data.count()? - num_kept) as f64);
         Ok(())
     }
 }

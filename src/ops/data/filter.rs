@@ -1,14 +1,16 @@
+//! `data.filter` selects rows with a Jinja expression.
+
 use crate::ops::prelude::*;
 use crate::table::template::Template;
 
-/// Keeps the rows for which a condition holds.
+/// Keeps the rows for which a condition is true.
 #[derive(Serialize, Deserialize, JsonSchema)]
-pub struct Filter {
-    /// A Jinja expression, such as `score >= 0.7`.
+pub struct DataFilter {
+    /// The condition, as a Jinja expression such as `score >= 0.7`.
     r#where: String,
 }
 
-impl Operator for Filter {
+impl Operator for DataFilter {
     fn spec() -> OperatorSpec {
         OperatorSpec::new("data.filter", [TABLE.input("data")], [TABLE.output("data")])
     }
@@ -24,9 +26,11 @@ impl Operator for Filter {
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
-        let (data, condition) = (job.table("data")?, Template::expression(&self.r#where)?);
-        let kept = data.map(|row| Ok(condition.holds(&row)?.then_some(row)))?;
-        if job.write("data", kept.filter_map(Result::transpose))? == 0 {
+        let data = job.table("data")?;
+        let condition = Template::expression(&self.r#where)?;
+        let rows = data.map(|row| Ok(condition.holds(&row)?.then_some(row)))?;
+        let num_kept = job.write("data", rows.filter_map(Result::transpose))?;
+        if num_kept == 0 {
             job.note("no row meets the condition");
         }
         Ok(())

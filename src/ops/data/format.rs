@@ -1,15 +1,19 @@
+//! `data.format` converts well-known data set formats to the columns that the other operators read.
+
 use crate::ops::prelude::*;
 
-/// Adds tunegraph's columns to a data set that has a well-known shape.
+/// Adds tunegraph's standard columns to a data set in a well-known format.
 #[derive(Serialize, Deserialize, JsonSchema)]
-pub struct Format {
-    /// `alpaca` gives `prompt` and `completion`; `alpaca_chat` and `sharegpt` give `messages`; the rest give `question`, `answer` and `type`.
-    from: Shape,
+pub struct DataFormat {
+    /// The input's format. `alpaca` adds `prompt` and `completion`. `alpaca_chat` and `sharegpt` add
+    /// `messages`. The others add `question`, `answer` and `type`.
+    from: DatasetFormat,
 }
 
+/// The column layout of a well-known data set.
 #[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-enum Shape {
+enum DatasetFormat {
     Alpaca,
     AlpacaChat,
     Sharegpt,
@@ -18,23 +22,62 @@ enum Shape {
     Sciqag,
 }
 
-fn message(role: &str, content: &str) -> Value {
-    json!({"role": role, "content": content})
+impl Operator for DataFormat {
+    fn spec() -> OperatorSpec {
+        OperatorSpec::new("data.format", [TABLE.input("data")], [TABLE.output("data")])
+    }
+
+    fn run(&self, job: &mut Job) -> Result<()> {
+        let convert = |row: Row| cell::with(&row, self.from.standard_columns(&row)?);
+        job.write("data", job.table("data")?.map(convert)?)?;
+        Ok(())
+    }
 }
 
-/// Those of `columns` that hold something, with a blank line between them.
-fn paragraphs(row: &Row, columns: &[&str]) -> String {
-    let texts = columns.iter().filter_map(|column| cell::optional(row, column)).map(cell::display);
-    texts.filter(|text| !text.trim().is_empty()).collect::<Vec<_>>().join("\n\n")
+impl DatasetFormat {
+    /// Returns the columns to add to a row of this format.
+    fn standard_columns(self, row: &Row) -> Result<Value> {
+        match self {
+            Self::Alpaca => alpaca_columns(row),
+            Self::AlpacaChat => alpaca_chat_columns(row),
+            Self::Sharegpt => sharegpt_columns(row),
+            Self::Hotpotqa => qa_columns(row, "question", "answer", "bridge"),
+            Self::Sciq => {
+                let answer = if row.contains_key("answer") { "answer" } else { "correct_answer" };
+                qa_columns(row, "question", answer, "factual")
+            }
+            Self::Sciqag => qa_columns(row, "Q", "A", "factual"),
+        }
+    }
 }
 
-fn system(row: &Row) -> Option<Value> {
-    Some(paragraphs(row, &["system"]))
-        .filter(|text| !text.is_empty())
-        .map(|text| message("system", &text))
+fn alpaca_columns(row: &Row) -> Result<Value> {
+    // Of the columns that make up the prompt, only this one is required.
+    cell::text(row, "instruction")?;
+    Ok(json!({
+        "prompt": join_paragraphs(row, &["system", "instruction", "input"]) + "\n\n",
+        "completion": cell::text(row, "output")?,
+    }))
 }
 
-fn sharegpt_turn(turn: &Value) -> Result<Value> {
+fn alpaca_chat_columns(row: &Row) -> Result<Value> {
+    // Of the columns that make up the prompt, only this one is required.
+    cell::text(row, "instruction")?;
+    let mut messages: Vec<Value> = system_message(row).into_iter().collect();
+    messages.push(message("user", &join_paragraphs(row, &["instruction", "input"])));
+    messages.push(message("assistant", &cell::text(row, "output")?));
+    Ok(json!({"messages": messages}))
+}
+
+fn sharegpt_columns(row: &Row) -> Result<Value> {
+    let mut messages: Vec<Value> = system_message(row).into_iter().collect();
+    for (turn, number) in cell::list(row, "conversations")?.iter().zip(1..) {
+        messages.push(sharegpt_message(turn).with_context(|| format!("turn {number}"))?);
+    }
+    Ok(json!({"messages": messages}))
+}
+
+fn sharegpt_message(turn: &Value) -> Result<Value> {
     let turn = turn.as_object().context("it must be a map with `from` and `value`")?;
     let role = match &*cell::text(turn, "from")?.to_lowercase() {
         "human" | "user" => "user",
@@ -45,56 +88,31 @@ fn sharegpt_turn(turn: &Value) -> Result<Value> {
     Ok(message(role, &cell::text(turn, "value")?))
 }
 
-impl Shape {
-    fn columns(self, row: &Row) -> Result<Value> {
-        let question = |question: &str, answer: &str, kind: &str| -> Result<Value> {
-            let kind = cell::optional(row, "type").cloned().unwrap_or(kind.into());
-            Ok(json!({
-                "question": cell::text(row, question)?,
-                "answer": cell::text(row, answer)?,
-                "type": kind,
-            }))
-        };
-        let output = || cell::text(row, "instruction").and(cell::text(row, "output"));
-        match self {
-            Self::Alpaca => Ok(json!({
-                "prompt": paragraphs(row, &["system", "instruction", "input"]) + "\n\n",
-                "completion": output()?,
-            })),
-            Self::AlpacaChat => {
-                let turns = [
-                    message("user", &paragraphs(row, &["instruction", "input"])),
-                    message("assistant", &output()?),
-                ];
-                Ok(json!({"messages": Vec::from_iter(system(row).into_iter().chain(turns))}))
-            }
-            Self::Sharegpt => {
-                let turns = cell::list(row, "conversations")?.iter().zip(1..);
-                let turns = turns.map(|(turn, number)| {
-                    sharegpt_turn(turn).with_context(|| format!("turn {number}"))
-                });
-                Ok(json!({
-                    "messages": system(row).map(Ok).into_iter().chain(turns).collect::<Result<Vec<_>>>()?,
-                }))
-            }
-            Self::Hotpotqa => question("question", "answer", "bridge"),
-            Self::Sciq => question(
-                "question",
-                if row.contains_key("answer") { "answer" } else { "correct_answer" },
-                "factual",
-            ),
-            Self::Sciqag => question("Q", "A", "factual"),
-        }
-    }
+fn qa_columns(
+    row: &Row,
+    question_column: &str,
+    answer_column: &str,
+    default_type: &str,
+) -> Result<Value> {
+    Ok(json!({
+        "question": cell::text(row, question_column)?,
+        "answer": cell::text(row, answer_column)?,
+        "type": cell::optional(row, "type").cloned().unwrap_or(default_type.into()),
+    }))
 }
 
-impl Operator for Format {
-    fn spec() -> OperatorSpec {
-        OperatorSpec::new("data.format", [TABLE.input("data")], [TABLE.output("data")])
-    }
+fn message(role: &str, content: &str) -> Value {
+    json!({"role": role, "content": content})
+}
 
-    fn run(&self, job: &mut Job) -> Result<()> {
-        let convert = |row: Row| cell::with(&row, self.from.columns(&row)?);
-        job.write("data", job.table("data")?.map(convert)?).map(drop)
-    }
+/// Returns the row's `system` column as a message, unless it is missing or blank.
+fn system_message(row: &Row) -> Option<Value> {
+    let text = join_paragraphs(row, &["system"]);
+    (!text.is_empty()).then(|| message("system", &text))
+}
+
+/// Joins the text of `columns` with blank lines, and skips any that is missing or blank.
+fn join_paragraphs(row: &Row, columns: &[&str]) -> String {
+    let texts = columns.iter().filter_map(|column| cell::optional(row, column)).map(cell::display);
+    texts.filter(|text| !text.trim().is_empty()).collect::<Vec<_>>().join("\n\n")
 }

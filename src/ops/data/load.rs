@@ -1,3 +1,5 @@
+//! `data.load` reads a table from local files, a URL or the Hugging Face Hub.
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
@@ -11,15 +13,18 @@ use crate::services::hub::Repo;
 use crate::table::read::{self, File, Format, Options};
 use crate::text::{quoted, suggest};
 
-const AS_A_SHELL: MatchOptions = MatchOptions {
+/// Globs match as they do in a shell: `*` matches neither a `/` nor a leading dot.
+const SHELL_GLOB: MatchOptions = MatchOptions {
     case_sensitive: true,
     require_literal_separator: true,
     require_literal_leading_dot: true,
 };
 
-const GZIP: &str = " gzip";
-/// The columns that operators read by name.
-const OWN_COLUMNS: [&str; 20] = [
+/// The name of a compressed source ends with this. See `DataLoad::source_name`.
+const GZIP_SUFFIX: &str = " gzip";
+
+/// Operators read these columns by name.
+const STANDARD_COLUMNS: [&str; 20] = [
     "prompt",
     "completion",
     "messages",
@@ -45,180 +50,143 @@ const OWN_COLUMNS: [&str; 20] = [
 /// Reads a table from JSON Lines, JSON, CSV, TSV or Parquet.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Load {
-    /// A file, a glob, a URL, or `hf://datasets/OWNER/NAME[@REVISION]/FILES`. Unset, the table is `fallback`.
+pub struct DataLoad {
+    /// A file, a glob, a URL, or `hf://datasets/OWNER/NAME[@REVISION]/FILES`. Without it, the input
+    /// `fallback` is read.
     #[schemars(extend("x-execution-only" = true))]
     source: Option<String>,
-    /// Unset, each file's extension says.
+    /// The file format. By default, each file's extension decides.
     #[schemars(extend("x-execution-only" = true))]
     format: Option<Format>,
-    /// Whether the files are compressed with gzip. Unset, those whose name ends in `.gz` are.
+    /// Whether the files are compressed with gzip. Defaults to true for names that end in `.gz`.
     #[schemars(extend("x-execution-only" = true))]
     gzip: Option<bool>,
-    /// Leave a name such as `Question` or `ANSWER` as it is. Otherwise those of tunegraph's own columns are put in lower case.
+    /// Whether to keep column names such as `Question` or `ANSWER` as they are. By default, the
+    /// names of tunegraph's standard columns are lowercased.
     keep_case: bool,
-    /// Old column names to new ones.
+    /// A map from old column names to new ones.
     rename: BTreeMap<String, String>,
-    /// For JSON: the key that the rows are under.
+    /// For JSON: the key that holds the rows.
     field: Option<String>,
     /// For CSV and TSV: the character between cells.
     separator: Option<char>,
     /// For CSV and TSV: the row that names the columns, counted from 1.
     #[schemars(range(min = 1))]
     header_row: Option<usize>,
-    /// For CSV and TSV: columns that stay text although they look like numbers.
+    /// For CSV and TSV: the columns to read as text even if they look like numbers.
     text_columns: Vec<String>,
-    /// For CSV and TSV: double quotes are part of the text, and do not enclose cells.
+    /// For CSV and TSV: whether double quotes are ordinary text, instead of enclosing cells.
     literal_quotes: bool,
 }
 
-fn is_url(source: &str) -> bool {
-    source.starts_with("https://") || source.starts_with("http://")
-}
-
-/// The files that `source` names, in order. `resolve` makes a path of some text.
-fn matches(source: &str, resolve: impl Fn(&str) -> PathBuf) -> Result<Vec<PathBuf>> {
-    let path = resolve(source);
-    ensure!(!path.is_dir(), "{} is a folder", path.display());
-    if path.exists() {
-        return Ok(vec![path]);
-    }
-    let (folder, rest) = source.strip_prefix("~/").map_or(("", source), |rest| ("~/", rest));
-    let pattern = Path::new(&Pattern::escape(&resolve(folder).to_string_lossy())).join(rest);
-    let mut found =
-        glob::glob_with(&pattern.to_string_lossy(), AS_A_SHELL)?.collect::<Result<Vec<_>, _>>()?;
-    found.retain(|path| path.is_file());
-    ensure!(!found.is_empty(), "there is no file {}", path.display());
-    Ok(found)
-}
-
-/// A repository, its revision, and a pattern for its files.
-fn on_hub(source: &str) -> Option<(Repo, &str, Pattern)> {
-    let (owner, rest) = source.strip_prefix("hf://datasets/")?.split_once('/')?;
-    let (name, files) = rest.split_once('/')?;
-    let (name, revision) = name.split_once('@').unwrap_or((name, "main"));
-    let id = Some(format!("{owner}/{name}")).filter(|id| Repo::is_id(id))?;
-    Some((Repo { is_dataset: true, id }, revision, Pattern::new(files).ok()?))
-}
-
-impl Load {
-    /// A source counts by its place in the order and by how it is read, and not by its name.
-    fn part(&self, index: usize, name: &str) -> Result<String> {
-        let lower = name.to_lowercase();
-        let stem = lower.strip_suffix(".gz").map(|_| &name[..name.len() - 3]);
-        let format = self.format.map_or_else(|| Format::of(stem.unwrap_or(name)), Ok)?;
-        let packing = if self.gzip.unwrap_or(stem.is_some()) { GZIP } else { "" };
-        Ok(format!("{index} {}{packing}", format.reader()))
-    }
-
-    /// Unless another column would get the same name.
-    fn lowered(&self, row: Row) -> Row {
-        let lower = |name: &String| {
-            let own = OWN_COLUMNS
-                .into_iter()
-                .find(|own| name != own && name.trim().eq_ignore_ascii_case(own))?;
-            let is_alone =
-                row.keys().filter(|other| other.trim().eq_ignore_ascii_case(own)).count() == 1;
-            (is_alone && !self.rename.values().any(|new| new == name)).then(|| own.to_owned())
-        };
-        if self.keep_case || row.keys().all(|name| lower(name).is_none()) {
-            return row;
-        }
-        let names = Vec::from_iter(row.keys().map(|name| lower(name).unwrap_or(name.clone())));
-        names.into_iter().zip(row.into_values()).collect()
-    }
-
-    fn renamed(&self, row: Row) -> Row {
-        let is_replaced = |name: &String| {
-            self.rename.iter().any(|(old, new)| new == name && row.contains_key(old))
-        };
-        let names: Vec<_> = row
-            .keys()
-            .map(|name| self.rename.get(name).or((!is_replaced(name)).then_some(name)).cloned())
-            .collect();
-        names
-            .into_iter()
-            .zip(row.into_values())
-            .filter_map(|(name, value)| Some((name?, value)))
-            .collect()
-    }
-}
-
-impl Operator for Load {
+impl Operator for DataLoad {
     fn spec() -> OperatorSpec {
         OperatorSpec::new("data.load", [TABLE.optional("fallback")], [TABLE.output("data")])
     }
 
     fn check(&self, checker: &mut ParamChecker) {
-        if self.rename.values().collect::<BTreeSet<_>>().len() < self.rename.len() {
-            checker.fail("rename", "two columns are given the same new name", "give each its own");
+        let new_names: BTreeSet<&String> = self.rename.values().collect();
+        if new_names.len() < self.rename.len() {
+            let hint = "give each column a different name";
+            checker.fail("rename", "two columns are given the same new name", hint);
         }
         match self.source.as_deref() {
+            Some(source) => check_source(checker, source),
             None if checker.connected("fallback") == 0 => checker.fail(
                 "source",
                 "`source` is missing",
                 "add `source:` with a file, a glob or a URL",
             ),
-            Some(source) if source.starts_with("hf://") && on_hub(source).is_none() => {
-                checker.fail(
-                    "source",
-                    "this does not name files on the hub",
-                    "write hf://datasets/OWNER/NAME/FILES, such as …/data/train-*.parquet",
-                );
-            }
-            Some(source) if checker.needs_files && !is_url(source) && on_hub(source).is_none() => {
-                if let Err(error) = matches(source, |text| checker.path("source", text)) {
-                    let hint = "name a file, or a glob such as data/*.jsonl; \
-                         a path is relative to the pipeline file, or with --set to the working directory";
-                    checker.fail("source", error.to_string(), hint);
-                }
-            }
-            _ => {}
+            None => {}
         }
     }
 
-    fn sources(&self, finder: &SourceResolver) -> Result<Vec<Source>> {
+    fn sources(&self, resolver: &SourceResolver) -> Result<Vec<Source>> {
         let Some(source) = self.source.as_deref() else { return Ok(vec![]) };
         if is_url(source) {
-            return Ok(vec![finder.url(self.part(0, &without_secrets(source))?, source)?]);
+            let name = self.source_name(0, &without_secrets(source))?;
+            Ok(vec![resolver.url(name, source)?])
+        } else if let Some(hub_glob) = HubGlob::parse(source) {
+            self.hub_sources(resolver, &hub_glob)
+        } else {
+            self.local_sources(resolver, source)
         }
-        let Some((repo, revision, pattern)) = on_hub(source) else {
-            let paths =
-                matches(source, |text| finder.path("source", text))?.into_iter().enumerate();
-            return paths
-                .map(|(index, path)| finder.file(self.part(index, &path.to_string_lossy())?, &path))
-                .collect();
-        };
-        let snapshot = finder.snapshot(&repo, revision)?;
-        let files = Vec::from_iter(
-            snapshot.files.keys().filter(|file| pattern.matches_with(file, AS_A_SHELL)),
-        );
+    }
+
+    fn run(&self, job: &mut Job) -> Result<()> {
+        let mut writer = job.writer("data")?;
+        // The input's columns are collected only if there is a `rename` to check against them.
+        let mut input_columns = IndexSet::new();
+        let mut last_row_is_nested = false;
+        self.read_rows(job, |mut row| {
+            last_row_is_nested =
+                row.values().any(|value| value.is_object() || value[1].is_object());
+            if !self.rename.is_empty() {
+                input_columns.extend(row.keys().cloned());
+                row = self.rename_columns(row);
+            }
+            writer.write(&self.lowercase_columns(row))
+        })?;
+        self.check_renamed_columns_exist(&input_columns)?;
+
+        let num_rows = writer.finish()?;
+        if num_rows == 0 {
+            job.note("there are no rows");
+        } else if num_rows == 1 && last_row_is_nested && self.field.is_none() {
+            job.note(
+                "this is one row; if the rows are inside it, set `field`, or save them from pandas \
+                 with orient=\"records\"",
+            );
+        }
+        job.metric("rows", num_rows as f64);
+        Ok(())
+    }
+}
+
+impl DataLoad {
+    fn local_sources(&self, resolver: &SourceResolver, source: &str) -> Result<Vec<Source>> {
+        let paths = matching_files(source, |text| resolver.path("source", text))?;
+        let mut sources = vec![];
+        for (index, path) in paths.iter().enumerate() {
+            sources.push(resolver.file(self.source_name(index, &path.to_string_lossy())?, path)?);
+        }
+        Ok(sources)
+    }
+
+    fn hub_sources(&self, resolver: &SourceResolver, hub_glob: &HubGlob) -> Result<Vec<Source>> {
+        let HubGlob { repo, revision, pattern } = hub_glob;
+        let snapshot = resolver.snapshot(repo, revision)?;
+        let files = snapshot.files.keys().filter(|file| pattern.matches_with(file, SHELL_GLOB));
+        let mut sources = vec![];
+        for (index, file) in files.enumerate() {
+            sources.push(resolver.hub_file(self.source_name(index, file)?, &snapshot, file)?);
+        }
         ensure!(
-            !files.is_empty(),
+            !sources.is_empty(),
             "`{}` has no file {pattern}; it has {}",
             repo.id,
             quoted(snapshot.files.keys().take(20))
         );
-        files
-            .into_iter()
-            .enumerate()
-            .map(|(index, file)| finder.hub_file(self.part(index, file)?, &snapshot, file))
-            .collect()
+        Ok(sources)
     }
 
-    fn run(&self, job: &mut Job) -> Result<()> {
-        let (mut writer, mut columns) = (job.writer("data")?, IndexSet::new());
-        let mut is_nested = false;
-        let mut sink = |row: Row| {
-            is_nested = row.values().any(|value| value.is_object() || value[1].is_object());
-            if self.rename.is_empty() {
-                return writer.write(&self.lowered(row));
-            }
-            columns.extend(row.keys().cloned());
-            writer.write(&self.lowered(self.renamed(row)))
+    /// Returns the name that a file has in the cache key, such as `0 csv gzip`. It holds the file's
+    /// position and how it is read, but not its path, so that moving a file does not change the key.
+    fn source_name(&self, index: usize, path: &str) -> Result<String> {
+        let ends_in_gz = path.to_lowercase().ends_with(".gz");
+        let uncompressed_path = if ends_in_gz { &path[..path.len() - ".gz".len()] } else { path };
+        let format = match self.format {
+            Some(format) => format,
+            None => Format::of(uncompressed_path)?,
         };
+        let compression = if self.gzip.unwrap_or(ends_in_gz) { GZIP_SUFFIX } else { "" };
+        Ok(format!("{index} {}{compression}", format.reader()))
+    }
+
+    /// Passes each row of the sources to `on_row`, or each row of `fallback` if there are no sources.
+    fn read_rows(&self, job: &Job, mut on_row: impl FnMut(Row) -> Result<()>) -> Result<()> {
         if job.sources.is_empty() {
-            job.table("fallback")?.rows()?.try_for_each(|row| sink(row?))?;
+            return job.table("fallback")?.rows()?.try_for_each(|row| on_row(row?));
         }
         let options = Options {
             separator: self.separator,
@@ -229,25 +197,132 @@ impl Operator for Load {
             rename: Some(&self.rename),
         };
         for source in job.sources {
-            let format = Format::of(&source.name.trim_end_matches(GZIP).replace(' ', "."))?;
-            let file = File { path: &job.locate(source)?, is_gzip: source.name.ends_with(GZIP) };
-            read::read(file, format, options, &mut sink).with_context(|| source.label())?;
+            // This undoes `source_name`: `0 csv gzip` becomes `0.csv`, whose extension is the format.
+            let format = Format::of(&source.name.trim_end_matches(GZIP_SUFFIX).replace(' ', "."))?;
+            let is_gzip = source.name.ends_with(GZIP_SUFFIX);
+            let file = File { path: &job.locate(source)?, is_gzip };
+            read::read(file, format, options, &mut on_row).with_context(|| source.label())?;
         }
-        if let Some(old) =
-            self.rename.keys().find(|old| !columns.is_empty() && !columns.contains(*old))
-        {
-            bail!("there is no column `{old}` to rename; {}", suggest(old, &columns));
-        }
-        let rows = writer.finish()?;
-        if rows == 0 {
-            job.note("there are no rows");
-        } else if rows == 1 && is_nested && self.field.is_none() {
-            job.note(
-                "this is one row; if the rows are inside it, set `field`, or save them from pandas \
-                 with orient=\"records\"",
+        Ok(())
+    }
+
+    /// Applies `rename`. A column whose name is taken over by a renamed column is dropped.
+    fn rename_columns(&self, row: Row) -> Row {
+        let is_taken_over = |name: &String| {
+            self.rename.iter().any(|(old, new)| new == name && row.contains_key(old))
+        };
+        let new_name = |name: &String| match self.rename.get(name) {
+            Some(new) => Some(new.clone()),
+            None if is_taken_over(name) => None,
+            None => Some(name.clone()),
+        };
+        let names: Vec<Option<String>> = row.keys().map(new_name).collect();
+        names
+            .into_iter()
+            .zip(row.into_values())
+            .filter_map(|(name, value)| Some((name?, value)))
+            .collect()
+    }
+
+    /// Fails if `rename` names a column that no row had. An empty table passes.
+    fn check_renamed_columns_exist(&self, columns: &IndexSet<String>) -> Result<()> {
+        for old in self.rename.keys() {
+            ensure!(
+                columns.is_empty() || columns.contains(old),
+                "there is no column `{old}` to rename; {}",
+                suggest(old, columns)
             );
         }
-        job.metric("rows", rows as f64);
         Ok(())
+    }
+
+    /// Turns names such as `Question` into those of the standard columns, unless `keep_case` is set.
+    fn lowercase_columns(&self, row: Row) -> Row {
+        if self.keep_case || row.keys().all(|name| self.standard_name(&row, name).is_none()) {
+            return row;
+        }
+        let names: Vec<String> = row
+            .keys()
+            .map(|name| self.standard_name(&row, name).unwrap_or(name).to_owned())
+            .collect();
+        names.into_iter().zip(row.into_values()).collect()
+    }
+
+    /// Returns the standard name that differs from `name` only in case or surrounding spaces. Returns
+    /// `None` if another column of `row` would get the same name, or if `rename` asked for `name`.
+    fn standard_name(&self, row: &Row, name: &str) -> Option<&'static str> {
+        let standard = STANDARD_COLUMNS
+            .into_iter()
+            .find(|&standard| name != standard && name.trim().eq_ignore_ascii_case(standard))?;
+        let spellings = row.keys().filter(|other| other.trim().eq_ignore_ascii_case(standard));
+        let is_unique = spellings.count() == 1;
+        let is_requested = self.rename.values().any(|new| new == name);
+        (is_unique && !is_requested).then_some(standard)
+    }
+}
+
+/// Reports a malformed `hf://` address, or a local path or glob that matches no file.
+fn check_source(checker: &mut ParamChecker, source: &str) {
+    if source.starts_with("hf://") {
+        if HubGlob::parse(source).is_none() {
+            checker.fail(
+                "source",
+                "this does not name files on the hub",
+                "write hf://datasets/OWNER/NAME/FILES, such as …/data/train-*.parquet",
+            );
+        }
+    } else if checker.needs_files
+        && !is_url(source)
+        && let Err(error) = matching_files(source, |text| checker.path("source", text))
+    {
+        let hint = "name a file, or a glob such as data/*.jsonl; \
+             a path is relative to the pipeline file, or with --set to the working directory";
+        checker.fail("source", error.to_string(), hint);
+    }
+}
+
+fn is_url(source: &str) -> bool {
+    source.starts_with("https://") || source.starts_with("http://")
+}
+
+/// Returns the local files that a path or a glob names, in order. `resolve` turns a path as it is
+/// written in the pipeline into one that can be opened.
+fn matching_files(source: &str, resolve: impl Fn(&str) -> PathBuf) -> Result<Vec<PathBuf>> {
+    let path = resolve(source);
+    ensure!(!path.is_dir(), "{} is a folder", path.display());
+    if path.exists() {
+        return Ok(vec![path]);
+    }
+    // Only what the user wrote is a pattern, so the folder that it is relative to is escaped.
+    let (base, relative) = match source.strip_prefix("~/") {
+        Some(relative) => (resolve("~/"), relative),
+        None => (resolve(""), source),
+    };
+    let pattern = Path::new(&Pattern::escape(&base.to_string_lossy())).join(relative);
+    let mut files =
+        glob::glob_with(&pattern.to_string_lossy(), SHELL_GLOB)?.collect::<Result<Vec<_>, _>>()?;
+    files.retain(|path| path.is_file());
+    ensure!(!files.is_empty(), "there is no file {}", path.display());
+    Ok(files)
+}
+
+/// A glob over the files of a data set on the Hub: `hf://datasets/OWNER/NAME[@REVISION]/FILES`.
+struct HubGlob<'a> {
+    repo: Repo,
+    revision: &'a str,
+    pattern: Pattern,
+}
+
+impl<'a> HubGlob<'a> {
+    fn parse(source: &'a str) -> Option<Self> {
+        let (owner, rest) = source.strip_prefix("hf://datasets/")?.split_once('/')?;
+        let (name, files) = rest.split_once('/')?;
+        let (name, revision) = name.split_once('@').unwrap_or((name, "main"));
+        let id = format!("{owner}/{name}");
+        if !Repo::is_id(&id) {
+            return None;
+        }
+        let pattern = Pattern::new(files).ok()?;
+        Some(Self { repo: Repo { is_dataset: true, id }, revision, pattern })
     }
 }

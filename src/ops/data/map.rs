@@ -1,3 +1,5 @@
+//! `data.map` computes new columns with Jinja templates.
+
 use std::collections::BTreeMap;
 
 use crate::ops::prelude::*;
@@ -6,55 +8,62 @@ use crate::table::template::Shape;
 /// Adds columns that are computed from each row.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Map {
-    /// Names to Jinja templates, which read the input row. A lone `{{ … }}` keeps its type. A list or a map may hold templates.
+pub struct DataMap {
+    /// A map from column names to Jinja templates, which read the input row. A lone `{{ … }}` keeps
+    /// its value's type. Lists and maps may contain templates.
     columns: BTreeMap<String, Value>,
-    /// The input's columns to keep beside the new ones. Unset, all are kept.
+    /// The input columns to keep beside the new ones. Defaults to all of them.
     keep: Option<Vec<String>>,
 }
 
-impl Operator for Map {
+impl Operator for DataMap {
     fn spec() -> OperatorSpec {
         OperatorSpec::new("data.map", [TABLE.input("data")], [TABLE.output("data")])
     }
 
     fn check(&self, checker: &mut ParamChecker) {
         for (name, value) in &self.columns {
+            let parameter = format!("columns.{name}");
             if let Err(error) = Shape::new(value) {
-                checker.fail(
-                    &format!("columns.{name}"),
-                    error.to_string(),
-                    "a template looks like \"Make {{ target }}\"",
-                );
+                let hint = "a template looks like \"Make {{ target }}\"";
+                checker.fail(&parameter, error.to_string(), hint);
             }
-            let inner =
-                value.as_object().filter(|map| map.len() == 1).and_then(|map| map.values().next());
-            if inner.is_some_and(Value::is_null) {
-                checker.fail(
-                    &format!("columns.{name}"),
-                    "YAML reads this as a map",
-                    "put the template in quotes",
-                );
+            if is_unquoted_template(value) {
+                checker.fail(&parameter, "YAML reads this as a map", "put the template in quotes");
             }
         }
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
-        let shapes = self.columns.values().map(Shape::new).collect::<Result<Vec<_>>>()?;
-        let map = |mut row: Row| {
-            let added = self.columns.keys().zip(&shapes).map(|(name, shape)| {
-                let value =
-                    shape.value(&row).with_context(|| format!("the template of `{name}`"))?;
-                Ok((name.clone(), value))
-            });
-            let added = added.collect::<Result<Row>>()?;
-            row.extend(added);
-            if let Some(keep) = &self.keep {
-                keep.iter().try_for_each(|name| cell::any(&row, name).map(drop))?;
-                row.retain(|name, _| keep.contains(name) || self.columns.contains_key(name));
-            }
-            Ok(row)
-        };
-        job.write("data", job.table("data")?.map(map)?).map(drop)
+        let templates = self.columns.values().map(Shape::new).collect::<Result<Vec<_>>>()?;
+        job.write("data", job.table("data")?.map(|row| self.map_row(row, &templates))?)?;
+        Ok(())
     }
+}
+
+impl DataMap {
+    /// Adds the new columns to `row`, and applies `keep`. `templates` is in the order of `columns`.
+    fn map_row(&self, mut row: Row, templates: &[Shape]) -> Result<Row> {
+        // The new columns are set aside until all are rendered, so that no template sees another's.
+        let mut added = Row::new();
+        for (name, template) in self.columns.keys().zip(templates) {
+            let value =
+                template.value(&row).with_context(|| format!("the template of `{name}`"))?;
+            added.insert(name.clone(), value);
+        }
+        row.extend(added);
+        if let Some(keep) = &self.keep {
+            // A name in `keep` that is not a column is an error.
+            for name in keep {
+                cell::any(&row, name)?;
+            }
+            row.retain(|name, _| keep.contains(name) || self.columns.contains_key(name));
+        }
+        Ok(row)
+    }
+}
+
+/// Detects `{{ x }}` written without quotes, which YAML parses as a map with one key and no value.
+fn is_unquoted_template(value: &Value) -> bool {
+    value.as_object().is_some_and(|map| map.len() == 1 && map.values().all(Value::is_null))
 }

@@ -1,3 +1,5 @@
+//! `data.mix` concatenates tables, or samples from them in a ratio.
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use indexmap::IndexSet;
@@ -7,110 +9,48 @@ use crate::ops::prelude::*;
 use crate::table::Table;
 use crate::text::suggest;
 
-/// Joins tables end to end, or draws from them to a ratio. Rows keep their order, and missing columns are null.
+/// Concatenates tables, or samples from them in a given ratio.
+///
+/// Rows keep their order, and missing columns are filled with null.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Mix {
-    /// The column whose values are the classes to mix. Unset, each input is a class.
+pub struct DataMix {
+    /// The column whose values are the classes to mix. By default, each input is one class.
     by: Option<String>,
-    /// The ratio: a map from values of `by`, or a list with a weight for each input. Unset, classes are equal.
-    weights: Option<Weights>,
-    /// Unset, as many rows as the ratio allows.
+    /// The ratio: a map from values of `by` to weights, or a list with one weight per input.
+    /// Defaults to equal weights.
+    weights: Option<MixWeights>,
+    /// The number of rows to take. Defaults to as many as the ratio allows.
     count: Option<usize>,
 }
 
+/// The ratio of a mix. It must be a map if `by` is set, and otherwise a list.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(untagged)]
-enum Weights {
-    Classes(BTreeMap<String, f64>),
-    Inputs(Vec<f64>),
+enum MixWeights {
+    ByValue(BTreeMap<String, f64>),
+    ByInput(Vec<f64>),
 }
 
-struct Class {
+/// The rows that share one weight in a mix: those of one input, or those with one value of `by`.
+struct MixClass {
     name: String,
     weight: f64,
-    /// Counted through all the inputs.
+    /// These are indices into the concatenation of all the inputs.
     rows: Vec<usize>,
 }
 
-impl Mix {
-    fn classes(&self, tables: &[Table]) -> Result<Vec<Class>> {
-        let Some(by) = &self.by else {
-            let mut start = 0;
-            let class = |(index, table): (usize, &Table)| {
-                let rows = start..start + table.count()?;
-                start = rows.end;
-                let weight = if let Some(Weights::Inputs(weights)) = &self.weights {
-                    weights[index]
-                } else {
-                    1.0
-                };
-                Ok(Class { name: table.name.clone(), weight, rows: rows.collect() })
-            };
-            return tables.iter().enumerate().map(class).collect();
-        };
-        let values = tables
-            .iter()
-            .map(|table| table.collect(|row| Ok(cell::display(cell::any(&row, by)?).into_owned())));
-        let mut found: BTreeMap<String, Vec<usize>> = BTreeMap::new();
-        for (index, value) in values.collect::<Result<Vec<_>>>()?.into_iter().flatten().enumerate()
-        {
-            found.entry(value).or_default().push(index);
-        }
-        let Some(Weights::Classes(weights)) = &self.weights else {
-            return Ok(found
-                .into_iter()
-                .map(|(name, rows)| Class { name, weight: 1.0, rows })
-                .collect());
-        };
-        let class = |(name, &weight): (&String, &f64)| {
-            let rows = found.get(name).with_context(|| {
-                format!("no row has `{name}` in `{by}`; {}", suggest(name, found.keys()))
-            })?;
-            Ok(Class { name: name.clone(), weight, rows: rows.clone() })
-        };
-        weights.iter().filter(|(_, weight)| **weight > 0.0).map(class).collect()
-    }
-
-    fn draw(&self, job: &Job, tables: &[Table]) -> Result<BTreeSet<usize>> {
-        let mut classes = self.classes(tables)?;
-        classes.retain(|class| class.weight > 0.0);
-        let total: f64 = classes.iter().map(|class| class.weight).sum();
-        let most = classes
-            .iter()
-            .map(|class| (class.rows.len() as f64 * total / class.weight + 1e-9) as usize)
-            .min()
-            .unwrap_or(0);
-        let count = self.count.unwrap_or(most);
-        let (mut chosen, mut weight_so_far) = (BTreeSet::new(), 0.0);
-        for (index, Class { name, weight, mut rows }) in classes.into_iter().enumerate() {
-            weight_so_far += weight;
-            let wanted = (count as f64 * weight_so_far / total).round() as usize - chosen.len();
-            let has = rows.len();
-            ensure!(
-                wanted.max(1) <= has,
-                "`{name}` has {has} rows, and the mix needs {}; lower its weight, or `count` to {most}",
-                wanted.max(1)
-            );
-            rows.shuffle(&mut job.seed("mix")?.at(index).rng());
-            chosen.extend(&rows[..wanted]);
-        }
-        Ok(chosen)
-    }
-}
-
-impl Operator for Mix {
+impl Operator for DataMix {
     fn spec() -> OperatorSpec {
         OperatorSpec::new("data.mix", [TABLE.list("data")], [TABLE.output("data")])
     }
 
     fn check(&self, checker: &mut ParamChecker) {
+        let num_inputs = checker.connected("data");
         let weights = match (&self.weights, &self.by) {
             (None, _) => return,
-            (Some(Weights::Classes(weights)), Some(_)) => weights.values().copied().collect(),
-            (Some(Weights::Inputs(weights)), None)
-                if weights.len() == checker.connected("data") =>
-            {
+            (Some(MixWeights::ByValue(weights)), Some(_)) => weights.values().copied().collect(),
+            (Some(MixWeights::ByInput(weights)), None) if weights.len() == num_inputs => {
                 weights.clone()
             }
             (_, Some(_)) => {
@@ -139,34 +79,117 @@ impl Operator for Mix {
     }
 
     fn uses_seed(&self) -> bool {
-        self.by.is_some() || self.weights.is_some() || self.count.is_some()
+        self.is_sampling()
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
         let tables = job.tables("data");
-        let columns: IndexSet<String> = tables
-            .iter()
-            .map(Table::columns)
-            .collect::<Result<Vec<_>>>()?
-            .into_iter()
-            .flatten()
-            .collect();
-        let chosen = self.uses_seed().then(|| self.draw(job, &tables)).transpose()?;
-        let rows = tables
-            .iter()
-            .map(Table::rows)
-            .collect::<Result<Vec<_>>>()?
-            .into_iter()
-            .flatten()
-            .enumerate();
-        let rows =
-            rows.filter(|(index, _)| chosen.as_ref().is_none_or(|chosen| chosen.contains(index)));
-        let filled = |mut row: Row| {
-            columns
-                .iter()
-                .map(|name| (name.clone(), row.swap_remove(name).unwrap_or_default()))
-                .collect()
-        };
-        job.write("data", rows.map(|(_, row)| row.map(filled))).map(drop)
+        let mut columns: IndexSet<String> = IndexSet::new();
+        for table in &tables {
+            columns.extend(table.columns()?);
+        }
+        let sampled = if self.is_sampling() { Some(self.sample_rows(job, &tables)?) } else { None };
+
+        let readers = tables.iter().map(Table::rows).collect::<Result<Vec<_>>>()?;
+        let rows = (readers.into_iter().flatten().enumerate())
+            .filter(|(index, _)| sampled.as_ref().is_none_or(|sampled| sampled.contains(index)))
+            .map(|(_, row)| Ok(align_columns(row?, &columns)));
+        job.write("data", rows)?;
+        Ok(())
     }
+}
+
+impl DataMix {
+    /// Returns false if no parameter is set, in which case the inputs are only concatenated.
+    fn is_sampling(&self) -> bool {
+        self.by.is_some() || self.weights.is_some() || self.count.is_some()
+    }
+
+    /// Samples from each class in proportion to its weight, and returns the indices of those rows.
+    fn sample_rows(&self, job: &Job, tables: &[Table]) -> Result<BTreeSet<usize>> {
+        let mut classes = match &self.by {
+            Some(column) => self.classes_by_value(tables, column)?,
+            None => self.classes_by_input(tables)?,
+        };
+        classes.retain(|class| class.weight > 0.0);
+        let total_weight: f64 = classes.iter().map(|class| class.weight).sum();
+        // The scarcest class limits the mix. The epsilon keeps a rounding error from costing a row.
+        let max_count = classes
+            .iter()
+            .map(|class| (class.rows.len() as f64 * total_weight / class.weight + 1e-9) as usize)
+            .min()
+            .unwrap_or(0);
+        let count = self.count.unwrap_or(max_count);
+
+        let mut sampled = BTreeSet::new();
+        let mut cumulative_weight = 0.0;
+        for (index, MixClass { name, weight, mut rows }) in classes.into_iter().enumerate() {
+            // Rounding the running total, and not each class, makes the classes add up to `count`.
+            cumulative_weight += weight;
+            let cumulative_count =
+                (count as f64 * cumulative_weight / total_weight).round() as usize;
+            let quota = cumulative_count - sampled.len();
+            let needed = quota.max(1);
+            ensure!(
+                needed <= rows.len(),
+                "`{name}` has {} rows, and the mix needs {needed}; \
+                 lower its weight, or `count` to {max_count}",
+                rows.len()
+            );
+            rows.shuffle(&mut job.seed("mix")?.at(index).rng());
+            sampled.extend(&rows[..quota]);
+        }
+        Ok(sampled)
+    }
+
+    fn classes_by_input(&self, tables: &[Table]) -> Result<Vec<MixClass>> {
+        let mut classes = vec![];
+        let mut start = 0;
+        for (index, table) in tables.iter().enumerate() {
+            let end = start + table.count()?;
+            let weight = match &self.weights {
+                Some(MixWeights::ByInput(weights)) => weights[index],
+                _ => 1.0,
+            };
+            classes.push(MixClass {
+                name: table.name.clone(),
+                weight,
+                rows: (start..end).collect(),
+            });
+            start = end;
+        }
+        Ok(classes)
+    }
+
+    fn classes_by_value(&self, tables: &[Table], column: &str) -> Result<Vec<MixClass>> {
+        let mut rows_by_value: BTreeMap<String, Vec<usize>> = BTreeMap::new();
+        let mut index = 0;
+        for table in tables {
+            for value in
+                table.map(|row| Ok(cell::display(cell::any(&row, column)?).into_owned()))?
+            {
+                rows_by_value.entry(value?).or_default().push(index);
+                index += 1;
+            }
+        }
+
+        let Some(MixWeights::ByValue(weights)) = &self.weights else {
+            let equal_class = |(name, rows)| MixClass { name, weight: 1.0, rows };
+            return Ok(rows_by_value.into_iter().map(equal_class).collect());
+        };
+        let mut classes = vec![];
+        for (name, &weight) in weights.iter().filter(|(_, weight)| **weight > 0.0) {
+            let rows = rows_by_value.get(name).with_context(|| {
+                let hint = suggest(name, rows_by_value.keys());
+                format!("no row has `{name}` in `{column}`; {hint}")
+            })?;
+            classes.push(MixClass { name: name.clone(), weight, rows: rows.clone() });
+        }
+        Ok(classes)
+    }
+}
+
+/// Returns `row` with exactly `columns`, in that order, and with null for any that it lacks.
+fn align_columns(mut row: Row, columns: &IndexSet<String>) -> Row {
+    columns.iter().map(|name| (name.clone(), row.swap_remove(name).unwrap_or_default())).collect()
 }

@@ -1,70 +1,99 @@
+//! `data.pairs` turns graded samples into preference pairs.
+
 use indexmap::IndexMap;
 
 use crate::model::text::rows::prompt;
 use crate::ops::prelude::*;
 
-/// Makes preference pairs for `train.dpo`: of each prompt's graded samples, the best and the worst.
+/// These columns describe a single sample, so a pair does not keep them.
+const SAMPLE_COLUMNS: [&str; 6] =
+    ["completion", "score", "correct", "sample", "logprob", "finish_reason"];
+
+/// Makes preference pairs for `train.dpo` from the best and the worst graded sample of each prompt.
 ///
-/// A pair is the best sample's row with `chosen`, `rejected`, `chosen_score` and `rejected_score` in place of what described that sample.
-/// The metric `unpaired` counts the prompts whose scores are too close to give one.
+/// A pair is the best sample's row, with `chosen`, `rejected`, `chosen_score` and `rejected_score`
+/// in place of that sample's own columns. The metric `unpaired` counts the prompts whose scores are
+/// too close to make a pair.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Pairs {
-    /// The two scores must differ by more than this.
+pub struct DataPairs {
+    /// The two scores of a pair must differ by more than this.
     #[schemars(range(min = 0))]
     margin: f64,
 }
 
-const OF_ONE_SAMPLE: [&str; 6] =
-    ["completion", "score", "correct", "sample", "logprob", "finish_reason"];
-
-#[derive(Clone)]
-struct Graded {
-    row: Row,
-    score: f64,
-}
-
-impl Operator for Pairs {
+impl Operator for DataPairs {
     fn spec() -> OperatorSpec {
         OperatorSpec::new("data.pairs", [TABLE.input("data")], [TABLE.output("data")])
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
-        let (mut extremes, mut unscored) = (IndexMap::<String, [Graded; 2]>::new(), 0);
+        let mut by_prompt: IndexMap<String, BestAndWorst> = IndexMap::new();
+        let mut num_unscored = 0;
         job.table("data")?.collect(|row| {
             let Some(score) = cell::nullable_number(&row, "score")? else {
-                unscored += 1;
+                num_unscored += 1;
                 return Ok(());
             };
+            // The completion is checked here, where an error can still name its row.
             cell::text(&row, "completion")?;
-            let (asked, sample) = (json!(prompt(&row)?).to_string(), Graded { row, score });
-            let [best, worst] = extremes.entry(asked).or_insert([sample.clone(), sample.clone()]);
-            if score > best.score {
-                *best = sample;
-            } else if score < worst.score {
-                *worst = sample;
-            }
+            let prompt = json!(prompt(&row)?).to_string();
+            let sample = GradedSample { row, score };
+            by_prompt.entry(prompt).or_insert_with(|| BestAndWorst::new(&sample)).update(sample);
             Ok(())
         })?;
-        let prompts = extremes.len();
-        let clear =
-            extremes.into_values().filter(|[best, worst]| best.score - worst.score > self.margin);
-        let pairs = clear.map(|[mut best, worst]| {
-            let added = json!({
-                "chosen": best.row["completion"],
-                "rejected": worst.row["completion"],
-                "chosen_score": best.score,
-                "rejected_score": worst.score,
-            });
-            best.row.retain(|name, _| !OF_ONE_SAMPLE.contains(&name.as_str()));
-            cell::with(&best.row, added)
-        });
-        let written = job.write("data", pairs)?;
-        job.metric("unpaired", (prompts - written) as f64);
-        job.dropped(unscored, "with no score");
-        if written == 0 {
+
+        let num_prompts = by_prompt.len();
+        let pairs = by_prompt
+            .into_values()
+            .filter(|pair| pair.best.score - pair.worst.score > self.margin)
+            .map(BestAndWorst::into_row);
+        let num_pairs = job.write("data", pairs)?;
+
+        job.metric("unpaired", (num_prompts - num_pairs) as f64);
+        job.dropped(num_unscored, "with no score");
+        if num_pairs == 0 {
             job.note("no prompt has two samples whose scores differ by more than `margin`");
         }
         Ok(())
+    }
+}
+
+/// A row that is known to have a `completion`, with its score.
+#[derive(Clone)]
+struct GradedSample {
+    row: Row,
+    score: f64,
+}
+
+/// The highest- and lowest-scoring samples of one prompt so far. The earlier sample wins a tie.
+struct BestAndWorst {
+    best: GradedSample,
+    worst: GradedSample,
+}
+
+impl BestAndWorst {
+    fn new(first: &GradedSample) -> Self {
+        Self { best: first.clone(), worst: first.clone() }
+    }
+
+    fn update(&mut self, sample: GradedSample) {
+        if sample.score > self.best.score {
+            self.best = sample;
+        } else if sample.score < self.worst.score {
+            self.worst = sample;
+        }
+    }
+
+    fn into_row(self) -> Result<Row> {
+        let Self { mut best, worst } = self;
+        let added = json!({
+            "chosen": best.row["completion"],
+            "rejected": worst.row["completion"],
+            "chosen_score": best.score,
+            "rejected_score": worst.score,
+        });
+        best.row.retain(|name, _| !SAMPLE_COLUMNS.contains(&name.as_str()));
+        cell::with(&best.row, added)
     }
 }

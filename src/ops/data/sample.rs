@@ -1,26 +1,30 @@
+//! `data.sample` takes a random subset of a table, or its first rows.
+
 use std::collections::{BTreeMap, HashMap};
 
 use rand::seq::SliceRandom;
 
 use crate::ops::prelude::*;
+use crate::random::Seed;
+use crate::table::Table;
 
-/// Takes some of the rows. A larger `count` keeps those that a smaller one took.
+/// Takes a subset of the rows. A larger `count` includes every row that a smaller one took.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Sample {
-    /// Unset, all of them.
+pub struct DataSample {
+    /// The number of rows to take. Defaults to all of them.
     count: Option<usize>,
-    /// Take random rows in random order, and not the first ones.
+    /// Whether to take random rows in random order, instead of the first rows.
     shuffle: bool,
 }
 
-impl Default for Sample {
+impl Default for DataSample {
     fn default() -> Self {
         Self { count: None, shuffle: true }
     }
 }
 
-impl Operator for Sample {
+impl Operator for DataSample {
     fn spec() -> OperatorSpec {
         OperatorSpec::new("data.sample", [TABLE.input("data")], [TABLE.output("data")])
     }
@@ -30,16 +34,10 @@ impl Operator for Sample {
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
-        let (data, count) = (job.table("data")?, self.count.unwrap_or(usize::MAX));
+        let data = job.table("data")?;
+        let count = self.count.unwrap_or(usize::MAX);
         let taken = if self.shuffle {
-            let mut order = Vec::from_iter(0..data.count()?);
-            order.shuffle(&mut job.seed("sample")?.rng());
-            let places: HashMap<usize, usize> = order.into_iter().zip(0..count).collect();
-            let chosen = data
-                .rows()?
-                .enumerate()
-                .filter_map(|(index, row)| Some((places.get(&index)?, row)));
-            job.write("data", BTreeMap::from_iter(chosen).into_values())?
+            job.write("data", shuffled_rows(&data, count, job.seed("sample")?)?)?
         } else {
             job.write("data", data.rows()?.take(count))?
         };
@@ -48,4 +46,21 @@ impl Operator for Sample {
         }
         Ok(())
     }
+}
+
+/// Returns the first `count` rows of a random permutation. Only those rows are held in memory.
+fn shuffled_rows(
+    data: &Table,
+    count: usize,
+    seed: Seed,
+) -> Result<impl Iterator<Item = Result<Row>>> {
+    let mut permutation: Vec<usize> = (0..data.count()?).collect();
+    permutation.shuffle(&mut seed.rng());
+    let output_positions: HashMap<usize, usize> = permutation.into_iter().zip(0..count).collect();
+    let by_position: BTreeMap<usize, Result<Row>> = data
+        .rows()?
+        .enumerate()
+        .filter_map(|(index, row)| Some((*output_positions.get(&index)?, row)))
+        .collect();
+    Ok(by_position.into_values())
 }

@@ -1,3 +1,5 @@
+//! `data.split` divides a table into random parts, such as a training set and a test set.
+
 use std::collections::BTreeMap;
 
 use crate::engine::OutputPort;
@@ -5,21 +7,26 @@ use crate::ops::prelude::*;
 use crate::pipeline::{NAME_RULE, is_name};
 use crate::table::split::assign_parts;
 
-/// Deals the rows at random into parts, each of which is an output: `STAGE.PART`. Rows keep their order.
+/// Fractions may miss a total of 1 by this much, so that three parts of 0.33 are accepted.
+const TOTAL_TOLERANCE: f64 = 0.011;
+
+/// Splits the rows at random into named parts.
+///
+/// Each part is an output, `STAGE.PART`. Rows keep their order.
 #[derive(Serialize, Deserialize, JsonSchema)]
-pub struct Split {
-    /// Each part's share: fractions that add up to 1, or a ratio of whole numbers.
+pub struct DataSplit {
+    /// The size of each part: fractions that add up to 1, or a ratio of whole numbers.
     #[schemars(extend("minProperties" = 1))]
     parts: BTreeMap<String, f64>,
-    /// Rows that agree on these columns go to the same part.
+    /// Rows with the same values in these columns go to the same part.
     #[serde(default)]
     group_by: Vec<String>,
-    /// Each value of these columns is dealt in the same shares.
+    /// Each value of these columns is split in the same proportions.
     #[serde(default)]
     stratify: Vec<String>,
 }
 
-impl Operator for Split {
+impl Operator for DataSplit {
     fn spec() -> OperatorSpec {
         OperatorSpec::new("data.split", [TABLE.input("data")], [])
     }
@@ -33,15 +40,14 @@ impl Operator for Split {
             checker.fail("parts", format!("a part cannot be called `{name}`"), NAME_RULE);
         }
         let total: f64 = self.parts.values().sum();
+        let has_fractions = self.parts.values().any(|share| share.fract() != 0.0);
         if self.parts.values().any(|&share| share <= 0.0) {
             checker.fail(
                 "parts",
                 "every share must be more than 0",
                 "leave out a part that gets no rows",
             );
-        } else if (total - 1.0).abs() > 0.011
-            && self.parts.values().any(|share| share.fract() != 0.0)
-        {
+        } else if has_fractions && (total - 1.0).abs() > TOTAL_TOLERANCE {
             checker.fail(
                 "parts",
                 format!("the shares add up to {total:.3}"),
@@ -56,21 +62,21 @@ impl Operator for Split {
 
     fn run(&self, job: &mut Job) -> Result<()> {
         let data = job.table("data")?;
-        let parts = assign_parts(
-            &data,
-            &Vec::from_iter(self.parts.values().copied()),
-            &self.group_by,
-            &self.stratify,
-            job.seed("split")?,
-        )?;
+        let shares: Vec<f64> = self.parts.values().copied().collect();
+        let part_of_row =
+            assign_parts(&data, &shares, &self.group_by, &self.stratify, job.seed("split")?)?;
+
         let mut writers =
             self.parts.keys().map(|name| job.writer(name)).collect::<Result<Vec<_>>>()?;
-        data.rows()?.zip(&parts).try_for_each(|(row, &part)| writers[part].write(&row?))?;
-        job.metric("rows", parts.len() as f64);
+        for (row, &part) in data.rows()?.zip(&part_of_row) {
+            writers[part].write(&row?)?;
+        }
+
+        job.metric("rows", part_of_row.len() as f64);
         for (name, writer) in self.parts.keys().zip(writers) {
-            let rows = writer.finish()?;
-            job.metric(format!("{name}/rows"), rows as f64);
-            if rows == 0 {
+            let num_rows = writer.finish()?;
+            job.metric(format!("{name}/rows"), num_rows as f64);
+            if num_rows == 0 {
                 job.note(format!("the part `{name}` got no rows"));
             }
         }

@@ -1,3 +1,5 @@
+//! `distill.comments` collects a teacher's critiques of answers, to train an evaluator on.
+
 use crate::grading::reference_answers;
 use crate::inference::language_model::{GenerationConfig, LanguageModel};
 use crate::inference::prompt_template::{self, PromptTemplate};
@@ -8,86 +10,41 @@ use crate::table::Table;
 use crate::tasks::qa::{comments, prompts};
 use crate::text::counted;
 
-/// Has a teacher comment on each row's `completion`, and adds `comment`, `trace` and `comment_by`.
+/// Asks a teacher model to comment on each row's `completion`.
 ///
-/// With no teacher, the comment is one of three sentences that `score` picks, the trace states `answer`,
-/// and `comment_by` is `rule`. Where a reply is of no use, `comment` is null and `comment_error` says why.
+/// It adds `comment`, `trace` and `comment_by`. Without a teacher, `score` selects one of three fixed
+/// comments, the trace states `answer`, and `comment_by` is `rule`. If a reply is unusable, `comment`
+/// is null and `comment_error` says why.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Comments {
-    /// What the teacher is asked. Unset, it is shown `question` and `completion`, and not the gold answer.
+pub struct DistillComments {
+    /// The teacher's prompt. The default shows `question` and `completion`, but not the gold answer.
     prompt: Option<PromptTemplate>,
-    /// 0 always takes the likeliest token.
+    /// The sampling temperature. 0 is greedy decoding.
     #[schemars(range(min = 0))]
     temperature: f64,
-    /// The longest reply, with its trace.
+    /// The maximum length of a reply in tokens, including its trace.
     #[schemars(range(min = 1))]
     max_new_tokens: usize,
-    /// Texts that end a comment.
+    /// Stop strings that end a comment.
     #[schemars(inner(length(min = 1)))]
     stop: Vec<String>,
 }
 
-impl Default for Comments {
+impl Default for DistillComments {
     fn default() -> Self {
         Self { prompt: None, temperature: 0.0, max_new_tokens: 2048, stop: vec![] }
     }
 }
 
-struct Written {
-    comment: Result<String, String>,
+/// The comment on one answer, with the reasoning that led to it.
+struct TracedComment {
+    /// This is the comment's text, or the reason why there is none.
+    text: Result<String, String>,
     trace: String,
 }
 
-fn by_rule(row: Row) -> Result<Written> {
-    let score = cell::nullable_number(&row, "score")
-        .context("with no `teacher`, comments come from the grades of `eval.grade`")?;
-    let gold = cell::optional(&row, "answer").map(|_| reference_answers(&row)).transpose()?;
-    Ok(Written {
-        comment: score
-            .map(|score| comments::comment(score).into())
-            .ok_or("it has no `score`".into()),
-        trace: gold
-            .unwrap_or_default()
-            .first()
-            .map(|gold| comments::trace(gold))
-            .unwrap_or_default(),
-    })
-}
-
-impl Comments {
-    fn by_teacher(&self, job: &mut Job, data: &Table) -> Result<Vec<Written>> {
-        let teacher = LanguageModel::open(job, "teacher")?;
-        let wording = PromptTemplate::or_default(&self.prompt, prompts::TEACHER);
-        let prompts = data.collect(|row| {
-            Ok(match wording.render(&row)? {
-                Prompt::Plain(text) if self.prompt.is_none() => teacher.user_prompt(text),
-                prompt => prompt,
-            })
-        })?;
-        let seed = job.seed("comments")?;
-        let speech = GenerationConfig::with_temperature(
-            self.temperature,
-            self.max_new_tokens,
-            &self.stop,
-            seed,
-        );
-        let said = teacher.generate(job, &prompts, &speech)?;
-        let cut = said.iter().filter(|said| said.cut_off && said.text.is_ok()).count();
-        job.metric("tokens", said.iter().map(|said| said.tokens as f64).sum());
-        job.metric("cut_off", cut as f64);
-        if cut > 0 {
-            job.note(format!("`max_new_tokens` cut {} short", counted(cut, "comment")));
-        }
-        let written = said.into_iter().map(|said| Written {
-            comment: said.text.map(|text| text.trim().to_owned()),
-            trace: said.trace,
-        });
-        Ok(written.collect())
-    }
-}
-
-impl Operator for Comments {
+impl Operator for DistillComments {
     fn spec() -> OperatorSpec {
         let inputs = [TABLE.input("data"), MODEL.optional("teacher").or(&[REMOTE_MODEL])];
         OperatorSpec::new("distill.comments", inputs, [TABLE.output("data")])
@@ -103,19 +60,72 @@ impl Operator for Comments {
 
     fn run(&self, job: &mut Job) -> Result<()> {
         let data = job.table("data")?;
-        let (author, written) = match job.has("teacher") {
-            true => ("teacher", self.by_teacher(job, &data)?),
-            false => ("rule", data.collect(by_rule)?),
-        };
-        if author == "rule" {
+        let has_teacher = job.has("teacher");
+        let comments = if has_teacher {
+            self.ask_teacher(job, &data)?
+        } else {
             job.note("there is no teacher, so the comments are written by rule from the grades");
-        }
-        let rows = data.rows()?.zip(&written).map(|(row, Written { comment, trace })| {
-            let row = cell::with(&row?, value_or_error_columns("comment", comment).into())?;
-            cell::with(&row, json!({"trace": trace, "comment_by": author}))
+            data.collect(comment_by_rule)?
+        };
+
+        let author = if has_teacher { "teacher" } else { "rule" };
+        let rows = data.rows()?.zip(&comments).map(|(row, comment)| {
+            let row = cell::with(&row?, value_or_error_columns("comment", &comment.text).into())?;
+            cell::with(&row, json!({"trace": comment.trace, "comment_by": author}))
         });
         job.write("data", rows)?;
-        count_unusable(job, "comment", written.iter().map(|one| one.comment.as_ref().err()));
+        count_unusable(job, "comment", comments.iter().map(|comment| comment.text.as_ref().err()));
         Ok(())
     }
+}
+
+impl DistillComments {
+    fn ask_teacher(&self, job: &mut Job, data: &Table) -> Result<Vec<TracedComment>> {
+        let teacher = LanguageModel::open(job, "teacher")?;
+        let template = PromptTemplate::or_default(&self.prompt, prompts::TEACHER);
+        let prompts = data.collect(|row| {
+            // The default prompt is sent as a user message. A custom one is sent as it was written.
+            Ok(match template.render(&row)? {
+                Prompt::Plain(text) if self.prompt.is_none() => teacher.user_prompt(text),
+                prompt => prompt,
+            })
+        })?;
+        let config = GenerationConfig::with_temperature(
+            self.temperature,
+            self.max_new_tokens,
+            &self.stop,
+            job.seed("comments")?,
+        );
+        let responses = teacher.generate(job, &prompts, &config)?;
+
+        let num_cut_off =
+            responses.iter().filter(|response| response.cut_off && response.text.is_ok()).count();
+        job.metric("tokens", responses.iter().map(|response| response.tokens as f64).sum());
+        job.metric("cut_off", num_cut_off as f64);
+        if num_cut_off > 0 {
+            job.note(format!("`max_new_tokens` cut {} short", counted(num_cut_off, "comment")));
+        }
+
+        let comments = responses.into_iter().map(|response| TracedComment {
+            text: response.text.map(|text| text.trim().to_owned()),
+            trace: response.trace,
+        });
+        Ok(comments.collect())
+    }
+}
+
+/// Stands in for a teacher: the row's `score` selects the comment, and its `answer` makes the trace.
+fn comment_by_rule(row: Row) -> Result<TracedComment> {
+    let score = cell::nullable_number(&row, "score")
+        .context("with no `teacher`, comments come from the grades of `eval.grade`")?;
+    let text = match score {
+        Some(score) => Ok(comments::comment(score).into()),
+        None => Err("it has no `score`".into()),
+    };
+    let gold_answers = match cell::optional(&row, "answer") {
+        Some(_) => reference_answers(&row)?,
+        None => vec![],
+    };
+    let trace = gold_answers.first().map(|gold| comments::trace(gold)).unwrap_or_default();
+    Ok(TracedComment { text, trace })
 }

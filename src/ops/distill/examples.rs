@@ -1,3 +1,5 @@
+//! `distill.examples` turns a teacher's comments into SFT examples for an evaluator.
+
 use crate::inference::prompt_template::{self, PromptTemplate};
 use crate::model::files::ModelFiles;
 use crate::model::text::rows::example_from_prompt;
@@ -10,60 +12,33 @@ use crate::text::counted;
 
 /// Turns commented rows into the `prompt` and `completion` that an evaluator is trained on.
 ///
-/// A trace that does not fit loses its end, and is counted in `shortened`. A comment is never cut: a row
-/// with none, or with one that cannot fit, is dropped and counted.
+/// A trace that does not fit is truncated, and counted in `shortened`. A comment is never truncated:
+/// a row whose comment is missing or too long is dropped and counted.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Examples {
-    /// Put `trace` before the comment, in `<think>` tags.
+pub struct DistillExamples {
+    /// Whether to put `trace` before the comment, in `<think>` tags.
     thinking: bool,
-    /// What the evaluator is asked. Give `qa.confidence` the same. It cannot read `answer` or `score`.
+    /// The evaluator's prompt. Use the same one in `qa.confidence`. It cannot read `answer` or `score`.
     prompt: Option<PromptTemplate>,
-    /// The most tokens in an example, as `model` counts them. Give `train.sft` at least as many.
+    /// The maximum length of an example, in `model`'s tokens. Give `train.sft` at least as many.
     #[schemars(range(min = 2))]
     max_length: usize,
 }
 
-impl Default for Examples {
+impl Default for DistillExamples {
     fn default() -> Self {
         Self { thinking: false, prompt: None, max_length: 1024 }
     }
 }
 
-struct Fitted {
-    completion: String,
+/// A completion that fits in `max_length` together with its prompt.
+struct FittedCompletion {
+    text: String,
     is_shortened: bool,
 }
 
-impl Examples {
-    fn fit(
-        &self,
-        tokenizer: &Tokenizer,
-        prompt: &Prompt,
-        trace: &str,
-        comment: &str,
-    ) -> Result<Option<Fitted>> {
-        let completion = |end: usize| match trace[..end].trim_end() {
-            "" => comment.to_owned(),
-            trace => format!("{THINK_OPEN}\n{trace}\n{THINK_CLOSE}\n{comment}"),
-        };
-        let fits = |end: usize| -> Result<bool> {
-            let example =
-                tokenizer.encode_example(&example_from_prompt(prompt.clone(), &completion(end)))?;
-            Ok(example.tokens.len() <= self.max_length)
-        };
-        if fits(trace.len())? {
-            return Ok(Some(Fitted { completion: completion(trace.len()), is_shortened: false }));
-        }
-        let ends = Vec::from_iter(trace.char_indices().map(|(end, _)| end));
-        let fitting = ends.partition_point(|&end| fits(end).unwrap_or(false));
-        Ok(ends[..fitting]
-            .last()
-            .map(|&end| Fitted { completion: completion(end), is_shortened: true }))
-    }
-}
-
-impl Operator for Examples {
+impl Operator for DistillExamples {
     fn spec() -> OperatorSpec {
         let inputs = [TABLE.input("data"), MODEL.input("model")];
         OperatorSpec::new("distill.examples", inputs, [TABLE.output("data")])
@@ -78,37 +53,76 @@ impl Operator for Examples {
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
-        let (data, tokenizer) =
-            (job.table("data")?, Tokenizer::load(&ModelFiles(job.files("model")?))?);
-        let (wording, mut shortened, mut traced) =
-            (PromptTemplate::or_default(&self.prompt, EVALUATOR), 0, 0);
+        let data = job.table("data")?;
+        let tokenizer = Tokenizer::load(&ModelFiles(job.files("model")?))?;
+        let template = PromptTemplate::or_default(&self.prompt, EVALUATOR);
+
+        let mut num_shortened = 0;
+        let mut num_with_trace = 0;
         let rows = data.map(|row| {
             let comment = cell::display(cell::any(&row, "comment")?);
-            let trace = cell::optional(&row, "trace").filter(|_| self.thinking).map(cell::display);
-            let (trace, comment) = (trace.as_deref().unwrap_or_default().trim(), comment.trim());
+            let comment = comment.trim();
             if comment.is_empty() {
                 return Ok(None);
             }
-            let prompt = wording.render(&row)?;
-            let Some(fitted) = self.fit(&tokenizer, &prompt, trace, comment)? else {
+            let trace = cell::optional(&row, "trace").filter(|_| self.thinking).map(cell::display);
+            let trace = trace.as_deref().unwrap_or_default().trim();
+            let prompt = template.render(&row)?;
+            let Some(completion) = self.fit_completion(&tokenizer, &prompt, trace, comment)? else {
                 return Ok(None);
             };
-            shortened += usize::from(fitted.is_shortened);
-            traced += usize::from(!trace.is_empty());
-            cell::with(&row, json!({"prompt": prompt, "completion": fitted.completion})).map(Some)
+            num_shortened += usize::from(completion.is_shortened);
+            num_with_trace += usize::from(!trace.is_empty());
+            cell::with(&row, json!({"prompt": prompt, "completion": completion.text})).map(Some)
         })?;
-        let kept = job.write("data", rows.filter_map(Result::transpose))?;
+        let num_kept = job.write("data", rows.filter_map(Result::transpose))?;
         ensure!(
-            kept > 0,
-            "no row of `{}` has a `comment` that fits in {} tokens; look at them, or raise `max_length`",
+            num_kept > 0,
+            "no row of `{}` has a `comment` that fits in {} tokens; \
+             check the comments, or raise `max_length`",
             data.name,
             self.max_length
         );
-        job.metric("shortened", shortened as f64);
-        job.dropped(data.count()? - kept, "with no comment that fits");
-        if self.thinking && traced < kept {
-            job.note(format!("{} had no trace", counted(kept - traced, "row")));
+
+        job.metric("shortened", num_shortened as f64);
+        job.dropped(data.count()? - num_kept, "with no comment that fits");
+        if self.thinking && num_with_trace < num_kept {
+            job.note(format!("{} had no trace", counted(num_kept - num_with_trace, "row")));
         }
         Ok(())
+    }
+}
+
+impl DistillExamples {
+    /// Returns the completion with as much of `trace` as fits, or `None` if `comment` alone is too long.
+    fn fit_completion(
+        &self,
+        tokenizer: &Tokenizer,
+        prompt: &Prompt,
+        trace: &str,
+        comment: &str,
+    ) -> Result<Option<FittedCompletion>> {
+        let fits = |trace: &str| -> Result<bool> {
+            let example = example_from_prompt(prompt.clone(), &format_completion(trace, comment));
+            Ok(tokenizer.encode_example(&example)?.tokens.len() <= self.max_length)
+        };
+        if fits(trace)? {
+            let text = format_completion(trace, comment);
+            return Ok(Some(FittedCompletion { text, is_shortened: false }));
+        }
+
+        // A binary search over the character boundaries finds the longest prefix that fits.
+        let boundaries: Vec<usize> = trace.char_indices().map(|(offset, _)| offset).collect();
+        let num_fitting = boundaries.partition_point(|&end| fits(&trace[..end]).unwrap_or(false));
+        let Some(&end) = boundaries[..num_fitting].last() else { return Ok(None) };
+        let text = format_completion(&trace[..end], comment);
+        Ok(Some(FittedCompletion { text, is_shortened: true }))
+    }
+}
+
+fn format_completion(trace: &str, comment: &str) -> String {
+    match trace.trim_end() {
+        "" => comment.to_owned(),
+        trace => format!("{THINK_OPEN}\n{trace}\n{THINK_CLOSE}\n{comment}"),
     }
 }

@@ -1,3 +1,5 @@
+//! `eval.threshold_sweep` chooses the confidence threshold below which a QA system searches.
+
 use crate::engine::OutputPort;
 use crate::ops::prelude::*;
 use crate::statistics::{Estimate, estimate, student_interval};
@@ -8,30 +10,31 @@ use crate::tasks::qa::benefit::both_scores;
 use crate::tasks::qa::threshold::{self, ALWAYS, Case, Point};
 use crate::text::counted;
 
-/// Weighs accuracy against searches, for a gate that searches when `confidence` is below a threshold.
+/// Trades accuracy against search rate, for a gate that searches below a `confidence` threshold.
 ///
-/// `direct` has `confidence` and `score`, and `searched` has `score` for the same questions. The curve is over
-/// all of them, with a row for each `gate` (given, random, oracle) and `threshold`; a null threshold always
-/// searches. `choice` and the metrics are for the threshold that did best on the validation questions, and are
-/// measured on the rest. `gain` is over the random gate at the same search rate, paired by question.
+/// `direct` needs `confidence` and `score`, and `searched` needs `score` for the same questions.
+/// `data` is the curve over all questions, with a row for each `gate` (given, random, oracle) and
+/// `threshold`. A null threshold always searches. `choice` and the metrics describe the threshold
+/// that did best on the validation questions, and are measured on the other questions. `gain` is the
+/// improvement over a random gate at the same search rate, paired by question.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct ThresholdSweep {
-    /// Unset, they are those that search 0%, 5%, … 95% of the validation questions.
+pub struct EvalThresholdSweep {
+    /// The thresholds to try. Defaults to those that search 0%, 5%, … 95% of the validation questions.
     thresholds: Vec<f64>,
-    /// The columns that pair rows. Unset, they are chosen as in `data.exclude`.
+    /// The columns that identify a question, to pair rows. The default is as in `data.exclude`.
     on: Vec<String>,
-    /// The choice may search at most this share of the validation questions.
+    /// The largest fraction of the validation questions that the chosen threshold may search.
     #[schemars(range(min = 0, max = 1))]
     max_search_rate: f64,
-    /// The share of the questions that the threshold is chosen on.
+    /// The fraction of the questions that the threshold is chosen on.
     #[schemars(extend("exclusiveMinimum" = 0, "exclusiveMaximum" = 1))]
     validation: f64,
-    /// For `auroc`: the least score of an answer that counts as right.
+    /// The lowest score that counts as a correct answer in `auroc`.
     right_from: f64,
 }
 
-impl Default for ThresholdSweep {
+impl Default for EvalThresholdSweep {
     fn default() -> Self {
         Self {
             thresholds: vec![],
@@ -43,38 +46,18 @@ impl Default for ThresholdSweep {
     }
 }
 
-/// One for each row of `direct`, unless a grader gave it no score.
-fn cases(direct: &Table, searched: &Table, on: &[String]) -> Result<Vec<Option<Case>>> {
-    let scores = both_scores(direct, searched, on)?;
-    let confidences = direct.collect(|row| cell::nullable_number(&row, "confidence"))?;
-    let case = |(both, confidence): (Option<(f64, f64)>, _)| {
-        both.map(|(direct, searched)| Case { confidence, direct, searched })
-    };
-    Ok(scores.into_iter().zip(confidences).map(case).collect())
+/// The questions that have both scores, split into those that choose the threshold and those that
+/// test it. Neither part is empty.
+#[derive(Default)]
+struct QuestionSplit {
+    all: Vec<Case>,
+    validation: Vec<Case>,
+    test: Vec<Case>,
+    /// This counts the questions that were left out because a score is missing.
+    num_unscored: usize,
 }
 
-fn with_estimates<const N: usize>(row: Value, estimates: [(&str, Estimate); N]) -> Result<Row> {
-    let figures = estimates.into_iter().flat_map(|(name, estimate)| estimate.named(name));
-    Ok(to_row(row)?.into_iter().chain(figures.map(|(name, value)| (name, value.into()))).collect())
-}
-
-fn curve(points: &[Point]) -> Vec<Result<Row>> {
-    let rows = ["given", "random", "oracle"].into_iter().enumerate().flat_map(|(index, gate)| {
-        points.iter().map(move |point| {
-            let Point { threshold, search_rate, accuracy, random, oracle, .. } = *point;
-            let row = json!({
-                "gate": gate,
-                "threshold": threshold,
-                "search_rate": search_rate,
-                "efficiency": 1.0 - search_rate,
-            });
-            with_estimates(row, [("accuracy", [accuracy, random, oracle][index])])
-        })
-    });
-    rows.collect()
-}
-
-impl Operator for ThresholdSweep {
+impl Operator for EvalThresholdSweep {
     fn spec() -> OperatorSpec {
         OperatorSpec::new(
             "eval.threshold_sweep",
@@ -88,79 +71,161 @@ impl Operator for ThresholdSweep {
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
-        let (direct, searched) = (job.table("direct")?, job.table("searched")?);
-        let on = identity::columns(&self.on, &[&direct, &searched])?;
-        let cases = cases(&direct, &searched, &on)?;
+        let questions = self.split_questions(job)?;
+        let thresholds = self.thresholds_to_try(&questions.validation);
+
+        let validation_curve = sweep(&questions.validation, &thresholds);
+        let chosen =
+            threshold::choose(&validation_curve, self.max_search_rate).unwrap_or_else(|| {
+                job.note(
+                "every threshold searches more than `max_search_rate`, so the lowest was chosen",
+            );
+                &validation_curve[0]
+            });
+        let choice = self.evaluate_choice(job, &questions, chosen)?;
+
+        job.write("data", curve_rows(&sweep(&questions.all, &thresholds)))?;
+        job.write("choice", [Ok(choice)])?;
+        job.dropped(questions.num_unscored, "with no score");
+        let num_unusable = questions.all.iter().filter(|case| case.confidence.is_none()).count();
+        job.metric("unusable", num_unusable as f64);
+        if num_unusable > 0 {
+            let questions = counted(num_unusable, "question");
+            job.note(format!("{questions} had no confidence, which counts as a search"));
+        }
+        Ok(())
+    }
+}
+
+impl EvalThresholdSweep {
+    fn split_questions(&self, job: &Job) -> Result<QuestionSplit> {
+        let direct = job.table("direct")?;
+        let searched = job.table("searched")?;
+        let key_columns = identity::columns(&self.on, &[&direct, &searched])?;
+        let cases = read_questions(&direct, &searched, &key_columns)?;
         let shares = [self.validation, 1.0 - self.validation];
-        let parts = assign_parts(&direct, &shares, &on, &[], job.seed("validation")?)?;
-        let [validation, test] = [0, 1].map(|wanted| {
-            Vec::from_iter(
-                cases
-                    .iter()
-                    .zip(&parts)
-                    .filter_map(|(case, &part)| case.filter(|_| part == wanted)),
-            )
-        });
+        let parts = assign_parts(&direct, &shares, &key_columns, &[], job.seed("validation")?)?;
+
+        let mut split = QuestionSplit::default();
+        for (case, part) in cases.into_iter().zip(parts) {
+            let Some(case) = case else {
+                split.num_unscored += 1;
+                continue;
+            };
+            split.all.push(case);
+            match part {
+                0 => split.validation.push(case),
+                _ => split.test.push(case),
+            }
+        }
         ensure!(
-            !validation.is_empty() && !test.is_empty(),
+            !split.validation.is_empty() && !split.test.is_empty(),
             "`{}` has too few graded questions to choose on some and report on others; \
              add more, or change `validation`",
             direct.name
         );
-        let all = Vec::from_iter(cases.iter().flatten().copied());
+        Ok(split)
+    }
 
-        let mut thresholds = match self.thresholds.is_empty() {
-            true => threshold::even_thresholds(&validation),
-            false => self.thresholds.clone(),
+    /// Returns distinct thresholds in rising order. The last one always searches.
+    fn thresholds_to_try(&self, validation: &[Case]) -> Vec<f64> {
+        let mut thresholds = if self.thresholds.is_empty() {
+            threshold::even_thresholds(validation)
+        } else {
+            self.thresholds.clone()
         };
         thresholds.push(ALWAYS);
         thresholds.sort_by(f64::total_cmp);
         thresholds.dedup();
-        let points = |cases: &[Case]| {
-            Vec::from_iter(thresholds.iter().map(|&at| threshold::point(cases, at)))
-        };
-        let tried = points(&validation);
-        let chosen = threshold::choose(&tried, self.max_search_rate).unwrap_or_else(|| {
-            job.note(
-                "every threshold searches more than `max_search_rate`, so the lowest was chosen",
-            );
-            &tried[0]
-        });
+        thresholds
+    }
 
+    /// Measures the threshold of `chosen`, a point of the validation curve, on the test questions.
+    /// Records the stage's metrics, and returns the row of the output `choice`.
+    fn evaluate_choice(
+        &self,
+        job: &mut Job,
+        questions: &QuestionSplit,
+        chosen: &Point,
+    ) -> Result<Row> {
+        let test = &questions.test;
         let Point { threshold, search_rate, accuracy, random, oracle, gain } =
-            threshold::point(&test, chosen.threshold);
-        let auroc = threshold::auroc(&test, self.right_from);
-        let choice = with_estimates(
+            threshold::point(test, chosen.threshold);
+        let auroc = threshold::auroc(test, self.right_from);
+        let choice = row_with_estimates(
             json!({"threshold": threshold, "n": test.len(), "search_rate": search_rate}),
             [("accuracy", accuracy), ("gain", gain), ("auroc", auroc)],
         )?;
-        let of_test = |figure: fn(&Case) -> f64| Vec::from_iter(test.iter().map(figure));
-        let others = with_estimates(
+
+        let direct_scores: Vec<f64> = test.iter().map(|case| case.direct).collect();
+        let searched_scores: Vec<f64> = test.iter().map(|case| case.searched).collect();
+        let benefits: Vec<f64> = test.iter().map(Case::benefit).collect();
+        let other_metrics = row_with_estimates(
             json!({
                 "efficiency": 1.0 - search_rate,
-                "validation/n": validation.len(),
+                "validation/n": questions.validation.len(),
                 "validation/search_rate": chosen.search_rate,
                 "validation/accuracy": chosen.accuracy.mean,
             }),
             [
                 ("random/accuracy", random),
                 ("oracle/accuracy", oracle),
-                ("never/accuracy", estimate(&of_test(|case| case.direct))),
-                ("always/accuracy", estimate(&of_test(|case| case.searched))),
-                ("always/gain", student_interval(&of_test(Case::benefit))),
+                ("never/accuracy", estimate(&direct_scores)),
+                ("always/accuracy", estimate(&searched_scores)),
+                ("always/gain", student_interval(&benefits)),
             ],
         )?;
-        for (name, value) in choice.iter().chain(&others) {
+        for (name, value) in choice.iter().chain(&other_metrics) {
             job.metric(name, value.as_f64().unwrap_or(f64::NAN));
         }
-        job.write("data", curve(&points(&all)))?;
-        job.write("choice", [Ok(choice)])?;
-        job.dropped(cases.len() - all.len(), "with no score");
-        let unsure = all.iter().filter(|case| case.confidence.is_none()).count();
-        job.metric("unusable", unsure as f64);
-        if unsure > 0 {
-            job.note(format!("{} had no confidence, and so a search", counted(unsure, "question")));
-        }
-        Ok(())
+        Ok(choice)
     }
+}
+
+/// Returns an entry for each row of `direct`, which is `None` if either of its scores is missing.
+fn read_questions(
+    direct: &Table,
+    searched: &Table,
+    key_columns: &[String],
+) -> Result<Vec<Option<Case>>> {
+    let scores = both_scores(direct, searched, key_columns)?;
+    let confidences = direct.collect(|row| cell::nullable_number(&row, "confidence"))?;
+    let cases = scores.into_iter().zip(confidences).map(|(scores, confidence)| {
+        let (direct, searched) = scores?;
+        Some(Case { confidence, direct, searched })
+    });
+    Ok(cases.collect())
+}
+
+fn sweep(questions: &[Case], thresholds: &[f64]) -> Vec<Point> {
+    thresholds.iter().map(|&threshold| threshold::point(questions, threshold)).collect()
+}
+
+/// Returns the rows of the output `data`: the curves of the given, random and oracle gates.
+fn curve_rows(points: &[Point]) -> Vec<Result<Row>> {
+    let row = |gate: &str, point: &Point, accuracy: Estimate| {
+        let columns = json!({
+            "gate": gate,
+            "threshold": point.threshold,
+            "search_rate": point.search_rate,
+            "efficiency": 1.0 - point.search_rate,
+        });
+        row_with_estimates(columns, [("accuracy", accuracy)])
+    };
+    let given = points.iter().map(|point| row("given", point, point.accuracy));
+    let random = points.iter().map(|point| row("random", point, point.random));
+    let oracle = points.iter().map(|point| row("oracle", point, point.oracle));
+    given.chain(random).chain(oracle).collect()
+}
+
+/// Returns `columns`, followed by `NAME`, `NAME_low` and `NAME_high` for each named estimate.
+fn row_with_estimates<const N: usize>(
+    columns: Value,
+    estimates: [(&str, Estimate); N],
+) -> Result<Row> {
+    let mut row = to_row(columns)?;
+    for (name, estimate) in estimates {
+        row.extend(estimate.named(name).map(|(column, value)| (column, value.into())));
+    }
+    Ok(row)
 }

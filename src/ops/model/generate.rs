@@ -1,42 +1,46 @@
+//! `model.generate` samples completions from a local or a remote model.
+
 use std::time::Instant;
 
-use crate::inference::generation::{GenerationOutput, encode_prompts, generate_resumable};
+use crate::inference::generation::{encode_prompts, generate_resumable};
 use crate::inference::language_model::{GenerationConfig, LanguageModel};
 use crate::inference::remote::RemoteModel;
 use crate::inference::unusable::{count_unusable, value_or_error_columns};
+use crate::model::Model;
 use crate::model::generate::{BatchSettings, SamplingParams};
 use crate::model::text::rows::prompt;
 use crate::ops::prelude::*;
 
-/// Continues each row's `prompt` or `messages`, and gives one row for each sample.
+/// Generates completions for each row's `prompt` or `messages`, and writes one row per sample.
 ///
-/// It adds `sample` (from 0), `completion`, `logprob` (of the whole completion, at temperature 1) and
-/// `finish_reason` (`stop` or `length`). The metric `decoding_tokens_per_second` leaves out the time
-/// spent reading prompts. A remote model also adds `trace`, and gives a `logprob` only if its `options` ask
-/// for `logprobs`. Where it refuses or says nothing, `completion` is null and `completion_error` says why.
+/// It adds `sample` (from 0), `completion`, `logprob` (of the whole completion, at temperature 1)
+/// and `finish_reason` (`stop` or `length`). The metric `decoding_tokens_per_second` excludes
+/// prefill. A remote model also adds its reasoning `trace`, and gives a `logprob` only if its
+/// `options` request `logprobs`. If it refuses or its reply is empty, `completion` is null and
+/// `completion_error` says why.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Generate {
-    /// Completions for each row.
+pub struct ModelGenerate {
+    /// The number of completions per row.
     #[schemars(range(min = 1, max = 10_000))]
     samples: usize,
-    /// The longest completion.
+    /// The maximum length of a completion, in tokens.
     #[schemars(range(min = 1))]
     max_new_tokens: usize,
-    /// 0 always takes the likeliest token.
+    /// The sampling temperature. 0 is greedy decoding.
     #[schemars(range(min = 0))]
     temperature: f64,
-    /// Draw from this many of the likeliest tokens. 0 keeps every token.
+    /// Sample from only this many of the likeliest tokens. 0 disables top-k.
     top_k: usize,
-    /// Then from the fewest that have this share of the probability.
+    /// After `top_k`, keep the fewest tokens whose probabilities add up to this.
     #[schemars(range(max = 1), extend("exclusiveMinimum" = 0))]
     top_p: f64,
-    /// Texts that end a completion, and stay in it.
+    /// Stop strings. The one that ends a completion is kept in it.
     #[schemars(inner(length(min = 1)))]
     stop: Vec<String>,
 }
 
-impl Default for Generate {
+impl Default for ModelGenerate {
     fn default() -> Self {
         Self {
             samples: 1,
@@ -49,28 +53,7 @@ impl Default for Generate {
     }
 }
 
-fn on_server(job: &mut Job, model: &RemoteModel, speech: &GenerationConfig) -> Result<()> {
-    let (data, start) = (job.table("data")?, Instant::now());
-    let said = model.generate(job, &data.collect(|row| prompt(&row))?, speech)?;
-    let given = data.collect(Ok)?;
-    let rows = said.iter().enumerate().map(|(index, said)| {
-        let mut row = given[index / speech.samples].clone();
-        row.insert("sample".to_owned(), (index % speech.samples).into());
-        row.extend(value_or_error_columns("completion", &said.text));
-        let reason = if said.cut_off { "length" } else { "stop" };
-        cell::with(
-            &row,
-            json!({"trace": said.trace, "logprob": said.log_prob, "finish_reason": reason}),
-        )
-    });
-    job.write("data", rows)?;
-    let tokens = said.iter().map(|said| said.tokens).sum();
-    job.tokens(tokens, tokens as f64 / start.elapsed().as_secs_f64());
-    count_unusable(job, "completion", said.iter().map(|said| said.text.as_ref().err()));
-    Ok(())
-}
-
-impl Operator for Generate {
+impl Operator for ModelGenerate {
     fn spec() -> OperatorSpec {
         OperatorSpec::new(
             "model.generate",
@@ -85,46 +68,70 @@ impl Operator for Generate {
 
     fn run(&self, job: &mut Job) -> Result<()> {
         let Self { samples, max_new_tokens, temperature, top_k, top_p, ref stop } = *self;
-        let (sampling, seed) = (SamplingParams { temperature, top_k, top_p }, job.seed("samples")?);
-        let model = match LanguageModel::open(job, "model")? {
-            LanguageModel::Local(model) => model,
-            LanguageModel::Remote(remote) => {
-                return on_server(
-                    job,
-                    &remote,
-                    &GenerationConfig { samples, sampling, max_new_tokens, stop, seed },
-                );
-            }
-        };
-        let questions = encode_prompts(&model, &job.table("data")?)?;
-        let wanted = || {
-            questions
-                .iter()
-                .flat_map(|question| (0..self.samples).map(move |sample| (question, sample)))
-        };
-        let requests =
-            Vec::from_iter(wanted().map(|(question, sample)| question.request(sampling, sample)));
-        let settings = BatchSettings { seed, max_new_tokens, stop, record_stats: false };
-        let GenerationOutput {
-            completions,
-            tokens_per_second: rate,
-            decode_tokens_per_second: decoding_rate,
-        } = generate_resumable(job, &model, &requests, &settings)?;
-
-        let rows = wanted().zip(&completions).map(|((question, sample), completion)| {
-            let added = json!({
-                "sample": sample,
-                "completion": completion.text,
-                "logprob": completion.log_prob,
-                "finish_reason": if completion.cut_off { "length" } else { "stop" },
-            });
-            cell::with(&question.row, added)
-        });
-        job.write("data", rows)?;
-        job.tokens(completions.iter().map(|completion| completion.tokens.len()).sum(), rate);
-        let prompt_tokens = questions.iter().map(|question| question.tokens.len() as f64);
-        job.metric("prompt_tokens", prompt_tokens.sum());
-        job.metric("decoding_tokens_per_second", decoding_rate);
-        Ok(())
+        let sampling = SamplingParams { temperature, top_k, top_p };
+        let seed = job.seed("samples")?;
+        let config = GenerationConfig { samples, sampling, max_new_tokens, stop, seed };
+        match LanguageModel::open(job, "model")? {
+            LanguageModel::Local(model) => generate_locally(job, &model, &config),
+            LanguageModel::Remote(model) => generate_remotely(job, &model, &config),
+        }
     }
+}
+
+fn generate_locally(job: &mut Job, model: &Model, config: &GenerationConfig) -> Result<()> {
+    let GenerationConfig { samples, sampling, max_new_tokens, stop, seed } = *config;
+    let prompts = encode_prompts(model, &job.table("data")?)?;
+    let each_sample =
+        || prompts.iter().flat_map(|prompt| (0..samples).map(move |sample| (prompt, sample)));
+    let requests: Vec<_> =
+        each_sample().map(|(prompt, sample)| prompt.request(sampling, sample)).collect();
+    let settings = BatchSettings { seed, max_new_tokens, stop, record_stats: false };
+    let output = generate_resumable(job, model, &requests, &settings)?;
+
+    let rows = each_sample().zip(&output.completions).map(|((prompt, sample), completion)| {
+        let added = json!({
+            "sample": sample,
+            "completion": completion.text,
+            "logprob": completion.log_prob,
+            "finish_reason": finish_reason(completion.cut_off),
+        });
+        cell::with(&prompt.row, added)
+    });
+    job.write("data", rows)?;
+
+    let new_tokens = output.completions.iter().map(|completion| completion.tokens.len()).sum();
+    job.tokens(new_tokens, output.tokens_per_second);
+    job.metric("prompt_tokens", prompts.iter().map(|prompt| prompt.tokens.len() as f64).sum());
+    job.metric("decoding_tokens_per_second", output.decode_tokens_per_second);
+    Ok(())
+}
+
+fn generate_remotely(job: &mut Job, model: &RemoteModel, config: &GenerationConfig) -> Result<()> {
+    let data = job.table("data")?;
+    let start = Instant::now();
+    let responses = model.generate(job, &data.collect(|row| prompt(&row))?, config)?;
+
+    let input_rows = data.collect(Ok)?;
+    let rows = responses.iter().enumerate().map(|(index, response)| {
+        let mut row = input_rows[index / config.samples].clone();
+        row.insert("sample".to_owned(), (index % config.samples).into());
+        row.extend(value_or_error_columns("completion", &response.text));
+        let added = json!({
+            "trace": response.trace,
+            "logprob": response.log_prob,
+            "finish_reason": finish_reason(response.cut_off),
+        });
+        cell::with(&row, added)
+    });
+    job.write("data", rows)?;
+
+    let new_tokens = responses.iter().map(|response| response.tokens).sum();
+    job.tokens(new_tokens, new_tokens as f64 / start.elapsed().as_secs_f64());
+    let errors = responses.iter().map(|response| response.text.as_ref().err());
+    count_unusable(job, "completion", errors);
+    Ok(())
+}
+
+fn finish_reason(is_cut_off: bool) -> &'static str {
+    if is_cut_off { "length" } else { "stop" }
 }

@@ -1,3 +1,5 @@
+//! `model.load` finds a model's files in a folder or on the Hugging Face Hub, and checks them.
+
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
@@ -12,113 +14,28 @@ use crate::model::{Device, Precision, StoredModel};
 use crate::ops::prelude::*;
 use crate::services::hub::{Repo, Snapshot};
 
-/// A Llama, Qwen2 or Qwen3 model in safetensors, or a PEFT adapter with its base. Its files stay where they are.
+/// Loads a Llama, Qwen2 or Qwen3 model from safetensors, or a PEFT adapter with its base model.
 ///
-/// It also loads a DistilBERT sentiment classifier, for a gate.
+/// The files are not copied. It also loads a DistilBERT sentiment classifier, for use in a gate.
 #[derive(Serialize, Deserialize, JsonSchema)]
-pub struct Load {
-    /// A hub id or a folder.
+pub struct ModelLoad {
+    /// A model id on the Hugging Face Hub, or a folder.
     #[schemars(extend("x-execution-only" = true))]
     source: String,
-    /// A branch, tag or commit on the hub. Unset, it is `main`.
+    /// A branch, tag or commit on the Hub. Defaults to `main`.
     #[serde(default)]
     #[schemars(extend("x-execution-only" = true))]
     revision: Option<String>,
-    /// For an adapter: its base model's hub id or folder. Unset, the adapter's config says.
+    /// The Hub id or folder of an adapter's base model. Defaults to the one in the adapter's config.
     #[serde(default)]
     #[schemars(extend("x-execution-only" = true))]
     base: Option<String>,
-    /// How frozen weights are held. Sums, and whatever is trained, are f32 either way.
+    /// The dtype of frozen weights. Accumulation and trained weights always use f32.
     #[serde(default)]
     precision: Precision,
 }
 
-enum Place {
-    Folder(PathBuf),
-    Hub(Snapshot),
-}
-
-impl Place {
-    fn new(
-        finder: &SourceResolver,
-        folder: PathBuf,
-        name: &str,
-        revision: Option<&str>,
-    ) -> Result<Self> {
-        if folder.is_dir() {
-            return Ok(Self::Folder(folder));
-        }
-        ensure!(Repo::is_id(name), "`{name}` is neither a folder nor a hub id");
-        Ok(Self::Hub(finder.snapshot(
-            &Repo { is_dataset: false, id: name.to_owned() },
-            revision.unwrap_or("main"),
-        )?))
-    }
-
-    fn has(&self, name: &str) -> bool {
-        match self {
-            Self::Folder(folder) => folder.join(name).is_file(),
-            Self::Hub(snapshot) => snapshot.files.contains_key(name),
-        }
-    }
-
-    fn source(&self, finder: &SourceResolver, name: &str) -> Result<Source> {
-        match self {
-            Self::Folder(folder) => finder.file(name.to_owned(), &folder.join(name)),
-            Self::Hub(snapshot) => finder.hub_file(name.to_owned(), snapshot, name),
-        }
-    }
-
-    fn json(&self, finder: &SourceResolver, name: &str) -> Result<Value> {
-        files::read_json(&finder.locate(&self.source(finder, name)?)?)
-    }
-
-    fn weights(&self, finder: &SourceResolver) -> Result<BTreeSet<String>> {
-        if self.has(WEIGHTS) {
-            return Ok([WEIGHTS.to_owned()].into());
-        }
-        ensure!(
-            self.has(WEIGHT_INDEX),
-            "the model has no {WEIGHTS}; weights in another format must be saved as safetensors first"
-        );
-        let index = self.json(finder, WEIGHT_INDEX)?;
-        let shards = index["weight_map"]
-            .as_object()
-            .with_context(|| format!("{WEIGHT_INDEX} has no `weight_map`"))?
-            .values();
-        let shard = |name: &Value| {
-            name.as_str()
-                .filter(|name| files::is_base_weights(name) && !name.contains('/'))
-                .map(str::to_owned)
-        };
-        shards
-            .map(|name| {
-                shard(name).with_context(|| {
-                    format!(
-                        "{WEIGHT_INDEX} names {name}, which is not a safetensors file beside it"
-                    )
-                })
-            })
-            .collect()
-    }
-}
-
-impl Load {
-    fn base_of(&self, finder: &SourceResolver, adapter: &Place) -> Result<Place> {
-        if let Some(base) = &self.base {
-            return Place::new(finder, finder.path("base", base), base, None);
-        }
-        let config = adapter.json(finder, ADAPTER_CONFIG)?;
-        let name = config["base_model_name_or_path"]
-            .as_str()
-            .context("the adapter does not name its base model; set `base`")?;
-        let base =
-            Place::new(finder, finder.path("source", name), name, config["revision"].as_str());
-        base.context("the adapter's base model was not found; set `base`")
-    }
-}
-
-impl Operator for Load {
+impl Operator for ModelLoad {
     fn spec() -> OperatorSpec {
         OperatorSpec::new("model.load", [], [MODEL.output("model")])
     }
@@ -138,52 +55,145 @@ impl Operator for Load {
         }
     }
 
-    fn sources(&self, finder: &SourceResolver) -> Result<Vec<Source>> {
-        let own = Place::new(
-            finder,
-            finder.path("source", &self.source),
-            &self.source,
-            self.revision.as_deref(),
-        )?;
-        let is_adapter = own.has(ADAPTER_CONFIG);
-        let is_whole = own.has(CONFIG) && (own.has(WEIGHTS) || own.has(WEIGHT_INDEX));
-        let other = (is_adapter && (!is_whole || self.base.is_some()))
-            .then(|| self.base_of(finder, &own))
-            .transpose()?;
-        let base = other.as_ref().unwrap_or(&own);
-        ensure!(base.has(CONFIG), "`{}` has no {CONFIG}, so it is not a model", self.source);
-        let text = if own.has(TOKENIZER) { &own } else { base };
+    fn sources(&self, resolver: &SourceResolver) -> Result<Vec<Source>> {
+        let folder = resolver.path("source", &self.source);
+        let model = ModelLocation::find(resolver, folder, &self.source, self.revision.as_deref())?;
 
-        let weights = base.weights(finder)?;
-        let mut wanted = vec![(base, CONFIG)];
-        wanted.extend(TEXT_FILES.into_iter().filter_map(|name| {
-            Some(([text, base].into_iter().find(|place| place.has(name))?, name))
-        }));
-        if !base.has(TOKENIZER) && base.has(VOCABULARY) {
-            wanted.push((base, VOCABULARY));
+        // An adapter may share its folder with its base model. Otherwise the base is somewhere else.
+        let is_adapter = model.has(ADAPTER_CONFIG);
+        let has_base_weights = model.has(CONFIG) && (model.has(WEIGHTS) || model.has(WEIGHT_INDEX));
+        let has_separate_base = is_adapter && (!has_base_weights || self.base.is_some());
+        let base = if has_separate_base { &self.find_base(resolver, &model)? } else { &model };
+        ensure!(base.has(CONFIG), "`{}` has no {CONFIG}, so it is not a model", self.source);
+
+        // An adapter's own tokenizer takes precedence over that of its base model.
+        let tokenizer = if model.has(TOKENIZER) { &model } else { base };
+        let weight_files = base.weight_files(resolver)?;
+
+        let mut sources = vec![base.source(resolver, CONFIG)?];
+        for name in TEXT_FILES {
+            if let Some(location) = [tokenizer, base].into_iter().find(|at| at.has(name)) {
+                sources.push(location.source(resolver, name)?);
+            }
         }
-        wanted.extend(weights.iter().map(|name| (base, name.as_str())));
-        wanted.extend(
-            [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
-                .into_iter()
-                .filter(|_| is_adapter)
-                .map(|name| (&own, name)),
-        );
-        wanted.into_iter().map(|(place, name)| place.source(finder, name)).collect()
+        if !base.has(TOKENIZER) && base.has(VOCABULARY) {
+            sources.push(base.source(resolver, VOCABULARY)?);
+        }
+        for name in &weight_files {
+            sources.push(base.source(resolver, name)?);
+        }
+        if is_adapter {
+            sources.push(model.source(resolver, ADAPTER_CONFIG)?);
+            sources.push(model.source(resolver, ADAPTER_WEIGHTS)?);
+        }
+        Ok(sources)
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
-        let files = job.sources.iter().map(|source| Ok((source.name.clone(), job.locate(source)?)));
-        let files = ModelFiles(files.collect::<Result<_>>()?);
-        let failed = || format!("could not load `{}`", self.source);
-        if SentimentClassifier::is_in(&files).with_context(failed)? {
-            SentimentClassifier::load(&files, Device::Cpu).with_context(failed)?;
+        let paths = job.sources.iter().map(|source| Ok((source.name.clone(), job.locate(source)?)));
+        let files = ModelFiles(paths.collect::<Result<_>>()?);
+
+        // The model is opened only so that a broken one fails here, and not in a later stage.
+        let context = || format!("could not load `{}`", self.source);
+        if SentimentClassifier::is_in(&files).with_context(context)? {
+            SentimentClassifier::load(&files, Device::Cpu).with_context(context)?;
         } else {
-            let tensors = StoredModel::open(&files).with_context(failed)?.config.tensor_shapes();
-            let sizes = tensors.iter().map(|(_, shape)| shape.iter().product::<usize>() as f64);
+            let shapes = StoredModel::open(&files).with_context(context)?.config.tensor_shapes();
+            let sizes = shapes.iter().map(|(_, shape)| shape.iter().product::<usize>() as f64);
             job.metric("parameters", sizes.sum());
         }
-        job.sources.iter().for_each(|source| job.add_source("model", source));
+
+        for source in job.sources {
+            job.add_source("model", source);
+        }
         load::write_precision(&job.folder("model")?, self.precision)
+    }
+}
+
+impl ModelLoad {
+    /// Finds an adapter's base model, from the parameter `base` or else from the adapter's config.
+    fn find_base(
+        &self,
+        resolver: &SourceResolver,
+        adapter: &ModelLocation,
+    ) -> Result<ModelLocation> {
+        if let Some(base) = &self.base {
+            return ModelLocation::find(resolver, resolver.path("base", base), base, None);
+        }
+        let config = adapter.read_json(resolver, ADAPTER_CONFIG)?;
+        let name = config["base_model_name_or_path"]
+            .as_str()
+            .context("the adapter does not name its base model; set `base`")?;
+        let folder = resolver.path("source", name);
+        ModelLocation::find(resolver, folder, name, config["revision"].as_str())
+            .context("the adapter's base model was not found; set `base`")
+    }
+}
+
+/// The folder, or the commit on the Hub, that holds the files of a model or an adapter.
+enum ModelLocation {
+    Folder(PathBuf),
+    Hub(Snapshot),
+}
+
+impl ModelLocation {
+    /// Returns `folder` if it exists, and otherwise looks `name` up on the Hub.
+    fn find(
+        resolver: &SourceResolver,
+        folder: PathBuf,
+        name: &str,
+        revision: Option<&str>,
+    ) -> Result<Self> {
+        if folder.is_dir() {
+            return Ok(Self::Folder(folder));
+        }
+        ensure!(Repo::is_id(name), "`{name}` is neither a folder nor a hub id");
+        let repo = Repo { is_dataset: false, id: name.to_owned() };
+        Ok(Self::Hub(resolver.snapshot(&repo, revision.unwrap_or("main"))?))
+    }
+
+    fn has(&self, name: &str) -> bool {
+        match self {
+            Self::Folder(folder) => folder.join(name).is_file(),
+            Self::Hub(snapshot) => snapshot.files.contains_key(name),
+        }
+    }
+
+    fn source(&self, resolver: &SourceResolver, name: &str) -> Result<Source> {
+        match self {
+            Self::Folder(folder) => resolver.file(name.to_owned(), &folder.join(name)),
+            Self::Hub(snapshot) => resolver.hub_file(name.to_owned(), snapshot, name),
+        }
+    }
+
+    fn read_json(&self, resolver: &SourceResolver, name: &str) -> Result<Value> {
+        files::read_json(&resolver.locate(&self.source(resolver, name)?)?)
+    }
+
+    /// Returns the name of the single safetensors file, or those of the shards that the index lists.
+    fn weight_files(&self, resolver: &SourceResolver) -> Result<BTreeSet<String>> {
+        if self.has(WEIGHTS) {
+            return Ok([WEIGHTS.to_owned()].into());
+        }
+        ensure!(
+            self.has(WEIGHT_INDEX),
+            "the model has no {WEIGHTS}; weights in another format must be saved as safetensors first"
+        );
+        let index = self.read_json(resolver, WEIGHT_INDEX)?;
+        let weight_map = index["weight_map"]
+            .as_object()
+            .with_context(|| format!("{WEIGHT_INDEX} has no `weight_map`"))?;
+        let mut shards = BTreeSet::new();
+        for entry in weight_map.values() {
+            match entry.as_str() {
+                Some(name) if files::is_base_weights(name) && !name.contains('/') => {
+                    shards.insert(name.to_owned());
+                }
+                _ => {
+                    bail!("{WEIGHT_INDEX} names {entry}, which is not a safetensors file beside it")
+                }
+            }
+        }
+        Ok(shards)
     }
 }

@@ -1,33 +1,39 @@
+//! `model.remote` describes a chat model on a server, for later stages to call.
+
 use crate::inference::remote;
 use crate::ops::prelude::*;
 use crate::services::chat::{ChatModel, OPENAI};
 use crate::services::endpoint::{Connection, Endpoint};
 
-/// A chat model on a server that speaks OpenAI's protocol, for use as a judge, teacher or evaluator, or in `model.generate`.
+/// tunegraph decides these fields of a request, so `options` may not set them.
+const RESERVED_FIELDS: [&str; 4] = ["model", "messages", "stream", "n"];
+
+/// Names a chat model on an OpenAI-compatible server.
 ///
-/// This stage sends nothing. Those that use the model keep each reply, and never ask for it again.
+/// Use it as a judge, teacher or evaluator, or in `model.generate`. This stage sends no requests.
+/// Stages that use the model cache each reply, and never request it again.
 #[derive(Serialize, Deserialize, JsonSchema)]
-pub struct Remote {
-    /// What the server calls the model.
+pub struct ModelRemote {
+    /// The model's name on the server.
     #[schemars(length(min = 1))]
     model: String,
-    /// Further fields for each request, such as `reasoning_effort`. A null takes a field out.
+    /// Extra fields for each request, such as `reasoning_effort`. A null removes a field.
     #[serde(default)]
     options: Row,
     #[serde(flatten)]
     connection: Connection,
 }
 
-impl Operator for Remote {
+impl Operator for ModelRemote {
     fn spec() -> OperatorSpec {
         OperatorSpec::new("model.remote", [], [REMOTE_MODEL.output("model")])
     }
 
     fn check(&self, checker: &mut ParamChecker) {
         remote::check_connection(&self.connection, &OPENAI, checker);
-        for field in ["model", "messages", "stream", "n"] {
+        for field in RESERVED_FIELDS {
             if self.options.contains_key(field) {
-                let message = format!("`{field}` is not a pipeline's to set here");
+                let message = format!("`{field}` cannot be set in `options`");
                 checker.fail(&format!("options.{field}"), message, "remove it");
             }
         }

@@ -1,29 +1,32 @@
+//! `qa.confidence` scores how far each answer can be trusted, which is what a gate decides by.
+
 use crate::inference::unusable::{count_unusable, value_or_error_columns};
 use crate::ops::prelude::*;
 use crate::statistics::mean;
 use crate::tasks::qa::benefit::GATE;
 use crate::tasks::qa::confidence::{Assessment, Gating};
 
-/// Says how far each row's `completion` is to be trusted, and adds `comment`, `trace` and `confidence`, from 0 to 1.
+/// Estimates how far each row's `completion` can be trusted.
 ///
-/// `sentiment` is a language model or a DistilBERT classifier; without it the evaluator scores its own
-/// comment. Where there is no usable score, `confidence` is null, `confidence_error` says why, and a gate searches.
+/// It adds `comment`, `trace` and `confidence`, from 0 to 1. The input `sentiment` is a language
+/// model or a DistilBERT classifier. Without it, the evaluator scores its own comment. If there is no
+/// usable score, `confidence` is null, `confidence_error` says why, and a gate will search.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Confidence {
+pub struct QaConfidence {
     #[serde(flatten)]
     gating: Gating,
-    /// For `prior`: all that it knows of a question.
+    /// For `prior`: the columns that group questions. It sees nothing else of a question.
     by: Vec<String>,
 }
 
-impl Default for Confidence {
+impl Default for QaConfidence {
     fn default() -> Self {
         Self { gating: Gating::default(), by: vec!["type".to_owned()] }
     }
 }
 
-impl Operator for Confidence {
+impl Operator for QaConfidence {
     fn spec() -> OperatorSpec {
         let inputs = [
             TABLE.input("data"),
@@ -45,20 +48,20 @@ impl Operator for Confidence {
 
     fn run(&self, job: &mut Job) -> Result<()> {
         let data = job.table("data")?;
-        let rows = data.collect(Ok)?;
-        let assessed =
-            self.gating.open(job, &self.by)?.assess(job, &rows, |row| data.place(row))?;
-        let rows =
-            rows.iter().zip(&assessed).map(|(row, Assessment { confidence, comment, trace })| {
-                let row = cell::with(row, json!({"comment": comment, "trace": trace}))?;
-                cell::with(&row, value_or_error_columns("confidence", confidence).into())
-            });
+        let input_rows = data.collect(Ok)?;
+        let assessments =
+            self.gating.open(job, &self.by)?.assess(job, &input_rows, |index| data.place(index))?;
+
+        let rows = input_rows.iter().zip(&assessments).map(|(row, assessment)| {
+            let Assessment { confidence, comment, trace } = assessment;
+            let row = cell::with(row, json!({"comment": comment, "trace": trace}))?;
+            cell::with(&row, value_or_error_columns("confidence", confidence).into())
+        });
         job.write("data", rows)?;
-        job.metric(
-            "confidence",
-            mean(assessed.iter().filter_map(|one| one.confidence.clone().ok())),
-        );
-        count_unusable(job, "confidence", assessed.iter().map(|one| one.confidence.as_ref().err()));
+
+        let confidences = || assessments.iter().map(|assessment| assessment.confidence.as_ref());
+        job.metric("confidence", mean(confidences().filter_map(Result::ok).copied()));
+        count_unusable(job, "confidence", confidences().map(Result::err));
         Ok(())
     }
 }

@@ -1,18 +1,21 @@
+//! `search.query` retrieves passages for each row, from a BM25 index or from the web.
+
 use crate::ops::prelude::*;
-use crate::ops::search::searcher::{INDEX, Searching};
+use crate::ops::search::searcher::{INDEX, SearchParams};
 use crate::services::endpoint::Endpoint;
 
-/// Searches for each row's question, and adds `passages`: a list of `title`, `text`, `score` and any `url`.
+/// Searches for each row's question, and adds `passages`.
 ///
-/// A query is taken as plain words. Tavily's replies are kept, and never asked for again.
+/// Each passage has `title`, `text`, `score`, and `url` if there is one. A query is read as plain
+/// words, with no search syntax. Tavily's replies are cached, and never requested again.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Query {
+pub struct SearchQuery {
     #[serde(flatten)]
-    searching: Searching,
+    search: SearchParams,
 }
 
-impl Operator for Query {
+impl Operator for SearchQuery {
     fn spec() -> OperatorSpec {
         OperatorSpec::new(
             "search.query",
@@ -22,11 +25,11 @@ impl Operator for Query {
     }
 
     fn check(&self, checker: &mut ParamChecker) {
-        self.searching.check(checker);
+        self.search.check(checker);
     }
 
     fn endpoint(&self) -> Option<Endpoint> {
-        self.searching.endpoint()
+        self.search.endpoint()
     }
 
     fn is_trivial(&self) -> bool {
@@ -35,11 +38,12 @@ impl Operator for Query {
 
     fn run(&self, job: &mut Job) -> Result<()> {
         let data = job.table("data")?;
-        let queries = data.collect(|row| self.searching.query(&row))?;
-        let found = self.searching.open(job)?.search(job, &queries)?;
-        let empty = found.iter().filter(|found| found["passages"][0].is_null()).count();
-        job.write("data", data.rows()?.zip(found).map(|(row, found)| cell::with(&row?, found)))?;
-        job.metric("found_nothing", empty as f64);
+        let queries = data.collect(|row| self.search.render_query(&row))?;
+        let results = self.search.open(job)?.search(job, &queries)?;
+        let num_empty = results.iter().filter(|columns| columns["passages"][0].is_null()).count();
+        let rows = data.rows()?.zip(results).map(|(row, columns)| cell::with(&row?, columns));
+        job.write("data", rows)?;
+        job.metric("found_nothing", num_empty as f64);
         Ok(())
     }
 }

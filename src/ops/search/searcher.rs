@@ -1,4 +1,4 @@
-//! Searching, as `search.query` and `qa.system` both do it.
+//! This file holds the search parameters that `search.query` and `qa.system` share, and runs a search.
 
 use rayon::prelude::*;
 
@@ -9,69 +9,63 @@ use crate::search::tavily::{self, Found, MOST_RESULTS, TAVILY};
 use crate::services::endpoint::{Connection, Endpoint};
 use crate::table::template::Template;
 
+/// This is the kind of artifact that `search.index` writes.
 pub const INDEX: ArtifactKind = ArtifactKind("index");
 
+/// The parameters that say where to search, and for what.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Searching {
-    /// `bm25` searches the input `index`, and `tavily` the web.
-    provider: Provider,
-    /// A template for what to search for. Tavily gets its first 400 characters.
+pub struct SearchParams {
+    /// `bm25` searches the input `index`, and `tavily` searches the web.
+    provider: SearchProvider,
+    /// The template of the query. Tavily receives its first 400 characters.
     query: String,
-    /// Passages for each question. Tavily gives at most 20.
+    /// The number of passages per question. Tavily returns at most 20.
     #[schemars(range(min = 1, max = 1000))]
     top_k: usize,
-    /// For Tavily.
-    search_depth: Depth,
-    /// For Tavily: also get its own answer, as `search_answer`.
+    /// Tavily's search depth.
+    search_depth: SearchDepth,
+    /// Whether to add Tavily's own answer, as `search_answer`.
     include_answer: bool,
     #[serde(flatten)]
     connection: Connection,
 }
 
+/// The search engine that a pipeline chooses.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-enum Provider {
+enum SearchProvider {
     Bm25,
     Tavily,
 }
 
+/// The values of `search_depth` in Tavily's API.
 #[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-enum Depth {
+enum SearchDepth {
     Basic,
     Advanced,
 }
 
-impl Default for Searching {
+impl Default for SearchParams {
     fn default() -> Self {
         Self {
-            provider: Provider::Bm25,
+            provider: SearchProvider::Bm25,
             query: "{{ question }}".to_owned(),
             top_k: 2,
-            search_depth: Depth::Basic,
+            search_depth: SearchDepth::Basic,
             include_answer: false,
             connection: Connection::default(),
         }
     }
 }
 
-pub struct Searcher<'a> {
-    settings: &'a Searching,
-    source: Source,
-}
-
-enum Source {
-    Index(Index),
-    Web(Box<Endpoint>),
-}
-
-impl Searching {
+impl SearchParams {
     pub fn check(&self, checker: &mut ParamChecker) {
         if let Err(error) = Template::new(&self.query) {
             checker.fail("query", error.to_string(), "a template looks like \"{{ question }}\"");
         }
-        if self.provider == Provider::Tavily {
+        if self.provider == SearchProvider::Tavily {
             remote::check_connection(&self.connection, &TAVILY, checker);
             if self.top_k > MOST_RESULTS {
                 checker.fail(
@@ -89,43 +83,59 @@ impl Searching {
         }
     }
 
+    /// Returns Tavily's endpoint, or `None` for a local search.
     pub fn endpoint(&self) -> Option<Endpoint> {
-        (self.provider == Provider::Tavily).then(|| self.connection.endpoint(&TAVILY).ok())?
+        match self.provider {
+            SearchProvider::Tavily => self.connection.endpoint(&TAVILY).ok(),
+            SearchProvider::Bm25 => None,
+        }
     }
 
     pub fn open(&self, job: &Job) -> Result<Searcher<'_>> {
-        let source = match self.endpoint() {
-            Some(endpoint) => Source::Web(Box::new(endpoint)),
-            None => Source::Index(Index::open(&job.files("index")?)?),
+        let backend = match self.endpoint() {
+            Some(endpoint) => SearchBackend::Tavily(Box::new(endpoint)),
+            None => SearchBackend::Bm25(Index::open(&job.files("index")?)?),
         };
-        Ok(Searcher { settings: self, source })
+        Ok(Searcher { params: self, backend })
     }
 
-    pub fn query(&self, row: &Row) -> Result<String> {
+    pub fn render_query(&self, row: &Row) -> Result<String> {
         let query = Template::new(&self.query)?.value(row).context("the template of `query`")?;
         Ok(cell::display(&query).into_owned())
     }
 }
 
+/// A search engine that is ready for queries.
+pub struct Searcher<'a> {
+    params: &'a SearchParams,
+    backend: SearchBackend,
+}
+
+/// The open index, or the web service, that a `Searcher` sends its queries to.
+enum SearchBackend {
+    Bm25(Index),
+    Tavily(Box<Endpoint>),
+}
+
 impl Searcher<'_> {
-    /// For each query, the columns to add.
+    /// Returns the columns to add for each query: `passages`, and `search_answer` if it was requested.
     pub fn search(&self, job: &Job, queries: &[String]) -> Result<Vec<Value>> {
-        let Searching { top_k, search_depth, include_answer, .. } = *self.settings;
-        let found = match &self.source {
-            Source::Index(index) => queries
+        let SearchParams { top_k, search_depth, include_answer, .. } = *self.params;
+        let results = match &self.backend {
+            SearchBackend::Bm25(index) => queries
                 .par_iter()
                 .map(|query| Ok(Found { passages: index.search(query, top_k)?, answer: None }))
                 .collect::<Result<_>>()?,
-            Source::Web(endpoint) => {
+            SearchBackend::Tavily(endpoint) => {
                 let search_depth = json!(search_depth);
                 let options = tavily::Options { max_results: top_k, search_depth, include_answer };
                 tavily::search(endpoint, queries, &options, &job.request_context())?
             }
         };
-        let columns = |Found { passages, answer }| match include_answer {
+        let to_columns = |Found { passages, answer }| match include_answer {
             true => json!({"passages": passages, "search_answer": answer}),
             false => json!({"passages": passages}),
         };
-        Ok(found.into_iter().map(columns).collect())
+        Ok(results.into_iter().map(to_columns).collect())
     }
 }

@@ -1,3 +1,5 @@
+//! `train.dpo` trains on preference pairs. Most of its parameters are in `offline_trainer.rs`.
+
 use crate::model::text::rows::example_from_column;
 use crate::model::text::tokenizer::TrainingExample;
 use crate::ops::prelude::*;
@@ -6,36 +8,37 @@ use crate::train::dpo;
 use crate::train::epochs::Objective;
 use crate::train::learner::TrainableModel;
 
-/// Direct preference optimisation on `prompt`, `chosen` and `rejected`, against the model as it was given.
+/// Runs direct preference optimisation (DPO) on `prompt`, `chosen` and `rejected`.
 ///
-/// Each is text or a list of messages. `chosen` and `rejected` may be whole conversations, which need no `prompt`.
-/// `data.pairs` makes such rows from graded samples. The metrics `loss` and `accuracy` (the share of pairs whose chosen side
-/// has gained on the other) are means over the last tenth of the steps.
+/// The input model is the reference model. Each column is text or a list of messages. `chosen` and
+/// `rejected` may be whole conversations, which need no `prompt`. `data.pairs` makes such rows from
+/// graded samples. The metrics `loss` and `accuracy` (the fraction of pairs in which `chosen` has the
+/// higher implicit reward) are means over the last 10% of the steps.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Dpo {
-    /// The higher it is, the nearer the model stays to where it started.
+pub struct TrainDpo {
+    /// DPO's β. A higher value keeps the model closer to the reference model.
     #[schemars(extend("exclusiveMinimum" = 0))]
     beta: f64,
 }
 
-impl Default for Dpo {
+impl Default for TrainDpo {
     fn default() -> Self {
         Self { beta: 0.1 }
     }
 }
 
-impl OfflineTrainer for Dpo {
+impl OfflineTrainer for TrainDpo {
     const NAME: &str = "train.dpo";
-    const LR: f64 = 1e-5;
-    const NEEDS: &str = "a `chosen` and a `rejected` that differ";
+    const DEFAULT_LR: f64 = 1e-5;
+    const ROW_REQUIREMENT: &str = "a `chosen` and a `rejected` that differ";
     const METRICS: &[&str] = &["loss", "accuracy"];
 
-    fn read(row: &Row) -> Result<Vec<TrainingExample>> {
+    fn read_examples(row: &Row) -> Result<Vec<TrainingExample>> {
         Ok(vec![example_from_column(row, "chosen")?, example_from_column(row, "rejected")?])
     }
 
-    fn objective(&self, learner: &TrainableModel) -> Result<Box<dyn Objective>> {
-        Ok(Box::new(dpo::Dpo { beta: self.beta, reference: learner.freeze()? }))
+    fn objective(&self, trainable: &TrainableModel) -> Result<Box<dyn Objective>> {
+        Ok(Box::new(dpo::Dpo { beta: self.beta, reference: trainable.freeze()? }))
     }
 }

@@ -1,3 +1,5 @@
+//! `train.gate` fits a regression that predicts whether a search will improve an answer.
+
 use crate::inference::load;
 use crate::ops::prelude::*;
 use crate::statistics::{mean, variance};
@@ -7,19 +9,32 @@ use crate::tasks::qa::benefit::{Answered, GATE, both_scores, evidence};
 use crate::tasks::qa::benefit_predictor::Predictor;
 use crate::train::ridge::FOLDS;
 
-/// Fits a gate that predicts how much a search will add to an answer's score, for `qa.confidence` and `qa.system`.
+/// Trains a gate that predicts how much a search will raise an answer's score.
 ///
-/// `direct` has `question`, `completion`, `logprob` and `score`, and `searched` has `score` for the same questions. Use
-/// questions that the generator was not trained on. It is a ridge regression on the frozen `model`'s states and the answer's
-/// probability. `log` has each penalty's cross-validated fit, and the metrics `pearson`, `rmse` and `r2` are the best one's.
+/// Use it in `qa.confidence` and `qa.system`. `direct` needs `question`, `completion`, `logprob` and
+/// `score`, and `searched` needs `score` for the same questions. Use questions that the generator was
+/// not trained on. The gate is a ridge regression on the frozen `model`'s hidden states and the
+/// answer's probability. `log` has the cross-validated fit of each ridge penalty, and the metrics
+/// `pearson`, `rmse` and `r2` describe the best one.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Gate {
-    /// The columns that pair rows. Unset, they are chosen as in `data.exclude`.
+pub struct TrainGate {
+    /// The columns that identify a question, to pair rows. The default is as in `data.exclude`.
     on: Vec<String>,
 }
 
-impl Operator for Gate {
+/// The questions that have a `logprob` and both scores. The three lists have one entry for each.
+#[derive(Default)]
+struct GateDataset {
+    answers: Vec<Answered>,
+    /// A benefit is the score after a search minus the score of the direct answer.
+    benefits: Vec<f64>,
+    /// These are the questions' cross-validation folds. No fold is empty.
+    folds: Vec<usize>,
+    num_dropped: usize,
+}
+
+impl Operator for TrainGate {
     fn spec() -> OperatorSpec {
         let inputs = [MODEL.input("model"), TABLE.input("direct"), TABLE.input("searched")];
         OperatorSpec::new("train.gate", inputs, [GATE.output("gate"), TABLE.output("log")])
@@ -30,37 +45,55 @@ impl Operator for Gate {
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
-        let (direct, searched) = (job.table("direct")?, job.table("searched")?);
-        let on = identity::columns(&self.on, &[&direct, &searched])?;
-        let answers = direct.collect(|row| Answered::of(&row))?;
-        let folds =
-            assign_parts(&direct, &[1.0 / FOLDS as f64; FOLDS], &on, &[], job.seed("folds")?)?;
-        let rows = answers.iter().zip(both_scores(&direct, &searched, &on)?).zip(folds);
-        let (usable, outcomes): (Vec<_>, Vec<_>) = rows
-            .filter_map(|((answer, scores), fold)| {
-                let (direct, searched) = scores?;
-                Some((answer.as_ref()?, (searched - direct, fold)))
-            })
-            .unzip();
-        ensure!(
-            (0..FOLDS).all(|fold| outcomes.iter().any(|outcome| outcome.1 == fold)),
-            "`{}` has too few questions with a `logprob` and both scores; a gate needs hundreds",
-            direct.name
-        );
+        let GateDataset { answers, benefits, folds, num_dropped } = self.read_dataset(job)?;
 
-        let known = evidence(job, &load::model(job, "model")?, &usable)?.into_iter().zip(&outcomes);
-        let rows =
-            Vec::from_iter(known.map(|(evidence, &(benefit, fold))| (evidence, benefit, fold)));
-        let (predictor, trials) = Predictor::fit(&rows);
-        let benefits = Vec::from_iter(outcomes.iter().map(|outcome| outcome.0));
-        for (name, value) in to_row(&trials[0])? {
+        let answers: Vec<&Answered> = answers.iter().collect();
+        let features = evidence(job, &load::model(job, "model")?, &answers)?;
+        let observations: Vec<_> = (features.into_iter().enumerate())
+            .map(|(index, features)| (features, benefits[index], folds[index]))
+            .collect();
+        let (predictor, trials) = Predictor::fit(&observations);
+
+        let best_trial = &trials[0];
+        for (name, value) in to_row(best_trial)? {
             job.metric(name, value.as_f64().unwrap_or(f64::NAN));
         }
         job.metric("baseline_rmse", variance(&benefits).sqrt());
         job.metric("benefit", mean(benefits));
-        job.dropped(answers.len() - usable.len(), "with no score or no `logprob`");
+        job.dropped(num_dropped, "with no score or no `logprob`");
         job.write("log", trials.iter().map(to_row))?;
         predictor.write(&job.folder("gate")?)?;
         job.inherit("gate", "model", |_| true)
+    }
+}
+
+impl TrainGate {
+    fn read_dataset(&self, job: &Job) -> Result<GateDataset> {
+        let direct = job.table("direct")?;
+        let searched = job.table("searched")?;
+        let key_columns = identity::columns(&self.on, &[&direct, &searched])?;
+        let answers = direct.collect(|row| Answered::of(&row))?;
+        let shares = [1.0 / FOLDS as f64; FOLDS];
+        let folds = assign_parts(&direct, &shares, &key_columns, &[], job.seed("folds")?)?;
+        let scores = both_scores(&direct, &searched, &key_columns)?;
+
+        let mut dataset = GateDataset::default();
+        for ((answer, scores), fold) in answers.into_iter().zip(scores).zip(folds) {
+            if let Some(answer) = answer
+                && let Some((direct_score, searched_score)) = scores
+            {
+                dataset.answers.push(answer);
+                dataset.benefits.push(searched_score - direct_score);
+                dataset.folds.push(fold);
+            } else {
+                dataset.num_dropped += 1;
+            }
+        }
+        ensure!(
+            (0..FOLDS).all(|fold| dataset.folds.contains(&fold)),
+            "`{}` has too few questions with a `logprob` and both scores; a gate needs hundreds",
+            direct.name
+        );
+        Ok(dataset)
     }
 }

@@ -1,56 +1,62 @@
+//! `train.reward` fits a reward model: a small regression head on a frozen language model.
+
 use crate::inference::load;
+use crate::model::Model;
 use crate::model::text::rows;
+use crate::model::text::tokenizer::Prompt;
 use crate::ops::prelude::*;
-use crate::ops::train::setup::Adam;
+use crate::ops::train::adamw_params::AdamWParams;
 use crate::ops::train::training_run::TrainingRun;
-use crate::table::identity;
+use crate::random::Seed;
 use crate::table::split::assign_parts;
-use crate::train::reward::{self, Fitted, Scored};
+use crate::table::{Table, identity};
+use crate::train::reward::{self, Epoch, Fitted, Scored};
+use crate::train::state::Snapshot;
 
-/// Rows that are encoded between two reports of progress.
-const ENCODED_AT_ONCE: usize = 128;
+/// This many rows are encoded between two progress reports.
+const ENCODE_CHUNK_ROWS: usize = 128;
 
-/// Fits a head on the frozen model to predict `score` from `prompt` and `completion`.
+/// Trains a reward head on the frozen model, to predict `score` from `prompt` and `completion`.
 ///
-/// `pearson`, `rmse` and `r2` are those of the best epoch on the held-out questions, and
-/// `baseline_rmse` is that of predicting the mean.
+/// The metrics `pearson`, `rmse` and `r2` are measured on the validation questions at the best epoch.
+/// `baseline_rmse` is the error of always predicting the mean.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Reward {
+pub struct TrainReward {
     /// The learning rate.
     #[schemars(range(min = 0))]
     lr: f64,
-    /// The most passes over the data.
+    /// The maximum number of passes over the data.
     #[schemars(range(min = 1))]
     epochs: usize,
-    /// Rows in a step.
+    /// The number of rows per step.
     #[schemars(range(min = 1))]
     batch_size: usize,
-    /// The share of the rows to hold out, in whole questions.
+    /// The fraction of the rows to hold out for validation. A question's rows stay together.
     #[schemars(extend("exclusiveMinimum" = 0, "exclusiveMaximum" = 1))]
     validation: f64,
-    /// The columns that say which question a row is about. Unset, they are chosen as in `data.exclude`.
+    /// The columns that identify a question. The default is as in `data.exclude`.
     on: Vec<String>,
-    /// Stop after this many epochs with no better held-out RMSE.
+    /// Stop early after this many epochs without a better validation RMSE.
     #[schemars(range(min = 1))]
     patience: usize,
-    /// The widths of the head's hidden layers.
+    /// The sizes of the head's hidden layers.
     #[schemars(length(max = 16), inner(range(min = 1, max = 16_384)))]
     hidden: Vec<usize>,
-    /// Before each of the head's layers.
+    /// The dropout before each of the head's layers.
     #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
     dropout: f64,
-    /// Only this many tokens are read, from the end.
+    /// Rows are truncated from the left to this many tokens.
     #[schemars(range(min = 1))]
     max_length: usize,
-    /// The gradient is scaled down to this norm. 0 turns that off.
+    /// The gradient is clipped to this norm. 0 disables clipping.
     #[schemars(range(min = 0))]
     max_grad_norm: f64,
     #[serde(flatten)]
-    adam: Adam,
+    adamw: AdamWParams,
 }
 
-impl Default for Reward {
+impl Default for TrainReward {
     fn default() -> Self {
         Self {
             lr: 1e-3,
@@ -63,12 +69,27 @@ impl Default for Reward {
             dropout: 0.1,
             max_length: 1024,
             max_grad_norm: 1.0,
-            adam: Adam::default(),
+            adamw: AdamWParams::default(),
         }
     }
 }
 
-impl Operator for Reward {
+/// A row of the input that has a score, with the part of the split that it belongs to.
+struct LabeledCompletion {
+    prompt: Prompt,
+    completion: String,
+    score: f64,
+    is_validation: bool,
+}
+
+/// The encoder's hidden state and the score of each row, split for training and validation.
+#[derive(Default)]
+struct EncodedSplit {
+    train: Vec<Scored>,
+    validation: Vec<Scored>,
+}
+
+impl Operator for TrainReward {
     fn spec() -> OperatorSpec {
         OperatorSpec::new(
             "train.reward",
@@ -83,79 +104,100 @@ impl Operator for Reward {
 
     fn run(&self, job: &mut Job) -> Result<()> {
         let data = job.table("data")?;
-        let rows = data.collect(|row| {
-            Ok((
-                rows::prompt(&row)?,
-                cell::text(&row, "completion")?.into_owned(),
-                cell::nullable_number(&row, "score")?,
-            ))
-        })?;
-        let shares = [1.0 - self.validation, self.validation];
-        let parts = assign_parts(
-            &data,
-            &shares,
-            &identity::columns(&self.on, &[&data])?,
-            &[],
-            job.seed("validation")?,
-        )?;
-        let given = rows.len();
-        let (rows, parts): (Vec<_>, Vec<_>) = (rows.into_iter().zip(parts))
-            .filter_map(|((prompt, completion, score), part)| {
-                Some(((prompt, completion, score?), part))
-            })
-            .unzip();
-        ensure!(
-            parts.contains(&0) && parts.contains(&1),
-            "`{}` has too few distinct questions to hold some out; add more, or change `validation`",
-            data.name
-        );
+        let examples = self.read_examples(job, &data)?;
+        let num_unscored = data.count()? - examples.len();
 
         let encoder = load::model(job, "model")?;
-        let states = job.in_chunks((&rows, ENCODED_AT_ONCE, "rows encoded"), |_, chunk| {
-            let pairs = chunk.iter().map(|(prompt, completion, _)| (prompt, completion.as_str()));
-            reward::states(&encoder, &Vec::from_iter(pairs), self.max_length)
-        })?;
-        let mut dealt = [vec![], vec![]];
-        for ((state, (.., score)), part) in states.into_iter().zip(rows).zip(parts.iter().copied())
-        {
-            dealt[part].push(Scored { state, score });
-        }
-        let Self { lr, epochs, batch_size, patience, dropout, max_length, .. } = *self;
-        let (optimiser, seed) = (self.adam.clipped(self.max_grad_norm), job.seed("reward")?);
-        let settings = reward::Settings {
-            lr,
-            optimiser,
-            epochs,
-            batch_size,
-            patience,
-            hidden: &self.hidden,
-            dropout,
-            max_length,
-            seed,
+        let split = self.encode(job, &encoder, examples)?;
+
+        let settings = self.training_settings(job.seed("reward")?);
+        let (mut run, resume) = TrainingRun::start(job, "epoch")?;
+        let mut on_epoch = |log: &Epoch, snapshot: Snapshot| {
+            let detail = format!("loss {:.3}, held-out RMSE {:.3}", log.loss, log.rmse);
+            job.progress(log.epoch, self.epochs, "epochs", &detail);
+            run.record_step(log, 0, snapshot)
         };
-        let (mut sitting, resume) = TrainingRun::begin(job, "epoch")?;
         let Fitted { model, best_epoch, baseline_rmse } = reward::train(
             encoder,
-            &dealt[0],
-            &dealt[1],
+            &split.train,
+            &split.validation,
             &settings,
             resume,
-            &mut |line, snapshot| {
-                let detail = format!("loss {:.3}, held-out RMSE {:.3}", line.loss, line.rmse);
-                job.progress(line.epoch, epochs, "epochs", &detail);
-                sitting.step(line, 0, snapshot)
-            },
+            &mut on_epoch,
         )?;
-        let log = sitting.end().log;
+        let log = run.finish().log;
 
         for name in ["pearson", "rmse", "r2"] {
             job.metric(name, log[best_epoch - 1][name].as_f64().unwrap_or(f64::NAN));
         }
         job.metric("baseline_rmse", baseline_rmse);
         job.metric("best_epoch", best_epoch as f64);
-        job.dropped(given - parts.len(), "with no score");
+        job.dropped(num_unscored, "with no score");
         job.write("log", log.into_iter().map(Ok))?;
         model.write(&job.folder("reward")?)?;
         job.inherit("reward", "model", |_| true)
+    }
+}
+
+impl TrainReward {
+    /// Reads the rows that have a score, and holds out whole questions for validation.
+    fn read_examples(&self, job: &Job, data: &Table) -> Result<Vec<LabeledCompletion>> {
+        let rows = data.collect(|row| {
+            let prompt = rows::prompt(&row)?;
+            let completion = cell::text(&row, "completion")?.into_owned();
+            let Some(score) = cell::nullable_number(&row, "score")? else { return Ok(None) };
+            Ok(Some(LabeledCompletion { prompt, completion, score, is_validation: false }))
+        })?;
+        let shares = [1.0 - self.validation, self.validation];
+        let key_columns = identity::columns(&self.on, &[data])?;
+        let parts = assign_parts(data, &shares, &key_columns, &[], job.seed("validation")?)?;
+
+        let examples: Vec<LabeledCompletion> = (rows.into_iter().zip(parts))
+            .filter_map(|(row, part)| Some(LabeledCompletion { is_validation: part == 1, ..row? }))
+            .collect();
+        let num_validation = examples.iter().filter(|example| example.is_validation).count();
+        ensure!(
+            0 < num_validation && num_validation < examples.len(),
+            "`{}` has too few distinct questions to hold some out; add more, or change `validation`",
+            data.name
+        );
+        Ok(examples)
+    }
+
+    /// Runs the encoder over each example. It is frozen, so one pass serves every epoch.
+    fn encode(
+        &self,
+        job: &Job,
+        encoder: &Model,
+        examples: Vec<LabeledCompletion>,
+    ) -> Result<EncodedSplit> {
+        let states =
+            job.in_chunks((&examples, ENCODE_CHUNK_ROWS, "rows encoded"), |_, chunk| {
+                let texts: Vec<_> = chunk
+                    .iter()
+                    .map(|example| (&example.prompt, example.completion.as_str()))
+                    .collect();
+                reward::states(encoder, &texts, self.max_length)
+            })?;
+        let mut split = EncodedSplit::default();
+        for (state, example) in states.into_iter().zip(examples) {
+            let part = if example.is_validation { &mut split.validation } else { &mut split.train };
+            part.push(Scored { state, score: example.score });
+        }
+        Ok(split)
+    }
+
+    fn training_settings(&self, seed: Seed) -> reward::Settings<'_> {
+        reward::Settings {
+            lr: self.lr,
+            optimiser: self.adamw.to_config(self.max_grad_norm),
+            epochs: self.epochs,
+            batch_size: self.batch_size,
+            patience: self.patience,
+            hidden: &self.hidden,
+            dropout: self.dropout,
+            max_length: self.max_length,
+            seed,
+        }
     }
 }

@@ -1,83 +1,97 @@
-//! The parameters and the wiring that the RL trainers share.
+//! This file holds the parameters and the steps that the reinforcement learning trainers share.
+//!
+//! `train.rloo`, `train.grpo` and `train.ppo` are each an `RlTraining` of their own `RlTrainer`.
 
-use crate::grading::GraderInput;
-use crate::inference::generation::encode_prompts;
+use crate::grading::{Grader, GraderInput};
+use crate::inference::generation::{EncodedPrompt, encode_prompts};
 use crate::model::Model;
 use crate::model::generate::SamplingParams;
 use crate::model::text::rows::example_from_prompt;
 use crate::ops::grader_config::GraderConfig;
 use crate::ops::prelude::*;
-use crate::ops::train::setup::{self, Adam, Lora};
-use crate::ops::train::training_run::TrainingRun;
-use crate::train::rl::{self, Episode, RlAlgorithm, RlPrompt, RlStepLog};
+use crate::ops::train::adamw_params::AdamWParams;
+use crate::ops::train::load_model::{check_activation_memory, load_trainable_model};
+use crate::ops::train::lora_params::LoraChoice;
+use crate::ops::train::save_model::save_trained_model;
+use crate::ops::train::training_run::{TrainingHistory, TrainingRun};
+use crate::random::Seed;
+use crate::train::learner::TrainableModel;
+use crate::train::rl::{self, Episode, RlAlgorithm, RlPrompt, RlSettings, RlStepLog};
 use crate::train::schedule::{LrSchedule, LrScheduler};
 use crate::train::state::Snapshot;
 
-/// One trainer's own parameters, and its paper's values for the shared ones.
+/// The part of an RL trainer that is specific to it: its own parameters, its algorithm, and the
+/// defaults that its paper uses for the shared parameters. Its doc comment becomes the operator's
+/// description.
 pub trait RlTrainer: Default + Send + Sync {
     const NAME: &str;
-    const KL: f64;
-    const TEMPERATURE: f64;
-    const MAX_NEW_TOKENS: usize;
-    const MAX_GRAD_NORM: f64;
-    const LEAST_SAMPLES: usize;
+    const DEFAULT_KL: f64;
+    const DEFAULT_TEMPERATURE: f64;
+    const DEFAULT_MAX_NEW_TOKENS: usize;
+    const DEFAULT_MAX_GRAD_NORM: f64;
+    /// The algorithm needs at least this many completions for each prompt.
+    const MIN_SAMPLES: usize;
 
     fn algorithm(&self, job: &Job, model: &Model) -> Result<Box<dyn RlAlgorithm>>;
 
-    fn uses_gold(&self) -> bool {
+    /// Returns whether the algorithm also trains on each row's `answer`.
+    fn uses_gold_answers(&self) -> bool {
         false
     }
 }
 
+// The operator that runs the RL trainer `T`. This is not a doc comment, because schemars would use it
+// in place of the description of `T`.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct RlTraining<T: RlTrainer> {
     #[serde(flatten)]
     grading: GraderConfig,
-    /// Rollouts.
+    /// The number of steps. Each samples one rollout, and trains on it.
     #[schemars(range(min = 1))]
     steps: usize,
-    /// Prompts in a rollout.
+    /// The number of prompts per rollout.
     #[schemars(range(min = 1, max = 10_000))]
     batch_size: usize,
-    /// Completions for each prompt.
+    /// The number of completions per prompt.
     #[schemars(range(min = 1, max = 1000))]
     samples: usize,
     /// The peak learning rate.
     #[schemars(range(min = 0))]
     lr: f64,
-    /// How the rate falls after the warm-up.
+    /// The learning-rate schedule after warm-up.
     schedule: LrSchedule,
-    /// The share of the steps over which the rate rises.
+    /// The fraction of the steps used for linear warm-up.
     #[schemars(range(min = 0, max = 1))]
     warmup: f64,
-    /// The weight of the KL divergence from the model as it was given.
+    /// The KL coefficient. The input model is the reference model.
     #[schemars(range(min = 0))]
     kl: f64,
-    /// For sampling, and for every log-probability.
+    /// The temperature for sampling and for all log-probabilities.
     #[schemars(range(min = 0.01))]
     temperature: f64,
-    /// 0 keeps every token. Any cut biases the KL estimate.
+    /// Top-k sampling. 0 disables it. Truncated sampling biases the KL estimate.
     top_k: usize,
-    /// 1 keeps every token.
+    /// Top-p sampling. 1 disables it.
     #[schemars(range(max = 1), extend("exclusiveMinimum" = 0))]
     top_p: f64,
-    /// The longest completion.
+    /// The maximum length of a completion, in tokens.
     #[schemars(range(min = 1))]
     max_new_tokens: usize,
-    /// Texts that end a completion.
+    /// Stop strings that end a completion.
     #[schemars(inner(length(min = 1)))]
     stop: Vec<String>,
-    /// Taken from the score of a completion that is cut off.
+    /// The amount subtracted from the score of a completion that is cut off.
     missing_eos_penalty: f64,
-    /// The adapter to train where the model has none. `false` trains every weight, and holds a second copy as the reference.
-    #[serde(deserialize_with = "Lora::read")]
-    lora: Lora,
-    /// The gradient is scaled down to this norm. 0 turns that off.
+    /// The LoRA adapter to train, if the model has none yet. `false` trains all weights, and keeps a
+    /// second copy as the reference model.
+    #[serde(deserialize_with = "LoraChoice::deserialize_normalized")]
+    lora: LoraChoice,
+    /// The gradient is clipped to this norm. 0 disables clipping.
     #[schemars(range(min = 0))]
     max_grad_norm: f64,
     #[serde(flatten)]
-    adam: Adam,
+    adamw: AdamWParams,
     #[serde(flatten)]
     trainer: T,
 }
@@ -92,16 +106,16 @@ impl<T: RlTrainer> Default for RlTraining<T> {
             lr: 1e-5,
             schedule: LrSchedule::Linear,
             warmup: 0.05,
-            kl: T::KL,
-            temperature: T::TEMPERATURE,
+            kl: T::DEFAULT_KL,
+            temperature: T::DEFAULT_TEMPERATURE,
             top_k: 0,
             top_p: 1.0,
-            max_new_tokens: T::MAX_NEW_TOKENS,
+            max_new_tokens: T::DEFAULT_MAX_NEW_TOKENS,
             stop: vec![],
             missing_eos_penalty: 0.0,
-            lora: Lora::default(),
-            max_grad_norm: T::MAX_GRAD_NORM,
-            adam: Adam::default(),
+            lora: LoraChoice::default(),
+            max_grad_norm: T::DEFAULT_MAX_GRAD_NORM,
+            adamw: AdamWParams::default(),
             trainer: T::default(),
         }
     }
@@ -118,18 +132,19 @@ impl<T: RlTrainer> Operator for RlTraining<T> {
     }
 
     fn check(&self, checker: &mut ParamChecker) {
-        match self.grading.is_judge() {
-            true => checker.fail(
+        if self.grading.is_judge() {
+            checker.fail(
                 "grader",
                 "a judge does not grade during training",
                 "fit `train.reward` to its scores, and give that as `reward`",
-            ),
-            false => self.grading.check(checker),
+            );
+        } else {
+            self.grading.check(checker);
         }
-        if self.samples < T::LEAST_SAMPLES {
+        if self.samples < T::MIN_SAMPLES {
             checker.fail(
                 "samples",
-                format!("`samples` must be at least {}", T::LEAST_SAMPLES),
+                format!("`samples` must be at least {}", T::MIN_SAMPLES),
                 "each sample is compared with the others of its prompt",
             );
         }
@@ -140,32 +155,92 @@ impl<T: RlTrainer> Operator for RlTraining<T> {
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
-        let (data, grader) = (job.table("data")?, self.grading.open(job)?);
-        let checked = data.collect(|row| grader.check_row(&row))?;
-        ensure!(!checked.is_empty(), "`{}` has no rows to train on", data.name);
-        let mut learner = self.lora.learner(job, self.adam.clipped(self.max_grad_norm))?;
-        let model = &learner.model;
-        let mut algorithm = self.trainer.algorithm(job, model)?;
-        let questions = encode_prompts(model, &data)?;
-        let tasks = questions.iter().map(|question| {
-            let answer =
-                cell::optional(&question.row, "answer").filter(|_| self.trainer.uses_gold());
-            let answer =
-                answer.and_then(|answer| answer.as_array().map_or(Some(answer), |all| all.first()));
-            let gold = answer.map(|answer| {
-                model.tokenizer.encode_example(&example_from_prompt(
-                    question.prompt.clone(),
-                    &cell::display(answer),
-                ))
-            });
-            Ok(RlPrompt {
-                tokens: question.tokens.clone(),
-                eos_tokens: question.eos_tokens.clone(),
-                gold: gold.transpose()?,
-            })
-        });
-        let tasks = tasks.collect::<Result<Vec<_>>>()?;
-        let settings = rl::RlSettings {
+        // The rows are checked first, so that one that cannot be graded fails before the policy loads.
+        let data = job.table("data")?;
+        let grader = self.grading.open(job)?;
+        let num_rows = data.collect(|row| grader.check_row(&row))?.len();
+        ensure!(num_rows > 0, "`{}` has no rows to train on", data.name);
+
+        let adamw = self.adamw.to_config(self.max_grad_norm);
+        let mut policy = load_trainable_model(job, &self.lora, adamw)?;
+        let algorithm = self.trainer.algorithm(job, &policy.model)?;
+        let prompts = encode_prompts(&policy.model, &data)?;
+
+        let history = self.train(job, &mut policy, algorithm, &prompts, &*grader)?;
+
+        job.metric("first_reward", history.initial_mean("reward"));
+        job.metric("reward", history.final_mean("reward"));
+        job.metric("kl", history.final_mean("kl"));
+        job.tokens(history.tokens, history.tokens_per_second());
+        job.write("rollouts", history.rollouts.into_iter().map(Ok))?;
+        job.write("log", history.log.into_iter().map(Ok))?;
+        save_trained_model(job, &policy)
+    }
+}
+
+impl<T: RlTrainer> RlTraining<T> {
+    /// Runs the training loop, with checkpoints and a progress bar.
+    fn train(
+        &self,
+        job: &Job,
+        policy: &mut TrainableModel,
+        mut algorithm: Box<dyn RlAlgorithm>,
+        prompts: &[EncodedPrompt],
+        grader: &dyn Grader,
+    ) -> Result<TrainingHistory> {
+        let rl_prompts: Vec<RlPrompt> = (prompts.iter())
+            .map(|prompt| self.to_rl_prompt(&policy.model, prompt))
+            .collect::<Result<_>>()?;
+        let max_tokens = rl_prompts.iter().map(|prompt| prompt.tokens.len()).max().unwrap_or(0);
+        check_activation_memory(job, policy, max_tokens, "the length of the longest prompt")?;
+
+        let settings = self.rl_settings(job.seed("rollouts")?);
+        let reward_fn = |completions: &[(usize, &str)]| {
+            let inputs: Vec<GraderInput> = (completions.iter())
+                .map(|&(index, completion)| GraderInput { row: &prompts[index].row, completion })
+                .collect();
+            Ok(grader.grade(&inputs)?.into_iter().map(|grade| grade.score).collect())
+        };
+
+        let (mut run, resume) = TrainingRun::start(job, "step")?;
+        let mut on_step = |log: &RlStepLog, episodes: &[Episode], snapshot: Snapshot| {
+            // The output `rollouts` shows only the samples of the step's first prompt.
+            for episode in &episodes[..self.samples] {
+                run.history.rollouts.push(rollout_row(log.step, episode, prompts)?);
+            }
+            let tokens = episodes.iter().map(|episode| episode.completion.tokens.len()).sum();
+            run.record_step(log, tokens, snapshot)?;
+            let speed = run.history.tokens_per_second();
+            let detail = format!("reward {:.3}, KL {:.2}, {speed:.0} tokens/s", log.reward, log.kl);
+            job.progress(log.step, self.steps, "steps", &detail);
+            Ok(())
+        };
+        rl::train(
+            policy,
+            &mut *algorithm,
+            &rl_prompts,
+            &reward_fn,
+            &settings,
+            resume,
+            &mut on_step,
+        )?;
+        Ok(run.finish())
+    }
+
+    /// Returns a prompt as the training loop takes it, with its gold answer if the algorithm uses one.
+    fn to_rl_prompt(&self, model: &Model, prompt: &EncodedPrompt) -> Result<RlPrompt> {
+        let gold = match first_gold_answer(&prompt.row) {
+            Some(answer) if self.trainer.uses_gold_answers() => {
+                let example = example_from_prompt(prompt.prompt.clone(), &cell::display(answer));
+                Some(model.tokenizer.encode_example(&example)?)
+            }
+            _ => None,
+        };
+        Ok(RlPrompt { tokens: prompt.tokens.clone(), eos_tokens: prompt.eos_tokens.clone(), gold })
+    }
+
+    fn rl_settings(&self, seed: Seed) -> RlSettings<'_> {
+        RlSettings {
             steps: self.steps,
             prompts_per_step: self.batch_size,
             samples: self.samples,
@@ -179,46 +254,24 @@ impl<T: RlTrainer> Operator for RlTraining<T> {
             max_new_tokens: self.max_new_tokens,
             stop: &self.stop,
             missing_eos_penalty: self.missing_eos_penalty,
-            seed: job.seed("rollouts")?,
-        };
-        let grade = |answers: &[(usize, &str)]| {
-            let marks =
-                grader.grade(&Vec::from_iter(answers.iter().map(|&(task, completion)| {
-                    GraderInput { row: &questions[task].row, completion }
-                })))?;
-            Ok(marks.into_iter().map(|mark| mark.score).collect())
-        };
-
-        let longest = tasks.iter().map(|task| task.tokens.len()).max().unwrap_or(0);
-        setup::check_room(job, &learner, longest, "the length of the longest prompt")?;
-
-        let (mut sitting, resume) = TrainingRun::begin(job, "step")?;
-        let mut report = |line: &RlStepLog, episodes: &[Episode], snapshot: Snapshot| {
-            for Episode { prompt_index: task, completion, score, .. } in &episodes[..self.samples] {
-                sitting.history.rollouts.push(to_row(json!({
-                    "step": line.step,
-                    "prompt": questions[*task].prompt,
-                    "completion": completion.text,
-                    "score": score,
-                }))?);
-            }
-            let tokens = episodes.iter().map(|episode| episode.completion.tokens.len()).sum();
-            sitting.step(line, tokens, snapshot)?;
-            let rate = sitting.history.rate();
-            let detail =
-                format!("reward {:.3}, KL {:.2}, {rate:.0} tokens/s", line.reward, line.kl);
-            job.progress(line.step, self.steps, "steps", &detail);
-            Ok(())
-        };
-        rl::train(&mut learner, &mut *algorithm, &tasks, &grade, &settings, resume, &mut report)?;
-        let history = sitting.end();
-
-        let [first, last] = history.at_ends("reward");
-        job.metric("first_reward", first);
-        job.metric("reward", last);
-        job.metric("kl", history.at_ends("kl")[1]);
-        job.tokens(history.tokens, history.rate());
-        job.write("rollouts", history.rollouts.into_iter().map(Ok))?;
-        setup::store(job, &learner, history.log)
+            seed,
+        }
     }
+}
+
+/// Returns the row's `answer`, or the first one if it lists several.
+fn first_gold_answer(row: &Row) -> Option<&Value> {
+    match cell::optional(row, "answer")? {
+        Value::Array(answers) => answers.first(),
+        answer => Some(answer),
+    }
+}
+
+fn rollout_row(step: usize, episode: &Episode, prompts: &[EncodedPrompt]) -> Result<Row> {
+    to_row(json!({
+        "step": step,
+        "prompt": prompts[episode.prompt_index].prompt,
+        "completion": episode.completion.text,
+        "score": episode.score,
+    }))
 }

@@ -1,3 +1,5 @@
+//! `train.sft` runs supervised fine-tuning. Its parameters are all in `offline_trainer.rs`.
+
 use crate::model::text::rows::example;
 use crate::model::text::tokenizer::TrainingExample;
 use crate::ops::prelude::*;
@@ -6,20 +8,20 @@ use crate::train::epochs::Objective;
 use crate::train::learner::TrainableModel;
 use crate::train::sft;
 
-/// Supervised fine-tuning on `prompt` and `completion`, or `messages`, or `text`.
+/// Runs supervised fine-tuning (SFT) on `prompt` and `completion`, on `messages`, or on `text`.
 ///
-/// Only completions and the assistant's turns count. `log` has a row for each step. The metric `loss`
-/// is the mean over the last tenth of the steps.
+/// Prompts are masked, so the loss covers only completions and assistant turns. `log` has one row per
+/// step. The metric `loss` is the mean over the last 10% of the steps.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
-pub struct Sft {}
+pub struct TrainSft {}
 
-impl OfflineTrainer for Sft {
+impl OfflineTrainer for TrainSft {
     const NAME: &str = "train.sft";
-    const LR: f64 = 2e-4;
-    const NEEDS: &str = "a completion or an assistant's turn";
+    const DEFAULT_LR: f64 = 2e-4;
+    const ROW_REQUIREMENT: &str = "a completion or an assistant's turn";
     const METRICS: &[&str] = &["loss"];
 
-    fn read(row: &Row) -> Result<Vec<TrainingExample>> {
+    fn read_examples(row: &Row) -> Result<Vec<TrainingExample>> {
         Ok(vec![example(row)?])
     }
 

@@ -1,4 +1,4 @@
-//! One sitting of a training stage: its log so far, and its checkpoints.
+//! This file keeps the log of a training stage, and saves and restores its checkpoints.
 
 use std::time::Instant;
 
@@ -10,66 +10,91 @@ use crate::ops::prelude::*;
 use crate::statistics::mean;
 use crate::train::state::{Resume, Snapshot, TrainingState};
 
-const HISTORY: &str = "history";
+/// A checkpoint stores the `TrainingHistory` as the bytes of its JSON, in the tensor with this name.
+const HISTORY_TENSOR: &str = "history";
 
-/// What the steps so far add to the stage's outputs and metrics.
+/// Everything that the finished steps contribute to a stage's outputs and metrics. It is saved in each
+/// checkpoint, so that a resumed run reports the earlier steps too.
 #[derive(Default, Serialize, Deserialize)]
-pub struct History {
+pub struct TrainingHistory {
+    /// The log has exactly one row for each finished step.
     pub log: Vec<Row>,
     pub rollouts: Vec<Row>,
     pub tokens: usize,
     pub seconds: f64,
 }
 
-pub struct TrainingRun<'a> {
-    checkpoints: Checkpointer<'a>,
-    last_step: Instant,
-    pub history: History,
-}
-
-impl History {
-    pub fn rate(&self) -> f64 {
+impl TrainingHistory {
+    pub fn tokens_per_second(&self) -> f64 {
         self.tokens as f64 / self.seconds
     }
 
-    /// Over the first tenth of the log, and over the last.
-    pub fn at_ends(&self, column: &str) -> [f64; 2] {
-        let tenth = self.log.len().div_ceil(10);
-        let value = |line: &Row| line[column].as_f64().unwrap_or(f64::NAN);
-        [&self.log[..tenth], &self.log[self.log.len() - tenth..]]
-            .map(|lines| mean(lines.iter().map(value)))
+    /// Returns the mean of a column of the log over the first 10% of the steps.
+    pub fn initial_mean(&self, column: &str) -> f64 {
+        column_mean(&self.log[..self.tenth_of_steps()], column)
+    }
+
+    /// Returns the mean of a column of the log over the last 10% of the steps.
+    pub fn final_mean(&self, column: &str) -> f64 {
+        column_mean(&self.log[self.log.len() - self.tenth_of_steps()..], column)
+    }
+
+    fn tenth_of_steps(&self) -> usize {
+        self.log.len().div_ceil(10)
     }
 }
 
+fn column_mean(rows: &[Row], column: &str) -> f64 {
+    mean(rows.iter().map(|row| row[column].as_f64().unwrap_or(f64::NAN)))
+}
+
+/// A training stage in progress. It records each step, and saves a checkpoint when one is due.
+pub struct TrainingRun<'a> {
+    checkpointer: Checkpointer<'a>,
+    last_step_end: Instant,
+    pub history: TrainingHistory,
+}
+
 impl<'a> TrainingRun<'a> {
-    /// Goes on from the last checkpoint, if there is one.
-    pub fn begin(job: &'a Job, unit: &str) -> Result<(Self, Resume)> {
-        let (checkpoints, mut history, mut resume) = (job.checkpoints(), History::default(), None);
-        if let Some(path) = checkpoints.last() {
+    /// Starts a run, from the stage's last checkpoint if there is one. Also returns the state that the
+    /// training loop must resume from. `unit` is the word for a step in messages, such as "epoch".
+    pub fn start(job: &'a Job, unit: &str) -> Result<(Self, Resume)> {
+        let checkpointer = job.checkpoints();
+        let mut history = TrainingHistory::default();
+        let mut resume = None;
+        if let Some(path) = checkpointer.last() {
             let mut tensors = candle_core::safetensors::load(path, &Device::Cpu)?;
-            let json =
-                tensors.remove(HISTORY).context("the checkpoint has no log")?.to_vec1::<u8>()?;
-            history = serde_json::from_slice(&json)?;
-            job.info(&format!("going on after {unit} {}", history.log.len()));
-            resume = Some((history.log.len(), TrainingState(tensors.into_iter().collect())));
+            let json = tensors.remove(HISTORY_TENSOR).context("the checkpoint has no log")?;
+            history = serde_json::from_slice(&json.to_vec1::<u8>()?)?;
+            let steps_done = history.log.len();
+            job.info(&format!("going on after {unit} {steps_done}"));
+            resume = Some((steps_done, TrainingState(tensors.into_iter().collect())));
         }
-        Ok((Self { checkpoints, last_step: Instant::now(), history }, resume))
+        Ok((Self { checkpointer, last_step_end: Instant::now(), history }, resume))
     }
 
-    pub fn step(&mut self, line: &impl Serialize, tokens: usize, snapshot: Snapshot) -> Result<()> {
+    /// Adds a finished step to the history. `snapshot` is called only if a checkpoint is due.
+    pub fn record_step(
+        &mut self,
+        log_row: &impl Serialize,
+        tokens: usize,
+        snapshot: Snapshot,
+    ) -> Result<()> {
         let history = &mut self.history;
-        history.log.push(to_row(line)?);
+        history.log.push(to_row(log_row)?);
         history.tokens += tokens;
-        history.seconds +=
-            std::mem::replace(&mut self.last_step, Instant::now()).elapsed().as_secs_f64();
-        self.checkpoints.save_if_due(|path| {
-            let (TrainingState(mut tensors), json) = (snapshot()?, serde_json::to_vec(history)?);
-            tensors.insert(HISTORY.to_owned(), Tensor::new(json, &Device::Cpu)?);
+        let step_start = std::mem::replace(&mut self.last_step_end, Instant::now());
+        history.seconds += step_start.elapsed().as_secs_f64();
+
+        self.checkpointer.save_if_due(|path| {
+            let TrainingState(mut tensors) = snapshot()?;
+            let json = serde_json::to_vec(history)?;
+            tensors.insert(HISTORY_TENSOR.to_owned(), Tensor::new(json, &Device::Cpu)?);
             safetensors::save(&tensors, path)
         })
     }
 
-    pub fn end(self) -> History {
+    pub fn finish(self) -> TrainingHistory {
         self.history
     }
 }
