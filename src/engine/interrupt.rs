@@ -1,61 +1,70 @@
-//! A wish to stop, and the work that must be put in order first.
+//! Graceful shutdown: a request to stop, and the work that must be finished before the process exits.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+/// The error message of a stage that was interrupted. The scheduler recognises it by its text.
 pub const INTERRUPTED: &str = "interrupted";
 
+/// The state that the signal handler shares with running stages. Only the first request counts.
 #[derive(Default)]
 pub struct Interrupt {
-    /// Whether a person asked for it.
-    request: OnceLock<bool>,
-    unsaved: AtomicUsize,
-    jobs: AtomicUsize,
+    /// This is set once a stop is requested: to true if a person pressed Ctrl-C.
+    is_by_user: OnceLock<bool>,
+    /// The number of stages that want to save a checkpoint first.
+    unsaved_stages: AtomicUsize,
+    /// The number of stages that are waiting for a Slurm job.
+    cluster_jobs: AtomicUsize,
 }
 
-/// While one exists, an interrupted process does not leave.
-pub struct Delay<'a>(&'a AtomicUsize);
+/// An interrupted process does not exit while one of these guards exists.
+pub struct ExitGuard<'a>(&'a AtomicUsize);
 
 impl Interrupt {
-    /// Returns what remains to be done before leaving.
-    pub fn request(&self, is_by_hand: bool) -> Option<&'static str> {
-        let [unsaved, jobs] =
-            [&self.unsaved, &self.jobs].map(|count| count.load(Ordering::SeqCst) > 0);
-        let _ = self.request.set(is_by_hand);
-        let for_jobs = if is_by_hand { "cancelling its jobs" } else { "leaving its jobs to run" };
-        jobs.then_some(for_jobs).or(unsaved.then_some("saving a checkpoint"))
+    /// Asks every stage to stop. Returns a description of what must be done before exiting, if anything.
+    pub fn request(&self, is_by_user: bool) -> Option<&'static str> {
+        let has_unsaved_stages = self.unsaved_stages.load(Ordering::SeqCst) > 0;
+        let has_cluster_jobs = self.cluster_jobs.load(Ordering::SeqCst) > 0;
+        let _ = self.is_by_user.set(is_by_user);
+        if has_cluster_jobs {
+            Some(if is_by_user { "cancelling its jobs" } else { "leaving its jobs to run" })
+        } else {
+            has_unsaved_stages.then_some("saving a checkpoint")
+        }
     }
 
     pub fn is_requested(&self) -> bool {
-        self.request.get().is_some()
+        self.is_by_user.get().is_some()
     }
 
-    /// Ctrl-C ends the experiment, whereas a login node that shuts down ends only this process.
-    pub fn cancels_jobs(&self) -> bool {
-        self.request.get() == Some(&true)
+    /// Returns whether Slurm jobs should be cancelled. Ctrl-C ends the experiment, whereas a login
+    /// node that shuts down ends only this process.
+    pub(super) fn cancels_jobs(&self) -> bool {
+        self.is_by_user.get() == Some(&true)
     }
 
+    /// Returns whether any `ExitGuard` still exists.
     pub fn must_wait(&self) -> bool {
-        self.unsaved.load(Ordering::SeqCst) + self.jobs.load(Ordering::SeqCst) > 0
+        self.unsaved_stages.load(Ordering::SeqCst) + self.cluster_jobs.load(Ordering::SeqCst) > 0
     }
 
-    pub(super) fn delay_to_save(&self) -> Delay<'_> {
-        Delay::new(&self.unsaved)
+    pub(super) fn delay_exit_for_checkpoint(&self) -> ExitGuard<'_> {
+        ExitGuard::new(&self.unsaved_stages)
     }
 
-    pub(super) fn delay_for_job(&self) -> Delay<'_> {
-        Delay::new(&self.jobs)
+    pub(super) fn delay_exit_for_cluster_job(&self) -> ExitGuard<'_> {
+        ExitGuard::new(&self.cluster_jobs)
     }
 }
 
-impl<'a> Delay<'a> {
+impl<'a> ExitGuard<'a> {
     fn new(count: &'a AtomicUsize) -> Self {
         count.fetch_add(1, Ordering::SeqCst);
         Self(count)
     }
 }
 
-impl Drop for Delay<'_> {
+impl Drop for ExitGuard<'_> {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Ordering::SeqCst);
     }

@@ -1,41 +1,129 @@
-//! Runs a pipeline's stages, or finds their results in the store.
+//! The engine runs a pipeline's stages, or finds their results in the cache.
+//!
+//! It works like a build system such as Bazel. A stage is an action, whose key is a hash of all
+//! that its result depends on, and a stage whose key is in the cache does not run.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `operator` | The trait that operators implement, and the `Job` that they run with |
+//! | `workflow` | A pipeline whose operators, parameters and inputs have been checked |
+//! | `source` | Files from outside the pipeline: local files, URLs and the hub |
+//! | `key` | Cache keys, and why one changed |
+//! | `cache` | Finding a key's result, here or on a remote |
+//! | `plan` | What a run would do |
+//! | `run` | The scheduler, and executing one stage |
+//! | `cluster` | Executing a stage as a Slurm job |
+//! | `lock` | Lock files |
+//!
+//! The last six each add their own methods to `Engine`. A stage's `index` is its position in
+//! `Workflow::stages`.
 
-mod budget;
+mod cache;
 mod cluster;
-mod editor;
-mod execute;
-mod find;
 mod interrupt;
-mod job;
-mod journal;
 mod key;
 pub mod lock;
+mod observer;
 mod operator;
-mod order;
+mod options;
 mod outcome;
-mod pin;
 mod plan;
-mod resume;
-mod schedule;
-mod sources;
-mod supply;
-mod wiring;
+mod run;
+mod secrets;
+mod source;
 mod workflow;
 
-pub use self::editor::editor_schema;
-pub use self::execute::{Engine, RunOptions};
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+pub use self::cache::RemoteCache;
+pub use self::cluster::JobSpec;
 pub use self::interrupt::Interrupt;
-pub use self::job::Job;
-pub use self::journal::hide_secrets;
 #[cfg(test)]
 pub use self::key::KeyInputs;
+pub use self::observer::{Observer, ProgressUpdate};
 pub use self::operator::{
-    Arity, ArtifactKind, EXECUTION_ONLY, InputPort, Operator, OperatorDefinition, OperatorSpec,
-    OutputPort, ParamChecker,
+    Arity, ArtifactKind, Checkpointer, EXECUTION_ONLY, InputEdge, Job, Operator,
+    OperatorDefinition, OperatorSpec, OutputPort, ParamChecker,
 };
-pub use self::order::JobSpec;
-pub use self::outcome::{Observer, ProgressUpdate, StageOutcome, StageStatus};
-pub use self::resume::Checkpointer;
-pub use self::sources::{Source, SourceResolver};
-pub use self::supply::RemoteCache;
-pub use self::workflow::{InputEdge, ResolvedStage, Workflow};
+pub use self::options::RunOptions;
+pub use self::outcome::{StageOutcome, StageStatus};
+pub use self::secrets::hide_secrets;
+use self::source::{FetchPolicy, KnownSources};
+pub use self::source::{Source, SourceResolver};
+pub use self::workflow::{ResolvedStage, Workflow, editor_schema};
+use crate::store::Store;
+
+/// Plans, runs and reads the stages of one workflow against one store, for the length of a command.
+pub struct Engine<'a> {
+    workflow: &'a Workflow,
+    store: &'a Store,
+    observer: &'a dyn Observer,
+    options: RunOptions,
+    known_sources: KnownSources,
+    pub supply: RemoteCache<'a>,
+    /// The paths from the cache to the pipeline, and then to the files that it extends. They identify
+    /// a pipeline in the cache, because they stay the same when a whole project is moved.
+    pipeline_ids: Vec<PathBuf>,
+}
+
+impl<'a> Engine<'a> {
+    pub fn new(
+        workflow: &'a Workflow,
+        store: &'a Store,
+        observer: &'a dyn Observer,
+        options: RunOptions,
+    ) -> Self {
+        let files = workflow.pipeline.layers.all();
+        let pipeline_ids = files.iter().map(|file| store.path_from_here(&file.path)).collect();
+        let remote_cache =
+            RemoteCache::new(store, observer, options.remote.clone(), options.offline);
+        if let Some(lock) = &workflow.locked
+            && let Some(remote) = &lock.adoption.remote
+        {
+            remote_cache.meet(remote);
+        }
+        Self {
+            workflow,
+            store,
+            observer,
+            options,
+            known_sources: KnownSources::default(),
+            supply: remote_cache,
+            pipeline_ids,
+        }
+    }
+
+    /// Returns a stage's sources: the files that it reads from outside the pipeline.
+    fn stage_sources(&self, index: usize, fetch: FetchPolicy) -> Result<Vec<Source>> {
+        let stage = &self.workflow.stages[index];
+        let resolver = self.source_resolver(index, fetch);
+        match &self.workflow.locked {
+            Some(lock) => lock.stage_sources(stage, &resolver),
+            None => stage.operator.sources(&resolver),
+        }
+    }
+
+    fn source_resolver(&self, index: usize, fetch: FetchPolicy) -> SourceResolver<'_> {
+        let stage = &self.workflow.stages[index];
+        SourceResolver {
+            stage_name: &stage.name,
+            declaration: &stage.stage,
+            pipeline: &self.workflow.pipeline,
+            store: self.store,
+            observer: self.observer,
+            remote_cache: &self.supply,
+            known_sources: &self.known_sources,
+            fetch,
+        }
+    }
+
+    fn default_fetch_policy(&self) -> FetchPolicy {
+        if self.options.offline { FetchPolicy::Offline } else { FetchPolicy::IfMissing }
+    }
+
+    fn is_forced(&self, index: usize) -> bool {
+        self.options.force.contains(&index)
+    }
+}

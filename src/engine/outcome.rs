@@ -1,4 +1,4 @@
-//! What became of a stage, and how the engine says so while it works.
+//! What became of a stage in a run, or would become of it in a plan. `--json` prints these types.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -6,20 +6,23 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use serde::Serialize;
 
-use super::ResolvedStage;
 use super::lock::Verdict;
 use crate::store::{Hash, Metrics, Record};
 
+/// The state that a stage ends in. A plan uses only `Cached`, `Stale` and `Waiting`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum StageStatus {
+    /// The stage was executed, and its result was stored.
     Ran,
+    /// The stage's result was found here or on a remote.
     Cached,
     Failed,
+    /// An input had no result, or the run was stopped before the stage finished.
     Skipped,
-    /// In a plan: it would run.
+    /// The stage would run.
     Stale,
-    /// In a plan: it reads a stale stage, which may yet come out the same.
+    /// The stage depends on a stale one. It stays cached if that one gives the same bytes again.
     Waiting,
 }
 
@@ -29,17 +32,20 @@ impl std::fmt::Display for StageStatus {
     }
 }
 
-/// One element of `stages` in the output of `--json`.
+/// What became of one stage. It is one element of `stages` in the output of `--json`.
 #[derive(Clone, Serialize)]
 pub struct StageOutcome {
     pub name: String,
     pub op: &'static str,
+    /// The cache key, if the stage's inputs and sources were there to compute it from.
     pub key: Option<Hash>,
     pub status: StageStatus,
+    /// Why the stage has this status.
     pub reason: String,
-    /// Spent on it in this run.
+    /// The time that was spent on the stage in this run.
     pub seconds: f64,
     pub metrics: Metrics,
+    /// The path at which each output can be read.
     pub outputs: IndexMap<String, PathBuf>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
@@ -51,58 +57,61 @@ pub struct StageOutcome {
     /// Whether the result is from a remote.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub remote: bool,
-    /// Those that Slurm was given for it.
+    /// The Slurm jobs that worked on the stage.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub jobs: Vec<ClusterJob>,
+    /// How the result compares with the lock file, under `--locked`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub locked: Option<Verdict>,
+    /// Whether an input could not be fetched from a remote, so that the scheduler must rewind.
     #[serde(skip)]
     pub(super) has_lost_input: bool,
-    /// In a plan: how long the stage's last result took to make.
+    /// How long the stage's last result took to make. Only a plan sets this.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub last_seconds: Option<f64>,
-    /// In a plan.
+    /// What the stage would reach outside the pipeline. Only a plan sets this.
     #[serde(flatten)]
-    pub touches: Option<Touches>,
+    pub touches: Option<ExternalAccess>,
+    /// The stage's result, if it has one.
     #[serde(skip)]
     pub record: Option<Arc<Record>>,
 }
 
+/// A job that Slurm was given for a stage.
 #[derive(Clone, Serialize)]
 pub struct ClusterJob {
     pub id: u64,
+    /// The node that the job was last seen on.
     pub node: Option<String>,
     pub log: PathBuf,
 }
 
-/// What a stage reads from outside the pipeline, and where it sends rows.
+/// The files that a stage reads from outside the pipeline, and the hosts that it sends rows to.
 #[derive(Clone, Default, Serialize)]
-pub struct Touches {
+pub struct ExternalAccess {
     pub files: Vec<String>,
-    pub hosts: Vec<Host>,
+    pub hosts: Vec<ServiceHost>,
 }
 
+/// A host that a stage sends rows to.
 #[derive(Clone, Serialize, PartialEq, Eq, Hash)]
-pub struct Host {
+pub struct ServiceHost {
     pub host: String,
-    /// The variable whose value is sent to it.
+    /// The environment variable whose value is sent to the host as the API key.
     pub key_env: Option<String>,
+    /// Whether the user must name the host with `--allow-host`.
     pub needs_permission: bool,
 }
 
 impl StageOutcome {
-    /// The status as people are told it.
-    pub fn word(&self) -> String {
-        if self.pinned { "pinned".to_owned() } else { self.status.to_string() }
-    }
-
-    pub fn new(step: &ResolvedStage, status: StageStatus, reason: impl Into<String>) -> Self {
+    /// Creates an outcome that has no key and no result.
+    pub(super) fn new(name: String, op: &'static str, status: StageStatus, reason: String) -> Self {
         Self {
-            name: step.name.clone(),
-            op: step.definition.spec.name,
+            name,
+            op,
             key: None,
             status,
-            reason: reason.into(),
+            reason,
             seconds: 0.0,
             metrics: Metrics::new(),
             outputs: IndexMap::new(),
@@ -118,25 +127,9 @@ impl StageOutcome {
             record: None,
         }
     }
-}
 
-/// How far a piece of long work has come.
-pub struct ProgressUpdate<'a> {
-    pub done: u64,
-    pub total: Option<u64>,
-    /// What is counted, such as `steps` or `bytes`.
-    pub unit: &'a str,
-    /// Such as the loss and the rate.
-    pub detail: &'a str,
+    /// Returns the status as it is shown to people, with `pinned` as a status of its own.
+    pub fn word(&self) -> String {
+        if self.pinned { "pinned".to_owned() } else { self.status.to_string() }
+    }
 }
-
-pub trait Observer: Sync {
-    fn started(&self, _step: &ResolvedStage, _reason: &str) {}
-    fn progress(&self, _stage: &str, _advance: ProgressUpdate) {}
-    fn info(&self, _stage: &str, _text: &str) {}
-    fn warn(&self, _stage: &str, _text: &str) {}
-    fn finished(&self, _outcome: &StageOutcome) {}
-}
-
-/// Says nothing.
-impl Observer for () {}

@@ -1,51 +1,56 @@
-//! What a run would do, worked out with no download and no work.
+//! Works out what a run would do, without running any stage.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 
-use anyhow::Result;
-
-use super::execute::Inputs;
-use super::outcome::{Host, Touches};
-use super::sources::{Fetch, NotFetched, absence};
-use super::{Engine, Source, StageOutcome, StageStatus};
+use super::Engine;
+use super::operator::InputRecords;
+use super::outcome::{ExternalAccess, ServiceHost, StageOutcome, StageStatus};
+use super::source::{FetchPolicy, NotDownloaded, Source, absent_sources_note};
+use super::workflow::ResolvedStage;
 use crate::store::Hash;
 
 impl Engine<'_> {
-    /// For `targets` and all that they need, each after its inputs.
+    /// Predicts the outcomes of `targets` and of all that they need, each after its inputs. It
+    /// downloads no source.
     pub fn plan(&self, targets: &[usize]) -> Vec<StageOutcome> {
-        self.plan_with(targets, Fetch::Never)
+        self.plan_with_policy(targets, FetchPolicy::Never)
     }
 
-    /// As `plan`, but it downloads the sources that it needs to know the keys.
+    /// Plans like `plan`, but downloads the sources that are needed to compute the keys.
     pub fn look_up(&self, targets: &[usize]) -> Vec<StageOutcome> {
-        self.plan_with(targets, self.fetch())
+        self.plan_with_policy(targets, self.default_fetch_policy())
     }
 
-    /// Each source of a stage that is not on the hub, and where it can be read.
-    pub fn own_sources(&self, index: usize) -> Result<Vec<(Hash, PathBuf)>> {
-        let (finder, sources) =
-            (self.finder(index, self.fetch()), self.sources(index, self.fetch())?);
-        let own = sources.iter().filter(|source| !source.is_on_hub());
-        own.map(|source| Ok((source.hash, finder.locate(source)?))).collect()
-    }
-
-    fn plan_with(&self, targets: &[usize], fetch: Fetch) -> Vec<StageOutcome> {
+    fn plan_with_policy(&self, targets: &[usize], fetch: FetchPolicy) -> Vec<StageOutcome> {
         let order = self.workflow.graph.order(targets.iter().copied());
         let mut outcomes = vec![None; self.workflow.stages.len()];
-        let mut makers: HashMap<Hash, &str> = HashMap::new();
+        // Of several stale stages with the same key, only the first would run.
+        let mut first_with_key: HashMap<Hash, &str> = HashMap::new();
         for &index in &order {
-            let step = &self.workflow.stages[index];
-            let mut outcome =
-                self.predict(index, Inputs::gather(self.workflow, index, &outcomes), fetch);
-            outcome.touches = Some(self.touches(index));
-            let last = outcome.record.as_ref().map(|record| record.seconds);
-            outcome.last_seconds = last.or_else(|| Some(self.last(step)?.1?.seconds));
+            let stage = &self.workflow.stages[index];
+            let inputs = self.workflow.gather_inputs(index, &outcomes);
+            let pinned = stage.stage.pin.as_ref().map(|pin| self.find_pinned(index, pin));
+            let mut outcome = match (inputs, pinned) {
+                (Err(_), _) if self.is_forced(index) => stage.outcome(StageStatus::Stale, "forced"),
+                (Err(missing), _) => {
+                    stage.outcome(StageStatus::Waiting, format!("waits for {missing}"))
+                }
+                (Ok(_), Some(Ok(pinned))) => pinned,
+                (Ok(_), Some(Err(error))) => {
+                    stage.outcome(StageStatus::Stale, format!("{error:#}"))
+                }
+                (Ok(inputs), None) => self.predict(index, &inputs, fetch),
+            };
+            outcome.touches = Some(self.external_access(index));
+            outcome.last_seconds = match &outcome.record {
+                Some(record) => Some(record.seconds),
+                None => self.previous_seconds(stage),
+            };
             if let (StageStatus::Stale, Some(key)) = (outcome.status, outcome.key) {
-                let maker = *makers.entry(key).or_insert(&step.name);
-                if maker != step.name && !self.options.force.contains(&index) {
+                let first = *first_with_key.entry(key).or_insert(&stage.name);
+                if first != stage.name && !self.is_forced(index) {
                     outcome.status = StageStatus::Waiting;
-                    outcome.reason = format!("it is the same as `{maker}`");
+                    outcome.reason = format!("it is the same as `{first}`");
                     outcome.last_seconds = None;
                 }
             }
@@ -54,49 +59,56 @@ impl Engine<'_> {
         order.into_iter().filter_map(|index| outcomes[index].take()).collect()
     }
 
-    fn touches(&self, index: usize) -> Touches {
-        let steps = &self.workflow.stages;
-        let (step, mut touches) = (&steps[index], Touches::default());
-        match self.sources(index, Fetch::Never) {
-            Ok(sources) => touches.files.extend(sources.iter().map(Source::label)),
-            Err(error) => touches.files.extend(error.downcast().map(|NotFetched(source)| source)),
+    /// Predicts the outcome of a stage that is not pinned, and whose inputs all have results.
+    fn predict(&self, index: usize, inputs: &InputRecords, fetch: FetchPolicy) -> StageOutcome {
+        let stage = &self.workflow.stages[index];
+        let stale = |reason: String| stage.outcome(StageStatus::Stale, reason);
+        let keyed = match self.compute_key(index, inputs, fetch) {
+            Ok(keyed) => keyed,
+            Err(error) => {
+                return stale(match error.downcast_ref() {
+                    Some(NotDownloaded(source)) => format!("{source} has not been downloaded"),
+                    None => format!("{error:#}"),
+                });
+            }
+        };
+        match self.find_cached_unless_forced(&keyed) {
+            Some(mut cached) => {
+                cached.notes.extend(absent_sources_note(&keyed.sources));
+                cached
+            }
+            None => StageOutcome { key: Some(keyed.key), ..stale(self.reason_to_run(&keyed)) },
         }
-        // A stage with no inputs only describes a service, for others to call.
-        let callers =
-            step.wires().map(|wire| &steps[wire.stage]).filter(|other| other.inputs.is_empty());
-        let callers = callers.chain(Some(step).filter(|step| !step.inputs.is_empty()));
-        for endpoint in callers.filter_map(|step| step.operator.endpoint()) {
-            touches.hosts.push(Host {
+    }
+
+    fn previous_seconds(&self, stage: &ResolvedStage) -> Option<f64> {
+        Some(self.previous_result(stage)?.record?.seconds)
+    }
+
+    fn external_access(&self, index: usize) -> ExternalAccess {
+        let stages = &self.workflow.stages;
+        let stage = &stages[index];
+        let files = match self.stage_sources(index, FetchPolicy::Never) {
+            Ok(sources) => sources.iter().map(Source::label).collect(),
+            Err(error) => match error.downcast() {
+                Ok(NotDownloaded(source)) => vec![source],
+                Err(_) => vec![],
+            },
+        };
+        // A stage without inputs only describes a service. The stages that read it make the calls.
+        let only_describes = |stage: &&ResolvedStage| stage.inputs.is_empty();
+        let hosts = stage
+            .wires()
+            .map(|edge| &stages[edge.stage])
+            .filter(only_describes)
+            .chain((!only_describes(&stage)).then_some(stage))
+            .filter_map(|stage| stage.operator.endpoint())
+            .map(|endpoint| ServiceHost {
                 host: endpoint.host().to_owned(),
                 needs_permission: endpoint.needs_permission(),
                 key_env: endpoint.key_env,
-            });
-        }
-        touches
-    }
-
-    fn predict(&self, index: usize, inputs: Result<Inputs, String>, fetch: Fetch) -> StageOutcome {
-        let step = &self.workflow.stages[index];
-        let stale = |reason: String| StageOutcome::new(step, StageStatus::Stale, reason);
-        if let Some(pinned) = self.pinned(index).filter(|_| inputs.is_ok()) {
-            return pinned.unwrap_or_else(|error| stale(format!("{error:#}")));
-        }
-        match inputs.map(|inputs| self.key(index, &inputs, fetch)) {
-            Err(_) if self.options.force.contains(&index) => stale("forced".to_owned()),
-            Err(missing) => {
-                StageOutcome::new(step, StageStatus::Waiting, format!("waits for {missing}"))
-            }
-            Ok(Err(error)) => match error.downcast_ref() {
-                Some(NotFetched(source)) => stale(format!("{source} has not been downloaded")),
-                None => stale(format!("{error:#}")),
-            },
-            Ok(Ok(keyed)) => match self.stored(&keyed) {
-                Some(mut found) => {
-                    found.notes.extend(absence(&keyed.sources));
-                    found
-                }
-                None => StageOutcome { key: Some(keyed.key), ..stale(self.reason(&keyed)) },
-            },
-        }
+            })
+            .collect();
+        ExternalAccess { files, hosts }
     }
 }

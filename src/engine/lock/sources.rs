@@ -1,143 +1,166 @@
-//! A stage's sources as the lock has them, and refusing those that have drifted from it.
+//! Resolves a stage's sources with the help of the lock file, and refuses those that have drifted:
+//! whose bytes are no longer those that the lock records.
 
 use anyhow::{Context, Result, bail, ensure};
+use indexmap::IndexSet;
 
-use super::{Locked, LockedSource, Whence};
-use crate::engine::sources::{Fetch, NotFetched, Origin};
-use crate::engine::{Engine, Source, SourceResolver};
+use super::active::Locked;
+use super::format::LockedSource;
+use crate::engine::Engine;
+use crate::engine::source::{FetchPolicy, NotDownloaded, Origin, Source, SourceResolver, Whence};
+use crate::engine::workflow::ResolvedStage;
 use crate::pipeline::layers::Layers;
 use crate::services::http::without_secrets;
 use crate::services::hub::{Repo, Snapshot};
 use crate::store::Hash;
 
 impl Locked {
-    pub(in crate::engine) fn sources(&self, finder: &SourceResolver) -> Result<Vec<Source>> {
-        let step = finder.step;
-        let own = self.lock.stages.get(&step.name).map_or(&[][..], |stage| &stage.sources);
-        let applies = !own.is_empty()
-            && self.has_sources(&step.name, step.definition.location(&step.parameters));
-        let as_locked =
-            || own.iter().map(|source| self.revive(source, finder)).collect::<Result<Vec<_>>>();
-        // What the lock knows needs no download to be known.
-        let asks = !applies || (finder.fetch == Fetch::Afresh && !self.is_binding);
-        let fetch = if asks { finder.fetch } else { Fetch::Never };
-        let found = step.operator.sources(&SourceResolver {
-            fetch,
-            supply: finder.supply.clone(),
-            ..*finder
-        });
-        if !self.is_binding {
-            return if asks { found } else { found.or_else(|_| as_locked()) };
-        }
-        if applies {
-            let files =
-                found.iter().flatten().filter(|source| matches!(source.origin, Origin::File(..)));
-            files.clone().try_for_each(|source| self.vouch(source, own.iter()))?;
-            if let Some(extra) = files.clone().nth(own.len()) {
-                bail!(self.drift(&extra.label()));
+    /// Returns a stage's sources, in place of `Operator::sources`.
+    pub(in crate::engine) fn stage_sources(
+        &self,
+        stage: &ResolvedStage,
+        resolver: &SourceResolver,
+    ) -> Result<Vec<Source>> {
+        let locked = self.lock.stages.get(&stage.name).map_or(&[][..], |stage| &stage.sources);
+        let is_covered = !locked.is_empty()
+            && self.has_sources(&stage.name, stage.definition.location_hash(&stage.parameters));
+        let is_refreshed = resolver.fetch == FetchPolicy::Refresh && !self.is_binding();
+        if !is_covered || is_refreshed {
+            let found = stage.operator.sources(resolver)?;
+            if self.is_binding() {
+                // The stage is new or names its sources differently, so any locked file will do.
+                for source in &found {
+                    self.ensure_locked(source, self.lock.sources())?;
+                }
             }
-            let is_locked = |found: &&Vec<Source>| {
-                found
-                    .iter()
-                    .map(|one| (&one.name, one.hash))
-                    .eq(own.iter().map(|one| (&one.part, one.hash)))
-            };
-            return found.as_ref().ok().filter(is_locked).cloned().map_or_else(as_locked, Ok);
+            return Ok(found);
         }
-        let (found, all) = (found?, self.lock.stages.values().flat_map(|stage| &stage.sources));
-        found.iter().try_for_each(|source| self.vouch(source, all.clone()))?;
-        Ok(found)
+
+        // The lock has the hashes, so nothing needs to be downloaded to compute the key.
+        let no_downloads = SourceResolver { fetch: FetchPolicy::Never, ..*resolver };
+        if let Ok(found) = stage.operator.sources(&no_downloads) {
+            if !self.is_binding() {
+                return Ok(found);
+            }
+            self.check_local_files(&found, locked)?;
+            let found_ids = found.iter().map(|source| (&source.name, source.hash));
+            if found_ids.eq(locked.iter().map(|source| (&source.part, source.hash))) {
+                return Ok(found);
+            }
+        }
+        locked.iter().map(|source| self.source_from_lock(source, stage, resolver)).collect()
     }
 
-    /// Fails if a file that the pipeline extends has drifted.
+    /// Fails if the lock is binding, and a file that the pipeline extends has drifted.
     pub fn check_parents(&self, layers: &Layers) -> Result<()> {
-        for parent in layers.parents().iter().filter(|_| self.is_binding) {
+        if !self.is_binding() {
+            return Ok(());
+        }
+        for parent in layers.parents() {
             let hash = Hash::of_bytes(parent.text.as_bytes());
             ensure!(
                 self.lock.parents.iter().any(|locked| locked.hash == hash),
-                self.drift(&parent.path.display().to_string())
+                self.drift_message(&parent.path.display().to_string())
             );
         }
         Ok(())
     }
 
-    fn vouch<'a>(
+    /// Fails if a local file has drifted, or if there are more of them than the lock lists.
+    fn check_local_files(&self, found: &[Source], locked: &[LockedSource]) -> Result<()> {
+        let files: Vec<&Source> = found.iter().filter(|source| source.is_local_file()).collect();
+        for file in &files {
+            self.ensure_locked(file, locked.iter())?;
+        }
+        if let Some(extra) = files.get(locked.len()) {
+            bail!(self.drift_message(&extra.label()));
+        }
+        Ok(())
+    }
+
+    /// Fails unless one of `locked` has the same bytes as `source`.
+    fn ensure_locked<'a>(
         &self,
         source: &Source,
         mut locked: impl Iterator<Item = &'a LockedSource>,
     ) -> Result<()> {
-        ensure!(locked.any(|locked| locked.hash == source.hash), self.drift(&source.label()));
+        let is_locked = locked.any(|locked| locked.hash == source.hash);
+        ensure!(is_locked, self.drift_message(&source.label()));
         Ok(())
     }
 
-    fn drift(&self, source: &str) -> String {
+    fn drift_message(&self, source: &str) -> String {
         let lock = self.path.display();
         format!(
             "{source} is not what {lock} pins; restore it, leave out --locked, or run and lock again"
         )
     }
 
-    fn revive(
+    /// Turns an entry of the lock file back into a source, without downloading it.
+    fn source_from_lock(
         &self,
-        LockedSource { whence, part, hash }: &LockedSource,
-        finder: &SourceResolver,
+        locked: &LockedSource,
+        stage: &ResolvedStage,
+        resolver: &SourceResolver,
     ) -> Result<Source> {
-        let origin = match whence {
+        let origin = match &locked.whence {
             Whence::File { file } if self.place_of(file).is_file() => {
-                let source = finder.file(part.clone(), &self.place_of(file))?;
-                ensure!(source.hash == *hash, self.drift(&source.label()));
+                let source = resolver.file(locked.part.clone(), &self.place_of(file))?;
+                ensure!(source.hash == locked.hash, self.drift_message(&source.label()));
                 return Ok(source);
             }
-            Whence::File { .. } | Whence::Outside { .. } => Origin::Absent(whence.clone()),
-            // The pipeline's own, which may have a key in it.
+            Whence::File { .. } | Whence::Outside { .. } => Origin::Absent(locked.whence.clone()),
             Whence::Url { url } => {
-                let mut given = finder
-                    .step
+                // The lock's URL has had its secrets removed, so the one in the pipeline is used.
+                let full_url = stage
                     .definition
-                    .unkeyed(&finder.step.parameters)
-                    .filter_map(|(_, value)| value.as_str());
-                Origin::Url(
-                    given
-                        .find(|given| without_secrets(given) == *url)
-                        .with_context(|| self.drift(url))?
-                        .to_owned(),
-                )
+                    .execution_only_parameters(&stage.parameters)
+                    .filter_map(|(_, value)| value.as_str())
+                    .find(|given| without_secrets(given) == *url)
+                    .with_context(|| self.drift_message(url))?;
+                Origin::Url(full_url.to_owned())
             }
             Whence::Hub { hub, commit, file, blob } => {
                 let dataset = hub.strip_prefix("datasets/").filter(|id| id.contains('/'));
                 let repo =
                     Repo { is_dataset: dataset.is_some(), id: dataset.unwrap_or(hub).to_owned() };
-                ensure!(Repo::is_id(&repo.id), self.drift(hub));
+                ensure!(Repo::is_id(&repo.id), self.drift_message(hub));
                 let files = [(file.clone(), blob.clone())].into();
                 Origin::Hub(Snapshot { repo, commit: commit.clone(), files }, file.clone())
             }
         };
-        Ok(Source { name: part.clone(), hash: *hash, origin })
+        Ok(Source { name: locked.part.clone(), hash: locked.hash, origin })
     }
 }
 
 impl Engine<'_> {
-    /// Every drift that can be seen with no download, so that a run can be refused before it starts.
+    /// Returns a message for each drift that can be seen without a download, so that a run with
+    /// `--locked` can be refused before it starts.
     pub fn drifts(&self, targets: &[usize]) -> Vec<String> {
         if !self.workflow.locked.as_ref().is_some_and(Locked::is_binding) {
             return vec![];
         }
         let order = self.workflow.graph.order(targets.iter().copied());
-        let errors = order.into_iter().filter_map(|index| self.sources(index, Fetch::Never).err());
-        let drifts =
-            errors.filter(|error| !error.is::<NotFetched>()).map(|error| format!("{error:#}"));
-        Vec::from_iter(indexmap::IndexSet::<String>::from_iter(drifts))
+        let messages: IndexSet<String> = order
+            .into_iter()
+            .filter_map(|index| self.stage_sources(index, FetchPolicy::Never).err())
+            .filter(|error| !error.is::<NotDownloaded>())
+            .map(|error| format!("{error:#}"))
+            .collect();
+        messages.into_iter().collect()
     }
 
-    /// The parent files and sources that the lock stands in for.
+    /// Returns the hashes of the sources and parent files that are not on this machine, and for
+    /// which the lock stands in.
     pub fn lacked(&self) -> Vec<Hash> {
         let sources = (0..self.workflow.stages.len())
-            .flat_map(|index| self.sources(index, Fetch::Never).unwrap_or_default());
-        let parents =
-            self.workflow.pipeline.layers.parents().iter().filter(|parent| !parent.path.exists());
-        let absent = sources
-            .filter(|source| matches!(source.origin, Origin::Absent(_)))
+            .flat_map(|index| self.stage_sources(index, FetchPolicy::Never).unwrap_or_default())
+            .filter(Source::is_absent)
             .map(|source| source.hash);
-        absent.chain(parents.map(|parent| Hash::of_bytes(parent.text.as_bytes()))).collect()
+        let parents = self.workflow.pipeline.layers.parents().iter();
+        let parents = parents
+            .filter(|parent| !parent.path.exists())
+            .map(|parent| Hash::of_bytes(parent.text.as_bytes()));
+        sources.chain(parents).collect()
     }
 }

@@ -1,0 +1,64 @@
+//! Compares the results of a run with those in the lock file.
+
+use indexmap::IndexMap;
+
+use super::active::Locked;
+use super::format::{LockedStage, reproducible_metrics};
+use super::verdict::{Agreement, Verdict};
+use crate::engine::outcome::StageOutcome;
+use crate::engine::workflow::Workflow;
+use crate::store::Metrics;
+
+impl Locked {
+    /// Adds a verdict to each outcome that has a result. Each outcome must come after those of its inputs.
+    pub fn judge(&self, workflow: &Workflow, outcomes: &mut [StageOutcome]) {
+        let mut agreements = vec![None; workflow.stages.len()];
+        for outcome in outcomes {
+            let Some(index) = workflow.index_of(&outcome.name) else { continue };
+            let Some(record) = &outcome.record else { continue };
+            let any_input = |agreement| {
+                workflow.graph.inputs(index).any(|input| agreements[input] == Some(agreement))
+            };
+            let locked = self.counterpart_of(outcome);
+            let agreement = match locked {
+                None => Agreement::Unlocked,
+                Some(locked) if locked.outputs == record.output_hashes() => Agreement::Same,
+                Some(locked) if locked.key == outcome.key => Agreement::Differs,
+                // The key changed only because an input was not reproduced.
+                Some(_) if any_input(Agreement::Differs) && !any_input(Agreement::Edited) => {
+                    Agreement::Differs
+                }
+                Some(_) => Agreement::Edited,
+            };
+            let moved = match locked {
+                Some(locked) => {
+                    changed_metrics(&locked.metrics, &reproducible_metrics(&record.metrics))
+                }
+                None => IndexMap::new(),
+            };
+            agreements[index] = Some(agreement);
+            outcome.locked = Some(Verdict { bytes: agreement, moved });
+        }
+    }
+
+    /// Finds the locked result to compare with. The best has the same name and key. The next best
+    /// has the same key, since a stage may have been renamed, and the last has only the same name.
+    fn counterpart_of(&self, outcome: &StageOutcome) -> Option<&LockedStage> {
+        let by_name = self.lock.stages.get(&outcome.name).filter(|stage| stage.key.is_some());
+        let by_key = outcome.key.and_then(|key| self.stage_with_key(key));
+        by_name.filter(|stage| stage.key == outcome.key).or(by_key).or(by_name)
+    }
+}
+
+/// Returns the locked and the current value of each metric for which they differ.
+fn changed_metrics(locked: &Metrics, current: &Metrics) -> IndexMap<String, [Option<f64>; 2]> {
+    let mut changed = IndexMap::new();
+    for name in locked.keys().chain(current.keys()) {
+        let before = locked.get(name).copied();
+        let now = current.get(name).copied();
+        if before != now {
+            changed.insert(name.clone(), [before, now]);
+        }
+    }
+    changed
+}

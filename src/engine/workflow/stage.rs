@@ -1,0 +1,86 @@
+//! One stage of a workflow, after it has been checked against its operator.
+
+use serde_json::Value;
+
+use crate::engine::operator::{InputEdge, InputEdges, Operator, OperatorDefinition, OutputPort};
+use crate::engine::outcome::{StageOutcome, StageStatus};
+use crate::engine::secrets::hide_secrets;
+use crate::pipeline::Stage;
+use crate::text::{quoted, suggest};
+
+/// A stage whose parameters are valid, and whose inputs are fed by outputs of the right kinds. Each
+/// arm of a matrix is a stage of its own.
+pub struct ResolvedStage {
+    /// The full name, which includes the matrix arm, as in `sft@lr=0.001`.
+    pub name: String,
+    /// The stage as the pipeline declares it.
+    pub stage: Stage,
+    pub definition: &'static OperatorDefinition,
+    pub operator: Box<dyn Operator>,
+    /// The operator's parameters, with every default filled in.
+    pub parameters: Value,
+    pub outputs: Vec<OutputPort>,
+    pub inputs: InputEdges,
+}
+
+/// Why a reference to a stage's output is wrong, and how to correct it.
+pub struct ReferenceError {
+    pub message: String,
+    pub hint: String,
+}
+
+impl ResolvedStage {
+    /// Returns the edges that feed any of the stage's inputs.
+    pub fn wires(&self) -> impl Iterator<Item = &InputEdge> {
+        self.inputs.values().flatten()
+    }
+
+    /// Returns the output called `name`, or else the main one. The error is a message and a hint.
+    pub fn output(&self, name: Option<&str>) -> Result<&OutputPort, (String, String)> {
+        find_output(&self.stage.name, self.definition, &self.outputs, name)
+            .map_err(|error| (error.message, error.hint))
+    }
+
+    /// Returns the parameters without their secrets, so that they may be stored or shown to others.
+    pub fn public_parameters(&self) -> Value {
+        let mut parameters = self.parameters.clone();
+        hide_secrets(&mut parameters);
+        parameters
+    }
+
+    /// Returns the stage's seed, if its operator uses one.
+    pub(in crate::engine) fn seed(&self) -> Option<u64> {
+        self.operator.uses_seed().then_some(self.stage.seed)
+    }
+
+    /// Creates an outcome of this stage that has no key and no result.
+    pub(in crate::engine) fn outcome(
+        &self,
+        status: StageStatus,
+        reason: impl Into<String>,
+    ) -> StageOutcome {
+        StageOutcome::new(self.name.clone(), self.definition.spec.name, status, reason.into())
+    }
+}
+
+/// Finds the output called `name` among the `outputs` of `stage`, or else the main one.
+pub fn find_output<'a>(
+    stage: &str,
+    definition: &OperatorDefinition,
+    outputs: &'a [OutputPort],
+    name: Option<&str>,
+) -> Result<&'a OutputPort, ReferenceError> {
+    let names = outputs.iter().map(|output| &output.name);
+    let main = definition.spec.outputs.first().map(|main| &*main.name);
+    let Some(name) = name.or(main) else {
+        let choices = quoted(names.map(|name| format!("{stage}.{name}")));
+        return Err(ReferenceError {
+            message: format!("`{stage}` has no main output"),
+            hint: format!("name one of {choices}"),
+        });
+    };
+    outputs.iter().find(|output| output.name == name).ok_or_else(|| ReferenceError {
+        message: format!("`{stage}` has no output `{name}`"),
+        hint: suggest(name, names),
+    })
+}
