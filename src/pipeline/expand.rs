@@ -1,4 +1,4 @@
-//! From the stages that a file declares to one stage for each arm.
+//! Expands each declared stage into one stage for each arm, and resolves the inputs of each arm.
 
 use std::collections::HashSet;
 use std::sync::LazyLock;
@@ -6,247 +6,330 @@ use std::sync::LazyLock;
 use indexmap::IndexMap;
 use serde_json::Value;
 
-use super::declared::{Declared, MOST_STAGES, references, too_many};
+use super::declared::{
+    DeclaredStage, DeclaredStages, InputReference, MAX_STAGES, input_references, too_many_stages,
+};
 use super::diagnostic::{Diagnostic, YamlPath};
 use super::graph::Graph;
-use super::matrix::Fan;
+use super::matrix::ArmGrid;
+use super::origin::{OriginMap, ValueOrigin};
 use super::overrides::Override;
-use super::params::{Origin, Params, mentions};
+use super::params::{PipelineParams, placeholder_names};
 use super::reference::{Arm, Reference};
-use super::{Link, Stage, convert, schema, written};
+use super::{Link, Stage, schema, written};
 use crate::text::{quoted, suggest};
 
-pub struct Expansion<'a> {
-    /// A stage that is too wrong to be read is `None`.
-    declared: &'a IndexMap<String, Option<Declared>>,
-    /// For each of those, if they can be told: its axes, and the position of its first arm among all stages.
-    fans: Vec<Option<Fan>>,
-    starts: Vec<usize>,
-}
-
-/// What every stage of a file has in common.
-pub struct Common<'a> {
-    pub params: &'a Params,
+/// The file-level values that apply to every stage.
+pub struct FileContext<'a> {
+    pub params: &'a PipelineParams,
     pub overrides: &'a [Override],
-    pub seed: u64,
+    pub default_seed: u64,
 }
 
-impl<'a> Expansion<'a> {
+/// The declared stages with their axes resolved, ready to be expanded into arms.
+pub struct MatrixExpander<'a> {
+    declared: &'a DeclaredStages,
+    context: FileContext<'a>,
+    /// The axes of each declared stage, or `None` where an error left them unknown.
+    grids: Vec<Option<ArmGrid>>,
+    /// For each declared stage, the index of its first arm among the expanded stages.
+    first_arm_indices: Vec<usize>,
+}
+
+impl<'a> MatrixExpander<'a> {
     pub fn new(
-        declared: &'a IndexMap<String, Option<Declared>>,
-        mistakes: &mut Vec<Diagnostic>,
+        declared: &'a DeclaredStages,
+        context: FileContext<'a>,
+        diagnostics: &mut Vec<Diagnostic>,
     ) -> Self {
-        let graph = connect(declared, mistakes);
-        let mut fans: Vec<Option<Fan>> = vec![None; declared.len()];
-        let (mut total, has_axes) =
-            (0usize, declared.values().flatten().any(|one| !one.own.0.is_empty()));
-        for index in graph.order(0..declared.len()) {
-            // With an input's axes unknown, every `${axis}` here would look like a mistake too.
-            let is_knowable = !has_axes || graph.inputs(index).all(|input| fans[input].is_some());
-            let Some(stage) = declared[index].as_ref().filter(|_| is_knowable) else { continue };
-            let fan =
-                stage.fan(|name| fans[declared.get_index_of(name)?].as_ref()).and_then(|fan| {
-                    total = total.saturating_add(fan.len());
-                    if total > MOST_STAGES { Err(too_many(&stage.place)) } else { Ok(fan) }
-                });
-            fans[index] = fan.map_err(|mistake| mistakes.push(mistake)).ok();
-            if total > MOST_STAGES {
-                fans.fill(None);
-                break;
+        let grids = resolve_grids(declared, diagnostics);
+        let mut first_arm_indices = Vec::with_capacity(grids.len());
+        let mut next_index = 0;
+        for grid in &grids {
+            first_arm_indices.push(next_index);
+            next_index += grid.as_ref().map_or(1, ArmGrid::arm_count);
+        }
+        let expander = Self { declared, context, grids, first_arm_indices };
+        // After an error, the stage that uses an axis may be one that could not be read.
+        if diagnostics.is_empty() {
+            expander.report_unused_axes(diagnostics);
+        }
+        expander
+    }
+
+    /// Returns the stages that were read and whose axes are known.
+    fn resolved_stages(&self) -> impl Iterator<Item = (&DeclaredStage, &ArmGrid)> {
+        let stages = self.declared.values().zip(&self.grids);
+        stages.filter_map(|(stage, grid)| stage.as_ref().zip(grid.as_ref()))
+    }
+
+    /// Reports each axis that no `${name}` uses and that does not narrow an axis of an input.
+    fn report_unused_axes(&self, diagnostics: &mut Vec<Diagnostic>) {
+        let mut used: HashSet<&YamlPath> = HashSet::new();
+        for (stage, grid) in self.resolved_stages().filter(|(_, grid)| !grid.axes.is_empty()) {
+            let named = placeholder_names(&stage.body).into_iter();
+            used.extend(named.filter_map(|name| grid.axis(name)).map(|axis| &axis.yaml_path));
+
+            let input_grids: Vec<&ArmGrid> = stage
+                .dependencies
+                .iter()
+                .map(|dependency| Reference::parse(&dependency.text).stage)
+                .filter_map(|name| self.grids[self.declared.get_index_of(name)?].as_ref())
+                .collect();
+            for axis in &stage.own_grid.axes {
+                if input_grids.iter().any(|input| input.axis(&axis.name).is_some()) {
+                    used.insert(&axis.yaml_path);
+                }
             }
         }
-        let starts = fans.iter().scan(0, |next, fan| {
-            Some(std::mem::replace(next, *next + fan.as_ref().map_or(1, Fan::len)))
-        });
-        let expansion = Self { declared, starts: starts.collect(), fans };
-        if mistakes.is_empty() {
-            expansion.refuse_unread_axes(mistakes);
-        }
-        expansion
-    }
-
-    fn known(&self) -> impl Iterator<Item = (&Declared, &Fan)> {
-        self.declared
-            .values()
-            .zip(&self.fans)
-            .filter_map(|(stage, fan)| stage.as_ref().zip(fan.as_ref()))
-    }
-
-    fn refuse_unread_axes(&self, mistakes: &mut Vec<Diagnostic>) {
-        let mut read: HashSet<&YamlPath> = HashSet::new();
-        for (stage, fan) in self.known().filter(|(_, fan)| !fan.0.is_empty()) {
-            let inputs = stage.reads.iter().map(|(_, text)| Reference::parse(text).stage);
-            let inputs = Vec::from_iter(
-                inputs.filter_map(|name| self.fans[self.declared.get_index_of(name)?].as_ref()),
-            );
-            let narrowing = stage
-                .own
-                .0
-                .iter()
-                .filter(|own| inputs.iter().any(|fan| fan.get(&own.name).is_some()));
-            let named = mentions(&stage.value).into_iter().filter_map(|name| fan.get(name));
-            read.extend(named.chain(narrowing).map(|axis| &axis.place));
-        }
-        for axis in self
-            .known()
-            .flat_map(|(stage, _)| &stage.own.0)
-            .filter(|axis| !read.contains(&axis.place))
-        {
+        let axes = self.resolved_stages().flat_map(|(stage, _)| &stage.own_grid.axes);
+        for axis in axes.filter(|axis| !used.contains(&axis.yaml_path)) {
             let name = &axis.name;
-            let at = if name == "seed" { "beside `op`" } else { "under `with`" };
-            mistakes.push(
-                axis.place
-                    .wrong_key(format!(
-                        "nothing reads the axis `{name}`, so its arms would all be the same"
-                    ))
-                    .hint(format!("use it {at}, as in `{name}: ${{{name}}}`")),
-            );
+            let message =
+                format!("nothing reads the axis `{name}`, so its arms would all be the same");
+            let location = if name == "seed" { "beside `op`" } else { "under `with`" };
+            let hint = format!("use it {location}, as in `{name}: ${{{name}}}`");
+            diagnostics.push(axis.yaml_path.wrong_key(message).hint(hint));
         }
     }
 
-    pub fn stages(
-        &self,
-        common: &Common,
-        mistakes: &mut Vec<Diagnostic>,
-    ) -> IndexMap<String, Option<Stage>> {
+    /// Returns the expanded stages by full name. A stage is `None` if errors kept it from being read.
+    pub fn expand(&self, diagnostics: &mut Vec<Diagnostic>) -> IndexMap<String, Option<Stage>> {
         let mut stages = IndexMap::new();
-        for ((name, declared), fan) in self.declared.iter().zip(&self.fans) {
-            let Some((declared, fan)) = declared.as_ref().zip(fan.as_ref()) else {
+        for ((name, declared), grid) in self.declared.iter().zip(&self.grids) {
+            let Some((declared, grid)) = declared.as_ref().zip(grid.as_ref()) else {
                 stages.insert(name.clone(), None);
                 continue;
             };
-            let before = mistakes.len();
-            if fan.len() > 1 {
-                let size = declared.value.to_string().len().saturating_mul(fan.len());
-                mistakes.extend(common.params.spend(size, &declared.place).err());
+            let errors_before = diagnostics.len();
+            if grid.arm_count() > 1 {
+                let bytes = declared.body.to_string().len().saturating_mul(grid.arm_count());
+                let counted = self.context.params.count_expansion(bytes, &declared.yaml_path);
+                diagnostics.extend(counted.err());
             }
-            for number in 0..fan.len() {
-                let stage = (mistakes.len() == before)
-                    .then(|| self.arm(name, declared, (fan, number), common, mistakes));
-                stages.insert(format!("{name}{}", fan.arm(number)), stage.flatten());
+            for arm_index in 0..grid.arm_count() {
+                // After an error the other arms are skipped, since they would mostly repeat it.
+                let stage = if diagnostics.len() == errors_before {
+                    self.expand_arm(name, declared, grid, arm_index, diagnostics)
+                } else {
+                    None
+                };
+                stages.insert(format!("{name}{}", grid.arm(arm_index)), stage);
             }
         }
         stages
     }
 
-    fn arm(
+    fn expand_arm(
         &self,
         name: &str,
-        declared: &Declared,
-        (fan, number): (&Fan, usize),
-        common: &Common,
-        mistakes: &mut Vec<Diagnostic>,
+        declared: &DeclaredStage,
+        grid: &ArmGrid,
+        arm_index: usize,
+        diagnostics: &mut Vec<Diagnostic>,
     ) -> Option<Stage> {
         static SCHEMA: LazyLock<Value> = LazyLock::new(schema::schema_of::<written::Stage>);
-        let (before, place, arm) = (mistakes.len(), declared.place.clone(), fan.arm(number));
-        let (mut value, mut scope) =
-            (declared.value.clone(), common.params.scope(fan.bindings(number)));
-        for key in ["with", "seed", "resources", "pin"] {
-            if let Some(value) = value.get_mut(key) {
-                scope.substitute(value, &place.join(key), mistakes);
-            }
-        }
-        let (mut origins, mut own) = (scope.origins, fan.bindings(number));
-        own.retain(|(axis, _)| declared.own.get(axis).is_some());
-        let mut scope = common.params.scope(own);
-        if let Some(inputs) = value.get_mut("inputs") {
-            scope.substitute(inputs, &place.join("inputs"), mistakes);
-        }
-        origins.0.extend(scope.origins.0);
+        let path = &declared.yaml_path;
+        let arm = grid.arm(arm_index);
 
-        let names = value["inputs"].as_object().into_iter().flat_map(|inputs| inputs.keys());
-        let mut inputs: IndexMap<String, Vec<Link>> =
-            names.map(|name| (name.clone(), vec![])).collect();
-        for (input, place, text) in references(&value["inputs"], &place) {
-            inputs[input].push(self.link(declared, &arm, place, text));
+        let errors_before = diagnostics.len();
+        let mut body = declared.body.clone();
+        let mut origins = self.substitute_arm(&mut body, declared, grid, arm_index, diagnostics);
+        let is_substituted = diagnostics.len() == errors_before;
+        let inputs = self.resolve_inputs(&body["inputs"], declared, &arm);
+        // The schema is checked even after a failed substitution, to report its errors too.
+        let syntax: written::Stage = schema::convert(&SCHEMA, body, path, diagnostics)?;
+        if !is_substituted {
+            return None;
         }
-        let is_substituted = mistakes.len() == before;
-        let written: written::Stage =
-            convert(&SCHEMA, value, &place, mistakes).filter(|_| is_substituted)?;
-        if written.pin.is_some() && !fan.0.is_empty() {
-            let hint = "a key is one result; keep one arm, as in `inputs: {model: sft@lr=0.001}`";
-            mistakes
-                .push(place.join("pin").wrong_key("a stage with arms cannot be pinned").hint(hint));
+        if syntax.pin.is_some() && !grid.axes.is_empty() {
+            let message = "a stage with arms cannot be pinned";
+            let hint =
+                "a pin names one result; keep one arm, as in `inputs: {model: sft@lr=0.001}`";
+            diagnostics.push(path.join("pin").wrong_key(message).hint(hint));
         }
 
-        let mut with = written.with.unwrap_or_default().into();
-        for set in common.overrides.iter().filter(|set| set.path.len() > 1 && set.path[0] == name) {
-            let written =
-                set.path[1..].iter().fold(&declared.value["with"], |value, step| &value[step]);
-            if let Some(axis) = mentions(written).into_iter().find(|name| fan.get(name).is_some()) {
-                let message = format!("this value comes from the axis `{axis}`");
-                mistakes.push(set.mistake(message).hint(format!("set the axis: --set {axis}=…")));
-            }
-            let at = set.path[1..].iter().fold(place.join("with"), |place, step| place.join(step));
-            origins.0.push((at, Origin::Argument(set.text.clone())));
-            mistakes.extend(set.apply(&mut with).err());
+        let mut with = syntax.with.unwrap_or_default().into();
+        let overrides = self.context.overrides.iter();
+        for set in overrides.filter(|set| set.targets_stage() && set.path[0] == name) {
+            diagnostics.extend(check_override_keeps_axes(set, declared, grid).err());
+            let target =
+                set.keys_under_with().iter().fold(path.join("with"), |path, key| path.join(key));
+            origins.insert(target, ValueOrigin::Argument(set.text.clone()));
+            diagnostics.extend(set.apply(&mut with).err());
         }
         Some(Stage {
             name: name.to_owned(),
             arm,
-            place,
-            op: written.op,
+            place: path.clone(),
+            op: syntax.op,
             with,
             inputs,
-            seed: written.seed.unwrap_or(common.seed),
-            resources: written.resources.unwrap_or_default(),
-            pin: written.pin,
+            seed: syntax.seed.unwrap_or(self.context.default_seed),
+            resources: syntax.resources.unwrap_or_default(),
+            pin: syntax.pin,
             origins,
         })
     }
 
-    fn link(&self, reader: &Declared, arm: &Arm, place: YamlPath, text: &str) -> Link {
+    /// Substitutes the parameters and one arm's axis values into `body`, and returns their origins.
+    fn substitute_arm(
+        &self,
+        body: &mut Value,
+        declared: &DeclaredStage,
+        grid: &ArmGrid,
+        arm_index: usize,
+        diagnostics: &mut Vec<Diagnostic>,
+    ) -> OriginMap {
+        let mut scope = self.context.params.scope(grid.bindings(arm_index));
+        for key in ["with", "seed", "resources", "pin"] {
+            if let Some(value) = body.get_mut(key) {
+                scope.substitute(value, &declared.yaml_path.join(key), diagnostics);
+            }
+        }
+        // `inputs` sees only the stage's own axes, as it did when the dependencies were found.
+        let mut own_bindings = grid.bindings(arm_index);
+        own_bindings.retain(|(axis, _)| declared.own_grid.axis(axis).is_some());
+        let mut inputs_scope = self.context.params.scope(own_bindings);
+        if let Some(inputs) = body.get_mut("inputs") {
+            inputs_scope.substitute(inputs, &declared.yaml_path.join("inputs"), diagnostics);
+        }
+        scope.origins.append(inputs_scope.origins);
+        scope.origins
+    }
+
+    /// Resolves the references of each input. An input that is left empty gets an empty list.
+    fn resolve_inputs(
+        &self,
+        inputs: &Value,
+        consumer: &DeclaredStage,
+        arm: &Arm,
+    ) -> IndexMap<String, Vec<Link>> {
+        let mut resolved: IndexMap<String, Vec<Link>> =
+            schema::keys_of(inputs).map(|name| (name.clone(), vec![])).collect();
+        for reference in input_references(inputs, &consumer.yaml_path) {
+            let InputReference { input, yaml_path, text } = reference;
+            resolved[&input].push(self.resolve_reference(&text, yaml_path, consumer, arm));
+        }
+        resolved
+    }
+
+    /// Finds the arms of an input stage that one `arm` of `consumer` reads.
+    ///
+    /// On each axis of the input stage, the value is the one that the reference fixes, or else the
+    /// one that `arm` has. If there is neither, the axis is gathered and all its values are read.
+    fn resolve_reference(
+        &self,
+        text: &str,
+        yaml_path: YamlPath,
+        consumer: &DeclaredStage,
+        arm: &Arm,
+    ) -> Link {
         let Reference { stage, output, fixed } = Reference::parse(text);
-        let mut link =
-            Link { place, output: output.map(str::to_owned), fixed: Arm::default(), arms: vec![] };
-        let Some(index) = self.declared.get_index_of(stage) else { return link };
-        let Some(fan) = &self.fans[index] else { return link };
-        let fixed =
-            |axis: &str| fixed.iter().find(|(name, _)| *name == axis).map(|(_, typed)| *typed);
-        let is_gathered = |axis: &str| fixed(axis).is_none() && reader.is_gathered(axis);
-        let numbers = fan.select(|axis| {
-            axis.position(fixed(&axis.name).or(arm.get(&axis.name).map(|own| &*own.label))?)
+        let output = output.map(str::to_owned);
+        let mut resolved = Link { place: yaml_path, output, fixed: Arm::default(), arms: vec![] };
+        let Some(stage_index) = self.declared.get_index_of(stage) else { return resolved };
+        let Some(grid) = &self.grids[stage_index] else { return resolved };
+
+        let fixed_value =
+            |axis: &str| fixed.iter().find(|(name, _)| *name == axis).map(|(_, value)| *value);
+        let is_gathered = |axis: &str| fixed_value(axis).is_none() && consumer.gathers_axis(axis);
+        let arm_indices = grid.select_arms(|axis| {
+            let own_value = arm.get(&axis.name).map(|setting| setting.label.as_str());
+            axis.index_of(fixed_value(&axis.name).or(own_value)?)
         });
-        link.fixed = fan.arm(numbers[0]).only(|axis| fixed(axis).is_some());
-        link.arms.extend(
-            numbers
-                .iter()
-                .map(|&number| (self.starts[index] + number, fan.arm(number).only(is_gathered))),
-        );
-        link
+        resolved.fixed = grid.arm(arm_indices[0]).only(|axis| fixed_value(axis).is_some());
+        for arm_index in arm_indices {
+            let gathered = grid.arm(arm_index).only(is_gathered);
+            resolved.arms.push((self.first_arm_indices[stage_index] + arm_index, gathered));
+        }
+        resolved
     }
 }
 
-/// Reports the inputs that name no stage, and those that close a cycle.
-fn connect(declared: &IndexMap<String, Option<Declared>>, mistakes: &mut Vec<Diagnostic>) -> Graph {
+/// Checks that a `--set STAGE.KEY` does not overwrite a value that varies along an axis.
+fn check_override_keeps_axes(
+    set: &Override,
+    declared: &DeclaredStage,
+    grid: &ArmGrid,
+) -> Result<(), Diagnostic> {
+    let overwritten =
+        set.keys_under_with().iter().fold(&declared.body["with"], |value, key| &value[key]);
+    match placeholder_names(overwritten).into_iter().find(|name| grid.axis(name).is_some()) {
+        Some(axis) => Err(set
+            .error(format!("this value comes from the axis `{axis}`"))
+            .hint(format!("set the axis: --set {axis}=…"))),
+        None => Ok(()),
+    }
+}
+
+/// Works out the axes of each stage, inputs first. A stage gets `None` if an error hides its axes.
+fn resolve_grids(
+    declared: &DeclaredStages,
+    diagnostics: &mut Vec<Diagnostic>,
+) -> Vec<Option<ArmGrid>> {
+    let graph = build_graph(declared, diagnostics);
+    let has_axes = declared.values().flatten().any(|stage| !stage.own_grid.axes.is_empty());
+    let mut grids: Vec<Option<ArmGrid>> = vec![None; declared.len()];
+    let mut total_arms = 0usize;
+    for index in graph.order(0..declared.len()) {
+        let Some(stage) = &declared[index] else { continue };
+        // If an input's axes are unknown, every `${axis}` in this stage would be reported too.
+        if has_axes && graph.inputs(index).any(|input| grids[input].is_none()) {
+            continue;
+        }
+        match stage.resolve_grid(|name| grids[declared.get_index_of(name)?].as_ref()) {
+            Ok(grid) => {
+                total_arms = total_arms.saturating_add(grid.arm_count());
+                grids[index] = Some(grid);
+            }
+            Err(diagnostic) => diagnostics.push(diagnostic),
+        }
+        if total_arms > MAX_STAGES {
+            diagnostics.push(too_many_stages(&stage.yaml_path));
+            grids.fill(None);
+            break;
+        }
+    }
+    grids
+}
+
+/// A dependency between two declared stages, with the reference that creates it.
+struct StageEdge<'a> {
+    consumer: usize,
+    producer: usize,
+    reference_path: &'a YamlPath,
+}
+
+/// Builds the graph of the declared stages. Reports the inputs that name no stage, and each cycle.
+fn build_graph(declared: &DeclaredStages, diagnostics: &mut Vec<Diagnostic>) -> Graph {
     let mut edges = vec![];
-    for (index, stage) in declared.values().enumerate() {
-        for (place, text) in stage.iter().flat_map(|stage| &stage.reads) {
-            let name = Reference::parse(text).stage;
-            match declared.get_index_of(name) {
-                Some(input) => edges.push((index, input, place)),
-                None => mistakes.push(
-                    place
-                        .mistake(format!("there is no stage `{name}`"))
-                        .hint(suggest(name, declared.keys())),
-                ),
+    for (consumer, stage) in declared.values().enumerate() {
+        for dependency in stage.iter().flat_map(|stage| &stage.dependencies) {
+            let name = Reference::parse(&dependency.text).stage;
+            let reference_path = &dependency.yaml_path;
+            if let Some(producer) = declared.get_index_of(name) {
+                edges.push(StageEdge { consumer, producer, reference_path });
+            } else {
+                let message = format!("there is no stage `{name}`");
+                let hint = suggest(name, declared.keys());
+                diagnostics.push(reference_path.mistake(message).hint(hint));
             }
         }
     }
-    let graph = Graph::new(declared.len(), edges.iter().map(|&(index, input, _)| (index, input)));
+    let graph = Graph::new(declared.len(), edges.iter().map(|edge| (edge.consumer, edge.producer)));
     for cycle in graph.cycles() {
         let names = quoted(cycle.iter().map(|&index| declared.keys()[index].clone()));
         let message = match cycle.len() {
             1 => format!("{names} is its own input: a cycle"),
             _ => format!("{names} form a cycle"),
         };
-        let edge =
-            edges.iter().find(|(index, input, _)| *index == cycle[0] && cycle.contains(input));
-        mistakes.extend(edge.map(|(_, _, place)| {
-            place
-                .mistake(message)
-                .hint("a stage cannot depend on its own result; change one of these inputs")
-        }));
+        let first_edge =
+            edges.iter().find(|edge| edge.consumer == cycle[0] && cycle.contains(&edge.producer));
+        if let Some(edge) = first_edge {
+            let hint = "a stage cannot depend on its own result; change one of these inputs";
+            diagnostics.push(edge.reference_path.mistake(message).hint(hint));
+        }
     }
     graph
 }

@@ -1,53 +1,58 @@
-//! Which stages read which. A stage is known by its position in the file.
+//! Finds the cycles and the topological order of a graph of dependencies.
 
 use petgraph::Direction;
 use petgraph::algo::kosaraju_scc;
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::DfsPostOrder;
 
-/// Edges lead from a stage to those that it reads.
+/// The dependencies among stages, or among parameters. A node is an index in file order, and an
+/// edge leads from a node to one that it depends on.
 pub struct Graph(DiGraph<(), (), usize>);
 
 impl Graph {
-    pub fn new(stages: usize, reads: impl IntoIterator<Item = (usize, usize)>) -> Self {
+    /// Builds a graph from edges of the form `(dependent, dependency)`.
+    pub fn new(node_count: usize, edges: impl IntoIterator<Item = (usize, usize)>) -> Self {
         let mut graph = DiGraph::default();
-        for _ in 0..stages {
+        for _ in 0..node_count {
             graph.add_node(());
         }
-        graph.extend_with_edges(reads);
+        graph.extend_with_edges(edges);
         Self(graph)
     }
 
-    /// Each group of stages that wait for one another.
+    /// Returns each group of nodes that depend on one another, with its nodes in ascending order.
     pub fn cycles(&self) -> Vec<Vec<usize>> {
-        let groups = kosaraju_scc(&self.0)
-            .into_iter()
-            .filter(|group| group.len() > 1 || self.0.contains_edge(group[0], group[0]));
-        let sorted = groups.map(|mut group| {
-            group.sort_unstable();
-            group.into_iter().map(NodeIndex::index).collect()
-        });
-        sorted.collect()
+        let mut cycles = vec![];
+        for mut component in kosaraju_scc(&self.0) {
+            if component.len() > 1 || self.0.contains_edge(component[0], component[0]) {
+                component.sort_unstable();
+                cycles.push(component.into_iter().map(NodeIndex::index).collect());
+            }
+        }
+        cycles
     }
 
-    /// `targets` and all that they need, each after its inputs and otherwise in the order given.
+    /// Returns `targets` and their transitive dependencies. Each node comes after its dependencies,
+    /// and the targets otherwise keep their order.
     pub fn order(&self, targets: impl IntoIterator<Item = usize>) -> Vec<usize> {
         let mut search = DfsPostOrder::empty(&self.0);
         let mut order = vec![];
         for target in targets {
             search.move_to(NodeIndex::new(target));
-            order.extend(std::iter::from_fn(|| search.next(&self.0)).map(NodeIndex::index));
+            while let Some(node) = search.next(&self.0) {
+                order.push(node.index());
+            }
         }
         order
     }
 
-    /// Once for each time that `stage` reads them.
-    pub fn inputs(&self, stage: usize) -> impl Iterator<Item = usize> {
-        self.0.neighbors(NodeIndex::new(stage)).map(NodeIndex::index)
+    /// Returns the direct dependencies of `node`, once for each edge.
+    pub fn inputs(&self, node: usize) -> impl Iterator<Item = usize> {
+        self.0.neighbors(NodeIndex::new(node)).map(NodeIndex::index)
     }
 
-    /// Once for each input that reads `stage`.
-    pub fn readers(&self, stage: usize) -> impl Iterator<Item = usize> {
-        self.0.neighbors_directed(NodeIndex::new(stage), Direction::Incoming).map(NodeIndex::index)
+    /// Returns the nodes that depend directly on `node`, once for each edge.
+    pub fn readers(&self, node: usize) -> impl Iterator<Item = usize> {
+        self.0.neighbors_directed(NodeIndex::new(node), Direction::Incoming).map(NodeIndex::index)
     }
 }

@@ -1,4 +1,4 @@
-//! `extends`: a file laid over others, and which of them wrote each value.
+//! Loads a pipeline file with the files that it `extends`, and merges them into one value.
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -7,29 +7,40 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::diagnostic::{Diagnostic, YamlPath};
+use super::schema::keys_of;
 use super::yaml;
 use crate::text::{self, suggest};
 
-const MOST_BYTES: u64 = 16 << 20;
-const MOST_FILES: usize = 32;
+const MAX_FILE_BYTES: u64 = 16 << 20;
+/// The limit on the length of an `extends` chain.
+const MAX_FILES: usize = 32;
 
+/// One parsed pipeline file. Its text is kept so that diagnostics can quote it.
 #[derive(Clone)]
-pub struct Document {
+pub struct PipelineFile {
     pub path: PathBuf,
     pub text: String,
     value: Value,
 }
 
-/// A file, and after it those that it extends, nearest first. Never empty.
-pub struct Layers(Vec<Document>);
+/// A pipeline file followed by the files that it extends, nearest first. It is never empty.
+pub struct Layers(Vec<PipelineFile>);
 
-pub type Open<'a> = &'a dyn Fn(&Path) -> Result<String>;
+/// A function that returns the text of the file at a path.
+pub type ReadFileFn<'a> = &'a dyn Fn(&Path) -> Result<String>;
 
+/// A file that has been read and is still to be parsed.
+struct UnparsedFile {
+    path: PathBuf,
+    text: String,
+}
+
+/// Reads a YAML file as text, and refuses one that is too large to be a pipeline.
 pub fn read_text(path: &Path) -> Result<String> {
     let mut bytes = vec![];
-    text::open(path)?.take(MOST_BYTES + 1).read_to_end(&mut bytes)?;
+    text::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(
-        bytes.len() as u64 <= MOST_BYTES,
+        bytes.len() as u64 <= MAX_FILE_BYTES,
         "{} is over 16 MB; is it a pipeline?",
         path.display()
     );
@@ -39,129 +50,147 @@ pub fn read_text(path: &Path) -> Result<String> {
 }
 
 impl Layers {
-    /// `open` reads a file that is extended. After a mistake, all that is returned is the file that has it.
-    pub fn read(path: &Path, text: String, open: Open) -> (Self, Option<Diagnostic>) {
-        let mut documents: Vec<Document> = vec![];
-        let mut next = Some((path.to_owned(), text));
-        while let Some((path, text)) = next {
-            let mut document = Document { path, text, value: Value::Null };
-            let parent = yaml::parse(&document.text).and_then(|value| {
-                document.value = value;
-                if let Some(top) = document.value.as_object_mut() {
-                    // A heading with nothing below it removes nothing.
-                    top.retain(|_, value| !value.is_null());
-                }
-                document.parent(&documents, open)
-            });
-            next = match parent {
+    /// Parses `text`, and follows its `extends` chain with `read_file`.
+    ///
+    /// If there is a diagnostic, the layers hold only the file that it points into.
+    pub fn read(path: &Path, text: String, read_file: ReadFileFn) -> (Self, Option<Diagnostic>) {
+        let mut files: Vec<PipelineFile> = vec![];
+        let mut next = Some(UnparsedFile { path: path.to_owned(), text });
+        while let Some(UnparsedFile { path, text }) = next {
+            let mut file = PipelineFile { path, text, value: Value::Null };
+            next = match file.parse().and_then(|()| file.read_parent(&files, read_file)) {
                 Ok(parent) => parent,
-                Err(mistake) => return (Self(vec![document]), Some(mistake)),
+                Err(diagnostic) => return (Self(vec![file]), Some(diagnostic)),
             };
-            documents.push(document);
+            files.push(file);
         }
-        (Self(documents), None)
+        (Self(files), None)
     }
 
-    pub fn all(&self) -> &[Document] {
+    pub fn all(&self) -> &[PipelineFile] {
         &self.0
     }
 
-    pub fn parents(&self) -> &[Document] {
+    /// Returns the files that the top file extends, directly or not.
+    pub fn parents(&self) -> &[PipelineFile] {
         &self.0[1..]
     }
 
-    pub fn top(&self) -> &Document {
+    /// Returns the file that the user named, which overrides all the others.
+    pub fn top(&self) -> &PipelineFile {
         &self.0[0]
     }
 
-    pub(super) fn merged(&self, mistakes: &mut Vec<Diagnostic>) -> Value {
-        let values = self.0.iter().rev().map(|document| document.value.clone());
-        let merged = values.reduce(|mut under, mut over| {
-            refuse_idle_removals(&under, &mut over, mistakes);
-            lay(&mut under, over, &YamlPath::default());
-            under
-        });
-        merged.unwrap_or_default()
+    /// Merges the files, starting from the one that extends no other.
+    pub(super) fn merge(&self, diagnostics: &mut Vec<Diagnostic>) -> Value {
+        let mut values = self.0.iter().rev().map(|file| file.value.clone());
+        let mut merged = values.next().unwrap_or_default();
+        for mut overlay in values {
+            drop_removals_of_unknown_stages(&merged, &mut overlay, diagnostics);
+            merge_into(&mut merged, overlay, &YamlPath::root());
+        }
+        merged
     }
 
-    /// The file that the value at `place`, or else the nearest one above it, comes from.
-    pub fn writer(&self, place: &YamlPath) -> &Document {
-        let mut layers = Vec::from_iter(self.0.iter().map(|document| (document, &document.value)));
-        for step in &place.0 {
-            let maps = layers.iter().take_while(|(_, value)| value.is_object());
-            let deeper = maps.filter_map(|(document, map)| Some((*document, map.get(step)?)));
-            match Vec::from_iter(deeper) {
-                deeper if deeper.is_empty() => break,
-                deeper => layers = deeper,
+    /// Returns the file that defines the value at `path`, or else the nearest value above it.
+    pub fn writer(&self, path: &YamlPath) -> &PipelineFile {
+        let mut candidates: Vec<(&PipelineFile, &Value)> =
+            self.0.iter().map(|file| (file, &file.value)).collect();
+        for key in &path.0 {
+            // A value that is not a map replaces whatever the files below it have.
+            let with_key: Vec<(&PipelineFile, &Value)> = candidates
+                .iter()
+                .take_while(|(_, value)| value.is_object())
+                .filter_map(|(file, map)| Some((*file, map.get(key)?)))
+                .collect();
+            if with_key.is_empty() {
+                break;
             }
+            candidates = with_key;
         }
-        layers[0].0
+        let (topmost, _) = candidates[0];
+        topmost
     }
 }
 
-impl Document {
-    fn parent(
-        &self,
-        children: &[Document],
-        open: Open,
-    ) -> Result<Option<(PathBuf, String)>, Diagnostic> {
-        let (place, hint) =
-            (YamlPath::default().join("extends"), "name one pipeline file, relative to this one");
-        if !children.is_empty() && !self.value.is_object() {
-            return Err(YamlPath::default()
-                .mistake("this file is not a pipeline, and cannot be extended")
-                .hint(format!(
-                    "correct `extends` in {}",
-                    children[children.len() - 1].path.display()
-                )));
+impl PipelineFile {
+    fn parse(&mut self) -> Result<(), Diagnostic> {
+        self.value = yaml::parse(&self.text)?;
+        if let Some(top_level) = self.value.as_object_mut() {
+            // An empty section such as `params:` must not remove that section of the extended file.
+            top_level.retain(|_, value| !value.is_null());
         }
+        Ok(())
+    }
+
+    /// Reads the file that this one extends, if any. `children` are the files that led to this one.
+    fn read_parent(
+        &self,
+        children: &[PipelineFile],
+        read_file: ReadFileFn,
+    ) -> Result<Option<UnparsedFile>, Diagnostic> {
+        if let Some(child) = children.last()
+            && !self.value.is_object()
+        {
+            return Err(YamlPath::root()
+                .mistake("this file is not a pipeline, and cannot be extended")
+                .hint(format!("correct `extends` in {}", child.path.display())));
+        }
+        let extends = YamlPath::root().join("extends");
+        let hint = "name one pipeline file, relative to this one";
         let path = match &self.value["extends"] {
             Value::Null => return Ok(None),
             Value::String(name) => self.path.with_file_name("").join(name),
-            _ => return Err(place.mistake("`extends` must be a file's name").hint(hint)),
+            _ => return Err(extends.mistake("`extends` must be a file's name").hint(hint)),
         };
-        let text = open(&path).map_err(|error| place.mistake(error.to_string()).hint(hint))?;
-        let full = path.canonicalize().ok();
-        if full.is_some()
-            && children.iter().chain([self]).any(|child| child.path.canonicalize().ok() == full)
-        {
-            return Err(place
+        let text =
+            read_file(&path).map_err(|error| extends.mistake(error.to_string()).hint(hint))?;
+        let canonical = path.canonicalize().ok();
+        let is_same_file = |file: &PipelineFile| file.path.canonicalize().ok() == canonical;
+        if canonical.is_some() && children.iter().chain([self]).any(is_same_file) {
+            return Err(extends
                 .mistake(format!("{} would extend itself: a cycle", path.display()))
                 .hint("one file must stand alone, with no `extends`"));
         }
-        if children.len() + 2 > MOST_FILES {
-            return Err(place.mistake(format!("more than {MOST_FILES} files extend one another")));
+        // The chain consists of the children, this file and its parent.
+        if children.len() + 2 > MAX_FILES {
+            return Err(extends.mistake(format!("more than {MAX_FILES} files extend one another")));
         }
-        Ok(Some((path, text)))
+        Ok(Some(UnparsedFile { path, text }))
     }
 }
 
-/// Maps merge, anything else replaces, and a null removes, except that a parameter may be null.
-fn lay(under: &mut Value, over: Value, place: &YamlPath) {
-    match (under, over) {
-        (Value::Object(under), Value::Object(over)) => {
-            for (key, value) in over {
-                let removes = value.is_null() && place.0 != ["params"];
-                if !(removes && under.shift_remove(&key).is_some()) {
-                    lay(under.entry(&key).or_insert(Value::Null), value, &place.join(&key));
+/// Merges `overlay` into `base`. Maps are merged key by key, and any other value replaces the base.
+/// A null removes its key, except directly under `params`, where null is an ordinary value.
+fn merge_into(base: &mut Value, overlay: Value, path: &YamlPath) {
+    match (base, overlay) {
+        (Value::Object(base), Value::Object(overlay)) => {
+            for (key, value) in overlay {
+                let is_removal = value.is_null() && path.0 != ["params"];
+                if is_removal && base.shift_remove(&key).is_some() {
+                    continue;
                 }
+                merge_into(base.entry(&key).or_insert(Value::Null), value, &path.join(&key));
             }
         }
-        (under, over) => *under = over,
+        (base, overlay) => *base = overlay,
     }
 }
 
-fn refuse_idle_removals(under: &Value, over: &mut Value, mistakes: &mut Vec<Diagnostic>) {
-    let Some(stages) = over.get_mut("stages").and_then(Value::as_object_mut) else { return };
+/// Reports and drops each `STAGE: null` in `overlay` that names no stage of `base`.
+fn drop_removals_of_unknown_stages(
+    base: &Value,
+    overlay: &mut Value,
+    diagnostics: &mut Vec<Diagnostic>,
+) {
+    let Some(stages) = overlay.get_mut("stages").and_then(Value::as_object_mut) else { return };
     stages.retain(|name, stage| {
-        let is_idle = stage.is_null() && under["stages"].get(name).is_none();
-        mistakes.extend(is_idle.then(|| {
-            let known = under["stages"].as_object().into_iter().flat_map(|stages| stages.keys());
-            let place = YamlPath::default().join("stages").join(name);
-            place
-                .wrong_key(format!("there is no stage `{name}` to remove"))
-                .hint(suggest(name, known))
-        }));
-        !is_idle
+        let removes_nothing = stage.is_null() && base["stages"].get(name).is_none();
+        if removes_nothing {
+            let path = YamlPath::root().join("stages").join(name);
+            let message = format!("there is no stage `{name}` to remove");
+            diagnostics.push(path.wrong_key(message).hint(suggest(name, keys_of(&base["stages"]))));
+        }
+        !removes_nothing
     });
 }

@@ -1,4 +1,4 @@
-//! The axes of a `matrix`, and the arms that they make.
+//! Reads the axes of a `matrix`, and enumerates the arms that they make.
 
 use std::rc::Rc;
 
@@ -6,156 +6,175 @@ use indexmap::IndexMap;
 use serde_json::Value;
 
 use super::diagnostic::{Diagnostic, YamlPath};
-use super::params::{Binding, Origin, Origins};
+use super::origin::{OriginMap, ParamBinding};
 use super::reference::{Arm, NAME_RULE, Setting, is_name, spells};
 use crate::table::cell;
 
-const MOST_IN_A_LABEL: usize = 40;
+const MAX_LABEL_CHARS: usize = 40;
+/// How much of a label is kept in front of its hash, when it needs one.
+const HASHED_LABEL_CHARS: usize = 24;
 
-pub struct Axis {
+/// One axis of a `matrix`, such as `lr: [1e-4, 1e-3]`. It has at least one value.
+pub struct MatrixAxis {
     pub name: String,
-    pub place: YamlPath,
-    /// By label.
-    pub values: IndexMap<String, Choice>,
+    pub yaml_path: YamlPath,
+    /// The values by label. A label is what follows `AXIS=` in the name of an arm.
+    pub values: IndexMap<String, AxisValue>,
 }
 
-pub struct Choice {
-    binding: Binding,
-    shown: Value,
+/// One of the values of an axis.
+pub struct AxisValue {
+    /// What `${axis}` stands for in an arm that has this value.
+    binding: ParamBinding,
+    /// How the value appears in a table of results.
+    cell: Value,
 }
 
-impl Axis {
-    /// `written` is a list of values, a map of names to values, or one value.
+impl MatrixAxis {
+    /// Reads an axis from a list of values, a map from names to values, or a single value.
     pub fn read(
         name: &str,
-        written: Value,
-        place: YamlPath,
-        origins: &Origins,
+        values: Value,
+        yaml_path: YamlPath,
+        origins: &OriginMap,
     ) -> Result<Self, Diagnostic> {
         if !is_name(name) {
-            return Err(place
-                .wrong_key(format!("an axis cannot be called `{name}`"))
-                .hint(NAME_RULE));
+            let message = format!("an axis cannot be called `{name}`");
+            return Err(yaml_path.wrong_key(message).hint(NAME_RULE));
         }
-        let unnamed = |(index, value): (usize, Value)| (place.join(index), None, value);
-        let listed: Vec<(YamlPath, Option<String>, Value)> = match written {
-            Value::Object(map) => map
-                .into_iter()
-                .map(|(name, value)| (place.join(&name), Some(name), value))
-                .collect(),
-            Value::Array(items) => items.into_iter().enumerate().map(unnamed).collect(),
+        let entries: Vec<(Option<String>, Value)> = match values {
+            Value::Object(map) => map.into_iter().map(|(key, value)| (Some(key), value)).collect(),
+            Value::Array(items) => items.into_iter().map(|value| (None, value)).collect(),
             Value::Null => vec![],
-            one => vec![unnamed((0, one))],
+            single => vec![(None, single)],
         };
-        let mut values: IndexMap<String, Choice> = IndexMap::new();
-        for (at, given, value) in listed {
-            let is_plain = value.is_number() || value.is_boolean();
-            let (label, shown) = match given {
-                Some(given) => (label(&given.as_str().into()), given.into()),
-                None if is_plain => (label(&value), value.clone()),
-                None => (label(&value), label(&value).into()),
+        let mut values: IndexMap<String, AxisValue> = IndexMap::new();
+        for (index, (given_name, value)) in entries.into_iter().enumerate() {
+            let value_path =
+                yaml_path.join(given_name.clone().unwrap_or_else(|| index.to_string()));
+            let given_name = given_name.map(Value::String);
+            let label = label_for(given_name.as_ref().unwrap_or(&value));
+            let cell = match given_name {
+                Some(given_name) => given_name,
+                None if value.is_number() || value.is_boolean() => value.clone(),
+                None => label.clone().into(),
             };
-            let origin: Origin = origins.of(&at);
-            if values
-                .insert(label.clone(), Choice { binding: Binding { value, origin }, shown })
-                .is_some()
-            {
+            if values.contains_key(&label) {
+                let message = format!("two arms would be called `{name}={label}`");
                 let hint =
                     format!("remove one, or name the values: `{name}: {{first: …, second: …}}`");
-                return Err(at
-                    .mistake(format!("two arms would be called `{name}={label}`"))
-                    .hint(hint));
+                return Err(value_path.mistake(message).hint(hint));
             }
+            let binding = ParamBinding { value, origin: origins.origin_of(&value_path) };
+            values.insert(label, AxisValue { binding, cell });
         }
         if values.is_empty() {
-            return Err(place
-                .wrong_key(format!("the axis `{name}` has no values"))
-                .hint("list them, as in [1, 2]"));
+            let message = format!("the axis `{name}` has no values");
+            return Err(yaml_path.wrong_key(message).hint("list them, as in [1, 2]"));
         }
-        Ok(Self { name: name.to_owned(), place, values })
+        Ok(Self { name: name.to_owned(), yaml_path, values })
     }
 
-    pub fn position(&self, typed: &str) -> Option<usize> {
-        self.values
-            .get_index_of(typed)
-            .or_else(|| self.values.keys().position(|label| spells(typed, label)))
+    /// Returns the index of the value that a user means by `text`. An exact label wins over
+    /// another spelling of the same number.
+    pub fn index_of(&self, text: &str) -> Option<usize> {
+        let exact = self.values.get_index_of(text);
+        exact.or_else(|| self.values.keys().position(|label| spells(text, label)))
     }
 
-    pub fn is_within(&self, other: &Self) -> bool {
+    /// Returns whether `other` has every value of this axis, under the same label.
+    pub fn is_subset_of(&self, other: &Self) -> bool {
         std::ptr::eq(self, other)
             || self.values.iter().all(|(label, own)| {
-                other
-                    .values
-                    .get(label)
-                    .is_some_and(|theirs| theirs.binding.value == own.binding.value)
+                let theirs = other.values.get(label);
+                theirs.is_some_and(|theirs| theirs.binding.value == own.binding.value)
             })
     }
 }
 
-/// A value in characters that are safe in a shell, in YAML and in a file's name.
-fn label(value: &Value) -> String {
-    let spelt = if value.is_null() { "null".into() } else { cell::display(value) };
-    // A URL may hold a password or a token, and a label is stored and shown.
-    let public = if spelt.contains("://") { "url" } else { &spelt };
-    let words = public.split(|c: char| !c.is_alphanumeric() && !"_-+.".contains(c));
-    let label = Vec::from_iter(words.filter(|word| !word.is_empty())).join("_");
-    if public == spelt && (1..=MOST_IN_A_LABEL).contains(&label.chars().count()) {
+/// Spells a value in characters that are safe in a shell, in YAML and in a file name. A label that
+/// would be empty, too long or a URL ends in a hash of the value.
+fn label_for(value: &Value) -> String {
+    let text = if value.is_null() { "null".into() } else { cell::display(value) };
+    // A URL may hold a password or a token, and labels are stored and displayed.
+    let redacted = if text.contains("://") { "url" } else { &text };
+    let words: Vec<&str> = redacted
+        .split(|c: char| !c.is_alphanumeric() && !"_-+.".contains(c))
+        .filter(|word| !word.is_empty())
+        .collect();
+    let label = words.join("_");
+    if redacted == text && (1..=MAX_LABEL_CHARS).contains(&label.chars().count()) {
         return label;
     }
-    let start: String = label.chars().take(MOST_IN_A_LABEL - 16).collect();
-    format!("{start}_{}", &blake3::hash(spelt.as_bytes()).to_hex()[..6])
+    let prefix: String = label.chars().take(HASHED_LABEL_CHARS).collect();
+    format!("{prefix}_{}", &blake3::hash(text.as_bytes()).to_hex()[..6])
 }
 
-/// The axes that one stage fans out along. Its arms are numbered with the last axis changing fastest.
+/// The Cartesian product of a stage's axes, whose elements are its arms.
+///
+/// Arms are indexed in row-major order, so the last axis changes fastest. A grid without axes has
+/// one arm.
 #[derive(Clone, Default)]
-pub struct Fan(pub Vec<Rc<Axis>>);
+pub struct ArmGrid {
+    pub axes: Vec<Rc<MatrixAxis>>,
+}
 
-impl Fan {
-    pub fn get(&self, name: &str) -> Option<&Rc<Axis>> {
-        self.0.iter().find(|axis| axis.name == name)
+/// The value that an arm has on one axis.
+struct ArmCoordinate<'a> {
+    axis: &'a str,
+    label: &'a str,
+    value: &'a AxisValue,
+}
+
+impl ArmGrid {
+    pub fn axis(&self, name: &str) -> Option<&Rc<MatrixAxis>> {
+        self.axes.iter().find(|axis| axis.name == name)
     }
 
-    pub fn only(&self, keep: impl Fn(&str) -> bool) -> Self {
-        Self(self.0.iter().filter(|axis| keep(&axis.name)).cloned().collect())
+    pub fn filter_axes(&self, keep: impl Fn(&str) -> bool) -> Self {
+        Self { axes: self.axes.iter().filter(|axis| keep(&axis.name)).cloned().collect() }
     }
 
-    pub fn len(&self) -> usize {
-        self.0.iter().fold(1, |count, axis| count.saturating_mul(axis.values.len()))
+    pub fn arm_count(&self) -> usize {
+        self.axes.iter().fold(1, |count, axis| count.saturating_mul(axis.values.len()))
     }
 
-    /// The numbers of the arms that have the value at `position` on each axis for which there is one.
-    pub fn select(&self, position: impl Fn(&Axis) -> Option<usize>) -> Vec<usize> {
-        self.0.iter().fold(vec![0], |numbers, axis| {
+    /// Returns the indices of the arms in a slice of the grid. For each axis, `value_index` gives
+    /// the one value to keep, or `None` to keep all of them.
+    pub fn select_arms(&self, value_index: impl Fn(&MatrixAxis) -> Option<usize>) -> Vec<usize> {
+        let mut arm_indices = vec![0];
+        for axis in &self.axes {
             let count = axis.values.len();
-            let taken = position(axis).map_or(0..count, |one| one..one + 1);
-            numbers
+            let kept = value_index(axis).map_or(0..count, |index| index..index + 1);
+            arm_indices = arm_indices
                 .iter()
-                .flat_map(|number| taken.clone().map(move |at| number * count + at))
-                .collect()
-        })
+                .flat_map(|outer| kept.clone().map(move |inner| outer * count + inner))
+                .collect();
+        }
+        arm_indices
     }
 
-    pub fn arm(&self, number: usize) -> Arm {
-        let setting = |(axis, label, choice): (&Axis, &String, &Choice)| Setting {
-            axis: axis.name.clone(),
-            label: label.clone(),
-            shown: choice.shown.clone(),
-        };
-        Arm(self.choices(number).map(setting).collect())
+    pub fn arm(&self, arm_index: usize) -> Arm {
+        let settings = self.coordinates(arm_index).map(|coordinate| Setting {
+            axis: coordinate.axis.to_owned(),
+            label: coordinate.label.to_owned(),
+            shown: coordinate.value.cell.clone(),
+        });
+        Arm(settings.collect())
     }
 
-    pub fn bindings(&self, number: usize) -> Vec<(&str, &Binding)> {
-        self.choices(number)
-            .map(|(axis, _, choice)| (axis.name.as_str(), &choice.binding))
-            .collect()
+    /// Returns each axis name with the value that it stands for in one arm.
+    pub fn bindings(&self, arm_index: usize) -> Vec<(&str, &ParamBinding)> {
+        let coordinates = self.coordinates(arm_index);
+        coordinates.map(|coordinate| (coordinate.axis, &coordinate.value.binding)).collect()
     }
 
-    fn choices(&self, number: usize) -> impl Iterator<Item = (&Axis, &String, &Choice)> {
-        let mut stride = self.len();
-        self.0.iter().filter_map(move |axis| {
+    fn coordinates(&self, arm_index: usize) -> impl Iterator<Item = ArmCoordinate<'_>> {
+        let mut stride = self.arm_count();
+        self.axes.iter().filter_map(move |axis| {
             stride /= axis.values.len();
-            let (label, choice) = axis.values.get_index(number / stride % axis.values.len())?;
-            Some((&**axis, label, choice))
+            let (label, value) = axis.values.get_index(arm_index / stride % axis.values.len())?;
+            Some(ArmCoordinate { axis: &axis.name, label, value })
         })
     }
 }

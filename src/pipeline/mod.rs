@@ -1,4 +1,9 @@
-//! YAML text to a checked graph of stages. Reading goes on after a mistake, to find the others.
+//! Turns the YAML text of a pipeline into a checked graph of stages.
+//!
+//! The passes run in this order: `yaml` parses each file, `layers` merges the files of an `extends`
+//! chain, `params` resolves the parameters, `declared` reads each stage's matrix and inputs, and
+//! `expand` makes one stage for each arm. A pass pushes diagnostics and goes on where it can, so
+//! that one run reports as many errors as possible.
 
 mod declared;
 pub mod diagnostic;
@@ -7,6 +12,7 @@ pub mod graph;
 pub mod layers;
 pub mod locate;
 mod matrix;
+mod origin;
 pub mod overrides;
 mod params;
 pub mod reference;
@@ -18,197 +24,199 @@ pub mod yaml;
 use std::path::Path;
 use std::sync::Arc;
 
-use indexmap::IndexMap;
-use serde::de::DeserializeOwned;
+use indexmap::{IndexMap, IndexSet};
 use serde_json::{Map, Value};
 
-use self::declared::Declared;
+use self::declared::{DeclaredStage, DeclaredStages};
 use self::diagnostic::{Diagnostic, Span, YamlPath};
-use self::expand::{Common, Expansion};
+use self::expand::{FileContext, MatrixExpander};
 use self::layers::Layers;
+use self::origin::{OriginMap, ValueOrigin};
 use self::overrides::Override;
-use self::params::{Origin, Origins, Params};
+use self::params::PipelineParams;
 use self::reference::Arm;
 pub use self::reference::{NAME_RULE, is_name};
 pub use self::resources::Resources;
+pub use self::schema::convert;
 use crate::text::suggest;
 
+/// A pipeline with its files merged, its parameters substituted and its matrices expanded.
 pub struct Pipeline {
     pub layers: Arc<Layers>,
     pub overrides: Vec<Override>,
-    /// By their full names, in the order of the file. A stage that is too wrong to be read is `None`.
+    /// The stages by full name (`sft@lr=0.001`), in file order. A stage is `None` if errors kept it
+    /// from being read.
     pub stages: IndexMap<String, Option<Stage>>,
-    /// The places in matrices whose values came from elsewhere.
-    origins: Origins,
+    /// The origins of the matrix values that come from a parameter or from `--set`.
+    matrix_origins: OriginMap,
 }
 
-/// A stage of the file, or one arm of one.
+/// A stage after expansion: either a stage without a matrix, or one arm of a stage that has one.
 pub struct Stage {
-    /// As the file has it, with no `@AXIS=VALUE`.
+    /// The name that the file gives it, without any `@AXIS=VALUE`.
     pub name: String,
     pub arm: Arm,
     pub place: YamlPath,
     pub op: String,
+    /// The operator's parameters, which have not yet been checked against its schema.
     pub with: Value,
     pub inputs: IndexMap<String, Vec<Link>>,
     pub seed: u64,
     pub resources: Resources,
     pub pin: Option<String>,
-    origins: Origins,
+    origins: OriginMap,
 }
 
-/// One reference under `inputs`.
+/// One reference under a stage's `inputs`, resolved to the stages that it names.
 pub struct Link {
     pub place: YamlPath,
     pub output: Option<String>,
-    /// The axes that the reference itself gives values for.
+    /// The axis values that the reference itself fixes with `@AXIS=VALUE`.
     pub fixed: Arm,
-    /// The stages that it leads to, each with its values on the axes that are gathered. None, after a mistake.
+    /// For each stage that is referred to, its index in `Pipeline::stages` and its values on the
+    /// gathered axes. The list is empty if an error kept the reference from being resolved.
     pub arms: Vec<(usize, Arm)>,
 }
 
-/// Checks `value` against `schema`, and converts it if it passes.
-pub fn convert<T: DeserializeOwned>(
-    schema: &Value,
-    mut value: Value,
-    place: &YamlPath,
-    mistakes: &mut Vec<Diagnostic>,
-) -> Option<T> {
-    let before = mistakes.len();
-    schema::check(schema, &mut value, place, mistakes);
-    (mistakes.len() == before)
-        .then(|| serde_json::from_value(value))?
-        .map_err(|error| mistakes.push(place.wrong_key(error.to_string())))
-        .ok()
-}
-
 impl Stage {
-    /// Whether the value of `parameter`, or the start of it, is from this `--set`.
+    /// Returns whether the value of `parameter`, or the start of its text, comes from this `--set`.
     pub fn takes(&self, parameter: &str, set: &Override) -> bool {
-        let origin = self.origins.of(&self.place.join("with").join(parameter));
-        matches!(origin, Origin::Argument(text) if text == set.text)
+        matches!(self.origin_of(parameter), ValueOrigin::Argument(text) if text == set.text)
+    }
+
+    fn origin_of(&self, parameter: &str) -> ValueOrigin {
+        self.origins.origin_of(&self.place.join("with").join(parameter))
     }
 }
 
 impl Pipeline {
-    /// `gathers` says which operators take all the arms of an input at once. `None` if there is no
-    /// telling what the stages are.
+    /// Runs every pass after YAML parsing. Returns `None` if errors leave the list of stages unknown.
+    ///
+    /// `op_gathers` says whether an operator takes all the arms of an input at once.
     pub fn parse(
         layers: Arc<Layers>,
         overrides: &[Override],
-        gathers: impl Fn(&str) -> bool,
-        mistakes: &mut Vec<Diagnostic>,
+        op_gathers: impl Fn(&str) -> bool,
+        diagnostics: &mut Vec<Diagnostic>,
     ) -> Option<Self> {
-        let top = YamlPath::default();
-        let mut file = read_top(layers.merged(mistakes), mistakes)?;
-        let params = Params::new(file.params.unwrap_or_default(), overrides, mistakes);
-        params.scope(vec![]).substitute(&mut file.seed, &top.join("seed"), mistakes);
-        let seed: Option<Option<u64>> =
-            convert(&schema::schema_of::<Option<u64>>(), file.seed, &top.join("seed"), mistakes);
+        let file = read_top_level(layers.merge(diagnostics), diagnostics)?;
+        let params = PipelineParams::new(file.params.unwrap_or_default(), overrides, diagnostics);
+        let default_seed = read_seed(file.seed, &params, diagnostics).unwrap_or(0);
 
-        let mut declared = IndexMap::new();
-        for (name, stage) in file.stages.unwrap_or_default() {
-            let place = top.join("stages").join(&name);
+        let mut declared = DeclaredStages::new();
+        for (name, body) in file.stages.unwrap_or_default() {
+            let path = YamlPath::root().join("stages").join(&name);
             if !is_name(&name) {
-                mistakes.push(
-                    place.wrong_key(format!("a stage cannot be called `{name}`")).hint(NAME_RULE),
-                );
+                let message = format!("a stage cannot be called `{name}`");
+                diagnostics.push(path.wrong_key(message).hint(NAME_RULE));
             }
-            let gathers = stage["op"].as_str().is_some_and(&gathers);
-            // An `@` here could give two stages one full name.
-            let name = name.replace('@', "\u{fffd}");
-            declared.insert(
-                name,
-                Declared::read(place, stage, gathers, (&params, overrides), mistakes),
-            );
+            let gathers = body["op"].as_str().is_some_and(&op_gathers);
+            let stage = DeclaredStage::read(path, body, gathers, &params, overrides, diagnostics);
+            // A name with `@`, which was reported above, could collide with the full name of an arm.
+            declared.insert(name.replace('@', "\u{fffd}"), stage);
         }
-        let common = Common { params: &params, overrides, seed: seed.flatten().unwrap_or(0) };
-        let stages = Expansion::new(&declared, mistakes).stages(&common, mistakes);
-        mistakes
-            .extend(overrides.iter().filter_map(|set| check_name(set, &declared, &params).err()));
-        let origins = declared.into_values().flatten().flat_map(|stage| stage.origins.0).collect();
-        Some(Self { layers, overrides: overrides.to_vec(), stages, origins: Origins(origins) })
+
+        let context = FileContext { params: &params, overrides, default_seed };
+        let stages = MatrixExpander::new(&declared, context, diagnostics).expand(diagnostics);
+        for set in overrides {
+            diagnostics.extend(check_override_target(set, &declared, &params).err());
+        }
+        let mut matrix_origins = OriginMap::default();
+        for stage in declared.into_values().flatten() {
+            matrix_origins.append(stage.matrix_origins);
+        }
+        Some(Self { layers, overrides: overrides.to_vec(), stages, matrix_origins })
     }
 
     pub fn path(&self) -> &Path {
         &self.layers.top().path
     }
 
-    /// The `--set` that a mistake is due to, if there is one.
-    pub fn blame(&self, spot: &Span) -> Option<&str> {
-        let origins = self.stages.values().flatten().map(|stage| &stage.origins);
-        let mut set = origins.chain([&self.origins]).flat_map(|origins| &origins.0).filter_map(
-            |(place, origin)| match origin {
-                Origin::Argument(text) => Some((&place.0, text.as_str())),
-                Origin::File(_) => None,
-            },
-        );
-        let found = match spot {
-            Span::Value(place) => set.rfind(|(set, _)| place.0.starts_with(set)),
-            Span::Key(place) => {
-                set.rfind(|(set, _)| set.starts_with(&place.0) && place.0.len() > 3)
+    /// Returns the text of the `--set` that put the offending value or key at `span`, if one did.
+    pub fn blame(&self, span: &Span) -> Option<&str> {
+        /// The length of `stages.NAME.with`. A `--set` can only add keys below that.
+        const WITH_DEPTH: usize = 3;
+        let stage_origins = self.stages.values().flatten().map(|stage| &stage.origins);
+        let mut overridden =
+            stage_origins.chain([&self.matrix_origins]).flat_map(OriginMap::set_arguments);
+        let (_, argument) = match span {
+            Span::Value(path) => overridden.rfind(|(set_path, _)| path.starts_with(set_path))?,
+            Span::Key(path) if path.0.len() > WITH_DEPTH => {
+                overridden.rfind(|(set_path, _)| set_path.starts_with(path))?
             }
-            _ => None,
+            _ => return None,
         };
-        found.map(|(_, text)| text)
+        Some(argument)
     }
 
-    /// The folder that a path in one of a stage's parameters is relative to.
+    /// Returns the folder that a relative path in one of a stage's parameters starts from: the
+    /// folder of the file that wrote the value, or the working directory if `--set` gave it.
     pub fn folder_of(&self, stage: &Stage, parameter: &str) -> &Path {
-        let file = match stage.origins.of(&stage.place.join("with").join(parameter)) {
-            Origin::Argument(_) => None,
-            Origin::File(place) => Some(&self.layers.writer(&place).path),
+        let folder = match stage.origin_of(parameter) {
+            ValueOrigin::Argument(_) => None,
+            ValueOrigin::File(path) => self.layers.writer(&path).path.parent(),
         };
-        file.and_then(|file| file.parent()).unwrap_or(Path::new(""))
+        folder.unwrap_or(Path::new(""))
     }
 }
 
-fn read_top(mut file: Value, mistakes: &mut Vec<Diagnostic>) -> Option<written::File> {
-    let (top, schema) = (YamlPath::default(), schema::schema_of::<written::File>());
-    let mut unknown = vec![];
-    if let Some(file) = file.as_object_mut() {
-        unknown.extend(
-            file.keys()
-                .filter(|key| !key.starts_with("x-") && schema["properties"].get(key).is_none())
-                .cloned(),
-        );
-        file.retain(|key, _| schema["properties"].get(key).is_some());
+/// Checks the top-level keys of the merged file. Unknown keys are reported and then dropped, so
+/// that the stages can still be checked.
+fn read_top_level(mut file: Value, diagnostics: &mut Vec<Diagnostic>) -> Option<written::File> {
+    let root = YamlPath::root();
+    let schema = schema::schema_of::<written::File>();
+    let properties = &schema["properties"];
+    let mut has_unknown_key = false;
+    if let Some(entries) = file.as_object_mut() {
+        for key in entries.keys() {
+            if !key.starts_with("x-") && properties.get(key).is_none() {
+                has_unknown_key = true;
+                let suggestion = suggest(key, schema::keys_of(properties));
+                let hint = format!("{suggestion} (keys that start with `x-` are free for anchors)");
+                let message = format!("`{key}` is not known here");
+                diagnostics.push(root.join(key).wrong_key(message).hint(hint));
+            }
+        }
+        entries.retain(|key, _| properties.get(key).is_some());
     }
-    for key in &unknown {
-        let known = schema["properties"].as_object().into_iter().flat_map(Map::keys);
-        let hint =
-            format!("{} (keys that start with `x-` are free for anchors)", suggest(key, known));
-        mistakes.push(top.join(key).wrong_key(format!("`{key}` is not known here")).hint(hint));
-    }
-    if file["stages"].as_object().is_some_and(Map::is_empty)
-        || (file["stages"].is_null() && unknown.is_empty())
-    {
-        mistakes.push(
-            top.join("stages")
-                .wrong_key("the file has no stages")
-                .hint("add `stages:`, and under it a name with an `op`"),
-        );
+    // An unknown key may be a misspelt `stages`, which needs no second diagnostic.
+    let stages = &file["stages"];
+    if stages.as_object().is_some_and(Map::is_empty) || (stages.is_null() && !has_unknown_key) {
+        let hint = "add `stages:`, and under it a name with an `op`";
+        diagnostics.push(root.join("stages").wrong_key("the file has no stages").hint(hint));
         return None;
     }
-    convert(&schema, file, &top, mistakes)
+    convert(&schema, file, &root, diagnostics)
 }
 
-/// Whether a `--set` names a parameter, an axis or a stage.
-fn check_name(
+/// Returns the file's `seed`, or `None` if it is unset or invalid.
+fn read_seed(
+    mut seed: Value,
+    params: &PipelineParams,
+    diagnostics: &mut Vec<Diagnostic>,
+) -> Option<u64> {
+    let path = YamlPath::root().join("seed");
+    params.scope(vec![]).substitute(&mut seed, &path, diagnostics);
+    convert::<Option<u64>>(&schema::schema_of::<Option<u64>>(), seed, &path, diagnostics)?
+}
+
+/// Checks that a `--set` names a parameter, an axis or a stage.
+fn check_override_target(
     set: &Override,
-    declared: &IndexMap<String, Option<Declared>>,
-    params: &Params,
+    declared: &DeclaredStages,
+    params: &PipelineParams,
 ) -> Result<(), Diagnostic> {
     let name = set.path[0].as_str();
-    if set.path.len() > 1 {
-        let missing = || {
-            set.mistake(format!("there is no stage `{name}`")).hint(suggest(name, declared.keys()))
-        };
-        return declared.get(name).map(drop).ok_or_else(missing);
+    if set.targets_stage() {
+        if declared.contains_key(name) {
+            return Ok(());
+        }
+        let hint = suggest(name, declared.keys());
+        return Err(set.error(format!("there is no stage `{name}`")).hint(hint));
     }
-    let axes = declared.values().flatten().flat_map(|stage| &stage.own.0);
-    let known =
-        indexmap::IndexSet::<&str>::from_iter(params.names().chain(axes.map(|axis| &*axis.name)));
+    let axes = declared.values().flatten().flat_map(|stage| &stage.own_grid.axes);
+    let known: IndexSet<&str> = params.names().chain(axes.map(|axis| axis.name.as_str())).collect();
+    // A stage that could not be read may have an axis of this name.
     if known.contains(name) || declared.values().any(Option::is_none) {
         return Ok(());
     }
@@ -216,5 +224,5 @@ fn check_name(
         "seed" => "declare `seed` under `params`, and write `seed: ${seed}`".to_owned(),
         _ => format!("{}; a stage's own values are set as STAGE.KEY", suggest(name, known)),
     };
-    Err(set.mistake(format!("`params` declares no `{name}`")).hint(hint))
+    Err(set.error(format!("`params` declares no `{name}`")).hint(hint))
 }

@@ -1,20 +1,24 @@
-//! Names: `STAGE`, `STAGE.OUTPUT`, and either with `@AXIS=VALUE` for arms of a matrix.
+//! Defines how stages, outputs and arms are named, and parses references to them.
 
 use serde_json::Value;
 
+/// The hint for a name that `is_valid_name` refuses.
 pub const NAME_RULE: &str = "use up to 100 letters, digits, `_` and `-`, and do not start with `-`";
 
-/// Whether a stage, an output or an axis may be called this. Such a name is safe in a path and in a shell.
+/// Returns whether a stage, an output or an axis may have this name, which makes it safe in a path
+/// and in a shell.
 pub fn is_name(name: &str) -> bool {
     (1..=100).contains(&name.len())
         && !name.starts_with('-')
         && name.chars().all(|c| c.is_alphanumeric() || "_-".contains(c))
 }
 
+/// The parts of a reference of the form `STAGE[.OUTPUT][@AXIS=VALUE]…`. They are not yet checked
+/// against any pipeline.
 pub struct Reference<'a> {
     pub stage: &'a str,
     pub output: Option<&'a str>,
-    /// Axes, each with the label of one of its values.
+    /// The axis and the value of each `@AXIS=VALUE`.
     pub fixed: Vec<(&'a str, &'a str)>,
 }
 
@@ -22,30 +26,35 @@ impl<'a> Reference<'a> {
     pub fn parse(text: &'a str) -> Self {
         let mut parts = text.split('@');
         let head = parts.next().unwrap_or_default();
-        let (stage, output) =
-            head.split_once('.').map_or((head, None), |(stage, output)| (stage, Some(output)));
         let fixed = parts.map(|part| part.split_once('=').unwrap_or((part, ""))).collect();
-        Self { stage, output, fixed }
+        match head.split_once('.') {
+            Some((stage, output)) => Self { stage, output: Some(output), fixed },
+            None => Self { stage: head, output: None, fixed },
+        }
     }
 }
 
-/// So that `lr=1e-3` finds the arm `lr=0.001`.
-pub fn spells(typed: &str, label: &str) -> bool {
-    let number = |text: &str| text.parse::<f64>().ok().filter(|number| number.abs() < 1e15);
-    typed == label || number(typed).is_some_and(|typed| number(label) == Some(typed))
+/// Returns whether `text` is `label` or another spelling of the same number, so that `lr=1e-3`
+/// finds the arm `lr=0.001`.
+pub fn spells(text: &str, label: &str) -> bool {
+    // Larger integers are compared as text, since two of them may round to the same `f64`.
+    let as_number = |text: &str| text.parse::<f64>().ok().filter(|number| number.abs() < 1e15);
+    text == label || as_number(text).is_some_and(|number| as_number(label) == Some(number))
 }
 
-/// One value of one axis.
+/// The value that an arm has on one axis, such as `lr=0.001`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Setting {
     pub axis: String,
-    /// As it stands in a name.
+    /// The value as it appears in the name of the arm.
     pub label: String,
-    /// As it stands in a table: a number or a boolean as it is, and otherwise the label or the given name.
+    /// The value as it appears in a table. That is its given name if it has one. Otherwise a number
+    /// or a boolean keeps its type, and anything else is its label.
     pub shown: Value,
 }
 
-/// A value for each of some axes.
+/// One combination of matrix values, with one setting for each axis. It is empty for a stage
+/// without axes.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Arm(pub Vec<Setting>);
 
@@ -54,21 +63,23 @@ impl Arm {
         self.0.iter().find(|setting| setting.axis == axis)
     }
 
+    /// Returns the settings of the axes whose names pass `keep`.
     pub fn only(&self, keep: impl Fn(&str) -> bool) -> Self {
         Self(self.0.iter().filter(|setting| keep(&setting.axis)).cloned().collect())
     }
 
-    /// Such as `lr=0.001`, for each axis.
+    /// Returns a text such as `lr=0.001` for each axis.
     pub fn parts(&self) -> impl Iterator<Item = String> {
         self.0.iter().map(|Setting { axis, label, .. }| format!("{axis}={label}"))
     }
 
+    /// Returns a column name and a cell for each axis, which identify the arm in a row of a table.
     pub fn columns(&self) -> impl Iterator<Item = (String, Value)> {
         self.0.iter().map(|setting| (setting.axis.clone(), setting.shown.clone()))
     }
 }
 
-/// What follows a stage's name.
+/// Writes the suffix that follows the stage's name in a full name, such as `@lr=0.001@seed=1`.
 impl std::fmt::Display for Arm {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         self.parts().try_for_each(|part| write!(out, "@{part}"))

@@ -1,7 +1,7 @@
-//! YAML text to a JSON value, with merge keys applied and duplicate keys refused.
+//! Parses YAML text into a JSON value, applying merge keys and refusing duplicate keys.
 //!
-//! serde_yaml's own `apply_merge` misses a merge of a merge, and its errors for duplicates point at
-//! the map, not at the key.
+//! It has its own visitor because serde_yaml's `apply_merge` misses a merge of a merge, and
+//! serde_yaml's error for a duplicate key points at the map and not at the key.
 
 use std::cell::Cell;
 use std::fmt;
@@ -11,82 +11,90 @@ use serde_json::{Map, Number, Value};
 
 use super::diagnostic::{Diagnostic, Span};
 
-pub const MERGE: &str = "<<";
-/// Values in a file once its aliases are expanded. Long texts count as several.
-const MOST_VALUES: usize = 2_000_000;
+pub const MERGE_KEY: &str = "<<";
+/// The limit on the values in a file once its aliases are expanded.
+const MAX_VALUES: usize = 2_000_000;
+/// A text counts as one more value towards `MAX_VALUES` for every so many bytes.
+const BYTES_PER_VALUE: usize = 64;
 
 pub fn parse(text: &str) -> Result<Value, Diagnostic> {
-    Node { values: &Cell::new(0) }
+    ValueVisitor { value_count: &Cell::new(0) }
         .deserialize(serde_yaml::Deserializer::from_str(text))
-        .map_err(|error| explain(&error, text))
+        .map_err(|error| to_diagnostic(&error, text))
 }
 
-fn explain(error: &serde_yaml::Error, text: &str) -> Diagnostic {
-    let (line, column) =
-        error.location().map_or((1, 1), |location| (location.line(), location.column()));
-    let written = text.lines().nth(line - 1).unwrap_or_default();
-    let full = error.to_string();
-    let message = full.replacen(&format!(" at line {line} column {column}"), "", 1);
-    let (message, hint) = if let Some(start) = message.find("the key `") {
-        (&message[start..], "remove one, or rename it")
+/// Rewords a serde_yaml error for users, and adds a hint.
+fn to_diagnostic(error: &serde_yaml::Error, text: &str) -> Diagnostic {
+    let line = error.location().map_or(1, |location| location.line());
+    let column = error.location().map_or(1, |location| location.column());
+    let diagnostic = |message: &str, hint: &str| Diagnostic {
+        span: Span::Position(line, column),
+        message: message.to_owned(),
+        hint: Some(hint.to_owned()),
+    };
+    let message = error.to_string().replacen(&format!(" at line {line} column {column}"), "", 1);
+    if let Some(start) = message.find("the key `") {
+        diagnostic(&message[start..], "remove one, or rename it")
     } else if message.contains("repetition limit") || message.contains("aliases expand") {
-        (
+        diagnostic(
             "the aliases expand to too much",
             "an alias inside an anchor multiplies each time that anchor is used; nest fewer",
         )
     } else if message.contains("recursion limit") {
-        (
+        diagnostic(
             "values are nested more than 128 deep",
             "look for an alias inside its own anchor, or brackets left open",
         )
-    } else if written.chars().take_while(|c| c.is_whitespace()).any(|c| c == '\t') {
-        (message.as_str(), "YAML is indented with spaces, not tabs")
-    } else if written.contains("${")
-        && written.split("${").next().is_some_and(|before| before.contains(['{', '[']))
-    {
-        (message.as_str(), "inside { } or [ ], put a parameter in quotes: \"${name}\"")
-    } else if written.contains("{{") {
-        (message.as_str(), "put a template in quotes: \"{{ column }}\"")
     } else {
-        (
-            message.as_str(),
-            "check the indentation and brackets here, and put text that holds `: \
-                 ` or starts with a symbol in quotes",
-        )
-    };
-    Diagnostic {
-        span: Span::Position(line, column),
-        message: message.to_owned(),
-        hint: Some(hint.to_owned()),
+        diagnostic(&message, syntax_hint(text.lines().nth(line - 1).unwrap_or_default()))
     }
 }
 
+/// Guesses the cause of a syntax error from the line that has it.
+fn syntax_hint(line: &str) -> &'static str {
+    let is_indented_with_tab = line.chars().take_while(|c| c.is_whitespace()).any(|c| c == '\t');
+    let has_placeholder_in_brackets =
+        line.split_once("${").is_some_and(|(before, _)| before.contains(['{', '[']));
+    if is_indented_with_tab {
+        "YAML is indented with spaces, not tabs"
+    } else if has_placeholder_in_brackets {
+        "inside { } or [ ], put a parameter in quotes: \"${name}\""
+    } else if line.contains("{{") {
+        "put a template in quotes: \"{{ column }}\""
+    } else {
+        "check the indentation and brackets here, \
+         and put text that holds `: ` or starts with a symbol in quotes"
+    }
+}
+
+/// A serde visitor that builds a JSON value. It counts the values that it builds, so that nested
+/// aliases cannot exhaust memory.
 #[derive(Clone, Copy)]
-struct Node<'a> {
-    values: &'a Cell<usize>,
+struct ValueVisitor<'a> {
+    value_count: &'a Cell<usize>,
 }
 
-impl Node<'_> {
-    fn count<E: de::Error>(self, values: usize) -> Result<(), E> {
-        self.values.set(self.values.get() + values);
-        if self.values.get() > MOST_VALUES {
-            Err(E::custom("aliases expand too far"))
-        } else {
-            Ok(())
+impl ValueVisitor<'_> {
+    /// Adds to the count, and fails if the total is over the limit.
+    fn count_values<E: de::Error>(self, added: usize) -> Result<(), E> {
+        self.value_count.set(self.value_count.get() + added);
+        if self.value_count.get() > MAX_VALUES {
+            return Err(E::custom("aliases expand too far"));
         }
+        Ok(())
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Node<'_> {
+impl<'de> DeserializeSeed<'de> for ValueVisitor<'_> {
     type Value = Value;
 
     fn deserialize<D: Deserializer<'de>>(self, yaml: D) -> Result<Value, D::Error> {
-        self.count(1)?;
+        self.count_values(1)?;
         yaml.deserialize_any(self)
     }
 }
 
-impl<'de> Visitor<'de> for Node<'_> {
+impl<'de> Visitor<'de> for ValueVisitor<'_> {
     type Value = Value;
 
     fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
@@ -114,14 +122,14 @@ impl<'de> Visitor<'de> for Node<'_> {
     }
 
     fn visit_f64<E: de::Error>(self, number: f64) -> Result<Value, E> {
-        // Adding zero turns -0 into 0, which would otherwise be another key.
+        // Adding zero turns -0 into 0, so that both give the same cache key.
         Number::from_f64(number + 0.0)
             .map(Value::Number)
             .ok_or_else(|| E::custom("a number must be finite"))
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Value, E> {
-        self.count(text.len() / 64)?;
+        self.count_values(text.len() / BYTES_PER_VALUE)?;
         Ok(text.into())
     }
 
@@ -131,13 +139,14 @@ impl<'de> Visitor<'de> for Node<'_> {
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Value, A::Error> {
         let mut map = Map::new();
-        while let Some(key) = entries.next_key_seed(NewKey(&map))? {
-            self.count(key.len() / 64)?;
+        while let Some(key) = entries.next_key_seed(UniqueKeyVisitor(&map))? {
+            self.count_values(key.len() / BYTES_PER_VALUE)?;
             map.insert(key, entries.next_value_seed(self)?);
         }
-        let merged = match map.shift_remove(MERGE) {
+        // The map's own keys win over merged ones, and an earlier merged map over a later one.
+        let merged = match map.shift_remove(MERGE_KEY) {
             Some(Value::Array(maps)) => maps,
-            one => one.into_iter().collect(),
+            single => single.into_iter().collect(),
         };
         for other in merged {
             let Value::Object(other) = other else {
@@ -153,10 +162,10 @@ impl<'de> Visitor<'de> for Node<'_> {
     }
 }
 
-/// A key that the map does not have yet.
-struct NewKey<'a>(&'a Map<String, Value>);
+/// A serde visitor that reads the next key of a map, and fails if the map already has that key.
+struct UniqueKeyVisitor<'a>(&'a Map<String, Value>);
 
-impl<'de> DeserializeSeed<'de> for NewKey<'_> {
+impl<'de> DeserializeSeed<'de> for UniqueKeyVisitor<'_> {
     type Value = String;
 
     fn deserialize<D: Deserializer<'de>>(self, yaml: D) -> Result<String, D::Error> {
@@ -164,7 +173,7 @@ impl<'de> DeserializeSeed<'de> for NewKey<'_> {
     }
 }
 
-impl Visitor<'_> for NewKey<'_> {
+impl Visitor<'_> for UniqueKeyVisitor<'_> {
     type Value = String;
 
     fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
