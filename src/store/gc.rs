@@ -1,100 +1,123 @@
-//! Removing results, and then whatever only they needed. Replies and run records are never removed.
+//! Collects garbage: removes chosen results, and then the blobs and views that no result needs.
+//!
+//! Cached replies from remote services and the records of runs are never removed.
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use anyhow::Result;
 
-use super::view::view_name;
-use super::{FORMAT, Hash, Record, Store};
+use super::layout::{BLOBS, FORMAT, LATEST, LOCKS, RECORDS, VIEWS, list_folder};
+use super::{Hash, Record, Store};
 
-/// The results in a store, from which some are struck before anything is removed.
-pub struct Inventory<'a> {
+/// The results and blobs of a store, with reference counts. Evicting a result changes only this
+/// plan, and nothing is deleted before `delete_garbage`.
+pub struct GcPlan<'a> {
     store: &'a Store,
+    /// The results that are kept, by cache key.
     pub results: HashMap<Hash, Record>,
-    /// Each blob's size, and how many results need it.
-    blobs: HashMap<Hash, (u64, usize)>,
-    /// In the blobs that the results need.
+    blobs: HashMap<Hash, CountedBlob>,
+    /// The total size of the blobs that are kept.
     pub bytes: u64,
 }
 
-/// Its outputs, and the downloads that it was made from.
-fn needs(record: &Record) -> HashSet<Hash> {
-    let named = record.facts.values().filter_map(|fact| Hash::try_from(fact.value.clone()).ok());
-    record.blobs().chain(named).collect()
+/// The size of a blob, and the number of references that keep it.
+struct CountedBlob {
+    size: u64,
+    ref_count: usize,
+}
+
+/// Returns the blobs that a result keeps alive: its outputs, and the downloads that it was made from.
+fn referenced_blobs(record: &Record) -> HashSet<Hash> {
+    let inputs = record.facts.values().filter_map(|fact| Hash::try_from(fact.value.clone()).ok());
+    record.blobs().chain(inputs).collect()
 }
 
 impl Store {
-    pub fn inventory(&self) -> Inventory<'_> {
-        let size = |hash| std::fs::metadata(self.blob(hash)).map_or(0, |file| file.len());
-        let mut blobs =
-            HashMap::from_iter(self.shelved("blobs").map(|hash| (hash, (size(hash), 0))));
-        let results: HashMap<Hash, Record> =
-            self.shelved("records").filter_map(|key| Some((key, self.record(key)?))).collect();
-        for hash in results.values().flat_map(needs) {
-            blobs.entry(hash).and_modify(|(_, users): &mut (u64, usize)| *users += 1);
+    /// Returns a plan that keeps every readable result.
+    pub fn inventory(&self) -> GcPlan<'_> {
+        let mut plan =
+            GcPlan { store: self, results: HashMap::new(), blobs: HashMap::new(), bytes: 0 };
+        for hash in self.list_objects(BLOBS) {
+            let size = std::fs::metadata(self.blob(hash)).map_or(0, |metadata| metadata.len());
+            plan.blobs.insert(hash, CountedBlob { size, ref_count: 0 });
         }
-        let bytes = blobs.values().filter(|(_, users)| *users > 0).map(|(size, _)| size).sum();
-        Inventory { store: self, results, blobs, bytes }
-    }
-
-    pub fn made_at(&self, key: Hash) -> Option<SystemTime> {
-        std::fs::metadata(self.path("records", key)).ok()?.modified().ok()
+        let results: HashMap<Hash, Record> =
+            self.list_objects(RECORDS).filter_map(|key| Some((key, self.record(key)?))).collect();
+        for hash in results.values().flat_map(referenced_blobs) {
+            plan.spare(hash);
+        }
+        plan.results = results;
+        plan
     }
 }
 
-impl Inventory<'_> {
-    /// Returns the result, and the bytes that only it needed.
+impl GcPlan<'_> {
+    /// Drops a result from the plan. Returns its record, and the bytes that only it referenced.
     pub fn strike(&mut self, key: Hash) -> Option<(Record, u64)> {
-        let (record, before) = (self.results.remove(&key)?, self.bytes);
-        for hash in needs(&record) {
-            if let Some((size, users)) = self.blobs.get_mut(&hash) {
-                *users -= 1;
-                self.bytes -= if *users == 0 { *size } else { 0 };
+        let record = self.results.remove(&key)?;
+        let mut freed_bytes = 0;
+        for hash in referenced_blobs(&record) {
+            if let Some(blob) = self.blobs.get_mut(&hash) {
+                blob.ref_count -= 1;
+                if blob.ref_count == 0 {
+                    freed_bytes += blob.size;
+                }
             }
         }
-        Some((record, before - self.bytes))
+        self.bytes -= freed_bytes;
+        Some((record, freed_bytes))
     }
 
-    /// Keeps a blob although no result here may need it.
+    /// Adds a reference to a blob, so that it is kept even if no result needs it.
     pub fn spare(&mut self, hash: Hash) {
-        if let Some((size, users)) = self.blobs.get_mut(&hash) {
-            self.bytes += if *users == 0 { *size } else { 0 };
-            *users += 1;
+        if let Some(blob) = self.blobs.get_mut(&hash) {
+            if blob.ref_count == 0 {
+                self.bytes += blob.size;
+            }
+            blob.ref_count += 1;
         }
     }
 
-    /// What `collect` would free.
+    /// Returns the bytes that `delete_garbage` would free.
     pub fn spare_bytes(&self) -> u64 {
-        self.blobs.values().map(|(size, _)| size).sum::<u64>() - self.bytes
+        self.blobs.values().map(|blob| blob.size).sum::<u64>() - self.bytes
     }
 
-    /// Removes all that is not listed or needed. The caller holds `Store::occupy`.
-    pub fn collect(self, struck: impl IntoIterator<Item = Hash>) -> Result<()> {
-        let (store, own) = (self.store, self.store.root.join(FORMAT));
-        // Records go first, so that being interrupted leaves none without its blobs.
-        struck.into_iter().try_for_each(|key| fs_err::remove_file(store.path("records", key)))?;
-        for (&hash, _) in self.blobs.iter().filter(|(_, (_, users))| *users == 0) {
-            fs_err::remove_file(store.blob(hash))?;
-            store.forget_stamp(&store.blob(hash));
+    /// Deletes the evicted records, and all that no kept result needs. The caller must hold
+    /// `Store::lock_exclusive`.
+    pub fn collect(self, evicted_keys: impl IntoIterator<Item = Hash>) -> Result<()> {
+        let store = self.store;
+        // Records go first, so that an interruption leaves no record without its blobs.
+        for key in evicted_keys {
+            fs_err::remove_file(store.object_path(RECORDS, key))?;
         }
-        let viewed: HashSet<PathBuf> =
-            self.results.values().map(|record| own.join("views").join(view_name(record))).collect();
-        entries(&own.join("views"))
-            .filter(|view| !viewed.contains(view))
-            .try_for_each(fs_err::remove_dir_all)?;
-        let links = entries(&store.root.join("latest")).flat_map(|pipeline| entries(&pipeline));
-        let is_ours = |link: &PathBuf| {
-            link.read_link().is_ok_and(|target| target.starts_with(Path::new("../..").join(FORMAT)))
-        };
-        links.filter(|link| is_ours(link) && !link.exists()).try_for_each(fs_err::remove_file)?;
+        for (&hash, _) in self.blobs.iter().filter(|(_, blob)| blob.ref_count == 0) {
+            fs_err::remove_file(store.blob(hash))?;
+            store.forget_hash(&store.blob(hash));
+        }
+        self.delete_unused_views()?;
         store.sweep();
-        entries(&own.join("locks")).try_for_each(fs_err::remove_dir_all)?;
+        list_folder(&store.folder(LOCKS)).try_for_each(fs_err::remove_dir_all)?;
         Ok(())
     }
-}
 
-pub(super) fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+    /// Deletes the views of results that are gone, and the links under `latest` that led to them.
+    fn delete_unused_views(&self) -> Result<()> {
+        let store = self.store;
+        let kept_views: HashSet<PathBuf> =
+            self.results.values().map(|record| store.view_folder(record)).collect();
+        for view in list_folder(&store.folder(VIEWS)).filter(|view| !kept_views.contains(view)) {
+            fs_err::remove_dir_all(view)?;
+        }
+        // A link that leads anywhere else was made by the user, and is left alone.
+        let own_prefix = Path::new("../..").join(FORMAT);
+        for link in list_folder(&store.root.join(LATEST)).flat_map(|folder| list_folder(&folder)) {
+            let is_ours = link.read_link().is_ok_and(|target| target.starts_with(&own_prefix));
+            if is_ours && !link.exists() {
+                fs_err::remove_file(link)?;
+            }
+        }
+        Ok(())
+    }
 }

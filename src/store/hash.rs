@@ -1,4 +1,4 @@
-//! BLAKE3 hashes, which name both contents and stages.
+//! Defines the BLAKE3 hash that serves both as a content digest and as a cache key.
 
 use std::fmt;
 use std::io;
@@ -6,13 +6,15 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-/// Only ever 64 hexadecimal digits, so a hash from a record cannot lead outside the store.
+/// A BLAKE3 hash. Its text is always 64 hexadecimal digits, so a hash that is read from a record
+/// cannot make a path that leads out of the store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Hash(blake3::Hash);
 
 impl Hash {
-    /// Each part is prefixed with its length, so that no two lists have one encoding.
+    /// Hashes a list of byte strings. Each is prefixed with its length, so that different lists never
+    /// have the same encoding.
     pub fn of_parts<T: AsRef<[u8]>>(parts: impl IntoIterator<Item = T>) -> Self {
         let mut hasher = blake3::Hasher::new();
         for part in parts {

@@ -1,109 +1,112 @@
-//! One process at a time builds a key. The lock is the operating system's, and dies with its holder.
+//! Coordinates the processes that share a cache, with file locks that the OS releases at exit.
+//!
+//! Each cache key has a lock, so that only one process builds it at a time. The whole store has a
+//! readers-writer lock, which runs share and garbage collection takes exclusively.
 
-use std::fs::TryLockError;
+use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::{FORMAT, Hash, Store};
+use super::layout::{FORMAT, LOCKS, SCRATCH, list_folder};
+use super::{Hash, Store, create_parent};
 
-/// The right to build a key, with an empty folder to do it in.
-pub struct Claim {
+/// The exclusive right to build one cache key, with a scratch folder to build it in. Dropping it
+/// removes the folder and then releases the lock.
+pub struct KeyLock {
     scratch: PathBuf,
-    _lock: std::fs::File,
+    _lock_file: File,
 }
 
-impl Claim {
+impl KeyLock {
     pub fn scratch(&self) -> &Path {
         &self.scratch
     }
 }
 
-impl Drop for Claim {
+impl Drop for KeyLock {
     fn drop(&mut self) {
-        // Whatever stays behind is swept by a later run.
+        // If this fails, `remove_stale_scratch` cleans up in a later run.
         let _ = std::fs::remove_dir_all(&self.scratch);
     }
 }
 
 impl Store {
-    /// Calls `waiting` first if someone else holds the key.
-    pub fn claim(&self, key: Hash, waiting: impl FnOnce()) -> Result<Claim> {
-        let lock = self.lock_file(key).with_context(|| {
+    /// Locks `key`, and gives it an empty scratch folder. Calls `on_wait` first if it must block.
+    pub fn claim(&self, key: Hash, on_wait: impl FnOnce()) -> Result<KeyLock> {
+        let file = self.open_key_lock(key).with_context(|| {
             format!(
                 "the cache at {} cannot be written; choose another with --cache-dir",
                 self.root.display()
             )
         })?;
-        let lock = take(lock, waiting)?;
-        let scratch = self.scratch_folders().join(key.to_string());
+        let file = acquire_exclusive(file, on_wait)?;
+        let scratch = self.folder(SCRATCH).join(key.to_string());
         if scratch.exists() {
             fs_err::remove_dir_all(&scratch)?;
         }
         fs_err::create_dir_all(&scratch)?;
-        Ok(Claim { scratch, _lock: lock })
+        Ok(KeyLock { scratch, _lock_file: file })
     }
 
-    /// Keeps `occupy` waiting until the returned file is dropped. A cache that cannot be written needs no guard.
-    pub fn attend(&self, waiting: impl FnOnce()) -> Option<std::fs::File> {
-        let lock = self.presence().ok()?;
-        if let Err(TryLockError::WouldBlock) = lock.try_lock_shared() {
-            waiting();
-            lock.lock_shared().ok()?;
+    /// Keeps garbage collection out until the returned file is dropped. Calls `on_wait` first if it
+    /// must block. Returns `None` for a cache that cannot be written, which needs no lock.
+    pub fn attend(&self, on_wait: impl FnOnce()) -> Option<File> {
+        let file = self.open_store_lock().ok()?;
+        if let Err(TryLockError::WouldBlock) = file.try_lock_shared() {
+            on_wait();
+            file.lock_shared().ok()?;
         }
-        Some(lock)
+        Some(file)
     }
 
-    /// Waits until no run attends, and keeps others out until the returned file is dropped.
-    pub fn occupy(&self, waiting: impl FnOnce()) -> Result<std::fs::File> {
-        take(self.presence()?, waiting)
+    /// Waits until no other process uses the store, and keeps all of them out until the returned
+    /// file is dropped. Calls `on_wait` first if it must block.
+    pub fn occupy(&self, on_wait: impl FnOnce()) -> Result<File> {
+        acquire_exclusive(self.open_store_lock()?, on_wait)
     }
 
-    fn presence(&self) -> Result<std::fs::File> {
-        open(&self.create_ignored(FORMAT)?.join("in-use"))
-    }
-
-    /// Removes the scratch folders of processes that died, and the partial work of those that died
-    /// just after storing their result.
+    /// Removes the scratch folders of processes that died. If one died just after it stored its
+    /// result, its partial work is removed too.
     pub fn sweep(&self) {
-        for entry in std::fs::read_dir(self.scratch_folders()).into_iter().flatten().flatten() {
-            let key = Hash::try_from(entry.file_name().to_string_lossy().into_owned()).ok();
-            if let Some(lock) = key.and_then(|key| self.lock_file(key).ok())
-                && lock.try_lock().is_ok()
+        for scratch in list_folder(&self.folder(SCRATCH)) {
+            let name = scratch.file_name().unwrap_or_default().to_string_lossy();
+            // A lock that can be taken shows that the folder's owner is gone.
+            if let Ok(key) = Hash::try_from(name.into_owned())
+                && let Ok(file) = self.open_key_lock(key)
+                && file.try_lock().is_ok()
             {
-                let partial = key.map(|key| self.partial(key));
-                partial
-                    .iter()
-                    .filter(|partial| self.result(partial.key()).is_some())
-                    .for_each(|partial| partial.remove());
-                drop(Claim { scratch: entry.path(), _lock: lock });
+                if self.result(key).is_some() {
+                    self.partial(key).remove();
+                }
+                drop(KeyLock { scratch, _lock_file: file });
             }
         }
     }
 
-    fn scratch_folders(&self) -> PathBuf {
-        self.root.join(FORMAT).join("scratch")
+    fn open_store_lock(&self) -> Result<File> {
+        open_lock_file(&self.create_gitignored(FORMAT)?.join("in-use"))
     }
 
-    fn lock_file(&self, key: Hash) -> Result<std::fs::File> {
-        self.create_ignored(FORMAT)?;
-        let path = self.path("locks", key);
-        self.create_parent(&path)?;
-        open(&path)
+    fn open_key_lock(&self, key: Hash) -> Result<File> {
+        self.create_gitignored(FORMAT)?;
+        let path = self.object_path(LOCKS, key);
+        create_parent(&path)?;
+        open_lock_file(&path)
     }
 }
 
-fn open(path: &Path) -> Result<std::fs::File> {
+fn open_lock_file(path: &Path) -> Result<File> {
     Ok(fs_err::OpenOptions::new().create(true).read(true).append(true).open(path)?.into_file())
 }
 
-fn take(lock: std::fs::File, waiting: impl FnOnce()) -> Result<std::fs::File> {
-    match lock.try_lock() {
+fn acquire_exclusive(file: File, on_wait: impl FnOnce()) -> Result<File> {
+    match file.try_lock() {
         Err(TryLockError::WouldBlock) => {
-            waiting();
-            lock.lock()?;
+            on_wait();
+            file.lock()?;
         }
         other => other?,
     }
-    Ok(lock)
+    Ok(file)
 }

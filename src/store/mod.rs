@@ -1,10 +1,12 @@
-//! The cache on disk: a record for each key, and a read-only blob for each hash.
+//! Implements the cache on disk: a content-addressed store of blobs, and a record for each cache key.
 //!
-//! Everything is built under another name, synced and renamed, and a record goes in after its
-//! blobs. A reader therefore sees a whole result or none, whenever a writer died.
+//! Blobs and records are written under a temporary name, synced and then renamed, and a record is
+//! written after its blobs. A reader therefore sees a complete result or none, even if the writer
+//! was killed. `layout` lists the folders.
 
 mod gc;
 mod hash;
+mod layout;
 mod lock;
 pub mod partial;
 mod record;
@@ -18,24 +20,32 @@ mod view;
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::Result;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::hash::Hash;
+pub use self::layout::FORMAT;
+use self::layout::{BLOBS, RECORDS, hashes_in_shard, list_folder, object_name};
 pub use self::record::{Artifact, Fact, Facts, Metrics, Outputs, Record, StoredFile};
 pub use self::stamp::Stamp;
 
-/// The folder of this format, inside the cache.
-pub const FORMAT: &str = "v1";
-
+/// A local cache folder. It holds no state in memory, and several processes may use it at once.
 pub struct Store {
     root: PathBuf,
 }
 
+/// Whether a write must survive a power failure.
+#[derive(PartialEq)]
+enum Durability {
+    Synced,
+    Unsynced,
+}
+
 impl Store {
-    /// Creates nothing until something is stored.
+    /// Returns the store at `root`. Nothing is created on disk until something is stored.
     pub fn new(root: PathBuf) -> Self {
         Self { root }
     }
@@ -44,102 +54,113 @@ impl Store {
         &self.root
     }
 
-    /// The folder that holds the cache.
+    /// Returns the canonical path of the folder that contains the cache.
     pub fn here(&self) -> Option<PathBuf> {
         std::fs::canonicalize(std::path::absolute(&self.root).ok()?.parent()?).ok()
     }
 
-    /// `path` as seen from the folder that holds the cache if it is inside that, and otherwise in full.
+    /// Returns `path` relative to the folder that contains the cache, so that it stays valid when
+    /// that folder is moved. A path outside that folder is returned in full.
     pub fn path_from_here(&self, path: &Path) -> PathBuf {
         let full = std::fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
-        self.here().and_then(|here| Some(full.strip_prefix(here).ok()?.to_owned())).unwrap_or(full)
+        let relative = self.here().and_then(|parent| full.strip_prefix(parent).ok());
+        relative.unwrap_or(&full).to_owned()
     }
 
-    /// The result for `key`, unless there is none or part of it is gone or damaged.
+    /// Returns the record for `key` if all its blobs are present and intact, which is a cache hit.
     pub fn result(&self, key: Hash) -> Option<Record> {
         self.record(key).filter(|record| record.blobs().all(|hash| self.has_blob(hash)))
     }
 
-    /// The record for `key`, whether or not its blobs are still there.
+    /// Returns the record for `key`, whether or not its blobs are still there.
     pub fn record(&self, key: Hash) -> Option<Record> {
-        Record::unsealed(key, self.recall("records", key)?)
+        Record::unsealed(key, self.recall(RECORDS, key)?)
     }
 
-    /// The keys of the records that start with these hexadecimal digits.
-    pub fn keys_from(&self, start: &str) -> Vec<Hash> {
-        let folder = self.root.join(FORMAT).join("records").join(start.get(..2).unwrap_or(start));
-        names_in(&folder).filter(|key| key.to_string().starts_with(start)).collect()
+    /// Returns when the record for `key` was written.
+    pub fn made_at(&self, key: Hash) -> Option<SystemTime> {
+        std::fs::metadata(self.object_path(RECORDS, key)).ok()?.modified().ok()
     }
 
-    /// The names of all that is on a shelf.
-    fn shelved(&self, shelf: &str) -> impl Iterator<Item = Hash> + use<> {
-        gc::entries(&self.root.join(FORMAT).join(shelf)).flat_map(|folder| names_in(&folder))
+    /// Returns the keys that have a record and start with these hexadecimal digits.
+    pub fn keys_from(&self, prefix: &str) -> Vec<Hash> {
+        let shard = self.folder(RECORDS).join(prefix.get(..2).unwrap_or(prefix));
+        hashes_in_shard(&shard).filter(|key| key.to_string().starts_with(prefix)).collect()
     }
 
+    /// Stores a record. Its blobs must be stored first.
     pub fn put_record(&self, key: Hash, record: &Record) -> Result<()> {
-        self.write_json(&self.path("records", key), &record.sealed(key)?, true)
+        self.preserve(RECORDS, key, &record.sealed(key)?)
     }
 
+    /// Returns the path of the blob with this hash, whether or not it exists.
     pub fn blob(&self, hash: Hash) -> PathBuf {
-        self.path("blobs", hash)
+        self.object_path(BLOBS, hash)
     }
 
+    /// Returns whether the blob exists and its content still has this hash.
     pub fn has_blob(&self, hash: Hash) -> bool {
-        self.hash_file(&self.blob(hash)).is_ok_and(|(found, _)| found == hash)
+        self.hash_file(&self.blob(hash)).is_ok_and(|(actual, _)| actual == hash)
     }
 
-    /// Moves a file from a scratch folder into the store.
+    /// Moves a file from a scratch folder into the store, and returns its hash.
     pub fn put_blob(&self, file: &Path) -> Result<Hash> {
         let hash = Hash::of_file(file)?;
         if !self.has_blob(hash) {
             let blob = self.blob(hash);
             fs_err::File::open(file)?.sync_all()?;
             fs_err::set_permissions(file, PermissionsExt::from_mode(0o444))?;
-            let folder = self.create_parent(&blob)?;
+            let folder = create_parent(&blob)?;
             fs_err::rename(file, &blob)?;
             fs_err::File::open(folder)?.sync_all()?;
-            self.vouch(&blob, Stamp::of(&blob)?, hash)?;
+            self.memoize_hash(&blob, Stamp::of(&blob)?, hash)?;
         }
         Ok(hash)
     }
 
-    /// A small note on a `shelf`. One that is missing or unreadable is simply not known.
-    pub fn recall<T: DeserializeOwned>(&self, shelf: &str, name: Hash) -> Option<T> {
-        serde_json::from_slice(&std::fs::read(self.path(shelf, name)).ok()?).ok()
+    /// Reads a small JSON object. Returns `None` if it is missing or unreadable.
+    pub fn recall<T: DeserializeOwned>(&self, namespace: &str, name: Hash) -> Option<T> {
+        serde_json::from_slice(&std::fs::read(self.object_path(namespace, name)).ok()?).ok()
     }
 
-    pub fn remember(&self, shelf: &str, name: Hash, note: &impl Serialize) -> Result<()> {
-        self.write_json(&self.path(shelf, name), note, false)
+    /// Writes a small JSON object atomically, without syncing it to disk.
+    pub fn remember(&self, namespace: &str, name: Hash, value: &impl Serialize) -> Result<()> {
+        self.write_json(&self.object_path(namespace, name), value, Durability::Unsynced)
     }
 
-    /// As `remember`, for what could not be had again for nothing.
-    pub fn preserve(&self, shelf: &str, name: Hash, note: &impl Serialize) -> Result<()> {
-        self.write_json(&self.path(shelf, name), note, true)
+    /// Writes as `put_json` does, and syncs. Use it for what would cost time or money to get again.
+    pub fn preserve(&self, namespace: &str, name: Hash, value: &impl Serialize) -> Result<()> {
+        self.write_json(&self.object_path(namespace, name), value, Durability::Synced)
     }
 
-    pub fn forget(&self, shelf: &str, name: Hash) {
-        let _ = std::fs::remove_file(self.path(shelf, name));
+    /// Removes a JSON object, and ignores any failure.
+    pub fn forget(&self, namespace: &str, name: Hash) {
+        let _ = std::fs::remove_file(self.object_path(namespace, name));
     }
 
-    /// Where the jobs of a cluster write what they say.
+    /// Creates and returns the folder that cluster jobs write their logs to.
     pub fn logs(&self) -> Result<PathBuf> {
-        let folder = self.create_ignored(FORMAT)?.join("logs");
+        let folder = self.create_gitignored(FORMAT)?.join("logs");
         fs_err::create_dir_all(&folder)?;
         Ok(folder)
     }
 
-    fn path(&self, shelf: &str, name: Hash) -> PathBuf {
-        self.root.join(place(shelf, name))
+    /// Returns the path of one of the folders of the current format.
+    fn folder(&self, name: &str) -> PathBuf {
+        self.root.join(FORMAT).join(name)
     }
 
-    fn create_parent<'a>(&self, path: &'a Path) -> Result<&'a Path> {
-        let parent = path.parent().unwrap_or(Path::new("."));
-        fs_err::create_dir_all(parent)?;
-        Ok(parent)
+    fn object_path(&self, namespace: &str, name: Hash) -> PathBuf {
+        self.root.join(object_name(namespace, name))
     }
 
-    /// Keeps one of the cache's own folders out of git, whatever project it is in.
-    fn create_ignored(&self, name: &str) -> Result<PathBuf> {
+    /// Returns the names of all the objects in a namespace.
+    fn list_objects(&self, namespace: &str) -> impl Iterator<Item = Hash> + use<> {
+        list_folder(&self.folder(namespace)).flat_map(|shard| hashes_in_shard(&shard))
+    }
+
+    /// Creates a top-level folder of the cache, with a `.gitignore` that keeps it out of git.
+    fn create_gitignored(&self, name: &str) -> Result<PathBuf> {
         let folder = self.root.join(name);
         if !folder.join(".gitignore").exists() {
             fs_err::create_dir_all(&folder)?;
@@ -148,12 +169,17 @@ impl Store {
         Ok(folder)
     }
 
-    fn write_json(&self, path: &Path, value: &impl Serialize, durable: bool) -> Result<()> {
-        self.create_ignored(FORMAT)?;
-        self.create_parent(path)?;
+    fn write_json(
+        &self,
+        path: &Path,
+        value: &impl Serialize,
+        durability: Durability,
+    ) -> Result<()> {
+        self.create_gitignored(FORMAT)?;
+        create_parent(path)?;
         let mut file = crate::atomic_file::beside(path)?;
         file.write_all(&serde_json::to_vec_pretty(value)?)?;
-        if durable {
+        if durability == Durability::Synced {
             file.as_file().sync_all()?;
         }
         file.persist(path)?;
@@ -161,17 +187,9 @@ impl Store {
     }
 }
 
-/// From the top of a cache, or of a remote.
-fn place(shelf: &str, name: Hash) -> String {
-    let hex = name.to_string();
-    format!("{FORMAT}/{shelf}/{}/{}", &hex[..2], &hex[2..])
-}
-
-/// The hashes in one folder of a shelf, whose own name is their first two digits.
-fn names_in(folder: &Path) -> impl Iterator<Item = Hash> + use<> {
-    gc::entries(folder).filter_map(|path| {
-        let [start, rest] = [path.parent()?, &path]
-            .map(|part| part.file_name().unwrap_or_default().to_string_lossy());
-        Hash::try_from(format!("{start}{rest}")).ok()
-    })
+/// Creates and returns the folder that `path` is in.
+fn create_parent(path: &Path) -> Result<&Path> {
+    let parent = path.parent().unwrap_or(Path::new("."));
+    fs_err::create_dir_all(parent)?;
+    Ok(parent)
 }

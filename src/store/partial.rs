@@ -1,5 +1,7 @@
-//! What an unfinished stage has done so far. It lies under the stage's key, and each part is sealed
-//! with that key and its own bytes, so neither another stage's work nor a torn write is ever used.
+//! Stores the checkpoints and finished rows of an unfinished stage, so that it can resume.
+//!
+//! They are stored under the stage's cache key. Each has a checksum of that key and of its own
+//! bytes, so neither another stage's work nor a torn write is ever used.
 
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
@@ -8,34 +10,39 @@ use anyhow::Result;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::gc::entries;
-use super::{FORMAT, Hash, Store};
+use super::layout::{PARTIAL, list_folder};
+use super::{Hash, Store};
 
-const CHECKPOINT: &str = "checkpoint-";
-const SEAL_DIGITS: usize = 16;
+const CHECKPOINT_PREFIX: &str = "checkpoint-";
+/// The number of hexadecimal digits of the checksum at the start of each line of a `RowLog`.
+const CHECKSUM_DIGITS: usize = 16;
 
-/// Only the holder of the key's `Claim` may write it.
+/// The saved progress of the stage with one cache key. Only the holder of the `KeyLock` may write it.
 pub struct Partial {
     key: Hash,
     folder: PathBuf,
 }
 
-/// A file that finished pieces of work are added to, a line for each.
+/// An append-only file of finished rows. Each line is a checksum followed by `[index, row]` as JSON.
 pub struct Ledger {
-    seed: String,
+    /// The cache key and the log's number, which are part of every checksum.
+    salt: String,
     path: PathBuf,
+    /// The file is opened by the first append.
     file: Option<fs_err::File>,
 }
 
 impl Store {
+    /// Returns the partial work of `key`, which may be empty. Nothing is created on disk.
     pub fn partial(&self, key: Hash) -> Partial {
-        Partial { key, folder: self.root.join(FORMAT).join("partial").join(key.to_string()) }
+        Partial { key, folder: self.folder(PARTIAL).join(key.to_string()) }
     }
 
+    /// Returns the partial work of every key that has some.
     pub fn partials(&self) -> impl Iterator<Item = Partial> {
-        let names = entries(&self.root.join(FORMAT).join("partial"));
-        names.filter_map(|folder| {
-            Some(self.partial(folder.file_name()?.to_str()?.to_owned().try_into().ok()?))
+        list_folder(&self.folder(PARTIAL)).filter_map(|folder| {
+            let key = Hash::try_from(folder.file_name()?.to_str()?.to_owned()).ok()?;
+            Some(self.partial(key))
         })
     }
 }
@@ -46,42 +53,49 @@ impl Partial {
     }
 
     pub fn files(&self) -> impl Iterator<Item = std::fs::Metadata> {
-        entries(&self.folder).filter_map(|file| file.metadata().ok())
+        list_folder(&self.folder).filter_map(|file| file.metadata().ok())
     }
 
     pub fn remove(&self) {
-        // What stays behind is harmless, and `cache gc` takes it.
+        // Anything that stays behind is harmless, and `cache gc` removes it.
         let _ = std::fs::remove_dir_all(&self.folder);
     }
 
+    /// Returns a checkpoint whose content matches the checksum in its name, if there is one.
     pub fn checkpoint(&self) -> Option<PathBuf> {
-        self.checkpoints().find(|path| self.sealed_name(path).is_ok_and(|sealed| sealed == *path))
+        self.checkpoint_files()
+            .find(|path| self.checkpoint_path_for(path).is_ok_and(|expected| expected == *path))
     }
 
-    /// Moves `file` in, and then removes the earlier checkpoint.
+    /// Moves `file` in as the new checkpoint, and only then removes the earlier one.
     pub fn put_checkpoint(&self, file: &Path) -> Result<()> {
-        let sealed = self.sealed_name(file)?;
+        let checkpoint = self.checkpoint_path_for(file)?;
         fs_err::File::open(file)?.sync_all()?;
         fs_err::create_dir_all(&self.folder)?;
-        fs_err::rename(file, &sealed)?;
+        fs_err::rename(file, &checkpoint)?;
         fs_err::File::open(&self.folder)?.sync_all()?;
-        Ok(self.checkpoints().filter(|path| *path != sealed).try_for_each(fs_err::remove_file)?)
+        for earlier in self.checkpoint_files().filter(|path| *path != checkpoint) {
+            fs_err::remove_file(earlier)?;
+        }
+        Ok(())
     }
 
-    fn checkpoints(&self) -> impl Iterator<Item = PathBuf> {
-        entries(&self.folder).filter(|path| {
-            path.file_name().unwrap_or_default().to_string_lossy().starts_with(CHECKPOINT)
+    fn checkpoint_files(&self) -> impl Iterator<Item = PathBuf> {
+        list_folder(&self.folder).filter(|path| {
+            path.file_name().unwrap_or_default().to_string_lossy().starts_with(CHECKPOINT_PREFIX)
         })
     }
 
-    fn sealed_name(&self, file: &Path) -> Result<PathBuf> {
-        let seal = Hash::of_parts([self.key, Hash::of_file(file)?].map(String::from));
-        Ok(self.folder.join(format!("{CHECKPOINT}{seal}")))
+    /// Returns the path that a checkpoint with the content of `file` must have.
+    fn checkpoint_path_for(&self, file: &Path) -> Result<PathBuf> {
+        let checksum = Hash::of_parts([self.key, Hash::of_file(file)?].map(String::from));
+        Ok(self.folder.join(format!("{CHECKPOINT_PREFIX}{checksum}")))
     }
 
+    /// Returns one of the stage's row logs, which `number` tells apart.
     pub fn ledger(&self, number: usize) -> Ledger {
         Ledger {
-            seed: format!("{} {number}", self.key),
+            salt: format!("{} {number}", self.key),
             path: self.folder.join(format!("rows-{number}")),
             file: None,
         }
@@ -89,31 +103,35 @@ impl Partial {
 }
 
 impl Ledger {
+    /// Returns each intact row with its index. A damaged line is skipped.
     pub fn read<T: DeserializeOwned>(&self) -> impl Iterator<Item = (usize, T)> {
-        let lines = std::fs::File::open(&self.path)
-            .into_iter()
-            .flat_map(|file| BufReader::new(file).split(b'\n'));
+        let file = std::fs::File::open(&self.path);
+        let lines = file.into_iter().flat_map(|file| BufReader::new(file).split(b'\n'));
         lines.map_while(Result::ok).filter_map(|line| {
-            let (seal, json) = line.split_at_checked(SEAL_DIGITS)?;
-            (seal == self.seal(json).as_bytes()).then(|| serde_json::from_slice(json).ok())?
+            let (checksum, json) = line.split_at_checked(CHECKSUM_DIGITS)?;
+            if checksum != self.checksum(json).as_bytes() {
+                return None;
+            }
+            serde_json::from_slice(json).ok()
         })
     }
 
-    pub fn add(&mut self, index: usize, piece: &impl Serialize) -> Result<()> {
-        let json = serde_json::to_string(&(index, piece))?;
-        // The break comes first, to end any line that a kill cut short.
-        let line = format!("\n{}{json}", self.seal(json.as_bytes()));
+    pub fn add(&mut self, index: usize, row: &impl Serialize) -> Result<()> {
+        let json = serde_json::to_string(&(index, row))?;
+        // The newline comes first, to end any line that a killed process left unfinished.
+        let line = format!("\n{}{json}", self.checksum(json.as_bytes()));
         let file = match &mut self.file {
             Some(file) => file,
-            none => {
+            unopened => {
                 fs_err::create_dir_all(self.path.with_file_name(""))?;
-                none.insert(fs_err::OpenOptions::new().create(true).append(true).open(&self.path)?)
+                let file = fs_err::OpenOptions::new().create(true).append(true).open(&self.path)?;
+                unopened.insert(file)
             }
         };
         Ok(file.write_all(line.as_bytes())?)
     }
 
-    fn seal(&self, json: &[u8]) -> String {
-        Hash::of_parts([self.seed.as_bytes(), json]).to_string()[..SEAL_DIGITS].to_owned()
+    fn checksum(&self, json: &[u8]) -> String {
+        Hash::of_parts([self.salt.as_bytes(), json]).to_string()[..CHECKSUM_DIGITS].to_owned()
     }
 }

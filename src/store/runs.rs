@@ -1,5 +1,7 @@
-//! The record of each run: JSON Lines that grow as stages end, so that a killed run leaves one too.
-//! These types are the stored format.
+//! Writes and reads the record of each run.
+//!
+//! A record is a JSON Lines file that grows as stages end, so that a killed run leaves one too.
+//! These types are the stored format, so their field and variant names must not change.
 
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Write};
@@ -10,31 +12,35 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{FORMAT, Hash, Metrics, Store};
+use super::layout::{FORMAT, RUNS, list_folder};
+use super::{Hash, Metrics, Store, create_parent};
 
+/// The first line of a run's record, which says what was run and how.
 #[derive(Serialize, Deserialize)]
 pub struct Start {
-    /// From the folder that holds the cache, if it is inside that.
+    /// The path of the pipeline file, as `Store::portable_path` gives it.
     pub pipeline: String,
-    /// In UTC, as RFC 3339.
+    /// The start time in UTC, as RFC 3339.
     pub started: String,
-    /// The arguments that choose what runs.
+    /// The stages that the command line named. It is empty if the whole pipeline was run.
     pub targets: Vec<String>,
+    /// The `--set` arguments.
     pub set: Vec<String>,
+    /// The `--force` arguments.
     pub force: Vec<String>,
     pub device: String,
-    /// Of tunegraph.
+    /// The version of tunegraph.
     pub version: String,
-    /// Of the git repository that holds the pipeline.
+    /// The commit of the git repository that holds the pipeline.
     pub commit: Option<String>,
 }
 
-/// One stage, resolved, and what became of it.
+/// The line for one stage in a run's record: its resolved configuration and its outcome.
 #[derive(Serialize, Deserialize)]
 pub struct Entry {
     pub name: String,
     pub op: String,
-    /// Of the operator.
+    /// The version of the operator.
     pub version: u32,
     pub with: Value,
     pub seed: Option<u64>,
@@ -47,43 +53,53 @@ pub struct Entry {
     pub error: Option<String>,
     pub seconds: f64,
     pub metrics: Metrics,
+    /// The content hash of each output. It is empty if the stage got no result.
     pub outputs: IndexMap<String, Hash>,
 }
 
+/// One line of a run's record. It is generic so that writing can borrow what reading must own.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Line<S, E> {
-    Start(S),
+enum RunRecordLine<H, E> {
+    Start(H),
     Stage(E),
     End { seconds: f64 },
 }
 
+/// The record of one run, as it is read back.
 #[derive(Serialize)]
 pub struct Run {
     pub number: usize,
     #[serde(flatten)]
     pub start: Start,
-    /// `None` if it was cut short, or is still going.
+    /// How long the run took, or `None` if it was killed or is still going.
     pub seconds: Option<f64>,
     pub stages: Vec<Entry>,
 }
 
-/// A record that is being written. A run goes on without one, so its first error is kept for the end.
-pub struct Journal(Result<(usize, fs_err::File)>);
+/// Appends to the record of a run in progress. A failure to write must not stop the run, so the
+/// first error is kept, and `finish` returns it.
+pub struct Journal(Result<OpenRunFile>);
+
+/// The newly created file of a run's record, and the number that the run got.
+struct OpenRunFile {
+    number: usize,
+    file: fs_err::File,
+}
 
 impl Journal {
     pub fn add(&mut self, entry: &Entry) {
-        self.write(&Line::Stage(entry));
+        self.write_line(&RunRecordLine::Stage(entry));
     }
 
-    /// Returns the run's number.
+    /// Writes the last line, and returns the run's number.
     pub fn end(mut self, seconds: f64) -> Result<usize> {
-        self.write(&Line::End { seconds });
-        Ok(self.0?.0)
+        self.write_line(&RunRecordLine::End { seconds });
+        Ok(self.0?.number)
     }
 
-    fn write(&mut self, line: &Line<&Start, &Entry>) {
-        let Ok((_, file)) = &mut self.0 else { return };
+    fn write_line(&mut self, line: &RunRecordLine<&Start, &Entry>) {
+        let Ok(OpenRunFile { file, .. }) = &mut self.0 else { return };
         let text = serde_json::to_string(line).map_err(io::Error::from);
         if let Err(error) = text.and_then(|text| file.write_all((text + "\n").as_bytes())) {
             self.0 = Err(error.into());
@@ -92,16 +108,18 @@ impl Journal {
 }
 
 impl Store {
-    pub fn begin_run(&self, start: &Start) -> Journal {
-        let mut journal = Journal(self.create_run());
-        journal.write(&Line::Start(start));
-        journal
+    /// Starts the record of a new run.
+    pub fn begin_run(&self, header: &Start) -> Journal {
+        let mut writer = Journal(self.create_run_file());
+        writer.write_line(&RunRecordLine::Start(header));
+        writer
     }
 
-    fn create_run(&self) -> Result<(usize, fs_err::File)> {
-        self.create_ignored(FORMAT)?;
+    /// Creates the file with the next free number, which another process may be racing for.
+    fn create_run_file(&self) -> Result<OpenRunFile> {
+        self.create_gitignored(FORMAT)?;
         let mut number = self.run_numbers().last().map_or(1, |last| last.saturating_add(1));
-        self.create_parent(&self.run_path(number))?;
+        create_parent(&self.run_path(number))?;
         loop {
             match fs_err::File::create_new(self.run_path(number)) {
                 Err(error)
@@ -109,46 +127,49 @@ impl Store {
                 {
                     number += 1
                 }
-                file => return Ok((number, file?)),
+                file => return Ok(OpenRunFile { number, file: file? }),
             }
         }
     }
 
-    /// In rising order.
+    /// Returns the numbers of all recorded runs, in ascending order.
     pub fn run_numbers(&self) -> Vec<usize> {
-        let entries =
-            std::fs::read_dir(self.root.join(FORMAT).join("runs")).into_iter().flatten().flatten();
-        let mut numbers =
-            Vec::from_iter(entries.filter_map(|entry| {
-                entry.file_name().to_str()?.strip_suffix(".jsonl")?.parse().ok()
-            }));
+        let mut numbers: Vec<usize> = list_folder(&self.folder(RUNS))
+            .filter_map(|path| path.file_name()?.to_str()?.strip_suffix(".jsonl")?.parse().ok())
+            .collect();
         numbers.sort_unstable();
         numbers
     }
 
-    /// Every run that can be read, newest first.
+    /// Returns every run whose record can be read, newest first.
     pub fn runs(&self) -> impl Iterator<Item = Run> {
         self.run_numbers().into_iter().rev().filter_map(|number| self.run(number).ok())
     }
 
+    /// Reads the record of one run.
     pub fn run(&self, number: usize) -> Result<Run> {
         let path = self.run_path(number);
-        let (mut start, mut stages, mut seconds) = (None, IndexMap::new(), None);
+        let mut header = None;
+        let mut stages = IndexMap::new();
+        let mut total_seconds = None;
         for line in BufReader::new(fs_err::File::open(&path)?).split(b'\n') {
-            match serde_json::from_slice::<Line<Start, Entry>>(&line?) {
-                Ok(Line::Start(own)) => start = Some(own),
-                // A stage has a second line if what a remote had promised was then made here.
-                Ok(Line::Stage(entry)) => drop(stages.insert(entry.name.clone(), entry)),
-                Ok(Line::End { seconds: own }) => seconds = Some(own),
-                // A kill or a full disk cut it short.
+            match serde_json::from_slice::<RunRecordLine<Start, Entry>>(&line?) {
+                Ok(RunRecordLine::Start(start)) => header = Some(start),
+                // A stage has a second line if its result was found on a remote, but then had to be
+                // built locally after all. The later line wins.
+                Ok(RunRecordLine::Stage(entry)) => {
+                    stages.insert(entry.name.clone(), entry);
+                }
+                Ok(RunRecordLine::End { seconds }) => total_seconds = Some(seconds),
+                // The line was cut short by a kill or by a full disk.
                 Err(_) => {}
             }
         }
-        let start = start.with_context(|| format!("{} is damaged", path.display()))?;
-        Ok(Run { number, start, seconds, stages: stages.into_values().collect() })
+        let start = header.with_context(|| format!("{} is damaged", path.display()))?;
+        Ok(Run { number, start, seconds: total_seconds, stages: stages.into_values().collect() })
     }
 
     fn run_path(&self, number: usize) -> PathBuf {
-        self.root.join(FORMAT).join("runs").join(format!("{number}.jsonl"))
+        self.folder(RUNS).join(format!("{number}.jsonl"))
     }
 }

@@ -1,4 +1,4 @@
-//! Hashing a file only when it may have changed since it was last hashed.
+//! Memoizes the hashes of files, so that a file is read again only if its metadata has changed.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -7,78 +7,92 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::layout::STAMPS;
 use super::{Hash, Store};
 
-/// Any write moves `changed`, which a program cannot set back as it can `modified`.
+/// The metadata that changes when a file is written. It is a stored format.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Stamp {
     size: u64,
+    /// The mtime, as seconds and nanoseconds.
     modified: (i64, i64),
+    /// The ctime, as seconds and nanoseconds. Unlike the mtime, a program cannot set it back.
     changed: (i64, i64),
     inode: u64,
 }
 
+/// The hash that a file had when it had this stamp. It is a stored format.
 #[derive(Serialize, Deserialize)]
-struct Memo {
+struct HashMemo {
     stamp: Stamp,
     hash: Hash,
 }
 
 impl Stamp {
     pub fn of(path: &Path) -> Result<Self> {
-        let file = fs_err::metadata(path)?;
-        ensure!(file.is_file(), "{} is not a file", path.display());
-        let (modified, changed) =
-            ((file.mtime(), file.mtime_nsec()), (file.ctime(), file.ctime_nsec()));
-        Ok(Self { size: file.len(), modified, changed, inode: file.ino() })
+        let metadata = fs_err::metadata(path)?;
+        ensure!(metadata.is_file(), "{} is not a file", path.display());
+        Ok(Self {
+            size: metadata.len(),
+            modified: (metadata.mtime(), metadata.mtime_nsec()),
+            changed: (metadata.ctime(), metadata.ctime_nsec()),
+            inode: metadata.ino(),
+        })
     }
 
-    /// Waits until a further write would give another stamp: the file system's clock moves in ticks.
-    /// False if that cannot be known, as when a file server's clock is ahead of ours.
-    fn settle(self) -> bool {
+    /// Waits until any further write would change the stamp. The file system's clock moves in
+    /// ticks, so a second write within the same tick could otherwise go unnoticed.
+    ///
+    /// Returns false at once if the ctime is in the future, as when a file server's clock is ahead.
+    fn wait_for_next_tick(self) -> bool {
         let (seconds, nanoseconds) = self.changed;
+        // Zero nanoseconds suggests a file system whose timestamps are one or two seconds apart.
         let tick = Duration::from_millis(if nanoseconds == 0 { 2000 } else { 20 });
-        let settled = UNIX_EPOCH + Duration::new(seconds.max(0) as u64, nanoseconds as u32) + tick;
-        let wait = settled.duration_since(SystemTime::now()).unwrap_or_default();
-        if wait <= tick {
-            std::thread::sleep(wait);
+        let ctime = UNIX_EPOCH + Duration::new(seconds.max(0) as u64, nanoseconds as u32);
+        let wait = (ctime + tick).duration_since(SystemTime::now()).unwrap_or_default();
+        if wait > tick {
+            return false;
         }
-        wait <= tick
+        std::thread::sleep(wait);
+        true
     }
 }
 
 impl Store {
-    /// A file's hash, and the stamp that it had with those bytes.
+    /// Returns the hash of a file, and the stamp that the file had with that content.
     pub fn hash_file(&self, path: &Path) -> Result<(Hash, Stamp)> {
         let stamp = Stamp::of(path)?;
-        let memo: Option<Memo> = self.recall("stamps", Self::memo_name(path)?);
+        let memo: Option<HashMemo> = self.recall(STAMPS, memo_name(path)?);
         if let Some(memo) = memo.filter(|memo| memo.stamp == stamp) {
             return Ok((memo.hash, stamp));
         }
-        let settled = stamp.settle();
+        let is_stamp_reliable = stamp.wait_for_next_tick();
         let hash = Hash::of_file(path)?;
         ensure!(
             Stamp::of(path)? == stamp,
-            "{} is being written; run again when it is whole",
+            "{} is being written; run again when it is complete",
             path.display()
         );
-        if settled {
-            self.vouch(path, stamp, hash)?;
+        if is_stamp_reliable {
+            self.memoize_hash(path, stamp, hash)?;
         }
         Ok((hash, stamp))
     }
 
-    pub(super) fn vouch(&self, path: &Path, stamp: Stamp, hash: Hash) -> Result<()> {
-        // A memo only saves time, so a cache that cannot be written can still be read.
-        let _ = self.remember("stamps", Self::memo_name(path)?, &Memo { stamp, hash });
+    pub(super) fn memoize_hash(&self, path: &Path, stamp: Stamp, hash: Hash) -> Result<()> {
+        // A memo only saves time. Ignoring a failure to write it keeps a read-only cache usable.
+        let _ = self.remember(STAMPS, memo_name(path)?, &HashMemo { stamp, hash });
         Ok(())
     }
 
-    pub(super) fn forget_stamp(&self, path: &Path) {
-        let _ = Self::memo_name(path).map(|name| self.forget("stamps", name));
+    /// Removes a file's memo, so that the file is read again when its hash is next needed.
+    pub(super) fn forget_hash(&self, path: &Path) {
+        if let Ok(name) = memo_name(path) {
+            self.forget(STAMPS, name);
+        }
     }
+}
 
-    fn memo_name(path: &Path) -> Result<Hash> {
-        Ok(Hash::of_parts([std::path::absolute(path)?.as_os_str().as_encoded_bytes()]))
-    }
+fn memo_name(path: &Path) -> Result<Hash> {
+    Ok(Hash::of_parts([std::path::absolute(path)?.as_os_str().as_encoded_bytes()]))
 }

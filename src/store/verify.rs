@@ -1,43 +1,54 @@
-//! Reading every stored byte, to find damage that left a file's size and times as they were.
+//! Rehashes every blob, to find damage that left a file's size and timestamps unchanged.
 
 use std::collections::HashSet;
 
 use rayon::prelude::*;
 
+use super::layout::{BLOBS, RECORDS};
 use super::{Hash, Store};
 
-pub struct Verdict {
+/// What `Store::verify` checked, and what it found.
+pub struct VerifyReport {
+    /// The number of records that were checked.
     pub results: usize,
+    /// The number of blobs that were checked.
     pub blobs: usize,
-    /// Each result that cannot be used, with the reason.
+    /// The cache key of each result that cannot be used, with the reason.
     pub faults: Vec<(Hash, String)>,
 }
 
 impl Store {
-    /// A damaged blob is no longer trusted afterwards, so the stage that made it runs again.
-    pub fn verify(&self) -> Verdict {
-        let blobs: HashSet<Hash> = self.shelved("blobs").collect();
-        let is_damaged = |hash: &&Hash| Hash::of_file(&self.blob(**hash)).ok() != Some(**hash);
-        let damaged: HashSet<&Hash> = blobs.par_iter().filter(is_damaged).collect();
-        damaged.iter().for_each(|&&hash| self.forget_stamp(&self.blob(hash)));
+    /// Checks every record and blob. The memoized hash of a damaged blob is dropped, so the stage
+    /// that made it will run again.
+    pub fn verify(&self) -> VerifyReport {
+        let blobs: HashSet<Hash> = self.list_objects(BLOBS).collect();
+        let is_damaged = |&hash: &Hash| Hash::of_file(&self.blob(hash)).ok() != Some(hash);
+        let damaged: HashSet<Hash> = blobs.par_iter().copied().filter(is_damaged).collect();
+        for &hash in &damaged {
+            self.forget_hash(&self.blob(hash));
+        }
 
-        let fault = |key: Hash| {
-            let Some(record) = self.record(key) else {
-                return Some(format!("{} cannot be read", self.path("records", key).display()));
-            };
-            // A run may have stored it since the blobs were listed.
-            let hash = record
-                .blobs()
-                .find(|&hash| damaged.contains(&hash) || !self.blob(hash).exists())?;
-            let state = if damaged.contains(&hash) {
-                "has other bytes than it was stored with"
-            } else {
-                "is missing"
-            };
-            Some(format!("{} {state}", self.blob(hash).display()))
+        let keys: Vec<Hash> = self.list_objects(RECORDS).collect();
+        let faults =
+            keys.iter().filter_map(|&key| Some((key, self.find_fault(key, &damaged)?))).collect();
+        VerifyReport { results: keys.len(), blobs: blobs.len(), faults }
+    }
+
+    /// Returns the reason why the result for `key` cannot be used, if there is one.
+    fn find_fault(&self, key: Hash, damaged_blobs: &HashSet<Hash>) -> Option<String> {
+        let Some(record) = self.record(key) else {
+            return Some(format!("{} cannot be read", self.object_path(RECORDS, key).display()));
         };
-        let keys = Vec::from_iter(self.shelved("records"));
-        let faults = keys.iter().filter_map(|&key| Some((key, fault(key)?))).collect();
-        Verdict { results: keys.len(), blobs: blobs.len(), faults }
+        for hash in record.blobs() {
+            let path = self.blob(hash);
+            if damaged_blobs.contains(&hash) {
+                return Some(format!("{} has other bytes than it was stored with", path.display()));
+            }
+            // This asks the disk, because a run may have stored the blob since the blobs were listed.
+            if !path.exists() {
+                return Some(format!("{} is missing", path.display()));
+            }
+        }
+        None
     }
 }

@@ -1,81 +1,84 @@
-//! Names for people: folders of links to a result's blobs, and `latest/PIPELINE/STAGE` to those.
+//! Gives results readable paths, as Bazel's `bazel-bin` symlinks do.
+//!
+//! A view is a folder of symlinks to a result's blobs, named after its outputs and files.
+//! `latest/PIPELINE/STAGE` is a symlink to the view of the stage's last result.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{FORMAT, Hash, Record, Store, StoredFile};
+use super::layout::{LATEST, VIEWS, check_file_name};
+use super::{Hash, Record, Store, StoredFile, create_parent};
 
 impl Store {
-    /// Where an output can be opened: its one file, or a folder of its files.
+    /// Returns the path of an output in its view: a file if it has just one, and otherwise a folder.
     pub fn view(&self, record: &Record, output: &str) -> PathBuf {
-        self.root.join(FORMAT).join("views").join(view_name(record)).join(entry(record, output))
+        self.view_folder(record).join(output_file_name(record, output))
     }
 
-    /// Makes the views of `record`, and points the stage's name at them. `outside` finds external files.
+    /// Creates the view of `record`, and points `latest/PIPELINE/STAGE` at it.
+    ///
+    /// `locate_external` finds a file that is kept outside the store. One that it does not find gets
+    /// no link.
     pub fn name(
         &self,
         pipeline: &str,
         stage: &str,
         record: &Record,
-        outside: impl Fn(Hash) -> Option<PathBuf>,
+        locate_external: impl Fn(Hash) -> Option<PathBuf>,
     ) -> Result<()> {
         for (output, artifact) in &record.outputs {
             let view = self.view(record, output);
             for (name, &StoredFile { hash, external }) in &artifact.files {
                 let link = if artifact.files.len() == 1 { view.clone() } else { view.join(name) };
-                let target = if external {
-                    outside(hash)
-                } else {
-                    Some(Self::relative(&link, &self.blob(hash))?)
-                };
-                target.map_or(Ok(()), |target| self.link(&link, &target))?;
+                if !external {
+                    set_relative_symlink(&link, &self.blob(hash))?;
+                } else if let Some(target) = locate_external(hash) {
+                    set_symlink(&link, &target)?;
+                }
             }
         }
-        let latest = self.create_ignored("latest")?.join(plain(pipeline)?).join(plain(stage)?);
-        let views = self.root.join(FORMAT).join("views").join(view_name(record));
-        self.link(&latest, &Self::relative(&latest, &views)?)
+        let latest = self.create_gitignored(LATEST)?;
+        let link = latest.join(check_file_name(pipeline)?).join(check_file_name(stage)?);
+        set_relative_symlink(&link, &self.view_folder(record))
     }
 
-    /// Relative links survive moving or copying the cache.
-    fn relative(link: &Path, target: &Path) -> Result<PathBuf> {
-        let relative = link.parent().and_then(|folder| pathdiff::diff_paths(target, folder));
-        relative.with_context(|| format!("{} cannot be linked to", target.display()))
-    }
-
-    fn link(&self, link: &Path, target: &Path) -> Result<()> {
-        if std::fs::read_link(link).is_ok_and(|current| current == target) {
-            return Ok(());
-        }
-        ensure!(
-            link.is_symlink() || !link.exists(),
-            "{} is not tunegraph's link, so it is left as it is",
-            link.display()
-        );
-        let made = tempfile::Builder::new()
-            .make_in(self.create_parent(link)?, |path| std::os::unix::fs::symlink(target, path))?;
-        Ok(made.persist(link).map_err(|error| error.error)?)
+    /// Returns the folder of a result's view. It is named by content and not by cache key, so a
+    /// rerun that gives different bytes gets a different view.
+    pub(super) fn view_folder(&self, record: &Record) -> PathBuf {
+        let outputs = record.outputs.iter();
+        let parts =
+            outputs.flat_map(|(name, artifact)| [name.clone(), artifact.hash().to_string()]);
+        self.folder(VIEWS).join(&Hash::of_parts(parts).to_string()[..32])
     }
 }
 
-/// By content, not by key: a rerun that gives other bytes gets other views.
-pub(super) fn view_name(record: &Record) -> String {
-    let parts = record
-        .outputs
-        .iter()
-        .flat_map(|(name, artifact)| [name.clone(), artifact.hash().to_string()]);
-    Hash::of_parts(parts).to_string()[..32].to_owned()
-}
-
-fn entry(record: &Record, output: &str) -> PathBuf {
-    let files =
-        record.outputs.get(output).map(|artifact| &artifact.files).filter(|files| files.len() == 1);
-    let extension = files.and_then(|files| Path::new(files.keys().next()?).extension());
+/// Returns an output's name in its view. An output with just one file gets that file's extension.
+fn output_file_name(record: &Record, output: &str) -> PathBuf {
+    let artifact = record.outputs.get(output).filter(|artifact| artifact.files.len() == 1);
+    let only_file = artifact.and_then(|artifact| artifact.files.keys().next());
+    let extension = only_file.and_then(|name| Path::new(name).extension());
     Path::new(output).with_extension(extension.unwrap_or_default())
 }
 
-pub(super) fn plain(name: &str) -> Result<&str> {
-    let parts: Vec<Component> = Path::new(name).components().collect();
-    ensure!(matches!(parts[..], [Component::Normal(_)]), "`{name}` is not a plain file name");
-    Ok(name)
+/// Points `link` at `target` by a relative path, which survives moving or copying the cache.
+fn set_relative_symlink(link: &Path, target: &Path) -> Result<()> {
+    let relative = link.parent().and_then(|folder| pathdiff::diff_paths(target, folder));
+    let relative = relative.with_context(|| format!("{} cannot be linked to", target.display()))?;
+    set_symlink(link, &relative)
+}
+
+/// Creates or atomically replaces a symlink. It never replaces a real file or folder.
+fn set_symlink(link: &Path, target: &Path) -> Result<()> {
+    if std::fs::read_link(link).is_ok_and(|current| current == target) {
+        return Ok(());
+    }
+    ensure!(
+        link.is_symlink() || !link.exists(),
+        "{} is not tunegraph's link, so it is left as it is",
+        link.display()
+    );
+    let temporary = tempfile::Builder::new()
+        .make_in(create_parent(link)?, |path| std::os::unix::fs::symlink(target, path))?;
+    Ok(temporary.persist(link).map_err(|error| error.error)?)
 }

@@ -1,11 +1,14 @@
-//! A cache elsewhere, laid out as the local one is. Nothing read from it is used unchecked.
+//! Reads and writes a remote cache, which has the same layout as the local one.
+//!
+//! Every record and blob that is read from a remote is verified before it is used.
 
 mod address;
+mod connect;
 
 use std::io::{Read, Write};
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use futures_util::StreamExt;
 use object_store::{
     Error, GetResult, GetResultPayload, ObjectStore, ObjectStoreExt, WriteMultipart,
@@ -13,150 +16,179 @@ use object_store::{
 use tokio::runtime::Runtime;
 
 pub use self::address::Address;
-use super::{Hash, Outputs, Record, Store, place};
+use self::connect::{connect, credential_variables};
+use super::layout::{BLOBS, RECORDS, VARIANTS, object_name};
+use super::{Hash, Outputs, Record, Store};
 use crate::services::http::Watcher;
 use crate::text::shorten;
 
-const MOST_RECORD_BYTES: u64 = 64 << 20;
-const LEAST_PART_BYTES: u64 = 8 << 20;
-/// S3 allows 10,000.
-const MOST_PARTS: u64 = 9000;
-const PARTS_IN_FLIGHT: usize = 3;
+const MAX_RECORD_BYTES: u64 = 64 << 20;
+/// The smallest part of a multipart upload. A blob that fits in one part is sent in one request.
+const MIN_PART_BYTES: u64 = 8 << 20;
+/// The number of parts that the largest blobs are split into. S3 allows 10,000.
+const MAX_PARTS: u64 = 9000;
+const MAX_PARTS_IN_FLIGHT: usize = 3;
 
+/// A blocking client for a remote cache, which is a folder, a cloud bucket or an HTTP server.
 pub struct Remote {
     address: Address,
     objects: Box<dyn ObjectStore>,
     runtime: Runtime,
 }
 
-/// What a remote that answers has under a name.
+/// The outcome of looking up an object on a remote. A remote that cannot be reached is an error instead.
 pub enum Found<T> {
+    /// The object exists and has passed verification.
     Whole(T),
+    /// The object exists but has failed verification.
     Damaged,
     Absent,
 }
 
-/// Two machines may make other bytes for one key. The first to push has the key, and each has this.
-fn exact_place(key: Hash, outputs: &Outputs) -> String {
+/// Returns the name of the record that has this key and exactly these outputs.
+///
+/// Two machines may produce different bytes for one key. The first record to be pushed is stored
+/// under the key, and every record is also stored under this name.
+fn variant_name(key: Hash, outputs: &Outputs) -> String {
     let parts = outputs.iter().flat_map(|(name, hash)| [name.clone(), hash.to_string()]);
-    place("variants", Hash::of_parts(parts.chain([key.to_string()])))
+    object_name(VARIANTS, Hash::of_parts(parts.chain([key.to_string()])))
 }
 
 impl Remote {
     pub fn open(address: &Address) -> Result<Self> {
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
-        Ok(Self { address: address.clone(), objects: address.connect()?, runtime })
+        Ok(Self { address: address.clone(), objects: connect(address)?, runtime })
     }
 
-    /// The one with these `outputs` if there is such a one, and otherwise the first that was pushed.
+    /// Looks up a record for `key`. It prefers the one with these `outputs`, and otherwise returns
+    /// the first that was pushed.
     pub fn record(&self, key: Hash, outputs: Option<&Outputs>) -> Result<Found<Record>> {
-        match outputs.map(|outputs| self.record_at(&exact_place(key, outputs), key)).transpose()? {
-            Some(Found::Whole(record)) => Ok(Found::Whole(record)),
-            _ => self.record_at(&place("records", key), key),
+        if let Some(outputs) = outputs
+            && let Found::Whole(record) = self.read_record(&variant_name(key, outputs), key)?
+        {
+            return Ok(Found::Whole(record));
         }
+        self.read_record(&object_name(RECORDS, key), key)
     }
 
-    fn record_at(&self, place: &str, key: Hash) -> Result<Found<Record>> {
-        let Some(reply) = self.get(place)? else { return Ok(Found::Absent) };
-        if reply.meta.size > MOST_RECORD_BYTES {
+    fn read_record(&self, name: &str, key: Hash) -> Result<Found<Record>> {
+        let Some(response) = self.get_object(name)? else { return Ok(Found::Absent) };
+        if response.meta.size > MAX_RECORD_BYTES {
             return Ok(Found::Damaged);
         }
-        let stored = serde_json::from_slice(&self.wait(reply.bytes())?).ok();
-        Ok(stored
-            .and_then(|stored| Record::unsealed(key, stored))
-            .map_or(Found::Damaged, Found::Whole))
+        let json = serde_json::from_slice(&self.block_on(response.bytes())?).ok();
+        let record = json.and_then(|json| Record::unsealed(key, json));
+        Ok(record.map_or(Found::Damaged, Found::Whole))
     }
 
-    /// Call it after the record's blobs are there, so that a reader sees a whole result or none.
+    /// Uploads a record, without replacing an intact one, and returns whether anything was written.
+    ///
+    /// Upload the record's blobs first, so that a reader sees a complete result or none.
     pub fn put_record(&self, key: Hash, record: &Record) -> Result<bool> {
-        let (bytes, mut is_new) = (serde_json::to_vec_pretty(&record.sealed(key)?)?, false);
-        for place in [exact_place(key, &record.output_hashes()), place("records", key)] {
-            if !matches!(self.record_at(&place, key)?, Found::Whole(_)) {
-                self.wait(self.objects.put(&place.into(), bytes.clone().into()))?;
+        let bytes = serde_json::to_vec_pretty(&record.sealed(key)?)?;
+        let mut is_new = false;
+        for name in [variant_name(key, &record.output_hashes()), object_name(RECORDS, key)] {
+            if !matches!(self.read_record(&name, key)?, Found::Whole(_)) {
+                self.block_on(self.objects.put(&name.into(), bytes.clone().into()))?;
                 is_new = true;
             }
         }
         Ok(is_new)
     }
 
-    /// Brings a blob into `store`, if its bytes are right.
-    pub fn fetch(&self, hash: Hash, store: &Store, watcher: Watcher) -> Result<Found<()>> {
-        let claim = store.claim(Hash::of_parts(["blob", &hash.to_string()]), || ())?;
+    /// Downloads a blob, and adds it to `store` if its content has the right hash.
+    pub fn fetch(&self, hash: Hash, store: &Store, on_progress: Watcher) -> Result<Found<()>> {
+        // The lock keeps two processes from downloading the same blob, and provides a scratch folder.
+        let lock = store.claim(Hash::of_parts(["blob", &hash.to_string()]), || ())?;
         if store.has_blob(hash) {
             return Ok(Found::Whole(()));
         }
-        let Some(reply) = self.get(&place("blobs", hash))? else { return Ok(Found::Absent) };
-        let (path, total) = (claim.scratch().join("download"), reply.meta.size);
+        let Some(response) = self.get_object(&object_name(BLOBS, hash))? else {
+            return Ok(Found::Absent);
+        };
+        let total_bytes = response.meta.size;
+        let path = lock.scratch().join("download");
         let mut file = fs_err::File::create(&path)?;
-        match reply.payload {
-            GetResultPayload::File(mut source, _) => drop(std::io::copy(&mut source, &mut file)?),
+        match response.payload {
+            GetResultPayload::File(mut source, _) => {
+                std::io::copy(&mut source, &mut file)?;
+            }
             GetResultPayload::Stream(mut stream) => {
-                let mut received = 0;
-                while let Some(bytes) = self.wait(async { stream.next().await.transpose() })? {
-                    file.write_all(&bytes)?;
-                    received += bytes.len() as u64;
-                    watcher(received, Some(total));
+                let mut received_bytes = 0;
+                while let Some(chunk) = self.block_on(async { stream.next().await.transpose() })? {
+                    file.write_all(&chunk)?;
+                    received_bytes += chunk.len() as u64;
+                    on_progress(received_bytes, Some(total_bytes));
                 }
             }
         }
         if Hash::of_file(&path)? != hash {
             return Ok(Found::Damaged);
         }
-        store.put_blob(&path).map(|_| Found::Whole(()))
+        store.put_blob(&path)?;
+        Ok(Found::Whole(()))
     }
 
-    /// `None` if it does not have the blob.
+    /// Returns the size of a blob, or `None` if the remote does not have it.
     pub fn size(&self, hash: Hash) -> Result<Option<u64>> {
-        Ok(self
-            .optional(self.objects.head(&place("blobs", hash).into()))?
-            .map(|object| object.size))
+        let name = object_name(BLOBS, hash).into();
+        let metadata = self.block_on_optional(self.objects.head(&name))?;
+        Ok(metadata.map(|metadata| metadata.size))
     }
 
-    /// The blob appears only once it is whole, and only if the file's bytes are those of `hash`.
-    pub fn put_blob(&self, hash: Hash, path: &Path, watcher: Watcher) -> Result<()> {
-        let (mut file, place) = (fs_err::File::open(path)?, place("blobs", hash).into());
-        let total = file.metadata()?.len();
-        let part = LEAST_PART_BYTES.max(total / MOST_PARTS);
-        let changed = || {
-            format!("{} is not what it was; run the pipeline again, and then push", path.display())
+    /// Uploads the file at `path` as a blob. The blob appears only once it is complete, and only if
+    /// the bytes that were sent have this hash.
+    pub fn put_blob(&self, hash: Hash, path: &Path, on_progress: Watcher) -> Result<()> {
+        let name = object_name(BLOBS, hash).into();
+        let mut file = fs_err::File::open(path)?;
+        let total_bytes = file.metadata()?.len();
+        let part_bytes = MIN_PART_BYTES.max(total_bytes / MAX_PARTS);
+        let mut read_part = || -> Result<Vec<u8>> {
+            let mut part = Vec::with_capacity(part_bytes.min(total_bytes) as usize);
+            (&mut file).take(part_bytes).read_to_end(&mut part)?;
+            Ok(part)
         };
-        let mut read_part = || {
-            let mut bytes = Vec::with_capacity(part.min(total) as usize);
-            (&mut file).take(part).read_to_end(&mut bytes).map(|_| bytes)
-        };
-        if total <= part {
+        if total_bytes <= part_bytes {
             let bytes = read_part()?;
-            ensure!(Hash::of_bytes(&bytes) == hash, changed());
-            return self.wait(self.objects.put(&place, bytes.into())).map(drop);
+            check_unchanged(path, hash, Hash::of_bytes(&bytes))?;
+            self.block_on(self.objects.put(&name, bytes.into()))?;
+            return Ok(());
         }
-        let _spawning = self.runtime.enter();
-        let upload = self.wait(self.objects.put_multipart(&place))?;
-        let (mut upload, mut hasher) =
-            (WriteMultipart::new_with_chunk_size(upload, part as usize), blake3::Hasher::new());
-        let sent = (0..total.div_ceil(part)).try_for_each(|_| {
-            self.wait(upload.wait_for_capacity(PARTS_IN_FLIGHT))?;
-            let bytes = read_part()?;
-            watcher(hasher.update(&bytes).count(), Some(total));
-            upload.put(bytes.into());
-            anyhow::Ok(())
-        });
-        match sent.and_then(|()| (Hash::from(&hasher) == hash).then_some(()).with_context(changed))
-        {
-            Ok(()) => self.wait(upload.finish()).map(drop),
-            Err(error) => {
-                let _ = self.wait(upload.abort());
-                Err(error)
+
+        // `WriteMultipart` spawns a task for each part, which needs the runtime's context.
+        let _runtime_context = self.runtime.enter();
+        let upload = self.block_on(self.objects.put_multipart(&name))?;
+        let mut upload = WriteMultipart::new_with_chunk_size(upload, part_bytes as usize);
+        let mut send_parts = || -> Result<()> {
+            let mut hasher = blake3::Hasher::new();
+            for _ in 0..total_bytes.div_ceil(part_bytes) {
+                self.block_on(upload.wait_for_capacity(MAX_PARTS_IN_FLIGHT))?;
+                let part = read_part()?;
+                hasher.update(&part);
+                on_progress(hasher.count(), Some(total_bytes));
+                upload.put(part.into());
             }
+            check_unchanged(path, hash, Hash::from(&hasher))
+        };
+        if let Err(error) = send_parts() {
+            let _ = self.block_on(upload.abort());
+            return Err(error);
         }
+        self.block_on(upload.finish())?;
+        Ok(())
     }
 
-    fn get(&self, place: &str) -> Result<Option<GetResult>> {
-        self.optional(self.objects.get(&place.into()))
+    fn get_object(&self, name: &str) -> Result<Option<GetResult>> {
+        self.block_on_optional(self.objects.get(&name.into()))
     }
 
-    fn optional<T>(&self, request: impl Future<Output = Result<T, Error>>) -> Result<Option<T>> {
-        self.wait(async {
+    /// Runs a request as `block_on` does, but returns `None` if the object does not exist.
+    fn block_on_optional<T>(
+        &self,
+        request: impl Future<Output = Result<T, Error>>,
+    ) -> Result<Option<T>> {
+        self.block_on(async {
             match request.await {
                 Err(Error::NotFound { .. }) => Ok(None),
                 other => other.map(Some),
@@ -164,16 +196,27 @@ impl Remote {
         })
     }
 
-    /// `object_store` repeats each cause in the next, so only the first of them is told.
-    fn wait<T>(&self, request: impl Future<Output = Result<T, Error>>) -> Result<T> {
-        self.runtime.block_on(request).map_err(|error| match (error, self.address.keys()) {
-            (Error::PermissionDenied { .. } | Error::Unauthenticated { .. }, keys @ [_, ..]) => {
-                anyhow!("it refused access; check the keys in {}", keys.join(" and "))
+    /// Runs a request to completion, and turns its error into a short message.
+    fn block_on<T>(&self, request: impl Future<Output = Result<T, Error>>) -> Result<T> {
+        self.runtime.block_on(request).map_err(|error| {
+            let variables = credential_variables(&self.address);
+            let is_refused =
+                matches!(error, Error::PermissionDenied { .. } | Error::Unauthenticated { .. });
+            if is_refused && !variables.is_empty() {
+                return anyhow!("it refused access; check the keys in {}", variables.join(" and "));
             }
-            (error, _) => {
-                let cause = anyhow::Error::from(error).root_cause().to_string();
-                anyhow!(shorten(&cause.replace('\n', " "), 300))
-            }
+            // Each `object_store` error repeats the text of its cause, so only the root cause is shown.
+            let cause = anyhow::Error::from(error).root_cause().to_string();
+            anyhow!(shorten(&cause.replace('\n', " "), 300))
         })
     }
+}
+
+fn check_unchanged(path: &Path, expected: Hash, actual: Hash) -> Result<()> {
+    ensure!(
+        actual == expected,
+        "{} has changed since the pipeline ran; run the pipeline again, and then push",
+        path.display()
+    );
+    Ok(())
 }
