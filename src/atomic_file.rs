@@ -1,4 +1,4 @@
-//! Files that appear only once they are whole.
+//! Writes files atomically, so that a reader never sees a partial one.
 
 use std::io;
 use std::os::unix::fs::PermissionsExt;
@@ -6,7 +6,9 @@ use std::path::Path;
 
 use tempfile::NamedTempFile;
 
-/// A file to be persisted as `path`. Its mode is the usual one, since a cache or a project may be shared.
+/// Creates a temporary file in the folder of `path`, which the caller then persists as `path`.
+///
+/// Its mode follows the umask, in place of tempfile's 0600, because a cache or a project may be shared.
 pub fn beside(path: &Path) -> io::Result<NamedTempFile> {
     let mut builder = tempfile::Builder::new();
     builder.suffix(".incomplete").permissions(PermissionsExt::from_mode(0o666));

@@ -1,10 +1,12 @@
-//! Randomness is derived from what it is for, never carried from one use to the next, so no result
-//! depends on the order in which work was scheduled.
+//! Seeds from which all randomness is derived.
+//!
+//! Each use derives its own seed from its purpose, and no generator is carried from one use to the
+//! next. No result therefore depends on the order in which work was scheduled.
 
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
-/// A seed that can be narrowed to a purpose, a step or a prompt.
+/// A 256-bit seed, from which independent seeds are derived for each purpose, step or prompt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Seed([u8; 32]);
 
@@ -13,10 +15,12 @@ impl Seed {
         Self(blake3::hash(&seed.to_le_bytes()).into())
     }
 
+    /// Derives the seed for `purpose`. Changing a purpose changes the results that depend on it.
     pub fn derive(self, purpose: impl AsRef<[u8]>) -> Self {
         Self(blake3::keyed_hash(&self.0, purpose.as_ref()).into())
     }
 
+    /// Derives the seed for one item of a sequence, such as a step or a sample.
     pub fn at(self, index: usize) -> Self {
         self.derive((index as u64).to_le_bytes())
     }
@@ -25,6 +29,7 @@ impl Seed {
         ChaCha8Rng::from_seed(self.0)
     }
 
+    /// Returns the first 64 bits, for uses that take an integer.
     pub fn bits(self) -> u64 {
         u64::from_le_bytes(std::array::from_fn(|i| self.0[i]))
     }

@@ -3,11 +3,12 @@
 pub mod bm25;
 pub mod tavily;
 
-/// What a search finds.
+/// A piece of text that can be indexed, or that a search has found.
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct Passage {
     pub title: String,
     pub text: String,
+    /// How well the passage matches the query, on the scale of the search that found it.
     pub score: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub url: Option<String>,

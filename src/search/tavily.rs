@@ -1,4 +1,4 @@
-//! Tavily's web search.
+//! A client for Tavily's web search API.
 
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -13,11 +13,14 @@ pub const TAVILY: Provider = Provider {
     url_env: "TAVILY_BASE_URL",
     key_env: "TAVILY_API_KEY",
 };
+/// Tavily's limit on the results of one query.
 pub const MOST_RESULTS: usize = 20;
 
-const MOST_QUERY_CHARACTERS: usize = 400;
-const ROUTE: Route = Route { path: "/search", essential: "/results", alias: None };
+/// Tavily's limit on the length of a query. A longer one is truncated.
+const MAX_QUERY_CHARS: usize = 400;
+const ROUTE: Route = Route { path: "/search", required_pointer: "/results", field_alias: None };
 
+/// The fields of a search request besides its query, under Tavily's names.
 #[derive(serde::Serialize)]
 pub struct Options {
     pub max_results: usize,
@@ -25,37 +28,51 @@ pub struct Options {
     pub include_answer: bool,
 }
 
+/// The results of one query.
 #[derive(Default)]
 pub struct Found {
     pub passages: Vec<Passage>,
+    /// Tavily's own answer to the query, if `include_answer` asked for one.
     pub answer: Option<String>,
 }
 
-/// A blank query, which Tavily would refuse, finds nothing.
+/// Returns the results of each query, in order. Tavily would refuse a blank query, so it is not sent
+/// and finds nothing.
 pub fn search(
     endpoint: &Endpoint,
     queries: &[String],
     options: &Options,
-    access: &RequestContext,
+    context: &RequestContext,
 ) -> Result<Vec<Found>> {
     let queries = queries.iter().map(|query| query.trim());
-    let bodies = queries.clone().filter(|query| !query.is_empty()).map(|query| {
-        let mut body = json!(options);
-        body["query"] = String::from_iter(query.chars().take(MOST_QUERY_CHARACTERS)).into();
-        body
+    let bodies: Vec<Value> = queries
+        .clone()
+        .filter(|query| !query.is_empty())
+        .map(|query| request_body(query, options))
+        .collect();
+    let mut replies = post_all(endpoint, &ROUTE, &bodies, context)?.into_iter();
+    let results = queries.map(|query| {
+        let reply = if query.is_empty() { None } else { replies.next() };
+        reply.map(|reply| parse_reply(&reply, options.max_results)).unwrap_or_default()
     });
-    let mut replies = post_all(endpoint, &ROUTE, &Vec::from_iter(bodies), access)?.into_iter();
+    Ok(results.collect())
+}
+
+fn request_body(query: &str, options: &Options) -> Value {
+    let query: String = query.chars().take(MAX_QUERY_CHARS).collect();
+    let mut body = json!(options);
+    body["query"] = query.into();
+    body
+}
+
+fn parse_reply(reply: &Value, max_results: usize) -> Found {
     let text = |value: &Value| value.as_str().map(str::to_owned);
-    let passage = |result: &Value| Passage {
+    let results = reply["results"].as_array().into_iter().flatten().take(max_results);
+    let passages = results.map(|result| Passage {
         title: text(&result["title"]).unwrap_or_default(),
         text: text(&result["content"]).unwrap_or_default(),
         score: result["score"].as_f64(),
         url: text(&result["url"]),
-    };
-    let found = |reply: Value| {
-        let results = reply["results"].as_array().into_iter().flatten().take(options.max_results);
-        Found { passages: results.map(passage).collect(), answer: text(&reply["answer"]) }
-    };
-    let next = |query: &str| (!query.is_empty()).then(|| replies.next()).flatten().map(found);
-    Ok(queries.map(next).map(Option::unwrap_or_default).collect())
+    });
+    Found { passages: passages.collect(), answer: text(&reply["answer"]) }
 }

@@ -1,11 +1,11 @@
-//! OpenAI's chat completions, as OpenAI, DeepSeek, Ollama, llama.cpp and vLLM speak them.
+//! A client for OpenAI's chat completions API, which DeepSeek, Ollama, llama.cpp and vLLM also serve.
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::endpoint::{Endpoint, Provider};
-use super::requests::{RequestContext, Route, post_all};
+use super::requests::{FieldAlias, RequestContext, Route, post_all};
 
 pub const OPENAI: Provider = Provider {
     name: "openai",
@@ -14,86 +14,111 @@ pub const OPENAI: Provider = Provider {
     key_env: "OPENAI_API_KEY",
 };
 
-/// Ollama reads only the first, and OpenAI's reasoning models only the second.
-const LIMIT: [&str; 2] = ["max_tokens", "max_completion_tokens"];
-const ROUTE: Route =
-    Route { path: "/chat/completions", essential: "/choices/0/message", alias: Some(LIMIT) };
+/// Ollama reads only the first name, and OpenAI's reasoning models read only the second.
+const MAX_TOKENS_FIELD: FieldAlias =
+    FieldAlias { name: "max_tokens", alias: "max_completion_tokens" };
 
+const ROUTE: Route = Route {
+    path: "/chat/completions",
+    required_pointer: "/choices/0/message",
+    field_alias: Some(MAX_TOKENS_FIELD),
+};
+
+/// A model on a chat server, with the options that go into every request to it.
 #[derive(Serialize, Deserialize)]
 pub struct ChatModel {
     pub model: String,
-    /// Laid over each request. A null takes a field out.
+    /// Fields that override those of each request. A null removes the field.
     pub options: Map<String, Value>,
 }
 
+/// The messages and sampling parameters for one completion.
 pub struct Request {
     pub messages: Vec<Value>,
     pub max_tokens: usize,
     pub temperature: f64,
     pub top_k: Option<usize>,
     pub top_p: Option<f64>,
-    /// Also what keeps two samples of one prompt from being one request.
+    /// Identical requests are sent once, so samples of one prompt must differ in their seed.
     pub seed: Option<u32>,
 }
 
+/// The first choice in a server's reply.
 pub struct Reply {
-    /// It may still hold a trace in `<think>` tags.
+    /// The message's text, which may still hold a reasoning trace in `<think>` tags.
     pub content: String,
+    /// The reasoning trace, if the server gave it in a field of its own.
     pub reasoning: String,
     pub refusal: Option<String>,
     pub finish_reason: Option<String>,
+    /// The sum of the tokens' log probabilities, if the server gave all of them.
     pub log_prob: Option<f64>,
+    /// The number of generated tokens, or 0 if the server did not say.
     pub tokens: usize,
 }
 
 impl ChatModel {
+    /// Returns one reply for each request, in order.
     pub fn ask(
         &self,
         endpoint: &Endpoint,
         requests: &[Request],
-        access: &RequestContext,
+        context: &RequestContext,
     ) -> Result<Vec<Reply>> {
-        let body = |request: &Request| {
-            let mut body = Map::from_iter(
-                [
-                    ("model", json!(self.model)),
-                    ("messages", json!(request.messages)),
-                    (LIMIT[usize::from(endpoint.is_official)], json!(request.max_tokens)),
-                    ("temperature", json!(request.temperature)),
-                    ("top_k", json!(request.top_k)),
-                    ("top_p", json!(request.top_p)),
-                    ("seed", json!(request.seed)),
-                ]
-                .map(|(name, value)| (name.to_owned(), value)),
-            );
-            body.extend(self.options.clone());
-            body.retain(|_, value| !value.is_null());
-            let mut body = Value::from(body);
-            body.sort_all_objects();
-            body
-        };
-        let replies =
-            post_all(endpoint, &ROUTE, &Vec::from_iter(requests.iter().map(body)), access)?;
-        Ok(replies.iter().map(Reply::read).collect())
+        let bodies: Vec<Value> =
+            requests.iter().map(|request| self.request_body(endpoint, request)).collect();
+        let replies = post_all(endpoint, &ROUTE, &bodies, context)?;
+        Ok(replies.iter().map(Reply::from_json).collect())
+    }
+
+    fn request_body(&self, endpoint: &Endpoint, request: &Request) -> Value {
+        let max_tokens_field =
+            if endpoint.is_official { MAX_TOKENS_FIELD.alias } else { MAX_TOKENS_FIELD.name };
+        let fields = [
+            ("model", json!(self.model)),
+            ("messages", json!(request.messages)),
+            (max_tokens_field, json!(request.max_tokens)),
+            ("temperature", json!(request.temperature)),
+            ("top_k", json!(request.top_k)),
+            ("top_p", json!(request.top_p)),
+            ("seed", json!(request.seed)),
+        ];
+        let mut body: Map<String, Value> =
+            fields.into_iter().map(|(name, value)| (name.to_owned(), value)).collect();
+        body.extend(self.options.clone());
+        body.retain(|_, value| !value.is_null());
+        // The body's text is part of the reply's cache key, so its order must be fixed.
+        let mut body = Value::from(body);
+        body.sort_all_objects();
+        body
     }
 }
 
 impl Reply {
-    fn read(reply: &Value) -> Self {
+    fn from_json(reply: &Value) -> Self {
         let choice = &reply["choices"][0];
-        let text =
-            |value: &Value| value.as_str().filter(|text| !text.is_empty()).map(str::to_owned);
-        let field = |name: &str| text(&choice["message"][name]);
-        let parts = choice["message"]["content"].as_array().into_iter().flatten();
-        let tokens = choice["logprobs"]["content"].as_array();
+        let message = &choice["message"];
+        // Some servers give the content as a list of parts.
+        let content = non_empty_text(&message["content"]).unwrap_or_else(|| {
+            let parts = message["content"].as_array().into_iter().flatten();
+            parts.filter_map(|part| part["text"].as_str()).collect()
+        });
+        let reasoning = non_empty_text(&message["reasoning_content"])
+            .or_else(|| non_empty_text(&message["reasoning"]));
+        let log_prob = choice["logprobs"]["content"]
+            .as_array()
+            .and_then(|tokens| tokens.iter().map(|token| token["logprob"].as_f64()).sum());
         Self {
-            content: field("content")
-                .unwrap_or_else(|| parts.filter_map(|part| part["text"].as_str()).collect()),
-            reasoning: field("reasoning_content").or(field("reasoning")).unwrap_or_default(),
-            refusal: field("refusal"),
-            finish_reason: text(&choice["finish_reason"]),
-            log_prob: tokens.and_then(|all| all.iter().map(|one| one["logprob"].as_f64()).sum()),
+            content,
+            reasoning: reasoning.unwrap_or_default(),
+            refusal: non_empty_text(&message["refusal"]),
+            finish_reason: non_empty_text(&choice["finish_reason"]),
+            log_prob,
             tokens: reply["usage"]["completion_tokens"].as_u64().unwrap_or(0) as usize,
         }
     }
+}
+
+fn non_empty_text(value: &Value) -> Option<String> {
+    value.as_str().filter(|text| !text.is_empty()).map(str::to_owned)
 }

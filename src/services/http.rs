@@ -1,4 +1,4 @@
-//! Downloads, with retries. No connection is set up until one is needed.
+//! HTTP GET requests and downloads, with retries. The client is built only when it is first needed.
 
 use std::io::{Read, Seek, Write};
 use std::path::Path;
@@ -9,41 +9,49 @@ use anyhow::{Context, Result, anyhow};
 use reqwest::StatusCode;
 use reqwest::blocking::{Client, ClientBuilder, Response};
 
-const ATTEMPTS: u32 = 4;
+const MAX_ATTEMPTS: u32 = 4;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a server may stay silent.
-const PATIENCE: Duration = Duration::from_secs(120);
+const READ_TIMEOUT: Duration = Duration::from_secs(120);
+const DOWNLOAD_BUFFER_BYTES: usize = 1 << 18;
 
-static CLIENT: LazyLock<reqwest::Result<Client>> = LazyLock::new(|| client().build());
+static CLIENT: LazyLock<reqwest::Result<Client>> = LazyLock::new(|| client_builder().build());
 
+/// Installs the process's TLS provider. It is safe to call more than once.
 pub fn set_up_tls() {
     // This fails only if a provider is installed already.
     #[allow(deprecated, reason = "the other provider needs CMake and minutes to build")]
     let _ = rustls::crypto::ring::default_provider().install_default();
 }
 
-pub fn client() -> ClientBuilder {
+/// Returns a builder with tunegraph's user agent and timeouts.
+pub fn client_builder() -> ClientBuilder {
     set_up_tls();
-    let agent = concat!("tunegraph/", env!("CARGO_PKG_VERSION"));
-    Client::builder().user_agent(agent).connect_timeout(Duration::from_secs(20)).timeout(PATIENCE)
+    Client::builder()
+        .user_agent(concat!("tunegraph/", env!("CARGO_PKG_VERSION")))
+        .connect_timeout(CONNECT_TIMEOUT)
+        .timeout(READ_TIMEOUT)
 }
 
-/// Hears of the bytes received so far, and of the total if the server gave one.
+/// A callback that is given the bytes received so far, and the total if the server gave one.
 pub type Watcher<'a> = &'a dyn Fn(u64, Option<u64>);
 
-/// A reply that was not a success.
+/// The error for a response whose status is not a success.
 #[derive(Debug)]
-pub struct Refusal(pub StatusCode);
+pub struct HttpStatusError(pub StatusCode);
 
-impl std::fmt::Display for Refusal {
+impl std::fmt::Display for HttpStatusError {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(out, "the server answered {}", self.0)
     }
 }
 
-impl std::error::Error for Refusal {}
+impl std::error::Error for HttpStatusError {}
 
-/// Gets `url` and hands the reply to `read`, trying again if either fails in a way that may pass.
-/// reqwest drops the token when it is redirected to another host.
+/// Gets `url` and passes the response to `read`. If either step fails with an error that may be
+/// temporary, both are tried again.
+///
+/// reqwest drops the bearer token when it is redirected to another host.
 pub fn get<T>(
     url: &str,
     token: Option<&str>,
@@ -52,21 +60,8 @@ pub fn get<T>(
     let client = CLIENT.as_ref().map_err(|error| anyhow!("HTTPS could not be set up: {error}"))?;
     let mut attempt = 1;
     loop {
-        let request =
-            token.into_iter().fold(client.get(url), |request, token| request.bearer_auth(token));
-        let result =
-            request.send().map_err(|error| error.without_url().into()).and_then(
-                |reply| match reply.status() {
-                    status if status.is_success() => read(reply),
-                    status => Err(Refusal(status).into()),
-                },
-            );
-        let is_final = |error: &anyhow::Error| match error.downcast_ref() {
-            Some(Refusal(status)) => !may_pass(*status),
-            None => error.downcast_ref().is_some_and(reqwest::Error::is_builder),
-        };
-        match result {
-            Err(error) if attempt < ATTEMPTS && !is_final(&error) => {
+        match get_once(client, url, token).and_then(&mut read) {
+            Err(error) if attempt < MAX_ATTEMPTS && !is_permanent(&error) => {
                 std::thread::sleep(Duration::from_millis(125 << attempt))
             }
             result => {
@@ -77,28 +72,50 @@ pub fn get<T>(
     }
 }
 
-/// Whether a refusal is worth another try.
-pub fn may_pass(status: StatusCode) -> bool {
+fn get_once(client: &Client, url: &str, token: Option<&str>) -> Result<Response> {
+    let mut request = client.get(url);
+    if let Some(token) = token {
+        request = request.bearer_auth(token);
+    }
+    let response = request.send().map_err(reqwest::Error::without_url)?;
+    if !response.status().is_success() {
+        return Err(HttpStatusError(response.status()).into());
+    }
+    Ok(response)
+}
+
+fn is_permanent(error: &anyhow::Error) -> bool {
+    match error.downcast_ref() {
+        Some(HttpStatusError(status)) => !is_retryable(*status),
+        None => error.downcast_ref().is_some_and(reqwest::Error::is_builder),
+    }
+}
+
+/// Returns whether a request that failed with `status` is worth another try.
+pub fn is_retryable(status: StatusCode) -> bool {
     matches!(status.as_u16(), 408 | 409 | 429 | 500..)
 }
 
-/// `path` appears only once it is whole.
-pub fn download(url: &str, token: Option<&str>, path: &Path, watcher: Watcher) -> Result<()> {
+/// Downloads `url` to `path`, which appears only once the file is complete.
+pub fn download(url: &str, token: Option<&str>, path: &Path, on_progress: Watcher) -> Result<()> {
     let folder = path.parent().context("a download needs a folder")?;
     fs_err::create_dir_all(folder)?;
     let mut file = crate::atomic_file::beside(path)?;
-    get(url, token, |mut reply| {
+    get(url, token, |mut response| {
+        // An earlier attempt may have written part of the file.
         file.as_file().set_len(0)?;
         file.rewind()?;
-        let (total, mut received, mut buffer) = (reply.content_length(), 0, vec![0; 1 << 18]);
+        let total = response.content_length();
+        let mut received = 0;
+        let mut buffer = vec![0; DOWNLOAD_BUFFER_BYTES];
         loop {
-            let count = reply.read(&mut buffer).context("the download was cut short")?;
+            let count = response.read(&mut buffer).context("the download was cut short")?;
             if count == 0 {
                 return Ok(());
             }
             file.write_all(&buffer[..count])?;
             received += count as u64;
-            watcher(received, total);
+            on_progress(received, total);
         }
     })?;
     file.as_file().sync_all()?;
@@ -106,11 +123,13 @@ pub fn download(url: &str, token: Option<&str>, path: &Path, watcher: Watcher) -
     Ok(())
 }
 
-/// A URL without its user, password and query, any of which may be a credential.
+/// Removes an HTTP URL's user, password, query and fragment, any of which may be a credential.
+/// Any other text is returned as it is.
 pub fn without_secrets(url: &str) -> String {
     let parsed = reqwest::Url::parse(url).ok().filter(|url| url.scheme().starts_with("http"));
     let Some(mut url) = parsed else { return url.to_owned() };
-    let _ = (url.set_username(""), url.set_password(None));
+    let _ = url.set_username("");
+    let _ = url.set_password(None);
     url.set_query(None);
     url.set_fragment(None);
     url.into()

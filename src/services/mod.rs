@@ -1,4 +1,4 @@
-//! Clients for what lies outside this process.
+//! Clients for services outside this process: HTTP servers, the Hugging Face Hub and Slurm.
 
 pub mod chat;
 pub mod endpoint;

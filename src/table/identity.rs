@@ -1,4 +1,4 @@
-//! When two rows are about the same thing: for excluding, grouping and pairing them.
+//! Decides when two rows are about the same thing, so that they can be excluded, grouped or paired.
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -6,18 +6,20 @@ use serde_json::Value;
 use super::{Row, Table, cell};
 use crate::text::quoted;
 
-/// The columns that say which problem a row is about, in order of preference.
-const USUAL: [&[&str]; 5] =
+/// The sets of columns that usually identify the problem in a row, in order of preference.
+const DEFAULT_KEY_COLUMNS: [&[&str]; 5] =
     [&["nums", "target"], &["question"], &["prompt"], &["messages"], &["text"]];
 
+/// A hash of a row's values in some columns. Rows with equal keys count as the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct RowKey(pub [u8; 16]);
 
 impl RowKey {
+    /// Fails if a column is missing, or if all are null. With no columns, every row has the same key.
     pub fn of(row: &Row, columns: &[String]) -> Result<Self> {
         let mut hasher = blake3::Hasher::new();
         for column in columns {
-            let text = canonical(column, cell::any(row, column)?);
+            let text = canonical_text(column, cell::any(row, column)?);
             hasher.update(&(text.len() as u64).to_le_bytes()).update(text.as_bytes());
         }
         let mut bytes = [0; 16];
@@ -32,29 +34,34 @@ impl RowKey {
     }
 }
 
-/// `chosen` if it names any columns, and otherwise the first usual ones that all of `tables` have.
+/// Returns the columns to make keys from: `chosen` if it is not empty, and otherwise the first default
+/// set that the first row of every table has.
 pub fn columns(chosen: &[String], tables: &[&Table]) -> Result<Vec<String>> {
     if !chosen.is_empty() {
         return Ok(chosen.to_vec());
     }
-    let firsts =
+    let first_rows =
         tables.iter().filter_map(|table| table.first().transpose()).collect::<Result<Vec<_>>>()?;
-    let shared =
-        |names: &&[&str]| firsts.iter().all(|row| names.iter().all(|name| row.contains_key(*name)));
-    let found = USUAL.into_iter().find(shared).with_context(|| {
+    let is_in_every_table = |names: &&[&str]| {
+        first_rows.iter().all(|row| names.iter().all(|name| row.contains_key(*name)))
+    };
+    let shared = DEFAULT_KEY_COLUMNS.into_iter().find(is_in_every_table).with_context(|| {
         let names = quoted(tables.iter().map(|table| &table.name));
         format!(
             "no usual column (`nums` and `target`, `question`, `prompt`, `messages`, `text`) is in \
              all of {names}; name one that they share in `on`"
         )
     })?;
-    Ok(found.iter().map(|&name| name.to_owned()).collect())
+    Ok(shared.iter().map(|&name| name.to_owned()).collect())
 }
 
-/// One text for `4`, `4.0` and `"4"`, since formats differ in which of them they give.
-fn canonical(column: &str, value: &Value) -> String {
+/// Returns the text that is hashed for a value. It is the same for `4`, `4.0` and `"4"`, because file
+/// formats differ in which of them they give.
+fn canonical_text(column: &str, value: &Value) -> String {
     // The order of a Countdown problem's numbers means nothing.
-    if let Some(mut numbers) = (column == "nums").then(|| cell::as_integers(value)).flatten() {
+    if column == "nums"
+        && let Some(mut numbers) = cell::as_integers(value)
+    {
         numbers.sort_unstable();
         return format!("{numbers:?}");
     }
@@ -62,9 +69,11 @@ fn canonical(column: &str, value: &Value) -> String {
         Value::Number(number) if number.is_f64() => number.as_f64().unwrap_or_default().to_string(),
         Value::Array(_) | Value::Object(_) => {
             let mut value = value.clone();
-            // The last reply is an answer, and no part of the question.
-            if let Some(turns) = value.as_array_mut().filter(|_| column == "messages") {
-                turns.pop_if(|last| last["role"] == "assistant");
+            // A final assistant message is the answer, so it is not part of the question.
+            if column == "messages"
+                && let Some(messages) = value.as_array_mut()
+            {
+                messages.pop_if(|last| last["role"] == "assistant");
             }
             value.sort_all_objects();
             value.to_string()

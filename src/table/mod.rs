@@ -1,4 +1,4 @@
-//! Tables: rows of JSON values, streamed from and to JSON Lines.
+//! Tables, which are rows of JSON values that are streamed from and to JSON Lines files.
 
 pub mod cell;
 pub mod export;
@@ -13,12 +13,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use indexmap::IndexSet;
 
-/// Bytes, as a file or the store spells it.
-pub const MOST_IN_A_ROW: usize = 8 << 20;
+/// The limit on the size of one row, as text in a user's file or in the store.
+pub const MAX_ROW_BYTES: usize = 8 << 20;
 
+/// One row of a table, which maps column names to values and keeps them in order.
 pub type Row = serde_json::Map<String, serde_json::Value>;
 
-/// Any struct or map as a row.
+/// Converts any struct or map to a row.
 pub fn to_row(value: impl serde::Serialize) -> Result<Row> {
     match serde_json::to_value(value)? {
         serde_json::Value::Object(row) => Ok(row),
@@ -26,21 +27,22 @@ pub fn to_row(value: impl serde::Serialize) -> Result<Row> {
     }
 }
 
-/// A table as it is stored. Rows need not all have the same columns.
+/// A stored table, which is a JSON Lines file. Its rows need not all have the same columns.
 #[derive(Clone, Debug)]
 pub struct Table {
-    /// What messages call it.
+    /// The table's name in messages.
     pub name: String,
     pub path: PathBuf,
 }
 
 impl Table {
+    /// Streams the rows from the file.
     pub fn rows(&self) -> Result<impl Iterator<Item = Result<Row>> + use<>> {
         let lines = BufReader::new(fs_err::File::open(&self.path)?).lines();
         Ok(lines.map(|line| Ok(serde_json::from_str(&line?)?)))
     }
 
-    /// Passes each row through `read`, and says which row it was if that fails.
+    /// Lazily passes each row through `read`. The row's number is added to any error from it.
     pub fn map<T>(
         &self,
         mut read: impl FnMut(Row) -> Result<T>,
@@ -51,10 +53,12 @@ impl Table {
             .map(move |(index, row)| read(row?).with_context(|| self.place(index))))
     }
 
+    /// Collects the results of `map`, and stops at the first error.
     pub fn collect<T>(&self, read: impl FnMut(Row) -> Result<T>) -> Result<Vec<T>> {
         self.map(read)?.collect()
     }
 
+    /// Names the row at `index` for a message, as in "row 3 of `data`".
     pub fn place(&self, index: usize) -> String {
         format!("row {} of `{}`", index + 1, self.name)
     }
@@ -63,31 +67,34 @@ impl Table {
         self.rows()?.next().transpose()
     }
 
-    /// Up to `most` rows, evenly spaced from the first to the last.
-    pub fn spread(&self, most: usize) -> Result<Vec<Row>> {
+    /// Returns up to `max_rows` rows, evenly spaced from the first to the last.
+    pub fn spread(&self, max_rows: usize) -> Result<Vec<Row>> {
         let total = self.count()?;
-        let taken = most.min(total);
-        let places =
-            Vec::from_iter((0..taken).map(|index| index * (total - 1) / (taken - 1).max(1)));
+        let taken = max_rows.min(total);
+        let indices: Vec<usize> =
+            (0..taken).map(|index| index * (total - 1) / (taken - 1).max(1)).collect();
         let rows =
-            self.rows()?.enumerate().filter(|(index, _)| places.binary_search(index).is_ok());
+            self.rows()?.enumerate().filter(|(index, _)| indices.binary_search(index).is_ok());
         rows.map(|(_, row)| row).collect()
     }
 
+    /// Counts the rows without parsing them.
     pub fn count(&self) -> Result<usize> {
         let mut lines = BufReader::new(fs_err::File::open(&self.path)?).split(b'\n');
         Ok(lines.try_fold(0, |count, line| line.map(|_| count + 1))?)
     }
 
-    /// Every column that some row has, in order of first appearance.
+    /// Returns every column that some row has, in order of first appearance.
     pub fn columns(&self) -> Result<IndexSet<String>> {
-        self.rows()?.try_fold(IndexSet::new(), |mut columns, row| {
+        let mut columns = IndexSet::new();
+        for row in self.rows()? {
             columns.extend(row?.into_iter().map(|(name, _)| name));
-            Ok(columns)
-        })
+        }
+        Ok(columns)
     }
 }
 
+/// Writes a table's file one row at a time. Call `finish` at the end, or a failed write may go unseen.
 pub struct TableWriter {
     file: BufWriter<fs_err::File>,
     rows: usize,
@@ -104,7 +111,7 @@ impl TableWriter {
         Ok(self.file.write_all(b"\n")?)
     }
 
-    /// Returns the number of rows.
+    /// Flushes the file, and returns the number of rows.
     pub fn finish(mut self) -> Result<usize> {
         self.file.flush()?;
         Ok(self.rows)

@@ -1,4 +1,4 @@
-//! What is asked of a model, and how its answers are judged.
+//! The tasks that a model can be trained and evaluated on, with one folder for each.
 
 pub mod countdown;
 pub mod qa;

@@ -1,13 +1,15 @@
-//! Rows to Parquet. Lists and maps keep their nesting; values of mixed types become text.
+//! Writes a table as Parquet. Lists and maps keep their nesting, and values of mixed types become text.
 //!
-//! Arrow would do this, but its crates add minutes to a first build.
+//! Parquet stores nested values as flat leaf columns, and records the nesting in definition and
+//! repetition levels, as in the Dremel paper. Arrow would do this for us, but its crates add minutes
+//! to a first build.
 
 use std::io::Write;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use indexmap::IndexMap;
-use parquet::basic::{Compression, ConvertedType, Repetition, Type as Physical};
+use parquet::basic::{Compression, ConvertedType, Repetition, Type as PhysicalType};
 use parquet::column::writer::ColumnWriter;
 use parquet::data_type::ByteArray;
 use parquet::file::properties::WriterProperties;
@@ -19,38 +21,47 @@ use crate::table::{Table, cell};
 
 const ROWS_PER_GROUP: usize = 16_384;
 
+/// The narrowest type that holds every value seen so far in a column, or in a part of one.
 #[derive(PartialEq)]
-enum Shape {
+enum ValueType {
+    /// Only nulls and empty maps have been seen.
     Unknown,
-    Flag,
+    Boolean,
     Integer,
     Float,
     Text,
-    List(Box<Shape>),
-    Map(IndexMap<String, Shape>),
+    List(Box<ValueType>),
+    Map(IndexMap<String, ValueType>),
 }
 
-/// One leaf column: its values, with Parquet's definition and repetition levels.
+/// One leaf column of a row group. A null or an empty list has levels, but no value.
 #[derive(Clone, Default)]
-struct Leaf<'a> {
+struct LeafColumn<'a> {
     values: Vec<&'a Value>,
-    defined: Vec<i16>,
-    repeated: Vec<i16>,
+    definition_levels: Vec<i16>,
+    repetition_levels: Vec<i16>,
 }
 
+/// A value's place in the nesting of its row.
 #[derive(Clone, Copy, Default)]
-struct Level {
-    defined: i16,
-    repeated: i16,
-    lists: i16,
+struct Levels {
+    /// How many of the optional or repeated fields around the value are present.
+    definition: i16,
+    /// The depth of the list in which the value starts a further item, or 0 if it starts a row.
+    repetition: i16,
+    /// How many lists are around the value.
+    list_depth: i16,
 }
 
+/// Reads the table twice: once to infer its schema, and once to write it.
 pub fn write_parquet(table: &Table, out: impl Write + Send) -> Result<()> {
-    let mut shape = Shape::Unknown;
-    table.rows()?.try_for_each(|row| row.map(|row| shape.widen(&row.into())))?;
-    ensure!(shape != Shape::Unknown, "Parquet cannot hold a table with no columns");
+    let mut row_type = ValueType::Unknown;
+    for row in table.rows()? {
+        row_type.widen(&Value::Object(row?));
+    }
+    ensure!(row_type != ValueType::Unknown, "Parquet cannot hold a table with no columns");
     let schema = Type::group_type_builder("rows")
-        .with_fields(shape.field("rows")?.get_fields().to_vec())
+        .with_fields(row_type.to_schema("rows")?.get_fields().to_vec())
         .build()?;
     let properties = WriterProperties::builder().set_compression(Compression::SNAPPY).build();
     let mut file = SerializedFileWriter::new(out, Arc::new(schema), Arc::new(properties))?;
@@ -62,11 +73,12 @@ pub fn write_parquet(table: &Table, out: impl Write + Send) -> Result<()> {
             .take(ROWS_PER_GROUP)
             .map(|row| row.map(Value::Object))
             .collect::<Result<Vec<_>>>()?;
-        let mut leaves = vec![Leaf::default(); shape.leaves()];
-        // A row itself cannot be null, so it adds no level.
-        group.iter().for_each(|row| {
-            shape.shred(row, Level { defined: -1, ..Level::default() }, &mut leaves)
-        });
+        let mut leaves = vec![LeafColumn::default(); row_type.num_leaves()];
+        // A row itself cannot be null, so it must add no definition level.
+        let row_levels = Levels { definition: -1, ..Levels::default() };
+        for row in &group {
+            row_type.shred(row, row_levels, &mut leaves);
+        }
         let mut writer = file.next_row_group()?;
         for leaf in &leaves {
             let Some(mut column) = writer.next_column()? else { break };
@@ -79,12 +91,13 @@ pub fn write_parquet(table: &Table, out: impl Write + Send) -> Result<()> {
     Ok(())
 }
 
-impl Shape {
+impl ValueType {
+    /// Changes this type, if need be, so that it also holds `value`.
     fn widen(&mut self, value: &Value) {
         if *self == Self::Unknown {
             *self = match value {
                 Value::Null => return,
-                Value::Bool(_) => Self::Flag,
+                Value::Bool(_) => Self::Boolean,
                 Value::Number(_) => Self::Integer,
                 Value::String(_) => Self::Text,
                 Value::Array(_) => Self::List(Box::new(Self::Unknown)),
@@ -93,7 +106,9 @@ impl Shape {
             };
         }
         match (&mut *self, value) {
-            (_, Value::Null) | (Self::Flag, Value::Bool(_)) | (Self::Float, Value::Number(_)) => {}
+            (_, Value::Null)
+            | (Self::Boolean, Value::Bool(_))
+            | (Self::Float, Value::Number(_)) => {}
             (Self::Integer, Value::Number(number)) if number.is_i64() => {}
             (Self::Integer, Value::Number(number)) if number.is_f64() => *self = Self::Float,
             (Self::List(item), Value::Array(items)) => {
@@ -108,103 +123,105 @@ impl Shape {
         }
     }
 
-    fn field(&self, name: &str) -> Result<TypePtr> {
+    /// Returns the Parquet schema of an optional field that has this type.
+    fn to_schema(&self, name: &str) -> Result<TypePtr> {
         let leaf = |physical| Type::primitive_type_builder(name, physical);
         let group = |name, repetition, fields| {
             Type::group_type_builder(name).with_repetition(repetition).with_fields(fields)
         };
         Ok(Arc::new(match self {
-            Self::Flag => leaf(Physical::BOOLEAN).build()?,
-            Self::Integer => leaf(Physical::INT64).build()?,
-            Self::Float => leaf(Physical::DOUBLE).build()?,
+            Self::Boolean => leaf(PhysicalType::BOOLEAN).build()?,
+            Self::Integer => leaf(PhysicalType::INT64).build()?,
+            Self::Float => leaf(PhysicalType::DOUBLE).build()?,
             Self::Text | Self::Unknown => {
-                leaf(Physical::BYTE_ARRAY).with_converted_type(ConvertedType::UTF8).build()?
+                leaf(PhysicalType::BYTE_ARRAY).with_converted_type(ConvertedType::UTF8).build()?
             }
             Self::List(item) => {
-                let list =
-                    group("list", Repetition::REPEATED, vec![item.field("element")?]).build()?;
+                let list = group("list", Repetition::REPEATED, vec![item.to_schema("element")?])
+                    .build()?;
                 group(name, Repetition::OPTIONAL, vec![Arc::new(list)])
                     .with_converted_type(ConvertedType::LIST)
                     .build()?
             }
             Self::Map(fields) => {
-                let fields =
-                    fields.iter().map(|(name, shape)| shape.field(name)).collect::<Result<_>>()?;
+                let fields = fields
+                    .iter()
+                    .map(|(name, field)| field.to_schema(name))
+                    .collect::<Result<_>>()?;
                 group(name, Repetition::OPTIONAL, fields).build()?
             }
         }))
     }
 
-    fn leaves(&self) -> usize {
+    fn num_leaves(&self) -> usize {
         match self {
-            Self::List(item) => item.leaves(),
-            Self::Map(fields) => fields.values().map(Self::leaves).sum(),
+            Self::List(item) => item.num_leaves(),
+            Self::Map(fields) => fields.values().map(Self::num_leaves).sum(),
             _ => 1,
         }
     }
 
-    fn shred<'a>(&self, value: &'a Value, level: Level, mut leaves: &mut [Leaf<'a>]) {
-        let present = Level { defined: level.defined + 1, ..level };
+    /// Appends `value` to `leaves`, which are the leaf columns of this type.
+    fn shred<'a>(&self, value: &'a Value, levels: Levels, mut leaves: &mut [LeafColumn<'a>]) {
+        let present = Levels { definition: levels.definition + 1, ..levels };
         match (self, value) {
-            (_, Value::Null) => leaves.iter_mut().for_each(|leaf| leaf.mark(level)),
+            (_, Value::Null) => leaves.iter_mut().for_each(|leaf| leaf.push_levels(levels)),
             (Self::List(_), Value::Array(items)) if items.is_empty() => {
-                leaves.iter_mut().for_each(|leaf| leaf.mark(present))
+                leaves.iter_mut().for_each(|leaf| leaf.push_levels(present))
             }
-            (Self::List(item), Value::Array(items)) => {
-                let lists = level.lists + 1;
-                for (index, value) in items.iter().enumerate() {
-                    let repeated = if index == 0 { level.repeated } else { lists };
-                    item.shred(
-                        value,
-                        Level { defined: present.defined + 1, repeated, lists },
-                        leaves,
-                    );
+            (Self::List(item_type), Value::Array(items)) => {
+                let definition = present.definition + 1;
+                let list_depth = levels.list_depth + 1;
+                for (index, item) in items.iter().enumerate() {
+                    let repetition = if index == 0 { levels.repetition } else { list_depth };
+                    item_type.shred(item, Levels { definition, repetition, list_depth }, leaves);
                 }
             }
             (Self::Map(fields), _) => {
-                for (name, shape) in fields {
-                    let (own, rest) = leaves.split_at_mut(shape.leaves());
-                    shape.shred(&value[name], present, own);
+                for (name, field_type) in fields {
+                    let (field_leaves, rest) = leaves.split_at_mut(field_type.num_leaves());
+                    field_type.shred(&value[name], present, field_leaves);
                     leaves = rest;
                 }
             }
-            // An empty map that was met before the column's shape was known.
-            (Self::Flag | Self::Integer | Self::Float | Self::List(_), Value::Object(_)) => {
-                self.shred(&Value::Null, level, leaves)
+            // This is an empty map that `widen` skipped while the type was still unknown.
+            (Self::Boolean | Self::Integer | Self::Float | Self::List(_), Value::Object(_)) => {
+                self.shred(&Value::Null, levels, leaves)
             }
             _ => {
                 leaves[0].values.push(value);
-                leaves[0].mark(present);
+                leaves[0].push_levels(present);
             }
         }
     }
 }
 
-impl Leaf<'_> {
-    fn mark(&mut self, level: Level) {
-        self.defined.push(level.defined);
-        self.repeated.push(level.repeated);
+impl LeafColumn<'_> {
+    fn push_levels(&mut self, levels: Levels) {
+        self.definition_levels.push(levels.definition);
+        self.repetition_levels.push(levels.repetition);
     }
 
-    fn each<T>(&self, convert: impl Fn(&Value) -> Option<T>) -> Vec<T> {
+    fn convert_values<T>(&self, convert: impl Fn(&Value) -> Option<T>) -> Vec<T> {
         self.values.iter().filter_map(|value| convert(value)).collect()
     }
 
     fn write(&self, column: &mut ColumnWriter) -> Result<usize> {
-        let (defined, repeated) = (Some(self.defined.as_slice()), Some(self.repeated.as_slice()));
+        let def_levels = Some(self.definition_levels.as_slice());
+        let rep_levels = Some(self.repetition_levels.as_slice());
         let text = |value: &Value| Some(ByteArray::from(cell::display(value).as_ref()));
         Ok(match column {
             ColumnWriter::BoolColumnWriter(column) => {
-                column.write_batch(&self.each(Value::as_bool), defined, repeated)?
+                column.write_batch(&self.convert_values(Value::as_bool), def_levels, rep_levels)?
             }
             ColumnWriter::Int64ColumnWriter(column) => {
-                column.write_batch(&self.each(Value::as_i64), defined, repeated)?
+                column.write_batch(&self.convert_values(Value::as_i64), def_levels, rep_levels)?
             }
             ColumnWriter::DoubleColumnWriter(column) => {
-                column.write_batch(&self.each(Value::as_f64), defined, repeated)?
+                column.write_batch(&self.convert_values(Value::as_f64), def_levels, rep_levels)?
             }
             ColumnWriter::ByteArrayColumnWriter(column) => {
-                column.write_batch(&self.each(text), defined, repeated)?
+                column.write_batch(&self.convert_values(text), def_levels, rep_levels)?
             }
             _ => anyhow::bail!("the schema has a column of an unexpected type"),
         })

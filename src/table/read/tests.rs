@@ -1,9 +1,12 @@
+//! Tests that the readers accept files as people save them, and say where a damaged one is wrong.
+
 use serde_json::{Value, json};
 
 use super::*;
 
 fn rows_with(format: Format, options: Options, bytes: impl AsRef<[u8]>) -> Result<Value> {
-    let (file, mut rows) = (tempfile::NamedTempFile::new()?, vec![]);
+    let file = tempfile::NamedTempFile::new()?;
+    let mut rows = vec![];
     std::fs::write(file.path(), bytes)?;
     read(File { path: file.path(), is_gzip: false }, format, options, &mut |row| {
         rows.push(row);
@@ -28,13 +31,9 @@ fn json_keeps_each_value_as_it_is_however_the_file_was_saved() {
     ] {
         assert_eq!(rows(Format::Jsonl, text), expected);
     }
-    assert_eq!(
-        rows(
-            Format::Jsonl,
-            Vec::from_iter(format!("\u{feff}{lines}").encode_utf16().flat_map(u16::to_le_bytes))
-        ),
-        expected
-    );
+    let utf16: Vec<u8> =
+        format!("\u{feff}{lines}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(rows(Format::Jsonl, utf16), expected);
     let under_a_key = Options { field: Some("data"), ..Options::default() };
     assert_eq!(
         rows_with(Format::Json, under_a_key, json!({"version": 1, "data": expected}).to_string())

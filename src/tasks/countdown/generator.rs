@@ -1,19 +1,21 @@
-//! New problems: numbers and a target are drawn evenly, and kept if they can be solved in whole steps.
+//! Generates Countdown problems. Numbers and a target are drawn uniformly, and are kept if they can be
+//! solved in whole numbers.
 
 use std::collections::HashSet;
 use std::ops::RangeInclusive;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, bail};
 use rand::Rng;
 use rand::seq::IndexedRandom;
 
 use super::Problem;
-use super::solver::Steps;
+use super::solver::StepRule;
 use crate::random::Seed;
 
-/// After this many draws in a row that gave nothing new, the ranges are taken to be used up.
-const PATIENCE: usize = 50_000;
+/// After this many draws in a row that give no new problem, the ranges are taken to be used up.
+const MAX_FAILED_DRAWS: usize = 50_000;
 
+/// The ranges from which problems are drawn.
 pub struct Ranges<'a> {
     /// How many numbers a problem may have.
     pub sizes: &'a [usize],
@@ -21,27 +23,28 @@ pub struct Ranges<'a> {
     pub targets: RangeInclusive<i64>,
 }
 
-/// Distinct problems without end. Taking more of them leaves the first ones as they were.
+/// Returns an endless series of distinct problems, with errors once the ranges are used up. Taking
+/// more of them does not change the first ones.
 pub fn problems(ranges: Ranges, seed: Seed) -> impl Iterator<Item = Result<Problem>> {
-    let (mut rng, mut seen) = (seed.rng(), HashSet::new());
+    let mut rng = seed.rng();
+    let mut seen = HashSet::new();
     std::iter::repeat_with(move || {
-        // Drawn once for each problem, since larger ones are more often solvable.
+        // The size is drawn outside the loop, which would favour large problems as more often solvable.
         let size = ranges.sizes.choose(&mut rng).copied().unwrap_or(3);
-        let mut draw = || Problem {
-            nums: (0..size).map(|_| rng.random_range(ranges.numbers.clone())).collect(),
-            target: rng.random_range(ranges.targets.clone()),
-        };
-        let is_new = |problem: &Problem| !seen.contains(&(problem.sorted(), problem.target));
-        let found = (0..PATIENCE)
-            .map(|_| draw())
-            .find(|problem| is_new(problem) && problem.solve(Steps::Whole).is_some());
-        let problem = found.ok_or_else(|| {
-            anyhow!(
-                "only {} distinct solvable problems were found; lower `count` or widen the ranges",
-                seen.len()
-            )
-        })?;
-        seen.insert((problem.sorted(), problem.target));
-        Ok(problem)
+        for _ in 0..MAX_FAILED_DRAWS {
+            let problem = Problem {
+                nums: (0..size).map(|_| rng.random_range(ranges.numbers.clone())).collect(),
+                target: rng.random_range(ranges.targets.clone()),
+            };
+            let key = (problem.sorted(), problem.target);
+            if !seen.contains(&key) && problem.solve(StepRule::WholeNumbers).is_some() {
+                seen.insert(key);
+                return Ok(problem);
+            }
+        }
+        bail!(
+            "only {} distinct solvable problems were found; lower `count` or widen the ranges",
+            seen.len()
+        )
     })
 }

@@ -1,4 +1,6 @@
-//! What guessing achieves, which is a lot with three numbers and a verifier.
+//! Estimates how often a random expression solves a problem.
+//!
+//! This baseline matters, because with three numbers and a verifier, guessing alone solves a lot.
 
 use rand::Rng;
 use rand::seq::{IndexedRandom, SliceRandom};
@@ -8,25 +10,29 @@ use super::Problem;
 use super::expression::{Fraction, Operation, whole};
 use crate::random::Seed;
 
-const GUESSES: usize = 2000;
+const NUM_GUESSES: usize = 2000;
 
-/// The value of the numbers in this order, with random operations and brackets.
-fn guess(numbers: &[i64], rng: &mut ChaCha8Rng) -> Option<Fraction> {
+/// Evaluates `numbers` in their order, with random operations and brackets.
+fn evaluate_guess(numbers: &[i64], rng: &mut ChaCha8Rng) -> Option<Fraction> {
     if let [only] = numbers {
         return Some(whole(*only));
     }
     let (left, right) = numbers.split_at(rng.random_range(1..numbers.len()));
-    Operation::ALL.choose(rng)?.apply(guess(left, rng)?, guess(right, rng)?)
+    Operation::ALL.choose(rng)?.apply(evaluate_guess(left, rng)?, evaluate_guess(right, rng)?)
 }
 
 impl Problem {
-    /// The share of random expressions, each using every number once, that make the target.
+    /// Returns the share of random expressions, each using every number once, that make the target.
     pub fn chance_of_a_guess(&self) -> f64 {
-        let (mut numbers, mut rng) = (self.sorted(), Seed::new(0).rng());
-        let right = (0..GUESSES).filter(|_| {
+        let mut numbers = self.sorted();
+        let mut rng = Seed::new(0).rng();
+        let mut num_right: usize = 0;
+        for _ in 0..NUM_GUESSES {
             numbers.shuffle(&mut rng);
-            guess(&numbers, &mut rng) == Some(whole(self.target))
-        });
-        right.count() as f64 / GUESSES as f64
+            if evaluate_guess(&numbers, &mut rng) == Some(whole(self.target)) {
+                num_right += 1;
+            }
+        }
+        num_right as f64 / NUM_GUESSES as f64
     }
 }

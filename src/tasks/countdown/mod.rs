@@ -1,4 +1,4 @@
-//! Countdown: reach a target with + − × ÷, using each of some numbers exactly once.
+//! The Countdown task: reach a target with + − × ÷, using each of some numbers exactly once.
 
 mod expression;
 pub mod generator;
@@ -17,9 +17,12 @@ use serde::Serialize;
 
 use crate::table::{Row, cell};
 
-/// What follows a wrong answer, in the traces that teach revision and in the strategy `revise`.
+/// The text that follows a wrong answer, in the traces that teach revision and in the strategy `revise`.
 pub const WRONG_MARK: &str = "\nWrong.\n";
 
+/// One Countdown problem. It has at least one number, and none is negative.
+///
+/// Its `Debug` output seeds its trace, so renaming the type or a field would change results.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Problem {
     pub nums: Vec<i64>,
@@ -27,6 +30,7 @@ pub struct Problem {
 }
 
 impl Problem {
+    /// Reads the columns `nums` and `target`.
     pub fn of(row: &Row) -> Result<Self> {
         let nums = cell::integers(row, "nums")?;
         ensure!(

@@ -1,4 +1,4 @@
-//! A depth-first search that joins two numbers at a time.
+//! Solves Countdown problems by a depth-first search that combines two numbers at a time.
 
 use std::collections::HashSet;
 use std::rc::Rc;
@@ -7,106 +7,140 @@ use super::Problem;
 use super::expression::{Fraction, Operation, whole};
 
 /// With more numbers than this, a search that fails takes minutes.
-pub const MOST_NUMBERS: usize = 6;
+pub const MAX_NUMBERS: usize = 6;
 
+/// An expression tree with its value.
 #[derive(Clone)]
-pub struct Term {
+pub struct ExprTree {
     pub value: Fraction,
-    pub parts: Option<Rc<(Term, Operation, Term)>>,
+    /// The last operation of the expression, or `None` for a plain number.
+    pub root: Option<Rc<BinaryNode>>,
 }
 
+/// An operation with the two expressions that it combines.
+pub struct BinaryNode {
+    pub left: ExprTree,
+    pub operation: Operation,
+    pub right: ExprTree,
+}
+
+/// Which intermediate results a solution may have.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Steps {
+pub enum StepRule {
     /// Every step gives a whole number that is not negative, as in the game.
-    Whole,
-    Any,
+    WholeNumbers,
+    /// A step may give a fraction or a negative number.
+    AnyValue,
 }
 
-impl Term {
-    /// `None` if `steps` does not allow the result.
-    pub fn join(&self, operation: Operation, right: &Self, steps: Steps) -> Option<Self> {
-        let value = operation.apply(self.value, right.value)?;
-        let is_allowed = steps == Steps::Any || (value.is_integer() && *value.numer() >= 0);
-        is_allowed
-            .then(|| Self { value, parts: Some(Rc::new((self.clone(), operation, right.clone()))) })
+impl ExprTree {
+    pub fn number(value: Fraction) -> Self {
+        Self { value, root: None }
     }
 
-    /// The greater less the smaller.
+    /// Returns `self operation right`, or `None` if that has no value or `rule` does not allow it.
+    pub fn combine(&self, operation: Operation, right: &Self, rule: StepRule) -> Option<Self> {
+        let value = operation.apply(self.value, right.value)?;
+        let is_allowed = rule == StepRule::AnyValue || (value.is_integer() && *value.numer() >= 0);
+        if !is_allowed {
+            return None;
+        }
+        let root = BinaryNode { left: self.clone(), operation, right: right.clone() };
+        Some(Self { value, root: Some(Rc::new(root)) })
+    }
+
+    /// Adds two whole numbers.
+    pub fn sum(&self, other: &Self) -> Option<Self> {
+        self.combine(Operation::Add, other, StepRule::WholeNumbers)
+    }
+
+    /// Subtracts the smaller of two whole numbers from the greater.
     pub fn difference(&self, other: &Self) -> Option<Self> {
-        self.join(Operation::Subtract, other, Steps::Whole)
-            .or_else(|| other.join(Operation::Subtract, self, Steps::Whole))
+        self.combine(Operation::Subtract, other, StepRule::WholeNumbers)
+            .or_else(|| other.combine(Operation::Subtract, self, StepRule::WholeNumbers))
     }
 }
 
 impl Problem {
-    /// Its numbers, the largest first.
-    pub(super) fn terms(&self) -> Vec<Term> {
-        self.sorted()
-            .into_iter()
-            .rev()
-            .map(|number| Term { value: whole(number), parts: None })
-            .collect()
+    /// Returns the problem's numbers as expressions, largest first.
+    pub(super) fn terms(&self) -> Vec<ExprTree> {
+        self.sorted().into_iter().rev().map(|number| ExprTree::number(whole(number))).collect()
     }
 
-    pub(super) fn solve(&self, steps: Steps) -> Option<Term> {
-        search(self.terms(), whole(self.target), steps, &mut HashSet::new())
+    pub(super) fn solve(&self, rule: StepRule) -> Option<ExprTree> {
+        search(self.terms(), whole(self.target), rule, &mut HashSet::new())
     }
 
-    pub(super) fn solve_by_sums(&self) -> Option<Term> {
-        sums(&self.terms()).into_iter().find(|sum| sum.value == whole(self.target))
+    /// Finds a solution in whole numbers if there is one, and otherwise any solution.
+    pub(super) fn solve_preferring_whole_numbers(&self) -> Option<ExprTree> {
+        self.solve(StepRule::WholeNumbers).or_else(|| self.solve(StepRule::AnyValue))
     }
 
-    /// `sums` if + and − are enough, and `products` if × or ÷ is needed. `None` with no solution, or too many numbers to tell.
+    /// Finds a solution that only adds and subtracts.
+    pub(super) fn solve_by_sums(&self) -> Option<ExprTree> {
+        sums_and_differences(&self.terms()).into_iter().find(|sum| sum.value == whole(self.target))
+    }
+
+    /// Returns `sums` if + and − are enough to solve the problem, and `products` if × or ÷ is needed.
+    /// Returns `None` if it has no solution, or too many numbers to search.
     pub fn operations(&self) -> Option<&'static str> {
-        if self.nums.len() > MOST_NUMBERS {
+        if self.nums.len() > MAX_NUMBERS {
             return None;
         }
-        let by_sums = self.solve_by_sums().map(|_| "sums");
-        by_sums.or_else(|| {
-            self.solve(Steps::Whole).or_else(|| self.solve(Steps::Any)).map(|_| "products")
-        })
+        if self.solve_by_sums().is_some() {
+            return Some("sums");
+        }
+        self.solve_preferring_whole_numbers().map(|_| "products")
     }
 }
 
-/// Every way to subtract or add each number in turn, never going below zero. Differences come first:
-/// they solve more problems, and a small model needs more practice at them.
-pub fn sums(terms: &[Term]) -> Vec<Term> {
-    let Some((last, before)) = terms.split_last().filter(|(_, before)| !before.is_empty()) else {
+/// Returns every way to subtract or add each term in turn, never going below zero.
+///
+/// Differences come first, because they solve more problems and a small model needs more practice
+/// at them.
+pub fn sums_and_differences(terms: &[ExprTree]) -> Vec<ExprTree> {
+    let Some((last, earlier)) = terms.split_last().filter(|(_, earlier)| !earlier.is_empty())
+    else {
         return terms.to_vec();
     };
-    let both = |sum: Term| [sum.difference(last), sum.join(Operation::Add, last, Steps::Whole)];
-    sums(before).into_iter().flat_map(both).flatten().collect()
+    let extend = |partial: ExprTree| [partial.difference(last), partial.sum(last)];
+    sums_and_differences(earlier).into_iter().flat_map(extend).flatten().collect()
 }
 
-/// Each way to replace two of `terms` by what they make, with the result first.
-pub fn moves(terms: &[Term], steps: Steps) -> impl Iterator<Item = Vec<Term>> {
-    let pairs =
-        move || (0..terms.len()).flat_map(|left| (0..terms.len()).map(move |right| (left, right)));
+/// Returns each list that results from combining two of `terms`, with the new term first.
+pub fn next_states(terms: &[ExprTree], rule: StepRule) -> impl Iterator<Item = Vec<ExprTree>> {
     Operation::ALL.into_iter().flat_map(move |operation| {
-        let commutes = matches!(operation, Operation::Add | Operation::Multiply);
-        pairs().filter(move |(left, right)| left < right || (left > right && !commutes)).filter_map(
-            move |(left, right)| {
-                let joined = terms[left].join(operation, &terms[right], steps)?;
-                let rest = (0..terms.len()).filter(|index| ![left, right].contains(index));
-                Some([joined].into_iter().chain(rest.map(|index| terms[index].clone())).collect())
-            },
-        )
+        operand_pairs(terms.len(), operation).filter_map(move |(left, right)| {
+            let combined = terms[left].combine(operation, &terms[right], rule)?;
+            let unused = (0..terms.len()).filter(|&index| index != left && index != right);
+            Some([combined].into_iter().chain(unused.map(|index| terms[index].clone())).collect())
+        })
     })
 }
 
+/// Returns the indices of left and right operands. An operation that commutes gets only one order.
+fn operand_pairs(count: usize, operation: Operation) -> impl Iterator<Item = (usize, usize)> {
+    let commutes = matches!(operation, Operation::Add | Operation::Multiply);
+    (0..count)
+        .flat_map(move |left| (0..count).map(move |right| (left, right)))
+        .filter(move |(left, right)| left < right || (left > right && !commutes))
+}
+
+/// Combines `terms` into `target`. `visited` has the sorted values of the states that have been
+/// searched, each as a numerator and a denominator.
 fn search(
-    mut terms: Vec<Term>,
+    mut terms: Vec<ExprTree>,
     target: Fraction,
-    steps: Steps,
-    seen: &mut HashSet<Vec<(i128, i128)>>,
-) -> Option<Term> {
+    rule: StepRule,
+    visited: &mut HashSet<Vec<(i128, i128)>>,
+) -> Option<ExprTree> {
     if terms.len() == 1 {
         return terms.pop().filter(|term| term.value == target);
     }
     let mut values: Vec<_> = terms.iter().map(|term| term.value.into_raw()).collect();
     values.sort_unstable();
-    if terms.len() > 2 && !seen.insert(values) {
+    if terms.len() > 2 && !visited.insert(values) {
         return None;
     }
-    moves(&terms, steps).find_map(|next| search(next, target, steps, seen))
+    next_states(&terms, rule).find_map(|next| search(next, target, rule, visited))
 }

@@ -1,86 +1,122 @@
-//! The equations in a model's working, such as `87-47=40`, and the numbers that each is made from.
+//! Finds the equations in a model's working, such as `87-47=40`, and tracks which of the problem's
+//! numbers each one has used.
 
 use std::collections::BTreeSet;
 
 use super::Problem;
-use super::expression::{Evaluated, Fraction, evaluate, find_all, whole};
+use super::expression::{Fraction, evaluate, find_all, whole};
 
+/// An equation that a model wrote, which may be false.
 pub struct Equation<'a> {
-    /// Its left side.
+    /// The expression on the left side, as the model wrote it.
     pub written: &'a str,
+    /// The value of the right side.
     pub result: Fraction,
+    /// Whether the two sides are equal.
     pub holds: bool,
+    /// The numbers on the left side.
     operands: Vec<i64>,
 }
 
-/// For each line, what comes before its first `=` and after its last, where both are plain expressions.
+/// Returns the equation on each line of `text` that has one.
 pub fn equations(text: &str) -> impl Iterator<Item = Equation<'_>> {
-    text.lines().filter_map(|line| {
-        let (before, after) = (line.split_once('=')?.0.trim_end(), line.rsplit_once('=')?.1);
-        let (found, right) =
-            find_all(after).take(2).find_map(|found| Some((found, evaluate(found)?)))?;
-        let rest = after.split_once(found)?.1;
-        if rest.strip_prefix('.').is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
-        {
+    text.lines().filter_map(parse_equation)
+}
+
+/// Reads what comes before the line's first `=` and after its last, if both are plain expressions.
+fn parse_equation(line: &str) -> Option<Equation<'_>> {
+    let (before, _) = line.split_once('=')?;
+    let (_, after) = line.rsplit_once('=')?;
+    let before = before.trim_end();
+    let result = parse_right_side(after)?;
+    let readings = find_all(before).filter_map(|left_side| {
+        let prefix = before.strip_suffix(left_side)?;
+        // In `1.5+2` or `3 x 4 + 2`, the part that can be parsed is only the end of the expression.
+        if prefix.ends_with('.') || prefix.trim_end().ends_with(['x', '^']) {
             return None;
         }
-        let readings = find_all(before).filter_map(|written| {
-            let head = before.strip_suffix(written)?;
-            let is_fragment = head.ends_with('.') || head.trim_end().ends_with(['x', '^']);
-            let Evaluated { value, numbers } = evaluate(written).filter(|_| !is_fragment)?;
-            let (result, holds) = (right.value, value == right.value);
-            (numbers.len() > 1).then_some(Equation { written, result, holds, operands: numbers })
-        });
-        // A leading dash may be a sign or a bullet.
-        readings.max_by_key(|equation| equation.holds)
-    })
+        let left = evaluate(left_side).filter(|left| left.numbers.len() > 1)?;
+        let holds = left.value == result;
+        Some(Equation { written: left_side, result, holds, operands: left.numbers })
+    });
+    // A leading dash may be a sign or a bullet, so a reading that makes the equation true is preferred.
+    readings.max_by_key(|equation| equation.holds)
 }
 
-/// Every value that the working has reached, with the problem's numbers that went into it.
+/// Evaluates the expression at the start of `text`, unless it ends in a decimal such as `3.5`.
+fn parse_right_side(text: &str) -> Option<Fraction> {
+    // The first two candidates are the two readings of the text's first stretch.
+    let (expression, evaluated) =
+        find_all(text).take(2).find_map(|candidate| Some((candidate, evaluate(candidate)?)))?;
+    let (_, rest) = text.split_once(expression)?;
+    let is_decimal =
+        rest.strip_prefix('.').is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()));
+    (!is_decimal).then_some(evaluated.value)
+}
+
+/// Every value that a model's working has reached so far.
 #[derive(Clone, Default)]
 pub struct Working {
+    /// The problem's numbers, in ascending order.
     numbers: Vec<i64>,
-    reached: BTreeSet<(Fraction, Vec<i64>)>,
+    reached: BTreeSet<Derivation>,
 }
 
+/// A value, with one choice of the problem's numbers that it can have been made from.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Derivation {
+    value: Fraction,
+    /// The numbers that were used, in ascending order.
+    used: Vec<i64>,
+}
+
+/// How an equation uses the problem's numbers.
 #[derive(Debug, PartialEq)]
 pub enum Reach {
-    /// It uses a value that was never reached, or a number twice.
+    /// The equation uses a value that was never reached, or uses a number twice.
     Impossible,
+    /// The equation leaves some numbers unused.
     Partial,
-    /// It uses up the numbers.
+    /// The equation uses up all the numbers.
     Whole,
 }
 
 impl Working {
     pub fn new(problem: &Problem) -> Self {
-        let reached = problem.nums.iter().map(|&number| (whole(number), vec![number])).collect();
-        Self { numbers: problem.sorted(), reached }
+        let given = |&number: &i64| Derivation { value: whole(number), used: vec![number] };
+        Self { numbers: problem.sorted(), reached: problem.nums.iter().map(given).collect() }
     }
 
-    /// Takes the equation's result on trust.
+    /// Records the equation's result as reached, without checking its arithmetic.
     pub fn add(&mut self, equation: &Equation) -> Reach {
-        let mut ways = BTreeSet::from([vec![]]);
+        // An operand may have been reached in several ways, so every choice of numbers is tracked.
+        let mut choices = BTreeSet::from([vec![]]);
         for &operand in &equation.operands {
-            let sources = self.reached.iter().filter(|(value, _)| *value == whole(operand));
-            let joined = sources
-                .flat_map(|(_, numbers)| ways.iter().filter_map(|way| self.joined(way, numbers)));
-            ways = joined.collect();
+            let mut extended = BTreeSet::new();
+            for source in self.reached.iter().filter(|source| source.value == whole(operand)) {
+                extended.extend(choices.iter().filter_map(|used| self.merge(used, &source.used)));
+            }
+            choices = extended;
         }
-        let reach = match (ways.is_empty(), ways.contains(&self.numbers)) {
-            (true, _) => Reach::Impossible,
-            (_, true) => Reach::Whole,
-            _ => Reach::Partial,
+        let usage = if choices.is_empty() {
+            Reach::Impossible
+        } else if choices.contains(&self.numbers) {
+            Reach::Whole
+        } else {
+            Reach::Partial
         };
-        self.reached.extend(ways.into_iter().map(|way| (equation.result, way)));
-        reach
+        let value = equation.result;
+        self.reached.extend(choices.into_iter().map(|used| Derivation { value, used }));
+        usage
     }
 
-    /// `None` if the problem has too few of some number for both.
-    fn joined(&self, some: &[i64], others: &[i64]) -> Option<Vec<i64>> {
-        let mut both = [some, others].concat();
-        both.sort_unstable();
+    /// Merges two lists of used numbers. Returns `None` if that takes more copies of a number than
+    /// the problem has.
+    fn merge(&self, first: &[i64], second: &[i64]) -> Option<Vec<i64>> {
+        let mut merged = [first, second].concat();
+        merged.sort_unstable();
+        // Both lists are sorted, so one pass over the problem's numbers finds them all.
         let mut available = self.numbers.iter();
-        both.iter().all(|number| available.any(|own| own == number)).then_some(both)
+        merged.iter().all(|number| available.any(|given| given == number)).then_some(merged)
     }
 }

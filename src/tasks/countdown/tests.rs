@@ -1,3 +1,7 @@
+//! Tests of Countdown's verifier, generator, traces and equation checks.
+
+use std::collections::HashSet;
+
 use super::generator::{Ranges, problems};
 use super::steps::{Reach, Working, equations};
 use super::traces::{Order, Style, trace};
@@ -56,25 +60,23 @@ fn the_last_whole_answer_block_is_scored() {
 #[test]
 fn generated_problems_are_distinct_and_every_line_of_their_traces_is_true() {
     let ranges = Ranges { sizes: &[3, 3, 3, 4, 5, 6], numbers: 1..=30, targets: 10..=100 };
-    let made: Vec<Problem> = problems(ranges, Seed::new(0)).take(200).map(Result::unwrap).collect();
-    assert_eq!(
-        std::collections::HashSet::<_>::from_iter(
-            made.iter().map(|made| (made.sorted(), made.target))
-        )
-        .len(),
-        200
-    );
+    let generated: Vec<Problem> =
+        problems(ranges, Seed::new(0)).take(200).map(Result::unwrap).collect();
+    let distinct: HashSet<_> =
+        generated.iter().map(|problem| (problem.sorted(), problem.target)).collect();
+    assert_eq!(distinct.len(), 200);
     for order in [Order::SumsFirst, Order::Varied, Order::Greedy] {
         let mut all = String::new();
-        for problem in made.iter().chain([&problem(&[3, 3, 8, 8], 24)]) {
+        for problem in generated.iter().chain([&problem(&[3, 3, 8, 8], 24)]) {
             let text = trace(problem, style(order), Seed::new(0)).unwrap().unwrap().completion;
             assert_eq!(problem.verdict(answer(&text)), Verdict::Right, "{text}");
             assert!(text.matches(" no\n").count() <= 3);
             for line in text.lines().filter(|line| line.contains('=')) {
                 let (working, check) = line.split_once(' ').unwrap_or((line, ""));
-                let values = Vec::from_iter(
-                    working.split('=').map(|stage| expression::evaluate(stage).unwrap().value),
-                );
+                let values: Vec<_> = working
+                    .split('=')
+                    .map(|side| expression::evaluate(side).unwrap().value)
+                    .collect();
                 assert!(values.iter().all(|value| *value == values[0]), "{text}");
                 let is_target = values[0] == expression::whole(problem.target);
                 assert!(check.is_empty() || (check == "yes") == is_target, "{text}");
@@ -89,17 +91,18 @@ fn generated_problems_are_distinct_and_every_line_of_their_traces_is_true() {
 fn an_unsolvable_problem_has_no_trace_and_a_small_range_runs_out() {
     assert_eq!(trace(&problem(&[1, 1, 1], 50), style(Order::Varied), Seed::new(0)).unwrap(), None);
     let few = problems(Ranges { sizes: &[3], numbers: 1..=1, targets: 3..=3 }, Seed::new(0));
-    assert_eq!(Vec::from_iter(few.take(2).map(|problem| problem.is_ok())), [true, false]);
+    let are_ok: Vec<bool> = few.take(2).map(|problem| problem.is_ok()).collect();
+    assert_eq!(are_ok, [true, false]);
 }
 
-fn threes() -> impl Iterator<Item = Problem> {
+fn three_number_problems() -> impl Iterator<Item = Problem> {
     let ranges = Ranges { sizes: &[3], numbers: 1..=99, targets: 10..=100 };
     problems(ranges, Seed::new(0)).take(200).map(Result::unwrap)
 }
 
 #[test]
 fn the_greedy_attempt_solves_all_three_numbers_that_sums_can() {
-    for problem in threes() {
+    for problem in three_number_problems() {
         let text = trace(&problem, style(Order::Greedy), Seed::new(0)).unwrap().unwrap().completion;
         assert_eq!(text.contains(" no\n"), problem.operations() == Some("products"), "{text}");
     }
@@ -107,8 +110,9 @@ fn the_greedy_attempt_solves_all_three_numbers_that_sums_can() {
 
 #[test]
 fn a_revision_reads_only_wrong_answers_and_learns_only_a_right_one() {
-    let (style, mut revisions) = (Style { revision_rate: 1.0, ..style(Order::Greedy) }, 0);
-    for problem in threes() {
+    let style = Style { revision_rate: 1.0, ..style(Order::Greedy) };
+    let mut revisions = 0;
+    for problem in three_number_problems() {
         let trace = trace(&problem, style, Seed::new(0)).unwrap().unwrap();
         for attempt in trace.rejected.split_terminator(WRONG_MARK) {
             assert_eq!(problem.verdict(answer(attempt)), Verdict::RightNumbers, "{attempt}");
@@ -122,7 +126,7 @@ fn a_revision_reads_only_wrong_answers_and_learns_only_a_right_one() {
 
 #[test]
 fn equations_are_found_in_prose_too() {
-    let holds = |text| Vec::from_iter(equations(text).map(|equation| equation.holds));
+    let holds = |text| equations(text).map(|equation| equation.holds).collect::<Vec<_>>();
     assert_eq!(holds("40+33=73 yes\n9*7=61"), [true, false]);
     assert_eq!(holds("- Step 2: (9 − 5) × 3 = 4 × 3 = 12.\n-2+26=24"), [true, true]);
     assert_eq!(holds("x = y\n7/2=3.5\n3 x 4 + 2 = 14\n1.5+2=4"), [false; 0]);
@@ -133,10 +137,8 @@ fn a_step_may_use_each_number_and_earlier_result_once() {
     use Reach::*;
     let mut working = Working::new(&problem(&[9, 5, 5], 20));
     let steps = "9-5=4\n4+9=13\n6+5=11\n4*5=20\n5+5=10\n10+4=14";
-    assert_eq!(
-        Vec::from_iter(equations(steps).map(|equation| working.add(&equation))),
-        [Partial, Impossible, Impossible, Whole, Partial, Impossible]
-    );
+    let usages: Vec<_> = equations(steps).map(|equation| working.add(&equation)).collect();
+    assert_eq!(usages, [Partial, Impossible, Impossible, Whole, Partial, Impossible]);
 }
 
 #[test]

@@ -1,5 +1,16 @@
-//! Worked solutions to learn from. Each line is one operation, and one that uses up the numbers is
-//! checked against the target. After a `no` the search goes back to an earlier result.
+//! Writes worked solutions to Countdown problems, for a model to be fine-tuned on.
+//!
+//! Each line is one operation. A line that uses up the numbers ends in `yes` if it makes the target.
+//! Otherwise it ends in `no`, and the search goes back to an earlier result:
+//!
+//! ```text
+//! 9-5=4
+//! 4-3=1 no
+//! 4+3=7 yes
+//! <answer>9-5+3</answer>
+//! ```
+
+use std::rc::Rc;
 
 use anyhow::{Result, ensure};
 use rand::Rng;
@@ -9,63 +20,75 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::expression::{Fraction, Operation, whole};
-use super::solver::{MOST_NUMBERS, Steps, Term, moves, sums};
+use super::solver::{
+    BinaryNode, ExprTree, MAX_NUMBERS, StepRule, next_states, sums_and_differences,
+};
 use super::{Problem, WRONG_MARK};
 use crate::random::Seed;
 
+/// Which attempts a trace makes before its solution.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Order {
+    // The trace tries + and − in a fixed order, before × and ÷.
     SumsFirst,
+    // The trace tries near misses with all four operations, in random order.
     Varied,
+    // The trace tries `greedy_attempt`, and then near misses.
     Greedy,
 }
 
+/// The settings that decide how much searching and revising a trace shows.
 #[derive(Clone, Copy)]
 pub struct Style {
     pub order: Order,
-    /// The most failed attempts.
+    /// The limit on failed attempts.
     pub dead_ends: usize,
-    /// The chance that a further attempt is a near miss.
+    /// The chance of each further near miss.
     pub miss_rate: f64,
-    /// The chance that the trace starts after wrong answers.
+    /// The chance that the trace gives wrong answers first, and then revises them.
     pub revision_rate: f64,
 }
 
+/// A worked solution to one problem.
 #[derive(Debug, PartialEq)]
 pub struct Trace {
-    /// Wrong answers, each with its working and its mark. They are to be read, and not learned.
+    /// Wrong answers, each after its working and before `WRONG_MARK`. They belong in the prompt, so
+    /// that the model reads them but is not trained on them.
     pub rejected: String,
+    /// The text to train on, which ends in a right answer.
     pub completion: String,
 }
 
-/// Random expressions from which the near misses are chosen. Three numbers make about thirty.
-const WANDERS: usize = 64;
-/// A model that revises is often wrong several times running, and should have seen that.
+/// How many random expressions the near misses are chosen from. Three numbers make about thirty.
+const NEAR_MISS_CANDIDATES: usize = 64;
+/// A model that revises is often wrong several times running, and should have seen that in training.
 const MISS_RATE_IN_REVISIONS: f64 = 0.6;
 
-/// `None` if the problem has no solution. A problem's trace does not depend on any other's.
+/// Returns a trace, or `None` if the problem has no solution. It depends on no other problem.
 pub fn trace(problem: &Problem, style: Style, seed: Seed) -> Result<Option<Trace>> {
     ensure!(
-        problem.nums.len() <= MOST_NUMBERS,
-        "it has {} numbers, and the solver takes at most {MOST_NUMBERS}",
+        problem.nums.len() <= MAX_NUMBERS,
+        "it has {} numbers, and the solver takes at most {MAX_NUMBERS}",
         problem.nums.len()
     );
     let target = whole(problem.target);
     let mut attempts = match style.order {
-        Order::SumsFirst | Order::Varied => sums(&problem.terms()),
-        Order::Greedy => Vec::from_iter(greedy(problem.terms(), target)),
+        Order::SumsFirst | Order::Varied => sums_and_differences(&problem.terms()),
+        Order::Greedy => greedy_attempt(problem.terms(), target).into_iter().collect(),
     };
-    let Some(solution) = (attempts.iter().find(|attempt| attempt.value == target).cloned())
+    let solution = attempts
+        .iter()
+        .find(|attempt| attempt.value == target)
+        .cloned()
         .or_else(|| problem.solve_by_sums())
-        .or_else(|| problem.solve(Steps::Whole))
-        .or_else(|| problem.solve(Steps::Any))
-    else {
-        return Ok(None);
-    };
+        .or_else(|| problem.solve_preferring_whole_numbers());
+    let Some(solution) = solution else { return Ok(None) };
+
     let seed = seed.derive(format!("{problem:?}"));
-    let (mut rng, mut revising) = (seed.rng(), seed.derive("revision").rng());
-    let revises = revising.random_bool(style.revision_rate);
+    let mut rng = seed.rng();
+    let mut revision_rng = seed.derive("revision").rng();
+    let revises = revision_rng.random_bool(style.revision_rate);
     let miss_rate = if revises { MISS_RATE_IN_REVISIONS } else { style.miss_rate };
     match style.order {
         Order::SumsFirst => {}
@@ -79,88 +102,126 @@ pub fn trace(problem: &Problem, style: Style, seed: Seed) -> Result<Option<Trace
             attempts.extend(misses);
         }
     }
-    let failed = attempts.iter().take_while(|attempt| attempt.value != target);
-    let failed = Vec::from_iter(failed.take(style.dead_ends));
+    let num_failed = attempts.iter().take_while(|attempt| attempt.value != target).count();
+    let dead_ends = &attempts[..num_failed.min(style.dead_ends)];
+    Ok(Some(write_trace(dead_ends, &solution, revises.then_some(revision_rng))))
+}
 
-    let (mut lines, mut rejected) = (vec![], 0);
-    for (index, attempt) in failed.iter().enumerate() {
-        if revises && (index + 1 == failed.len() || revising.random_bool(0.5)) {
-            // A model's wrong answer comes of claiming the target, so this one does too.
-            work_out(&Term { value: target, ..(*attempt).clone() }, Some("yes"), &mut lines);
-            lines.push(format!("<answer>{}</answer>{WRONG_MARK}", spell(attempt)));
-            rejected = lines.len();
+/// Writes the failed attempts and then the solution. With `revision_rng`, the last failed attempt and
+/// about half of the others are given as answers, and marked wrong.
+fn write_trace(
+    dead_ends: &[ExprTree],
+    solution: &ExprTree,
+    mut revision_rng: Option<ChaCha8Rng>,
+) -> Trace {
+    let mut lines = vec![];
+    let mut num_rejected_lines = 0;
+    for (index, attempt) in dead_ends.iter().enumerate() {
+        let is_last = index + 1 == dead_ends.len();
+        let is_answered = revision_rng.as_mut().is_some_and(|rng| is_last || rng.random_bool(0.5));
+        if is_answered {
+            // A model gives a wrong answer after falsely claiming the target, so this trace does too.
+            let false_claim = ExprTree { value: solution.value, ..attempt.clone() };
+            write_steps(&false_claim, Some("yes"), &mut lines);
+            lines.push(format!("<answer>{}</answer>{WRONG_MARK}", to_infix(attempt)));
+            num_rejected_lines = lines.len();
         } else {
-            work_out(attempt, Some("no"), &mut lines);
+            write_steps(attempt, Some("no"), &mut lines);
         }
     }
-    work_out(&solution, Some("yes"), &mut lines);
-    Ok(Some(Trace {
-        rejected: lines[..rejected].concat(),
-        completion: format!("{}<answer>{}</answer>", lines[rejected..].concat(), spell(&solution)),
-    }))
+    write_steps(solution, Some("yes"), &mut lines);
+    let (rejected, kept) = lines.split_at(num_rejected_lines);
+    Trace {
+        rejected: rejected.concat(),
+        completion: format!("{}<answer>{}</answer>", kept.concat(), to_infix(solution)),
+    }
 }
 
-/// Adds the next number if the target is above both it and the sum so far, and otherwise takes their
-/// difference. That solves any three numbers that + and − can, by comparisons that a small model learns fast.
-fn greedy(terms: Vec<Term>, target: Fraction) -> Option<Term> {
+/// Adds each number if the target is above both it and the result so far, and otherwise takes their
+/// difference.
+///
+/// This solves any three numbers that + and − can solve, by comparisons that a small model learns fast.
+fn greedy_attempt(terms: Vec<ExprTree>, target: Fraction) -> Option<ExprTree> {
     let mut terms = terms.into_iter();
-    let first = terms.next()?;
-    terms.try_fold(first, |sum, next| match target > sum.value.max(next.value) {
-        true => sum.join(Operation::Add, &next, Steps::Whole),
-        false => sum.difference(&next),
-    })
+    let mut result = terms.next()?;
+    for term in terms {
+        result = if target > result.value.max(term.value) {
+            result.sum(&term)?
+        } else {
+            result.difference(&term)?
+        };
+    }
+    Some(result)
 }
 
-/// Some of the wrong expressions that come nearest to the target, in random order.
-fn near_misses(problem: &Problem, most: usize, miss_rate: f64, rng: &mut ChaCha8Rng) -> Vec<Term> {
-    let mut misses = sums(&problem.terms());
-    misses.extend((0..WANDERS).filter_map(|_| wander(problem.terms(), rng)));
+/// Returns up to `max_misses` of the wrong expressions that come nearest to the target, in random order.
+fn near_misses(
+    problem: &Problem,
+    max_misses: usize,
+    miss_rate: f64,
+    rng: &mut ChaCha8Rng,
+) -> Vec<ExprTree> {
+    let mut misses = sums_and_differences(&problem.terms());
+    misses.extend((0..NEAR_MISS_CANDIDATES).filter_map(|_| random_product(problem.terms(), rng)));
     misses.retain(|miss| miss.value != whole(problem.target));
     misses.sort_by_key(|miss| (miss.value.numer().abs_diff(problem.target.into()), miss.value));
     misses.dedup_by_key(|miss| miss.value);
-    misses.truncate((0..misses.len().min(most)).take_while(|_| rng.random_bool(miss_rate)).count());
+    let mut count = 0;
+    while count < misses.len().min(max_misses) && rng.random_bool(miss_rate) {
+        count += 1;
+    }
+    misses.truncate(count);
     misses.shuffle(rng);
     misses
 }
 
-/// A random expression in whole steps, unless it only adds and subtracts.
-fn wander(mut terms: Vec<Term>, rng: &mut ChaCha8Rng) -> Option<Term> {
+/// Combines `terms` at random, in whole numbers. Returns `None` if the result uses neither × nor ÷.
+fn random_product(mut terms: Vec<ExprTree>, rng: &mut ChaCha8Rng) -> Option<ExprTree> {
     while terms.len() > 1 {
-        terms = moves(&terms, Steps::Whole).choose(rng)?;
+        terms = next_states(&terms, StepRule::WholeNumbers).choose(rng)?;
     }
-    terms.pop().filter(|term| spell(term).contains(['*', '/']))
+    terms.pop().filter(|term| to_infix(term).contains(['*', '/']))
 }
 
-/// Adds lines such as `9-5=4` and `4*6=24 yes`, but for results that are there already.
-fn work_out(term: &Term, check: Option<&str>, lines: &mut Vec<String>) {
-    let Some((left, operation, right)) = term.parts.as_deref() else { return };
-    let [left, right] = [left, right].map(|side| {
-        work_out(side, None, lines);
-        Term { value: side.value, parts: None }
-    });
-    let step = Term { value: term.value, parts: Some((left, *operation, right).into()) };
-    let ending = check.map(|check| format!(" {check}")).unwrap_or_default();
-    let line = format!("{}={}{ending}\n", spell(&step), term.value);
-    if check.is_some() || !lines.contains(&line) {
+/// Appends a line for each operation in `tree`, such as `9-5=4`. The last line ends in `verdict`, as
+/// in `4*6=24 yes`. An intermediate line that is already there is not repeated.
+fn write_steps(tree: &ExprTree, verdict: Option<&str>, lines: &mut Vec<String>) {
+    let Some(node) = &tree.root else { return };
+    write_steps(&node.left, None, lines);
+    write_steps(&node.right, None, lines);
+    let last_step = BinaryNode {
+        left: ExprTree::number(node.left.value),
+        operation: node.operation,
+        right: ExprTree::number(node.right.value),
+    };
+    let last_step = ExprTree { value: tree.value, root: Some(Rc::new(last_step)) };
+    let ending = verdict.map(|verdict| format!(" {verdict}")).unwrap_or_default();
+    let line = format!("{}={}{ending}\n", to_infix(&last_step), tree.value);
+    if verdict.is_some() || !lines.contains(&line) {
         lines.push(line);
     }
 }
 
-fn spell(term: &Term) -> String {
-    let Some((left, operation, right)) = term.parts.as_deref() else {
-        return term.value.to_string();
+/// Writes `tree` without spaces, and with brackets only where its structure needs them.
+fn to_infix(tree: &ExprTree) -> String {
+    let Some(node) = &tree.root else { return tree.value.to_string() };
+    let write_operand = |operand: &ExprTree, is_right: bool| {
+        let text = to_infix(operand);
+        if needs_brackets(operand, node.operation, is_right) { format!("({text})") } else { text }
     };
-    let side = |side: &Term, is_right: bool| {
-        let inner = side
-            .parts
-            .as_ref()
-            .map(|parts| parts.1)
-            .or((!side.value.is_integer()).then_some(Operation::Divide));
-        let needs_brackets = inner.map_or(is_right && *side.value.numer() < 0, |inner| {
-            (operation.binds_tightly() && !inner.binds_tightly())
-                || (is_right && inner.binds_tightly() == operation.binds_tightly())
-        });
-        if needs_brackets { format!("({})", spell(side)) } else { spell(side) }
+    let left = write_operand(&node.left, false);
+    let right = write_operand(&node.right, true);
+    format!("{left}{}{right}", node.operation.symbol())
+}
+
+/// Returns whether `operand` needs brackets on the left or the right of `outer`.
+fn needs_brackets(operand: &ExprTree, outer: Operation, is_right: bool) -> bool {
+    let inner = match &operand.root {
+        Some(node) => node.operation,
+        // A fraction is written as a division.
+        None if !operand.value.is_integer() => Operation::Divide,
+        None => return is_right && *operand.value.numer() < 0,
     };
-    format!("{}{}{}", side(left, false), operation.symbol(), side(right, true))
+    (outer.binds_tightly() && !inner.binds_tightly())
+        || (is_right && inner.binds_tightly() == outer.binds_tightly())
 }

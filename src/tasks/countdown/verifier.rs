@@ -1,4 +1,6 @@
-//! The exact verifier. It reads the completion alone, since a prompt may hold a sample answer.
+//! Checks an answer to a Countdown problem in exact arithmetic, and scores it.
+//!
+//! Only the completion is read, because a prompt may hold an example of an answer.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -6,25 +8,29 @@ use serde::{Deserialize, Serialize};
 use super::Problem;
 use super::expression::{evaluate, whole};
 
+/// The verifier's judgement of one answer.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Verdict {
+    /// The completion has no answer block.
     Missing,
+    /// The answer is not a valid expression, or does not use each number once.
     Wrong,
-    /// An expression that uses each number once, and misses the target.
+    /// The expression uses each number once, but misses the target.
     RightNumbers,
     Right,
 }
 
+/// The score for each of the verifier's verdicts.
 #[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct VerdictScores {
-    /// For a right answer.
+    /// The score of a right answer.
     pub right: f64,
-    /// For an expression that uses each number once but misses the target. Unset, it is `wrong`.
+    /// The score of an expression that uses each number once but misses the target. Defaults to `wrong`.
     pub right_numbers: Option<f64>,
-    /// For any other answer block.
+    /// The score of any other answer block.
     pub wrong: f64,
-    /// For a completion with no answer block.
+    /// The score of a completion with no answer block.
     pub missing: f64,
 }
 
@@ -45,7 +51,7 @@ impl VerdictScores {
     }
 }
 
-/// What the last whole answer block holds.
+/// Returns the trimmed text of the last complete `<answer>…</answer>` block.
 pub fn answer(completion: &str) -> Option<&str> {
     completion
         .split("<answer>")
@@ -55,6 +61,7 @@ pub fn answer(completion: &str) -> Option<&str> {
 }
 
 impl Problem {
+    /// Judges the text of an answer block, as `extract_answer` returns it.
     pub fn verdict(&self, answer: Option<&str>) -> Verdict {
         let Some(answer) = answer else { return Verdict::Missing };
         match evaluate(answer).filter(|evaluated| evaluated.numbers == self.sorted()) {

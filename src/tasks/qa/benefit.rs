@@ -1,55 +1,62 @@
-//! What a search adds to an answer's score: measuring it, and what a gate predicts it from.
+//! Measures the benefit of a search, which is what it adds to an answer's score, and gathers the
+//! inputs from which a trained gate predicts that benefit.
 
 use std::collections::{HashMap, VecDeque};
 
+use anyhow::{Context, Result};
+
+use super::benefit_predictor::{PredictorInput, embed_answers};
+use super::prompts::ANSWER;
 use crate::engine::{ArtifactKind, Job};
 use crate::inference::prompt_template::PromptTemplate;
 use crate::model::Model;
 use crate::model::text::tokenizer::Prompt;
-use crate::table::Table;
 use crate::table::identity::RowKey;
-use crate::table::{Row, cell};
-use crate::tasks::qa::benefit_predictor::{Evidence, states};
-use crate::tasks::qa::prompts::ANSWER;
-use anyhow::{Context, Result};
+use crate::table::{Row, Table, cell};
 
+/// The kind of a trained gate, which is an encoder's files and a `BenefitPredictor`.
 pub const GATE: ArtifactKind = ArtifactKind("gate");
 
-const ENCODED_AT_ONCE: usize = 128;
+const ENCODER_CHUNK_SIZE: usize = 128;
 
-/// For each row of `direct`, its score and that in `searched`, unless a grader gave none. A repeated question pairs in order.
+/// Returns the direct score and the searched score for each row of `direct`, or `None` if a grader
+/// left either empty.
+///
+/// Rows are paired by the columns `on`. The rows of a repeated question are paired in order.
 pub fn both_scores(
     direct: &Table,
     searched: &Table,
     on: &[String],
 ) -> Result<Vec<Option<(f64, f64)>>> {
-    let mut scores: HashMap<RowKey, VecDeque<Option<f64>>> = HashMap::new();
+    let mut searched_scores: HashMap<RowKey, VecDeque<Option<f64>>> = HashMap::new();
     searched.collect(|row| {
         let score = cell::nullable_number(&row, "score")?;
-        scores.entry(RowKey::of(&row, on)?).or_default().push_back(score);
+        searched_scores.entry(RowKey::of(&row, on)?).or_default().push_back(score);
         Ok(())
     })?;
     direct.collect(|row| {
-        let partner = scores.get_mut(&RowKey::of(&row, on)?).and_then(VecDeque::pop_front);
-        let partner = partner.with_context(|| {
-            format!(
-                "`{}` has no row for this question; answer the same questions both ways",
-                searched.name
-            )
-        })?;
-        Ok(cell::nullable_number(&row, "score")?.zip(partner))
+        let key = RowKey::of(&row, on)?;
+        let searched_score =
+            searched_scores.get_mut(&key).and_then(VecDeque::pop_front).with_context(|| {
+                format!(
+                    "`{}` has no row for this question; answer the same questions both ways",
+                    searched.name
+                )
+            })?;
+        Ok(cell::nullable_number(&row, "score")?.zip(searched_score))
     })
 }
 
-/// All that a trained gate reads of a row.
+/// An answer that was given without a search. It is all that a trained gate reads of a row.
 pub struct Answered {
     prompt: Prompt,
     completion: String,
+    /// The probability that the model gave to the whole answer.
     probability: f64,
 }
 
 impl Answered {
-    /// `None` if a server gave no answer, or no `logprob`.
+    /// Returns `None` if the row's `completion` or `logprob` is null, as a server may leave them.
     pub fn of(row: &Row) -> Result<Option<Self>> {
         let prompt = PromptTemplate::or_default(&None, ANSWER).render(row)?;
         let Some(log_prob) = cell::nullable_number(row, "logprob")? else { return Ok(None) };
@@ -61,11 +68,14 @@ impl Answered {
     }
 }
 
-pub fn evidence(job: &Job, encoder: &Model, answers: &[&Answered]) -> Result<Vec<Evidence>> {
-    let states = job.in_chunks((answers, ENCODED_AT_ONCE, "rows encoded"), |_, chunk| {
-        let pairs = chunk.iter().map(|one| (&one.prompt, one.completion.as_str()));
-        states(encoder, &Vec::from_iter(pairs))
+/// Runs `encoder` over the answers, in resumable chunks, and returns the predictor's input for each.
+pub fn evidence(job: &Job, encoder: &Model, answers: &[&Answered]) -> Result<Vec<PredictorInput>> {
+    let embeddings = job.in_chunks((answers, ENCODER_CHUNK_SIZE, "rows encoded"), |_, chunk| {
+        embed_answers(encoder, chunk.iter().map(|answer| (&answer.prompt, &*answer.completion)))
     })?;
-    let both = states.into_iter().zip(answers);
-    Ok(both.map(|(state, one)| Evidence { state, probability: one.probability }).collect())
+    let inputs = embeddings
+        .into_iter()
+        .zip(answers)
+        .map(|(embedding, answer)| PredictorInput { embedding, probability: answer.probability });
+    Ok(inputs.collect())
 }

@@ -1,7 +1,8 @@
-//! A gate that predicts what a search would add to an answer's score, from what is known before it.
+//! A ridge regression that predicts what a search would add to an answer's score, before the search.
 //!
-//! Its features are a frozen encoder's states, the answer's probability, and their product: how much a
-//! likely answer says depends on the kind of question. The targets are few and noisy, so the fit is linear.
+//! Its features are a frozen encoder's embedding of the question and answer, the answer's probability,
+//! and their product, because how much a high probability means depends on the kind of question.
+//! The targets are few and noisy, so the model is linear.
 
 use std::path::Path;
 
@@ -15,91 +16,126 @@ use crate::model::text::tokenizer::Prompt;
 use crate::statistics::{mean, variance};
 use crate::train::ridge::{Observation, Ridge, Trial, cross_validate};
 
-const FILE: &str = "gate.json";
-const MOST_TOKENS: usize = 1024;
+const FILE_NAME: &str = "gate.json";
+const MAX_TOKENS: usize = 1024;
 
-/// What is known of a question before any search.
-pub struct Evidence {
-    pub state: Vec<f32>,
+/// What is known of a question and its answer before any search.
+pub struct PredictorInput {
+    /// The output of `embed_answers`.
+    pub embedding: Vec<f32>,
+    /// The probability that the model gave to the whole answer.
     pub probability: f64,
 }
 
+/// A fitted regression with the scaling of its features, as it is stored in `gate.json`.
 #[derive(Serialize, Deserialize)]
 pub struct Predictor {
-    states: Vec<Scale>,
-    probability: Scale,
+    #[serde(rename = "states")]
+    embedding_scalers: Vec<StandardScaler>,
+    #[serde(rename = "probability")]
+    probability_scaler: StandardScaler,
     ridge: Ridge,
 }
 
+/// The mean and standard deviation of one feature in the training data.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct Scale {
+struct StandardScaler {
     mean: f64,
     deviation: f64,
 }
 
-impl Scale {
-    fn of(values: impl Iterator<Item = f64>) -> Self {
-        let values = Vec::from_iter(values);
+impl StandardScaler {
+    fn fit(values: impl Iterator<Item = f64>) -> Self {
+        let values: Vec<f64> = values.collect();
         Self { mean: mean(values.iter().copied()), deviation: variance(&values).sqrt() }
     }
 
-    fn apply(self, value: f64) -> f64 {
+    fn standardize(self, value: f64) -> f64 {
         (value - self.mean) / (self.deviation + 1e-6)
     }
 }
 
-/// For each prompt and answer: the mean of the encoder's states, which tells the topic, and then the last.
-pub fn states(encoder: &Model, pairs: &[(&Prompt, &str)]) -> Result<Vec<Vec<f32>>> {
-    let (width, most) =
-        (encoder.config.hidden_size, MOST_TOKENS.min(encoder.config.max_position_embeddings));
-    let sequences = pairs.iter().map(|(prompt, completion)| {
-        let mut sequence = encoder.tokenizer.encode_for_reward(prompt, completion, most)?;
-        sequence.targets = Vec::from_iter(1..sequence.tokens.len());
-        Ok(sequence)
-    });
-    let sequences = sequences.collect::<Result<Vec<_>>>()?;
-    let scores =
-        score(&*encoder.network, &Vec::from_iter(&sequences), 1.0, ScoreOutput::HiddenStates)?;
-    let pooled = |all: &[f32]| {
-        let column = |index| mean(all.chunks(width).map(|state| f64::from(state[index]))) as f32;
-        (0..width).map(column).chain(all[all.len() - width..].iter().copied()).collect()
-    };
-    Ok(scores.iter().map(|scores| pooled(&scores.hidden_states)).collect())
+/// Returns an embedding of `2 * hidden_size` values for each pair of a prompt and its completion.
+pub fn embed_answers<'a>(
+    encoder: &Model,
+    answers: impl Iterator<Item = (&'a Prompt, &'a str)>,
+) -> Result<Vec<Vec<f32>>> {
+    let max_tokens = MAX_TOKENS.min(encoder.config.max_position_embeddings);
+    let mut sequences = vec![];
+    for (prompt, completion) in answers {
+        let mut sequence = encoder.tokenizer.encode_for_reward(prompt, completion, max_tokens)?;
+        sequence.targets = (1..sequence.tokens.len()).collect();
+        sequences.push(sequence);
+    }
+    let sequences: Vec<_> = sequences.iter().collect();
+    let outputs = score(&*encoder.network, &sequences, 1.0, ScoreOutput::HiddenStates)?;
+    let hidden_size = encoder.config.hidden_size;
+    Ok(outputs.iter().map(|output| pool_states(&output.hidden_states, hidden_size)).collect())
 }
 
-fn features(states: &[Scale], probability: Scale, evidence: &Evidence) -> Vec<f64> {
-    let (likely, norm) =
-        (0.5 * probability.apply(evidence.probability), (states.len() as f64).sqrt());
-    let state =
-        states.iter().zip(&evidence.state).map(|(scale, &value)| scale.apply(value.into()) / norm);
-    state.clone().chain(state.map(|value| value * likely)).chain([likely]).collect()
+/// Pools `[tokens, hidden_size]` states into their mean, which tells the topic, followed by the last.
+fn pool_states(hidden_states: &[f32], hidden_size: usize) -> Vec<f32> {
+    let mean_state = (0..hidden_size).map(|index| {
+        mean(hidden_states.chunks(hidden_size).map(|state| f64::from(state[index]))) as f32
+    });
+    let last_state = &hidden_states[hidden_states.len() - hidden_size..];
+    mean_state.chain(last_state.iter().copied()).collect()
+}
+
+/// Returns the scaled embedding, then its product with the scaled probability, then that probability.
+fn make_features(
+    embedding_scalers: &[StandardScaler],
+    probability_scaler: StandardScaler,
+    input: &PredictorInput,
+) -> Vec<f64> {
+    let probability = 0.5 * probability_scaler.standardize(input.probability);
+    // Dividing by this gives the whole embedding a length of about 1, whatever the encoder's size.
+    let norm = (embedding_scalers.len() as f64).sqrt();
+    let embedding = embedding_scalers
+        .iter()
+        .zip(&input.embedding)
+        .map(|(scaler, &value)| scaler.standardize(value.into()) / norm);
+    let products = embedding.clone().map(|value| value * probability);
+    embedding.chain(products).chain([probability]).collect()
 }
 
 impl Predictor {
-    /// Each row has the score that a search added, and its fold. The best penalty's trial comes first.
-    pub fn fit(rows: &[(Evidence, f64, usize)]) -> (Self, Vec<Trial>) {
-        let known = || rows.iter().map(|(evidence, ..)| evidence);
-        let column = |index: usize| Scale::of(known().map(|one| one.state[index].into()));
-        let states = Vec::from_iter((0..rows[0].0.state.len()).map(column));
-        let probability = Scale::of(known().map(|one| one.probability));
-        let observations = Vec::from_iter(rows.iter().map(|&(ref evidence, target, fold)| {
-            Observation { features: features(&states, probability, evidence), target, fold }
-        }));
+    /// Fits the regression with the penalty that does best in cross-validation. Also returns the
+    /// result of each penalty, best first.
+    ///
+    /// Each example is an input, the score that a search added to it, and its fold.
+    pub fn fit(examples: &[(PredictorInput, f64, usize)]) -> (Self, Vec<Trial>) {
+        let inputs = || examples.iter().map(|(input, ..)| input);
+        let (first_input, ..) = &examples[0];
+        let embedding_scalers: Vec<StandardScaler> = (0..first_input.embedding.len())
+            .map(|index| StandardScaler::fit(inputs().map(|input| input.embedding[index].into())))
+            .collect();
+        let probability_scaler = StandardScaler::fit(inputs().map(|input| input.probability));
+        let observations: Vec<Observation> = examples
+            .iter()
+            .map(|(input, benefit, fold)| Observation {
+                features: make_features(&embedding_scalers, probability_scaler, input),
+                target: *benefit,
+                fold: *fold,
+            })
+            .collect();
         let mut trials = cross_validate(&observations);
         trials.sort_by(|a, b| a.rmse.total_cmp(&b.rmse));
-        let ridge = Ridge::fit(&Vec::from_iter(&observations), trials[0].penalty);
-        (Self { states, probability, ridge }, trials)
+        let all_observations: Vec<&Observation> = observations.iter().collect();
+        let ridge = Ridge::fit(&all_observations, trials[0].penalty);
+        (Self { embedding_scalers, probability_scaler, ridge }, trials)
     }
 
-    pub fn benefit(&self, evidence: &Evidence) -> f64 {
-        self.ridge.predict(&features(&self.states, self.probability, evidence))
+    /// Predicts what a search would add to the answer's score.
+    pub fn benefit(&self, input: &PredictorInput) -> f64 {
+        self.ridge.predict(&make_features(&self.embedding_scalers, self.probability_scaler, input))
     }
 
     pub fn read(files: &ModelFiles) -> Result<Self> {
-        serde_json::from_value(files.json(FILE)?).context(FILE)
+        serde_json::from_value(files.json(FILE_NAME)?).context(FILE_NAME)
     }
 
     pub fn write(&self, folder: &Path) -> Result<()> {
-        Ok(fs_err::write(folder.join(FILE), serde_json::to_vec(self)?)?)
+        Ok(fs_err::write(folder.join(FILE_NAME), serde_json::to_vec(self)?)?)
     }
 }

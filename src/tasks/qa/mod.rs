@@ -1,4 +1,4 @@
-//! Question answering: grades, comments on answers, and the gate that decides when to search.
+//! The question answering task: its prompts, comments on answers, and the gate that decides when to search.
 
 pub mod benefit;
 pub mod benefit_predictor;

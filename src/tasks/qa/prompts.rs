@@ -1,23 +1,30 @@
 //! The prompts that are used where a pipeline gives none. Each is a Jinja template over a row.
 //!
-//! These are not parameters' defaults, so a change here needs a new version of the operators.
+//! These texts are not in any cache key. After changing one, raise the `version` of every operator
+//! that uses it.
 
 use crate::grading::rating::Rubric;
 
+/// Asks for an answer without a search.
 pub const ANSWER: &str = "Question: {{ question }}\nShort answer:";
 
+/// Asks for an answer from the passages that a search found.
 pub const ANSWER_FROM_PASSAGES: &str = "{% for passage in passages %}\
     {{ passage.title }}: {{ passage.text }}\n{% endfor %}\nQuestion: {{ question }}\nShort answer:";
 
+/// Asks for a new answer, given the first one and the evaluator's comment on it.
 pub const ANSWER_AGAIN: &str = "Question: {{ question }}\nFirst answer: {{ completion | trim }}\n\
     Comment: {{ comment }}\nShort answer:";
 
+/// Asks a teacher model for a comment that the evaluator will be trained on.
 pub const TEACHER: &str = "Question: {{ question }}\nProposed answer: {{ completion | trim }}\n\n\
     Comment on the proposed answer in a sentence or two, and say whether it is right or wrong.";
 
+/// Asks the evaluator for a comment, both in its training and in a gate.
 pub const EVALUATOR: &str = "Comment on whether this answer is right.\n\
     Question: {{ question }}\nAnswer: {{ completion | trim }}\nComment:\n";
 
+/// Grades an answer against the reference answer.
 pub const JUDGE: Rubric = Rubric {
     subject: "Question: {{ question }}\n\
         Reference answer: {{ answer | join(' or ') if answer is sequence else answer }}\n\
@@ -28,8 +35,8 @@ pub const JUDGE: Rubric = Rubric {
     labels: ["yes", "no"],
 };
 
-/// A judge as a gate, and so with no reference.
-pub const BLIND_JUDGE: Rubric = Rubric {
+/// Rates an answer without the reference answer, which a gate must not see.
+pub const BLIND_JUDGE_RUBRIC: Rubric = Rubric {
     subject: "Question: {{ question }}\nProposed answer: {{ completion | trim }}\n",
     for_number: "\nHow likely is the proposed answer to be right? \
         Reply with only a number from 0 (surely wrong) to 1 (surely right).",
@@ -37,7 +44,8 @@ pub const BLIND_JUDGE: Rubric = Rubric {
     labels: ["yes", "no"],
 };
 
-pub const SENTIMENT: Rubric = Rubric {
+/// Rates how favourable a comment is.
+pub const SENTIMENT_RUBRIC: Rubric = Rubric {
     subject: "A reviewer wrote: \"{{ comment }}\"\n",
     for_number: "\nHow favourable is this review? \
         Reply with only a number from 0 (highly negative) to 1 (highly positive).",

@@ -1,37 +1,42 @@
-//! The gate: search when the confidence is below a threshold, and what that gains over chance.
+//! Evaluates a gate that searches when an answer's confidence is below a threshold, and chooses that
+//! threshold.
 
 use crate::statistics::{Estimate, estimate, mean, student_interval};
 
-/// Nothing is ever this confident.
+/// A threshold that is above every confidence, so that the gate always searches.
 pub const ALWAYS: f64 = f64::INFINITY;
 
-/// An answer with no usable confidence is searched for.
+/// Returns whether the gate searches. It always does for an answer that has no confidence.
 pub fn searches(confidence: Option<f64>, threshold: f64) -> bool {
     confidence.is_none_or(|confidence| confidence < threshold)
 }
 
-/// One question, with the scores of its two answers.
+/// One question that has been answered and graded both with and without a search.
 #[derive(Clone, Copy)]
 pub struct Case {
+    /// The confidence in the direct answer.
     pub confidence: Option<f64>,
+    /// The score of the answer without a search.
     pub direct: f64,
+    /// The score of the answer after a search.
     pub searched: f64,
 }
 
-/// A threshold's result, beside those of two other gates that search as often.
+/// The accuracy of a gate at one threshold, beside that of two baselines that search as often.
 pub struct Point {
     pub threshold: f64,
     pub search_rate: f64,
     pub accuracy: Estimate,
-    /// What searching at random gives on average.
+    /// The expected accuracy of searching at random.
     pub random: Estimate,
-    /// What searching where that helps most gives.
+    /// The accuracy of searching for the questions where it helps most.
     pub oracle: Estimate,
-    /// `accuracy` less `random`, paired by question.
+    /// `accuracy` minus `random`, paired by question.
     pub gain: Estimate,
 }
 
 impl Case {
+    /// Returns what a search adds to the score, which may be negative.
     pub fn benefit(&self) -> f64 {
         self.searched - self.direct
     }
@@ -41,40 +46,50 @@ impl Case {
     }
 }
 
-pub fn point(cases: &[Case], threshold: f64) -> Point {
-    let is_searched = |case: &Case| searches(case.confidence, threshold);
-    let count = cases.iter().filter(|case| is_searched(case)).count();
-    let search_rate = count as f64 / cases.len() as f64;
-    let given = Vec::from_iter(cases.iter().map(|case| case.score(is_searched(case))));
-    let random =
-        cases.iter().map(|case| case.direct * (1.0 - search_rate) + case.searched * search_rate);
-    let random = Vec::from_iter(random);
-    let mut ranked = cases.to_vec();
-    ranked.sort_by(|a, b| b.benefit().total_cmp(&a.benefit()));
-    let oracle = ranked.iter().enumerate().map(|(rank, case)| case.score(rank < count));
+/// Measures the gate and its baselines at `threshold`.
+pub fn point(questions: &[Case], threshold: f64) -> Point {
+    let is_searched = |question: &Case| searches(question.confidence, threshold);
+    let num_searched = questions.iter().filter(|question| is_searched(question)).count();
+    let search_rate = num_searched as f64 / questions.len() as f64;
+    let gate_scores: Vec<f64> =
+        questions.iter().map(|question| question.score(is_searched(question))).collect();
+    let random_scores: Vec<f64> = questions
+        .iter()
+        .map(|question| question.direct * (1.0 - search_rate) + question.searched * search_rate)
+        .collect();
+    let mut by_benefit = questions.to_vec();
+    by_benefit.sort_by(|a, b| b.benefit().total_cmp(&a.benefit()));
+    let oracle_scores: Vec<f64> = by_benefit
+        .iter()
+        .enumerate()
+        .map(|(rank, question)| question.score(rank < num_searched))
+        .collect();
+    let gains: Vec<f64> =
+        gate_scores.iter().zip(&random_scores).map(|(gate, random)| gate - random).collect();
     Point {
         threshold,
         search_rate,
-        accuracy: estimate(&given),
-        random: estimate(&random),
-        oracle: estimate(&Vec::from_iter(oracle)),
-        gain: student_interval(&Vec::from_iter(
-            given.iter().zip(&random).map(|(own, chance)| own - chance),
-        )),
+        accuracy: estimate(&gate_scores),
+        random: estimate(&random_scores),
+        oracle: estimate(&oracle_scores),
+        gain: student_interval(&gains),
     }
 }
 
-/// Thresholds that search about 0%, 5%, … 95% of `cases`, on whatever scale their confidences are.
-pub fn even_thresholds(cases: &[Case]) -> Vec<f64> {
+/// Returns thresholds that search about 0%, 5%, … 95% of `questions`, whatever the scale of their
+/// confidences.
+pub fn even_thresholds(questions: &[Case]) -> Vec<f64> {
     const STEPS: usize = 20;
-    let mut sorted = Vec::from_iter(cases.iter().filter_map(|case| case.confidence));
+    let mut sorted: Vec<f64> =
+        questions.iter().filter_map(|question| question.confidence).collect();
     sorted.sort_by(f64::total_cmp);
     let lowest = sorted.first().map_or(0.0, |lowest| lowest.min(0.0));
-    let rest = (1..STEPS).filter_map(|step| sorted.get(sorted.len() * step / STEPS).copied());
-    [lowest].into_iter().chain(rest).collect()
+    let quantiles = (1..STEPS).filter_map(|step| sorted.get(sorted.len() * step / STEPS).copied());
+    [lowest].into_iter().chain(quantiles).collect()
 }
 
-/// The most accurate point within the budget, the first of equals. `points` rise by threshold.
+/// Returns the most accurate point that keeps to `max_search_rate`. `points` must be in ascending
+/// order of threshold, so that a tie goes to the point that searches least.
 pub fn choose(points: &[Point], max_search_rate: f64) -> Option<&Point> {
     let allowed = points.iter().filter(|point| point.search_rate <= max_search_rate);
     allowed.reduce(
@@ -82,28 +97,28 @@ pub fn choose(points: &[Point], max_search_rate: f64) -> Option<&Point> {
     )
 }
 
-/// The chance that a right answer has more confidence than a wrong one, with DeLong's interval.
-pub fn auroc(cases: &[Case], right_from: f64) -> Estimate {
-    let [right, wrong] = [true, false].map(|is_right| {
-        let class = cases.iter().filter(|case| (case.direct >= right_from) == is_right);
-        let mut class = Vec::from_iter(class.map(|case| case.confidence.unwrap_or(f64::MIN)));
-        class.sort_by(f64::total_cmp);
-        class
-    });
-    let placements = |own: &[f64], other: &[f64]| {
-        Vec::from_iter(own.iter().map(|value| {
-            let below = other.partition_point(|other| other < value);
-            let up_to = other.partition_point(|other| other <= value);
-            (below + up_to) as f64 / 2.0 / other.len() as f64
-        }))
+/// Returns the chance that a right direct answer has more confidence than a wrong one, with DeLong's
+/// interval. An answer is right if it scores at least `min_right_score`.
+pub fn auroc(questions: &[Case], min_right_score: f64) -> Estimate {
+    let sorted_confidences = |is_right: bool| {
+        let mut confidences: Vec<f64> = questions
+            .iter()
+            .filter(|question| (question.direct >= min_right_score) == is_right)
+            .map(|question| question.confidence.unwrap_or(f64::MIN))
+            .collect();
+        confidences.sort_by(f64::total_cmp);
+        confidences
     };
-    let [above, under] = [placements(&right, &wrong), placements(&wrong, &right)];
-    let area = mean(above.iter().copied());
-    let margin = |placements: &[f64]| {
-        let Estimate { mean, high, .. } = student_interval(placements);
-        high - mean
+    let right = sorted_confidences(true);
+    let wrong = sorted_confidences(false);
+    let right_placements = placements(&right, &wrong);
+    let wrong_placements = placements(&wrong, &right);
+    let area = mean(right_placements.iter().copied());
+    let half_width = |values: &[f64]| {
+        let interval = student_interval(values);
+        interval.high - interval.mean
     };
-    let margin = margin(&above).hypot(margin(&under));
+    let margin = half_width(&right_placements).hypot(half_width(&wrong_placements));
     Estimate {
         mean: area,
         low: (area - margin).clamp(0.0, 1.0),
@@ -111,11 +126,21 @@ pub fn auroc(cases: &[Case], right_from: f64) -> Estimate {
     }
 }
 
+/// Returns the share of `sorted_others` that lies below each of `values`. A tie counts as half.
+fn placements(values: &[f64], sorted_others: &[f64]) -> Vec<f64> {
+    let placement = |value: &f64| {
+        let below = sorted_others.partition_point(|other| other < value);
+        let below_or_equal = sorted_others.partition_point(|other| other <= value);
+        (below + below_or_equal) as f64 / 2.0 / sorted_others.len() as f64
+    };
+    values.iter().map(placement).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn cases() -> Vec<Case> {
+    fn questions() -> Vec<Case> {
         [(Some(0.9), 1.0, 0.0), (Some(0.5), 1.0, 1.0), (Some(0.5), 0.0, 1.0), (None, 0.0, 0.0)]
             .map(|(confidence, direct, searched)| Case { confidence, direct, searched })
             .into()
@@ -123,26 +148,26 @@ mod tests {
 
     #[test]
     fn a_gate_searches_strictly_below_its_threshold_and_where_it_has_no_confidence() {
-        let figures = |threshold| {
+        let metrics = |threshold| {
             let Point { search_rate, accuracy, random, oracle, gain, .. } =
-                point(&cases(), threshold);
+                point(&questions(), threshold);
             [search_rate, accuracy.mean, random.mean, oracle.mean, gain.mean]
         };
-        assert_eq!(figures(0.5), [0.25, 0.5, 0.5, 0.75, 0.0]);
-        assert_eq!(figures(0.6), [0.75, 0.75, 0.5, 0.75, 0.25]);
-        assert_eq!(figures(ALWAYS), [1.0, 0.5, 0.5, 0.5, 0.0]);
+        assert_eq!(metrics(0.5), [0.25, 0.5, 0.5, 0.75, 0.0]);
+        assert_eq!(metrics(0.6), [0.75, 0.75, 0.5, 0.75, 0.25]);
+        assert_eq!(metrics(ALWAYS), [1.0, 0.5, 0.5, 0.5, 0.0]);
     }
 
     #[test]
     fn the_choice_is_the_best_within_the_budget_and_the_cheapest_of_equals() {
-        let points = [0.0, 0.5, 0.6, 0.7, ALWAYS].map(|threshold| point(&cases(), threshold));
+        let points = [0.0, 0.5, 0.6, 0.7, ALWAYS].map(|threshold| point(&questions(), threshold));
         let chosen = |budget| choose(&points, budget).map(|point| point.threshold);
         assert_eq!([chosen(1.0), chosen(0.5), chosen(0.1)], [Some(0.6), Some(0.0), None]);
     }
 
     #[test]
     fn auroc_counts_a_tie_as_half() {
-        assert_eq!(auroc(&cases(), 0.5).mean, 0.875);
-        assert!(auroc(&cases(), 2.0).mean.is_nan());
+        assert_eq!(auroc(&questions(), 0.5).mean, 0.875);
+        assert!(auroc(&questions(), 2.0).mean.is_nan());
     }
 }

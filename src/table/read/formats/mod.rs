@@ -1,0 +1,64 @@
+//! The file formats that can be read, with one file or folder for each.
+//!
+//! To add a format, write a module with a `read` function, add a variant to `FileFormat`, and list it
+//! in the three functions below.
+
+mod csv;
+mod json;
+mod parquet;
+
+use anyhow::{Result, bail};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{File, Options, RowSink};
+
+/// The format of a data file.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    Jsonl,
+    Json,
+    Csv,
+    Tsv,
+    Parquet,
+}
+
+impl Format {
+    /// Returns the format that the extension of a file's name stands for.
+    pub fn of(name: &str) -> Result<Self> {
+        let extension = name.rsplit_once('.').map(|(_, extension)| extension.to_lowercase());
+        match extension.as_deref() {
+            Some("jsonl" | "ndjson") => Ok(Self::Jsonl),
+            Some("json") => Ok(Self::Json),
+            Some("csv") => Ok(Self::Csv),
+            Some("tsv" | "tab") => Ok(Self::Tsv),
+            Some("parquet" | "pq") => Ok(Self::Parquet),
+            _ => bail!(
+                "the name {name} does not say its format; \
+                 set `format` to jsonl, json, csv, tsv or parquet"
+            ),
+        }
+    }
+
+    /// Returns the name that stands for this format in cache keys. Formats that are read alike share
+    /// a name, which must also be one of their extensions.
+    pub fn reader(self) -> &'static str {
+        match self {
+            Self::Jsonl | Self::Json => "json",
+            Self::Csv => "csv",
+            Self::Tsv => "tsv",
+            Self::Parquet => "parquet",
+        }
+    }
+}
+
+/// Passes each row of `file` to `sink`, in order.
+pub fn read(file: File, format: Format, options: Options, sink: RowSink) -> Result<()> {
+    match format {
+        Format::Jsonl | Format::Json => json::read(file, options.field, sink),
+        Format::Csv => csv::read(file, b',', options, sink),
+        Format::Tsv => csv::read(file, b'\t', options, sink),
+        Format::Parquet => parquet::read(file, sink),
+    }
+}

@@ -1,0 +1,75 @@
+//! Limits the work that a template may do for one row, and the size of what it gives.
+
+use std::io::Write;
+
+use minijinja::value::{Serde, ValueKind};
+use minijinja::{Error, ErrorKind, Template, Value};
+
+use super::jinja_error;
+use crate::table::{MAX_ROW_BYTES, Row};
+
+/// The number of minijinja's instructions that one row may cost.
+pub const MAX_INSTRUCTIONS: u64 = 1_000_000;
+/// serde_json reads at most 128 levels, and a stored value must stay within them with its row around it.
+const MAX_DEPTH: usize = 120;
+
+/// A buffer that accepts no more than `MAX_ROW_BYTES`.
+struct BoundedBuffer(Vec<u8>);
+
+impl Write for BoundedBuffer {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        let bytes_left = MAX_ROW_BYTES - self.0.len();
+        self.0.write(&bytes[..bytes.len().min(bytes_left)])
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Renders `template`, and stops with an error as soon as the text is too long for a row.
+pub fn render_within_limit(template: &Template, row: &Row) -> Result<String, Error> {
+    let mut buffer = BoundedBuffer(vec![]);
+    match template.render_captured_to(Serde(row), &mut buffer) {
+        Err(error) if error.kind() == ErrorKind::WriteFailure => Err(too_large_error()),
+        result => result.map(|_| String::from_utf8_lossy(&buffer.0).into_owned()),
+    }
+}
+
+/// Fails if part of `value` is undefined, or if it is too large or too deep to store.
+///
+/// This must come before serialising, because a list may be lazy and far larger than memory.
+pub fn check_storable(value: &Value) -> Result<(), Error> {
+    let mut bytes_left = MAX_ROW_BYTES;
+    check_part(value, &mut bytes_left, 0)
+}
+
+fn check_part(value: &Value, bytes_left: &mut usize, depth: usize) -> Result<(), Error> {
+    // Any value takes about two bytes or more as JSON.
+    let size = value.as_str().map_or(2, str::len).max(2);
+    *bytes_left = bytes_left.checked_sub(size).ok_or_else(too_large_error)?;
+    if depth > MAX_DEPTH {
+        return Err(jinja_error(format!(
+            "the template gives values that are nested more than {MAX_DEPTH} deep"
+        )));
+    }
+    match value.kind() {
+        ValueKind::Seq | ValueKind::Iterable => {
+            for item in value.try_iter()? {
+                check_part(&item, bytes_left, depth + 1)?;
+            }
+        }
+        ValueKind::Map => {
+            for key in value.try_iter()? {
+                check_part(&value.get_item(&key)?, bytes_left, depth + 1)?;
+            }
+        }
+        ValueKind::Undefined => return Err(ErrorKind::UndefinedError.into()),
+        _ => {}
+    }
+    Ok(())
+}
+
+fn too_large_error() -> Error {
+    jinja_error(format!("the template gives more than {} MB for one row", MAX_ROW_BYTES >> 20))
+}

@@ -1,0 +1,307 @@
+//! Loads what a confidence method needs, and computes the confidence of each answer with it.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, ensure};
+use indexmap::IndexSet;
+use serde_json::json;
+
+use super::GOLD;
+use super::config::{ConfidenceMethod, Gating};
+use crate::engine::Job;
+use crate::grading::rating::{Rater, Rating};
+use crate::inference::language_model::{GenerationConfig, LanguageModel};
+use crate::inference::load;
+use crate::inference::prompt_template::PromptTemplate;
+use crate::model::Model;
+use crate::model::classifier::SentimentClassifier;
+use crate::model::files::ModelFiles;
+use crate::statistics::mean;
+use crate::table::{Row, Table, cell, to_row};
+use crate::tasks::qa::benefit::{Answered, evidence};
+use crate::tasks::qa::benefit_predictor::Predictor;
+use crate::tasks::qa::prompts::{BLIND_JUDGE_RUBRIC, EVALUATOR, SENTIMENT_RUBRIC};
+
+const NO_LOGPROB: &str = "the answer has no `logprob`";
+const CLASSIFIER_CHUNK_SIZE: usize = 64;
+
+/// A confidence method with its models loaded, which is ready to assess answers.
+pub struct Gate<'a> {
+    config: &'a Gating,
+    method: LoadedMethod<'a>,
+}
+
+/// A `ConfidenceMethod`, with the models or data that it needs.
+enum LoadedMethod<'a> {
+    Sentiment { evaluator: LanguageModel, scorer: SentimentScorer },
+    Judge(LanguageModel),
+    Logprob,
+    Prior(ScorePrior<'a>),
+    Benefit { encoder: Box<Model>, predictor: Predictor },
+}
+
+/// The model that scores the sentiment of the evaluator's comments.
+enum SentimentScorer {
+    /// The evaluator scores its own comments.
+    Evaluator,
+    OtherModel(LanguageModel),
+    Classifier(Box<SentimentClassifier>),
+}
+
+/// The mean score of each group of questions in a graded table.
+struct ScorePrior<'a> {
+    group_by: &'a [String],
+    group_means: HashMap<String, f64>,
+    /// The mean of all the scores, which stands in for a group that has none.
+    overall_mean: f64,
+}
+
+/// What a gate concluded about one answer.
+pub struct Assessment {
+    /// The confidence, or the reason why there is none.
+    pub confidence: Result<f64, String>,
+    /// What the evaluator wrote about the answer, if the method has an evaluator that writes.
+    pub comment: Option<String>,
+    /// The evaluator's reasoning before its comment.
+    pub trace: Option<String>,
+}
+
+impl Assessment {
+    fn without_comment(confidence: Result<f64, String>) -> Self {
+        Self { confidence, comment: None, trace: None }
+    }
+
+    /// Makes an assessment for a method that fails only if the answer has no `logprob`.
+    fn needing_log_prob(confidence: Option<f64>) -> Self {
+        Self::without_comment(confidence.ok_or_else(|| NO_LOGPROB.to_owned()))
+    }
+}
+
+impl Gating {
+    /// Loads the inputs that the method needs. The method `prior` groups rows by `group_by`.
+    pub fn open<'a>(&'a self, job: &Job, group_by: &'a [String]) -> Result<Gate<'a>> {
+        let method = match self.resolve_method(|input| job.has(input)) {
+            ConfidenceMethod::Logprob => LoadedMethod::Logprob,
+            ConfidenceMethod::Judge => LoadedMethod::Judge(LanguageModel::open(job, "evaluator")?),
+            ConfidenceMethod::Sentiment => LoadedMethod::Sentiment {
+                evaluator: LanguageModel::open(job, "evaluator")?,
+                scorer: SentimentScorer::open(job)?,
+            },
+            ConfidenceMethod::Prior => {
+                LoadedMethod::Prior(ScorePrior::from_table(&job.table("graded")?, group_by)?)
+            }
+            ConfidenceMethod::Benefit => {
+                let predictor = Predictor::read(&ModelFiles(job.files("gate")?))?;
+                LoadedMethod::Benefit { encoder: load::model(job, "gate")?.into(), predictor }
+            }
+        };
+        Ok(Gate { config: self, method })
+    }
+}
+
+impl<'a> ScorePrior<'a> {
+    fn from_table(graded: &Table, group_by: &'a [String]) -> Result<Self> {
+        let scores = graded.collect(|row| {
+            Ok((cell::label(&row, group_by)?, cell::nullable_number(&row, "score")?))
+        })?;
+        let overall_mean = mean(scores.iter().filter_map(|(_, score)| *score));
+        ensure!(overall_mean.is_finite(), "`{}` has no scores to take a prior from", graded.name);
+        let mut groups: HashMap<String, Vec<f64>> = HashMap::new();
+        for (group, score) in scores {
+            if let Some(score) = score {
+                groups.entry(group).or_default().push(score);
+            }
+        }
+        let group_means = groups.into_iter().map(|(group, scores)| (group, mean(scores))).collect();
+        Ok(Self { group_by, group_means, overall_mean })
+    }
+
+    fn expected_score(&self, row: &Row) -> Result<f64> {
+        let group = cell::label(row, self.group_by)?;
+        Ok(self.group_means.get(&group).copied().unwrap_or(self.overall_mean))
+    }
+}
+
+impl SentimentScorer {
+    fn open(job: &Job) -> Result<Self> {
+        if !job.has("sentiment") {
+            return Ok(Self::Evaluator);
+        }
+        let files = ModelFiles(job.files("sentiment")?);
+        if SentimentClassifier::is_in(&files)? {
+            Ok(Self::Classifier(SentimentClassifier::load(&files, load::device(job)?)?.into()))
+        } else {
+            Ok(Self::OtherModel(LanguageModel::open(job, "sentiment")?))
+        }
+    }
+}
+
+impl Gate<'_> {
+    /// Returns one assessment for each row. `describe_row` names the row at an index, for errors.
+    pub fn assess(
+        &self,
+        job: &Job,
+        rows: &[Row],
+        describe_row: impl Fn(usize) -> String,
+    ) -> Result<Vec<Assessment>> {
+        let rows = BlindRows { rows, describe_row: &describe_row };
+        match &self.method {
+            LoadedMethod::Logprob => rows.read_each(|row| {
+                let log_prob = cell::nullable_number(row, "logprob")?;
+                Ok(Assessment::needing_log_prob(log_prob.map(f64::exp)))
+            }),
+            LoadedMethod::Prior(prior) => rows.read_each(|row| {
+                let score = prior.expected_score(row)?;
+                Ok(Assessment::without_comment(Ok(score)))
+            }),
+            LoadedMethod::Benefit { encoder, predictor } => {
+                assess_by_benefit(job, &rows, encoder, predictor)
+            }
+            LoadedMethod::Judge(judge) => self.assess_by_judge(job, &rows, judge),
+            LoadedMethod::Sentiment { evaluator, scorer } => {
+                self.assess_by_sentiment(job, &rows, evaluator, scorer)
+            }
+        }
+    }
+
+    fn assess_by_judge(
+        &self,
+        job: &Job,
+        rows: &BlindRows,
+        judge: &LanguageModel,
+    ) -> Result<Vec<Assessment>> {
+        let Gating { prompt, labels, max_new_tokens, .. } = self.config;
+        let rater = Rater::new(judge, &BLIND_JUDGE_RUBRIC, (prompt, labels), *max_new_tokens);
+        let prompts = rows.read_each(|row| rater.prompt(row))?;
+        let to_assessment =
+            |Rating { value, reply }| Assessment { confidence: value, comment: reply, trace: None };
+        Ok(rater.rate(job, &prompts)?.into_iter().map(to_assessment).collect())
+    }
+
+    /// Samples the evaluator's comments on each answer, and averages their sentiments.
+    fn assess_by_sentiment(
+        &self,
+        job: &Job,
+        rows: &BlindRows,
+        evaluator: &LanguageModel,
+        scorer: &SentimentScorer,
+    ) -> Result<Vec<Assessment>> {
+        let config = self.config;
+        let template = PromptTemplate::or_default(&config.prompt, EVALUATOR);
+        let default_temperature = if config.samples > 1 { 1.0 } else { 0.0 };
+        let generation = GenerationConfig {
+            samples: config.samples,
+            ..GenerationConfig::with_temperature(
+                config.temperature.unwrap_or(default_temperature),
+                config.max_new_tokens,
+                &config.stop,
+                job.seed("comments")?,
+            )
+        };
+        let prompts = rows.read_each(|row| template.render(row))?;
+        let responses = evaluator.generate(job, &prompts, &generation)?;
+
+        // Comments often repeat, so each distinct one is scored once.
+        let comments: IndexSet<&str> = responses
+            .iter()
+            .filter_map(|response| Some(response.text.as_ref().ok()?.trim()))
+            .collect();
+        let sentiments = self.score_sentiments(job, evaluator, scorer, &comments)?;
+        let sentiments: HashMap<_, _> = comments.into_iter().zip(sentiments).collect();
+        let samples: Vec<Assessment> = responses
+            .iter()
+            .map(|response| Assessment {
+                confidence: response.text.clone().and_then(|text| sentiments[text.trim()].clone()),
+                comment: response.text.as_ref().ok().map(|text| text.trim().to_owned()),
+                trace: Some(response.trace.clone()).filter(|trace| !trace.is_empty()),
+            })
+            .collect();
+        Ok(samples.chunks(config.samples).map(average_samples).collect())
+    }
+
+    /// Returns each comment's sentiment from 0 to 1, or the reason why it has none.
+    fn score_sentiments(
+        &self,
+        job: &Job,
+        evaluator: &LanguageModel,
+        scorer: &SentimentScorer,
+        comments: &IndexSet<&str>,
+    ) -> Result<Vec<Result<f64, String>>> {
+        let model = match scorer {
+            SentimentScorer::Evaluator => evaluator,
+            SentimentScorer::OtherModel(model) => model,
+            SentimentScorer::Classifier(classifier) => {
+                let comments: Vec<_> = comments.iter().collect();
+                let scores =
+                    job.in_chunks((&comments, CLASSIFIER_CHUNK_SIZE, "comments"), |_, chunk| {
+                        chunk
+                            .iter()
+                            .map(|comment| classifier.positive_probability(comment))
+                            .collect()
+                    })?;
+                return Ok(scores.into_iter().map(Ok).collect());
+            }
+        };
+        let Gating { sentiment_prompt, labels, max_new_tokens, .. } = self.config;
+        let rater =
+            Rater::new(model, &SENTIMENT_RUBRIC, (sentiment_prompt, labels), *max_new_tokens);
+        let prompts = comments
+            .iter()
+            .map(|comment| rater.prompt(&to_row(json!({"comment": comment}))?))
+            .collect::<Result<Vec<_>>>()?;
+        Ok(rater.rate(job, &prompts)?.into_iter().map(|rating| rating.value).collect())
+    }
+}
+
+/// Predicts what a search would add to each score, and maps a benefit of 1 to a confidence of 0, and
+/// one of −1 to 1.
+fn assess_by_benefit(
+    job: &Job,
+    rows: &BlindRows,
+    encoder: &Model,
+    predictor: &Predictor,
+) -> Result<Vec<Assessment>> {
+    let answers = rows.read_each(Answered::of)?;
+    let usable_answers: Vec<&Answered> = answers.iter().flatten().collect();
+    let inputs = evidence(job, encoder, &usable_answers)?;
+    let mut benefits = inputs.iter().map(|input| predictor.benefit(input));
+    let assessments = answers.iter().map(|answer| {
+        let benefit = if answer.is_some() { benefits.next() } else { None };
+        Assessment::needing_log_prob(benefit.map(|benefit| (0.5 - 0.5 * benefit).clamp(0.0, 1.0)))
+    });
+    Ok(assessments.collect())
+}
+
+/// The rows to assess, which a method reads only without their gold columns.
+struct BlindRows<'a> {
+    rows: &'a [Row],
+    describe_row: &'a dyn Fn(usize) -> String,
+}
+
+impl BlindRows<'_> {
+    fn read_each<T>(&self, read: impl Fn(&Row) -> Result<T>) -> Result<Vec<T>> {
+        let results = self.rows.iter().enumerate().map(|(index, row)| {
+            let mut row = row.clone();
+            row.retain(|name, _| !GOLD.contains(&name.as_str()));
+            read(&row).with_context(|| (self.describe_row)(index))
+        });
+        results.collect()
+    }
+}
+
+/// Returns the mean confidence of one answer's samples, with the comment of the sample that is nearest
+/// to that mean. If no sample has a confidence, the first one is returned.
+fn average_samples(samples: &[Assessment]) -> Assessment {
+    let usable =
+        || samples.iter().filter_map(|sample| Some((*sample.confidence.as_ref().ok()?, sample)));
+    let mean_confidence = mean(usable().map(|(confidence, _)| confidence));
+    let distance = |confidence: f64| (confidence - mean_confidence).abs();
+    let nearest = usable()
+        .min_by(|(a, _), (b, _)| distance(*a).total_cmp(&distance(*b)))
+        .map_or(&samples[0], |(_, sample)| sample);
+    Assessment {
+        confidence: nearest.confidence.clone().map(|_| mean_confidence),
+        comment: nearest.comment.clone(),
+        trace: nearest.trace.clone(),
+    }
+}

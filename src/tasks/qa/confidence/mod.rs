@@ -1,0 +1,17 @@
+//! Estimates how far an answer can be trusted, for `qa.confidence` and `qa.system`.
+//!
+//! `config` has the parameters that a user sets, and `gate` computes confidences from them.
+
+mod config;
+mod gate;
+
+pub use self::config::Gating;
+pub use self::gate::{Assessment, Gate};
+
+/// The gold answer, its grade, and the columns in which datasets and operators repeat them. A gate
+/// must not see these.
+pub const GOLD: [&str; 7] =
+    ["answer", "score", "correct", "correct_answer", "A", "comment", "trace"];
+
+/// The gold columns without `comment` and `trace`, for prompts that read the evaluator's own comment.
+pub const GOLD_COLUMNS_EXCEPT_COMMENT: &[&str] = GOLD.split_at(5).0;
