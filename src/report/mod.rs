@@ -1,115 +1,131 @@
-//! A pipeline's results as one HTML page. It has no script and loads nothing, and the template escapes every value.
+//! Renders a pipeline's results as one HTML page.
+//!
+//! The page has no script and loads nothing, and the template escapes every value. `page.html`
+//! reads the `Serialize` structs of this folder by field name, so a field must be renamed in both.
 
 mod chart;
 mod diagram;
 mod evaluation;
 pub mod format;
-pub mod outline;
 mod results;
 mod samples;
 mod scale;
+mod section;
+mod stage_details;
+pub mod stage_graph;
 mod training;
 
 use anyhow::Result;
-use indexmap::{IndexMap, IndexSet};
 use minijinja::Environment;
 use serde::Serialize;
-use serde_json::{Value, json};
 
-use self::diagram::Diagram;
-use self::outline::Node;
-use self::results::Results;
+use self::diagram::PipelineDiagram;
+use self::results::StageResults;
+use self::samples::StageSamples;
+use self::section::ReportSection;
+use self::stage_details::StageDetails;
 use crate::engine::{Engine, StageOutcome, Workflow};
-use crate::table::cell;
 use crate::text::quoted_few;
 
+/// Every report has this text near its start.
 const SIGNATURE: &str = r#"<meta name="generator" content="tunegraph"#;
-/// More boxes than this make a picture that nobody can read.
-const MOST_DRAWN: usize = 300;
+/// A pipeline with more stages than this gets no diagram, because nobody could read it.
+const MAX_DIAGRAM_NODES: usize = 300;
 
-/// How the page came about.
+/// When and from what a report was made, as shown under its title.
 #[derive(Serialize)]
-pub struct Origin {
+pub struct Provenance {
     pub date: String,
+    /// The git commit of the repository that holds the pipeline.
     pub commit: Option<String>,
-    pub set: Vec<String>,
+    /// The `--set` values, with secrets removed.
+    pub overrides: Vec<String>,
 }
 
+/// All the values that `page.html` reads.
+#[derive(Serialize)]
+struct PageContext<'a> {
+    title: String,
+    summary: String,
+    version: &'static str,
+    provenance: &'a Provenance,
+    status_tally: String,
+    /// The total time that the stored results took to compute.
+    compute_time: String,
+    /// The names of the stages that have no up-to-date result. It is empty if there are none.
+    missing_stages: String,
+    pinned_stages: String,
+    sections: Vec<ReportSection>,
+    samples: Vec<StageSamples>,
+    diagram: Option<PipelineDiagram>,
+    stages: Vec<StageDetails<'a>>,
+}
+
+/// Returns whether these are the bytes of a report that tunegraph wrote.
 pub fn is_report(page: &[u8]) -> bool {
     String::from_utf8_lossy(&page[..page.len().min(1000)]).contains(SIGNATURE)
 }
 
-/// `outcomes` are a plan of every stage. Only results that are up to date are shown.
-pub fn page(
+/// Returns the report's HTML. `outcomes` must be a plan of every stage, and only the results that
+/// are up to date in it are shown.
+pub fn render_page(
     workflow: &Workflow,
     engine: &Engine,
     outcomes: &[StageOutcome],
-    origin: &Origin,
+    provenance: &Provenance,
 ) -> Result<String> {
-    let nodes = outline::outline(workflow, outcomes, false);
-    let results = Results::all(engine, &nodes);
-    let sections = [
-        evaluation::comparisons(&results)?,
-        evaluation::selections(&results)?,
-        evaluation::strategies(&results)?,
-        evaluation::thresholds(&results)?,
-        evaluation::grades(&results)?,
-        training::curves(&results)?,
+    let split_arms = false;
+    let nodes = stage_graph::build_nodes(workflow, outcomes, split_arms);
+    let results = StageResults::from_nodes(engine, &nodes);
+    let mut sections = vec![
+        evaluation::comparison_section(&results)?,
+        evaluation::selection_section(&results)?,
+        evaluation::strategy_section(&results)?,
+        evaluation::threshold_section(&results)?,
+        evaluation::grade_section(&results),
+        training::training_section(&results)?,
     ];
-    let named = |wanted: fn(&StageOutcome) -> bool| {
-        quoted_few(outcomes.iter().filter(|one| wanted(one)).map(|one| &one.name)).replace('`', "")
+    sections.retain(|section| !section.items.is_empty());
+    let records = outcomes.iter().filter_map(|outcome| outcome.record.as_ref());
+    let seconds: f64 = records.map(|record| record.seconds).sum();
+    let title = workflow.pipeline.path().file_stem().unwrap_or_default();
+    let context = PageContext {
+        title: title.to_string_lossy().into_owned(),
+        summary: leading_comment(&workflow.pipeline.layers.top().text),
+        version: env!("CARGO_PKG_VERSION"),
+        provenance,
+        status_tally: format::status_tally(outcomes),
+        // An empty sum is -0.0, which would be printed with its sign.
+        compute_time: format::duration(seconds.abs()),
+        missing_stages: stage_names(outcomes, |outcome| outcome.record.is_none()),
+        pinned_stages: stage_names(outcomes, |outcome| outcome.pinned),
+        sections,
+        samples: samples::collect_samples(&results, &nodes)?,
+        diagram: (nodes.len() <= MAX_DIAGRAM_NODES).then(|| PipelineDiagram::new(&nodes)),
+        stages: nodes.iter().map(StageDetails::new).collect(),
     };
-    let seconds = outcomes.iter().filter_map(|outcome| Some(outcome.record.as_ref()?.seconds));
-    let context = json!({
-        "title": workflow.pipeline.path().file_stem().unwrap_or_default().to_string_lossy(),
-        "summary": summary(&workflow.pipeline.layers.top().text),
-        "version": env!("CARGO_PKG_VERSION"),
-        "origin": origin,
-        "tally": format::statuses(outcomes),
-        "time": format::duration(seconds.sum::<f64>().abs()),
-        "missing": named(|outcome| outcome.record.is_none()),
-        "pinned": named(|outcome| outcome.pinned),
-        "sections": Vec::from_iter(sections.into_iter().filter(|section| !section.items.is_empty())),
-        "samples": samples::all(&results, &nodes)?,
-        "diagram": (nodes.len() <= MOST_DRAWN).then(|| Diagram::new(&nodes)),
-        "stages": Vec::from_iter(nodes.iter().map(stage)),
-    });
+    let context = serde_json::to_value(context)?;
+
     let mut templates = Environment::new();
-    // The name's ending is what turns escaping on.
+    // minijinja escapes values because the template's name ends in `.html`.
     templates.add_template("page.html", include_str!("page.html"))?;
     templates.add_template("page.css", include_str!("page.css"))?;
     Ok(templates.get_template("page.html")?.render(minijinja::value::Serde(&context))?)
 }
 
-/// The comment that a pipeline file starts with.
-fn summary(text: &str) -> String {
-    let comments = text.lines().map_while(|line| line.strip_prefix('#')).map(str::trim);
-    Vec::from_iter(comments.filter(|line| !line.starts_with("yaml-language-server"))).join(" ")
+/// Returns a short list of the names of the stages that satisfy `predicate`.
+fn stage_names(outcomes: &[StageOutcome], predicate: fn(&StageOutcome) -> bool) -> String {
+    let names = outcomes.iter().filter(|outcome| predicate(outcome)).map(|outcome| &outcome.name);
+    quoted_few(names).replace('`', "")
 }
 
-fn stage(node: &Node) -> Value {
-    let all = Vec::from_iter(node.arms.iter().map(|(step, _)| {
-        let mut parameters = step.public_parameters();
-        parameters["seed"] = json!(step.operator.uses_seed().then_some(step.stage.seed));
-        parameters
-    }));
-    let mut parameters: IndexMap<String, IndexSet<String>> = IndexMap::new();
-    for (name, value) in all.iter().flat_map(format::flatten) {
-        if !value.is_null() && *value != json!([]) && *value != json!({}) {
-            parameters.entry(name).or_default().insert(cell::display(value).into_owned());
-        }
-    }
-    let outcomes = || node.arms.iter().map(|(_, outcome)| outcome);
-    let seconds =
-        Vec::from_iter(outcomes().filter_map(|outcome| Some(outcome.record.as_ref()?.seconds)));
-    json!({
-        "title": node.title(),
-        "op": node.state.op,
-        "state": node.state.word(),
-        "detail": node.mixed.as_ref().or(node.state.record.is_none().then_some(&node.state.reason)),
-        "time": (!seconds.is_empty()).then(|| format::duration(seconds.iter().sum())),
-        "parameters": Vec::from_iter(parameters),
-        "metrics": Vec::from_iter(format::metrics(&node.state.metrics).into_iter().filter(|_| node.arms.len() == 1)),
-        "notes": IndexSet::<&String>::from_iter(outcomes().flat_map(|outcome| &outcome.notes)),
-    })
+/// Returns the comment that a pipeline file starts with, without the line meant for editors.
+fn leading_comment(text: &str) -> String {
+    let lines: Vec<&str> = text
+        .lines()
+        .map_while(|line| line.strip_prefix('#'))
+        .map(str::trim)
+        .filter(|line| !line.starts_with("yaml-language-server"))
+        .collect();
+    lines.join(" ")
 }

@@ -1,83 +1,69 @@
-//! What the parts of a page are made from, and what they make.
+//! Reads the up-to-date results from which the sections of the report are made.
 
 use anyhow::Result;
-use serde::Serialize;
 
-use super::chart::Chart;
-use super::format::{self, Column};
-use super::outline::Node;
+use super::stage_graph::StageNode;
 use crate::engine::{Engine, ResolvedStage};
 use crate::store::Record;
 use crate::table::{Row, Table, cell};
 
-/// The arms of one stage that are up to date. There is at least one.
-pub struct Results<'a> {
+/// The up-to-date results of one stage.
+pub struct StageResults<'a> {
     engine: &'a Engine<'a>,
     pub name: &'a str,
     pub op: &'a str,
-    pub arms: Vec<(&'a ResolvedStage, &'a Record)>,
+    /// The arms that have a result, of which there is at least one.
+    pub arms: Vec<ArmResult<'a>>,
 }
 
-impl<'a> Results<'a> {
-    pub fn all(engine: &'a Engine<'a>, nodes: &[Node<'a>]) -> Vec<Self> {
-        let all = nodes.iter().map(|node| {
-            let arms = node
-                .arms
-                .iter()
-                .filter_map(|(step, outcome)| Some((*step, outcome.record.as_deref()?)));
-            Self { engine, name: node.name, op: node.state.op, arms: arms.collect() }
-        });
-        all.filter(|results| !results.arms.is_empty()).collect()
-    }
-
-    /// One output of each arm that has it.
-    pub fn tables(&self, output: &str) -> Result<Vec<(&'a ResolvedStage, Table)>> {
-        let having = self
-            .arms
-            .iter()
-            .filter_map(|(step, record)| Some((*step, record.outputs.get(output)?)));
-        having
-            .map(|(step, artifact)| Ok((step, self.engine.table(&step.name, artifact)?)))
-            .collect()
-    }
-
-    /// The rows of those tables end to end, each after the values of its arm.
-    pub fn rows(&self, output: &str) -> Result<Vec<Row>> {
-        let each = self.tables(output)?.into_iter().map(|(step, table)| {
-            table.collect(|row| cell::with(&step.stage.arm.columns().collect(), row.into()))
-        });
-        Ok(each.collect::<Result<Vec<_>>>()?.concat())
-    }
+/// One arm of a stage, with its stored result.
+pub struct ArmResult<'a> {
+    pub stage: &'a ResolvedStage,
+    pub record: &'a Record,
 }
 
-#[derive(Serialize)]
-pub struct Section {
-    pub title: &'static str,
-    pub items: Vec<Item>,
+/// One arm of a stage, with one of the tables that it output.
+pub struct ArmTable<'a> {
+    pub stage: &'a ResolvedStage,
+    pub table: Table,
 }
 
-/// A numbered figure or table.
-#[derive(Serialize)]
-pub struct Item {
-    stage: String,
-    caption: String,
-    chart: Option<Chart>,
-    columns: Vec<Column>,
-}
-
-impl Item {
-    pub fn figure(stage: &str, caption: impl Into<String>, chart: Chart) -> Self {
-        Self {
-            stage: stage.to_owned(),
-            caption: caption.into(),
-            chart: Some(chart),
-            columns: vec![],
+impl<'a> StageResults<'a> {
+    /// Returns the results of each node that has any.
+    pub fn from_nodes(engine: &'a Engine<'a>, nodes: &[StageNode<'a>]) -> Vec<Self> {
+        let mut results = vec![];
+        for node in nodes {
+            let mut arms = vec![];
+            for arm in &node.arms {
+                if let Some(record) = &arm.outcome.record {
+                    arms.push(ArmResult { stage: arm.stage, record });
+                }
+            }
+            if !arms.is_empty() {
+                results.push(Self { engine, name: node.name, op: node.outcome.op, arms });
+            }
         }
+        results
     }
 
-    pub fn table(stage: &str, caption: impl Into<String>, rows: &[Row]) -> Self {
-        let mut columns = format::columns(rows);
-        columns.retain(|column| column.cells.iter().any(|cell| !cell.is_empty()));
-        Self { stage: stage.to_owned(), caption: caption.into(), chart: None, columns }
+    /// Opens the output of this name, for each arm that has it.
+    pub fn tables(&self, output: &str) -> Result<Vec<ArmTable<'a>>> {
+        let mut tables = vec![];
+        for &ArmResult { stage, record } in &self.arms {
+            if let Some(artifact) = record.outputs.get(output) {
+                tables.push(ArmTable { stage, table: self.engine.table(&stage.name, artifact)? });
+            }
+        }
+        Ok(tables)
+    }
+
+    /// Returns the rows of that output for all arms, each preceded by its arm's axis values.
+    pub fn rows(&self, output: &str) -> Result<Vec<Row>> {
+        let mut rows = vec![];
+        for ArmTable { stage, table } in self.tables(output)? {
+            let axis_values: Row = stage.stage.arm.columns().collect();
+            rows.extend(table.collect(|row| cell::with(&axis_values, row.into()))?);
+        }
+        Ok(rows)
     }
 }

@@ -1,18 +1,18 @@
-//! Some of what the models wrote.
+//! Picks a few rows of what each model wrote, for the report's "Samples" section.
 
 use anyhow::Result;
 use serde::Serialize;
 
 use super::format;
-use super::outline::Node;
-use super::results::Results;
+use super::results::{ArmTable, StageResults};
+use super::stage_graph::StageNode;
 use crate::table::{Row, cell};
 use crate::text::shorten;
 
-const ROWS: usize = 6;
-const MOST_CHARACTERS: usize = 4000;
-/// The operators whose tables hold a model's text, each with that table's name.
-const WRITERS: [(&str, &str); 8] = [
+const ROWS_PER_STAGE: usize = 6;
+const MAX_FIELD_CHARS: usize = 4000;
+/// The operators that output a model's text, each with the name of the table that holds it.
+const TEXT_OUTPUTS: [(&str, &str); 8] = [
     ("eval.strategies", "data"),
     ("eval.grade", "data"),
     ("model.generate", "data"),
@@ -22,64 +22,85 @@ const WRITERS: [(&str, &str); 8] = [
     ("train.grpo", "rollouts"),
     ("train.ppo", "rollouts"),
 ];
-const ASKED: [&str; 3] = ["question", "prompt", "messages"];
-const TEXTS: [&str; 4] = ["completion", "answer", "trace", "comment"];
-const FACTS: [&str; 8] =
+/// The first of these columns that a row has is shown as its prompt.
+const PROMPT_COLUMNS: [&str; 3] = ["question", "prompt", "messages"];
+/// These columns are shown as blocks of text below the prompt.
+const TEXT_COLUMNS: [&str; 4] = ["completion", "answer", "trace", "comment"];
+/// These columns are shown together on one line.
+const SHORT_COLUMNS: [&str; 8] =
     ["step", "strategy", "type", "correct", "score", "reward", "confidence", "tokens"];
 
+/// The rows that are shown for one stage. There is at least one.
 #[derive(Serialize)]
-pub struct Samples {
+pub struct StageSamples {
     stage: String,
-    total: usize,
+    total_rows: usize,
+    /// Whether the stage is an evaluation. The page starts with the last such stage unfolded.
     is_graded: bool,
-    rows: Vec<Sample>,
+    rows: Vec<SampleRow>,
 }
 
+/// The cells of one row that are worth showing, each as its column's name and its text.
 #[derive(Serialize)]
-struct Sample {
-    texts: Vec<(&'static str, String)>,
-    facts: Vec<(&'static str, String)>,
+struct SampleRow {
+    text_fields: Vec<(&'static str, String)>,
+    short_fields: Vec<(&'static str, String)>,
 }
 
-/// Of each stage's first arm, evenly spaced, so that none is picked for its looks.
-pub fn all(all: &[Results], nodes: &[Node]) -> Result<Vec<Samples>> {
-    let graders =
-        nodes.iter().filter(|node| node.state.op == "eval.grade" && node.state.record.is_some());
-    let graded =
-        Vec::from_iter(graders.flat_map(|node| &node.inputs).map(|&input| nodes[input].name));
-    let mut found = vec![];
-    for results in all
+/// Returns rows from the first arm of each stage. They are evenly spaced, so that none is
+/// cherry-picked.
+pub fn collect_samples(stages: &[StageResults], nodes: &[StageNode]) -> Result<Vec<StageSamples>> {
+    let graded_stages: Vec<&str> = nodes
         .iter()
-        .filter(|results| results.op != "model.generate" || !graded.contains(&results.name))
-    {
-        let Some((_, output)) = WRITERS.iter().find(|(op, _)| *op == results.op) else { continue };
-        let Some((step, table)) = results.tables(output)?.into_iter().next() else { continue };
-        let rows = Vec::from_iter(table.spread(ROWS)?.iter().map(sample));
-        found.extend((!rows.is_empty()).then_some(Samples {
-            stage: step.name.clone(),
-            total: table.count()?,
-            is_graded: results.op.starts_with("eval."),
-            rows,
-        }));
+        .filter(|node| node.outcome.op == "eval.grade" && node.outcome.record.is_some())
+        .flat_map(|grader| &grader.inputs)
+        .map(|&input| nodes[input].name)
+        .collect();
+    let mut samples = vec![];
+    for results in stages {
+        // The grading stage shows the same generations, with their scores.
+        if results.op == "model.generate" && graded_stages.contains(&results.name) {
+            continue;
+        }
+        let Some((_, output)) = TEXT_OUTPUTS.iter().find(|(op, _)| *op == results.op) else {
+            continue;
+        };
+        let Some(ArmTable { stage, table }) = results.tables(output)?.into_iter().next() else {
+            continue;
+        };
+        let rows: Vec<SampleRow> =
+            table.spread(ROWS_PER_STAGE)?.iter().map(SampleRow::new).collect();
+        if !rows.is_empty() {
+            samples.push(StageSamples {
+                stage: stage.name.clone(),
+                total_rows: table.count()?,
+                is_graded: results.op.starts_with("eval."),
+                rows,
+            });
+        }
     }
-    Ok(found)
+    Ok(samples)
 }
 
-fn sample(row: &Row) -> Sample {
-    let shown = |column: &'static str| {
-        let value = cell::optional(row, column)?;
-        let text = value
-            .as_f64()
-            .map_or_else(|| shorten(cell::display(value).trim(), MOST_CHARACTERS), format::number);
-        Some((column, text)).filter(|(_, text)| !text.is_empty() || column == "completion")
-    };
-    Sample {
-        texts: ASKED
-            .into_iter()
-            .find_map(shown)
-            .into_iter()
-            .chain(TEXTS.into_iter().filter_map(shown))
-            .collect(),
-        facts: FACTS.into_iter().filter_map(shown).collect(),
+impl SampleRow {
+    fn new(row: &Row) -> Self {
+        let field = |column: &'static str| Some((column, cell_text(row, column)?));
+        let prompt = PROMPT_COLUMNS.into_iter().find_map(field);
+        let texts = TEXT_COLUMNS.into_iter().filter_map(field);
+        Self {
+            text_fields: prompt.into_iter().chain(texts).collect(),
+            short_fields: SHORT_COLUMNS.into_iter().filter_map(field).collect(),
+        }
     }
+}
+
+/// Returns a cell as text, unless it is missing or empty. An empty completion is kept, because it
+/// shows that the model wrote nothing.
+fn cell_text(row: &Row, column: &str) -> Option<String> {
+    let value = cell::optional(row, column)?;
+    let text = match value.as_f64() {
+        Some(number) => format::number(number),
+        None => shorten(cell::display(value).trim(), MAX_FIELD_CHARS),
+    };
+    (!text.is_empty() || column == "completion").then_some(text)
 }

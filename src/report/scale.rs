@@ -1,109 +1,139 @@
-//! An axis of a chart: round numbers to mark, and where a value falls.
+//! The scale of a chart's axis, which maps values to pixels and chooses the ticks.
 
 use serde::Serialize;
 
-pub struct Scale {
+/// A linear axis has about this many intervals between ticks, or fewer.
+const TARGET_INTERVALS: f64 = 6.0;
+/// A tick that needs more decimals than this is written in scientific notation.
+const MAX_DECIMALS: usize = 4;
+/// Swept values get a logarithmic axis if the largest is at least this many times the smallest.
+const MIN_LOG_RATIO: f64 = 8.0;
+/// Ticks at swept values are at least this many pixels apart, so that their labels do not overlap.
+const MIN_TICK_DISTANCE: f64 = 30.0;
+
+/// A mapping from values to positions along one axis, with that axis's ticks.
+pub struct AxisScale {
     is_logarithmic: bool,
-    /// After the logarithm, if there is one.
+    /// The values at the two ends of the axis, or their logarithms if it is logarithmic.
     domain: [f64; 2],
+    /// The pixel positions of the two ends.
     range: [f64; 2],
-    marks: Vec<(f64, String)>,
+    ticks: Vec<AxisTick>,
 }
 
+/// A labelled mark on an axis.
 #[derive(Serialize)]
-pub struct Tick {
-    pub at: f64,
+pub struct AxisTick {
+    /// The position along the axis, in pixels.
+    pub position: f64,
     pub label: String,
 }
 
+impl AxisScale {
+    /// Returns a linear scale that covers `values`, and whose ends and ticks are round numbers.
+    pub fn linear(values: &[f64], range: [f64; 2]) -> Self {
+        let [min, max] = extent(values);
+        // Values that are all the same are padded, so that the axis has a length.
+        let padding =
+            if max - min > max.abs() * 1e-9 + 1e-30 { 0.0 } else { max.abs().max(1.0) / 10.0 };
+        let low = min - padding;
+        let high = max + padding;
+        let are_whole =
+            padding == 0.0 && values.iter().all(|value| value.fract() == 0.0) && high - low > 1.0;
+        let min_step = ((high - low) / TARGET_INTERVALS).max(if are_whole { 1.0 } else { 0.0 });
+        let step = round_step(min_step);
+        // The tolerance of 1e-9 keeps a rounding error from adding a tick or a decimal.
+        let first = (low / step + 1e-9).floor() as i64;
+        let last = (high / step - 1e-9).ceil() as i64;
+        let decimals = (-step.log10() - 1e-9).ceil().max(0.0) as usize;
+
+        let domain = [first as f64 * step, last as f64 * step];
+        let mut scale = Self { is_logarithmic: false, domain, range, ticks: vec![] };
+        for multiple in first..=last {
+            let value = multiple as f64 * step;
+            let label = if decimals > MAX_DECIMALS && value != 0.0 {
+                format!("{value:.1e}")
+            } else {
+                format!("{value:.precision$}", precision = decimals.min(MAX_DECIMALS))
+            };
+            scale.add_tick(value, label);
+        }
+        scale
+    }
+
+    /// Returns a scale for a swept parameter, with ticks at the values themselves. It is logarithmic
+    /// if they span a wide range, as learning rates do.
+    pub fn with_ticks_at_values(values: &[f64], range: [f64; 2]) -> Self {
+        let [min, max] = extent(values);
+        let is_logarithmic = min > 0.0 && max / min >= MIN_LOG_RATIO;
+        let low = if is_logarithmic { min.log10() } else { min };
+        let high = if is_logarithmic { max.log10() } else { max };
+        let padding = ((high - low) * 0.06).max(1e-30);
+        let domain = [low - padding, high + padding];
+        let mut scale = Self { is_logarithmic, domain, range, ticks: vec![] };
+
+        let mut tick_values = values.to_vec();
+        tick_values.sort_by(f64::total_cmp);
+        tick_values.dedup_by(|next, kept| {
+            (scale.position(*next) - scale.position(*kept)).abs() < MIN_TICK_DISTANCE
+        });
+        for value in tick_values {
+            let is_tiny = value != 0.0 && value.abs() < 0.01;
+            scale.add_tick(value, if is_tiny { format!("{value:e}") } else { value.to_string() });
+        }
+        scale
+    }
+
+    /// Returns the position of `value`, clamped to the axis and rounded to a tenth of a pixel.
+    pub fn position(&self, value: f64) -> f64 {
+        let [low, high] = self.domain;
+        let [start, end] = self.range;
+        let value = if self.is_logarithmic { value.log10() } else { value };
+        let fraction = ((value - low) / (high - low)).clamp(0.0, 1.0);
+        ((start + fraction * (end - start)) * 10.0).round() / 10.0
+    }
+
+    pub fn into_ticks(self) -> Vec<AxisTick> {
+        self.ticks
+    }
+
+    fn add_tick(&mut self, value: f64, label: String) {
+        self.ticks.push(AxisTick { position: self.position(value), label });
+    }
+}
+
+/// Returns the least and the greatest value, or 0 and 1 if there are none. NaN and values large
+/// enough to overflow the arithmetic are ignored.
 fn extent(values: &[f64]) -> [f64; 2] {
     let finite = || values.iter().copied().filter(|value| value.abs() < 1e100);
     [finite().reduce(f64::min).unwrap_or(0.0), finite().reduce(f64::max).unwrap_or(1.0)]
 }
 
-impl Scale {
-    /// From one round number to another.
-    pub fn linear(values: &[f64], range: [f64; 2]) -> Self {
-        let [low, high] = extent(values);
-        let slack =
-            if high - low > high.abs() * 1e-9 + 1e-30 { 0.0 } else { high.abs().max(1.0) / 10.0 };
-        let (low, high) = (low - slack, high + slack);
-        let are_whole =
-            slack == 0.0 && values.iter().all(|value| value.fract() == 0.0) && high - low > 1.0;
-        let least = ((high - low) / 6.0).max(if are_whole { 1.0 } else { 0.0 });
-        let power = 10f64.powf(least.log10().floor());
-        let step =
-            [1.0, 2.0, 5.0].into_iter().find(|step| step * power >= least).unwrap_or(10.0) * power;
-        let [first, last] =
-            [(low / step + 1e-9).floor() as i64, (high / step - 1e-9).ceil() as i64];
-        let decimals = (-step.log10() - 1e-9).ceil().max(0.0) as usize;
-        let marks = (first..=last).map(|count| count as f64 * step);
-        let spelt = |mark: f64| {
-            if decimals > 4 && mark != 0.0 {
-                format!("{mark:.1e}")
-            } else {
-                format!("{mark:.0$}", decimals.min(4))
-            }
-        };
-        let domain = [first as f64 * step, last as f64 * step];
-        Self {
-            is_logarithmic: false,
-            domain,
-            range,
-            marks: marks.map(|mark| (mark, spelt(mark))).collect(),
-        }
-    }
-
-    /// Marked at the values themselves, and logarithmic if they are spread like learning rates.
-    pub fn of_settings(values: &[f64], range: [f64; 2]) -> Self {
-        let [low, high] = extent(values);
-        let is_logarithmic = low > 0.0 && high / low >= 8.0;
-        let [low, high] = [low, high].map(|end| if is_logarithmic { end.log10() } else { end });
-        let slack = ((high - low) * 0.06).max(1e-30);
-        let spelt = |mark: f64| {
-            if mark != 0.0 && mark.abs() < 0.01 { format!("{mark:e}") } else { mark.to_string() }
-        };
-        let mut scale =
-            Self { is_logarithmic, domain: [low - slack, high + slack], range, marks: vec![] };
-        let mut sorted = values.to_vec();
-        sorted.sort_by(f64::total_cmp);
-        sorted.dedup_by(|next, kept| (scale.at(*next) - scale.at(*kept)).abs() < 30.0);
-        scale.marks = sorted.into_iter().map(|mark| (mark, spelt(mark))).collect();
-        scale
-    }
-
-    pub fn at(&self, value: f64) -> f64 {
-        let ([low, high], [start, end]) = (self.domain, self.range);
-        let value = if self.is_logarithmic { value.log10() } else { value };
-        ((start + ((value - low) / (high - low)).clamp(0.0, 1.0) * (end - start)) * 10.0).round()
-            / 10.0
-    }
-
-    pub fn ticks(&self) -> Vec<Tick> {
-        self.marks
-            .iter()
-            .map(|(mark, label)| Tick { at: self.at(*mark), label: label.clone() })
-            .collect()
-    }
+/// Returns the smallest step of at least `min_step` that is 1, 2 or 5 times a power of ten.
+fn round_step(min_step: f64) -> f64 {
+    let power = 10f64.powf(min_step.log10().floor());
+    let factor = [1.0, 2.0, 5.0].into_iter().find(|factor| factor * power >= min_step);
+    factor.unwrap_or(10.0) * power
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn labels(scale: Scale) -> String {
-        Vec::from_iter(scale.ticks().into_iter().map(|tick| tick.label)).join(" ")
+    fn labels(scale: AxisScale) -> String {
+        let labels: Vec<String> = scale.into_ticks().into_iter().map(|tick| tick.label).collect();
+        labels.join(" ")
     }
 
     #[test]
-    fn marks_are_round_and_cover_the_values() {
-        let linear = |values: &[f64]| labels(Scale::linear(values, [0.0, 300.0]));
+    fn ticks_are_round_and_cover_the_values() {
+        let linear = |values: &[f64]| labels(AxisScale::linear(values, [0.0, 300.0]));
         assert_eq!(linear(&[0.31, 0.58]), "0.30 0.35 0.40 0.45 0.50 0.55 0.60");
         assert_eq!(linear(&[1.0, 3.0]), "1 2 3");
         assert_eq!(linear(&[0.0, 0.0]), "-0.10 -0.05 0.00 0.05 0.10");
         assert_eq!(linear(&[f64::NAN]), "0.0 0.2 0.4 0.6 0.8 1.0");
-        let rates = Scale::of_settings(&[1e-2, 1e-4, 1e-3], [0.0, 300.0]);
-        assert_eq!(rates.at(1e-3), 150.0);
+        let rates = AxisScale::with_ticks_at_values(&[1e-2, 1e-4, 1e-3], [0.0, 300.0]);
+        assert_eq!(rates.position(1e-3), 150.0);
         assert_eq!(labels(rates), "1e-4 1e-3 0.01");
     }
 }

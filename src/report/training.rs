@@ -1,80 +1,123 @@
-//! Curves from the `log` of whatever trains.
+//! The report's "Training" section, which plots the `log` table of each `train.*` stage.
 
 use anyhow::Result;
 use serde_json::Value;
 
-use super::chart::{Chart, Series, Stroke, exact};
-use super::results::{Item, Results, Section};
-use super::scale::Scale;
+use super::chart::{Chart, DataPoint, DataSeries, SeriesStyle, without_interval};
+use super::results::StageResults;
+use super::scale::AxisScale;
+use super::section::{ReportItem, ReportSection};
 use crate::statistics::mean;
 use crate::table::Row;
 
-/// A column, and what it is called.
-const DRAWN: [(&str, &str); 5] = [
+/// The columns of a log that are plotted, each with its label.
+const PLOTTED_COLUMNS: [(&str, &str); 5] = [
     ("loss", "loss"),
     ("validation_loss", "validation loss"),
     ("rmse", "validation error"),
     ("reward", "reward"),
     ("kl", "KL from the starting model"),
 ];
-const MOST_POINTS: usize = 120;
-const MOST_ARMS: usize = 60;
+/// A longer curve is downsampled to this many points, by averaging neighbours.
+const MAX_POINTS: usize = 120;
+/// Only this many arms of a stage are plotted.
+const MAX_ARMS: usize = 60;
 
-pub fn curves(all: &[Results]) -> Result<Section> {
+pub fn training_section(stages: &[StageResults]) -> Result<ReportSection> {
     let mut items = vec![];
-    for results in all.iter().filter(|results| results.op.starts_with("train.")) {
-        let tables = results.tables("log")?;
-        let logs = tables.iter().take(MOST_ARMS).map(|(step, table)| {
-            // Arms that differ only in later axes, such as a seed, share a colour.
-            Ok((step.stage.arm.parts().next().unwrap_or_default(), table.collect(Ok)?))
-        });
-        let logs: Vec<(String, Vec<Row>)> = logs.collect::<Result<_>>()?;
-        let has = |column: &str| {
-            logs.iter()
-                .flat_map(|(_, rows)| rows)
-                .any(|row| row.get(column).is_some_and(Value::is_number))
-        };
-        let x = if has("step") { "step" } else { "epoch" };
-        // A policy's loss says nothing of how well it does.
-        for (column, name) in DRAWN
-            .into_iter()
-            .filter(|&(column, _)| has(column) && !(column == "loss" && has("reward")))
-        {
-            let mut most_averaged = 1;
-            let series = Vec::from_iter(logs.iter().map(|(arm, rows)| {
-                let points = Vec::from_iter(
-                    rows.iter()
-                        .filter_map(|row| row.get(x)?.as_f64().zip(row.get(column)?.as_f64())),
-                );
-                let averaged = points.len().div_ceil(MOST_POINTS).max(1);
-                most_averaged = most_averaged.max(averaged);
-                let means = points.chunks(averaged).map(|near| {
-                    (
-                        mean(near.iter().map(|point| point.0)),
-                        exact(mean(near.iter().map(|point| point.1))),
-                    )
-                });
-                Series { name: arm.clone(), stroke: Stroke::Line, points: means.collect() }
-            }));
-            if series.iter().all(|series| series.points.len() < 2) {
-                continue;
+    for results in stages.iter().filter(|results| results.op.starts_with("train.")) {
+        let logs = TrainingLogs::read(results)?;
+        for (column, label) in PLOTTED_COLUMNS {
+            // In RL, the loss says nothing about how well the policy does.
+            let is_policy_loss = column == "loss" && logs.has_column("reward");
+            if logs.has_column(column) && !is_policy_loss {
+                items.extend(logs.figure(results.name, column, label));
             }
-            let mut caption = format!("The {name} by {x}.");
-            caption.extend(
-                (most_averaged > 1)
-                    .then(|| format!(" A point is the mean of up to {most_averaged}.")),
-            );
-            caption.extend((logs.len() > 1).then_some(" A line for each arm."));
-            caption.extend(
-                (logs.len() < tables.len())
-                    .then(|| format!(" Only the first {MOST_ARMS} are drawn.")),
-            );
-            items.push(Item::figure(
-                results.name,
-                caption,
-                Chart::curves([x, name], Scale::linear, &series),
-            ));
         }
     }
-    Ok(Section { title: "Training", items })
+    Ok(ReportSection { title: "Training", items })
+}
+
+/// The logs of the first `MAX_ARMS` arms of one training stage.
+struct TrainingLogs {
+    arms: Vec<ArmLog>,
+    has_more_arms: bool,
+}
+
+/// The training log of one arm.
+struct ArmLog {
+    /// The arm's value on its first axis. Arms that differ only on later axes, such as a seed,
+    /// therefore share a colour.
+    series_name: String,
+    rows: Vec<Row>,
+}
+
+impl TrainingLogs {
+    fn read(results: &StageResults) -> Result<Self> {
+        let tables = results.tables("log")?;
+        let mut arms = vec![];
+        for arm in tables.iter().take(MAX_ARMS) {
+            let series_name = arm.stage.stage.arm.parts().next().unwrap_or_default();
+            arms.push(ArmLog { series_name, rows: arm.table.collect(Ok)? });
+        }
+        Ok(Self { arms, has_more_arms: tables.len() > MAX_ARMS })
+    }
+
+    /// Returns whether any row has a number in this column.
+    fn has_column(&self, column: &str) -> bool {
+        let mut rows = self.arms.iter().flat_map(|arm| &arm.rows);
+        rows.any(|row| row.get(column).is_some_and(Value::is_number))
+    }
+
+    /// Plots one column with a line for each arm, unless no arm has two points to join.
+    fn figure(&self, stage: &str, column: &str, label: &str) -> Option<ReportItem> {
+        let x_column = if self.has_column("step") { "step" } else { "epoch" };
+        let mut series = vec![];
+        let mut max_window = 1;
+        for arm in &self.arms {
+            let points = arm.points(x_column, column);
+            let window = points.len().div_ceil(MAX_POINTS).max(1);
+            max_window = max_window.max(window);
+            series.push(DataSeries {
+                name: arm.series_name.clone(),
+                style: SeriesStyle::Line,
+                points: points.chunks(window).map(mean_point).collect(),
+            });
+        }
+        if series.iter().all(|series| series.points.len() < 2) {
+            return None;
+        }
+
+        let mut caption = format!("The {label} by {x_column}.");
+        if max_window > 1 {
+            caption += &format!(" Each point is the mean of up to {max_window} logged values.");
+        }
+        if self.arms.len() > 1 {
+            caption += " Each line is one arm of the matrix.";
+        }
+        if self.has_more_arms {
+            caption += &format!(" Only the first {MAX_ARMS} arms are drawn.");
+        }
+        let chart = Chart::xy_plot(x_column, label, AxisScale::linear, &series);
+        Some(ReportItem::figure(stage, caption, chart))
+    }
+}
+
+impl ArmLog {
+    /// Returns a point for each row that has a number in both columns.
+    fn points(&self, x_column: &str, y_column: &str) -> Vec<DataPoint> {
+        let point = |row: &Row| {
+            let x = row.get(x_column)?.as_f64()?;
+            let y = row.get(y_column)?.as_f64()?;
+            Some(DataPoint { x, y: without_interval(y) })
+        };
+        self.rows.iter().filter_map(point).collect()
+    }
+}
+
+fn mean_point(points: &[DataPoint]) -> DataPoint {
+    DataPoint {
+        x: mean(points.iter().map(|point| point.x)),
+        y: without_interval(mean(points.iter().map(|point| point.y.mean))),
+    }
 }

@@ -1,0 +1,326 @@
+//! `tunegraph cache gc` chooses which results to remove from the cache, and removes them.
+
+use std::collections::{BTreeSet, HashSet};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use anyhow::Result;
+use indicatif::DecimalBytes;
+use serde_json::json;
+
+use crate::cli::args::{CacheArgs, PipelineArgs, all_stages};
+use crate::cli::command_error::CommandError;
+use crate::cli::git::{is_repository_root, project_root};
+use crate::cli::lock_file;
+use crate::cli::terminal::{self, short_hash};
+use crate::engine::{Engine, RemoteCache, RunOptions};
+use crate::store::partial::Partial;
+use crate::store::usage::{Usage, Used};
+use crate::store::{Hash, Record, Store};
+use crate::table::{Row, to_row};
+use crate::text::counted;
+
+/// Unfinished work counts as abandoned once it has not been touched for this long.
+const ABANDONED_AFTER: Duration = Duration::from_secs(7 * 24 * 3600);
+
+/// Remove this project's old results from the cache
+///
+/// Current results are kept: those of each stage's last run, and those that a run would use now.
+/// Run records and cached replies from services are never removed. The project is the git repository
+/// that holds the working directory, or else that directory.
+#[derive(clap::Args)]
+pub struct GcArgs {
+    /// Remove only results that no run has used for this long, such as 30d or 12h
+    #[arg(long, value_name = "AGE", value_parser = humantime::parse_duration)]
+    older_than: Option<Duration>,
+    /// Stop once the remaining results fit in this size, such as 20GB. The least recently used are
+    /// removed first
+    #[arg(long, value_name = "SIZE", value_parser = |size: &str| parse_size::parse_size(size))]
+    max_size: Option<u64>,
+    /// Remove only results that this pipeline has used and no other has. May be repeated
+    #[arg(long = "pipeline", value_name = "FILE")]
+    pipelines: Vec<PathBuf>,
+    /// Also remove current results
+    #[arg(long)]
+    current: bool,
+    /// In a shared cache, also remove results that other projects have used
+    #[arg(long, conflicts_with = "pipelines")]
+    other_projects: bool,
+    /// List what would be removed, without removing anything
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    cache: CacheArgs,
+}
+
+pub fn cmd_gc(args: &GcArgs) -> Result<(), CommandError> {
+    let store = args.cache.existing_store(args.pipelines.first().map(PathBuf::as_path))?;
+    let on_wait = || {
+        let _ = writeln!(std::io::stderr(), "waiting for the runs that use this cache to end");
+    };
+    let _exclusive_lock = if args.dry_run { None } else { Some(store.occupy(on_wait)?) };
+    let usage = Usage::of(&store);
+    let mut inventory = store.inventory();
+    let candidates = least_recently_used_first(&store, &usage, inventory.results.keys().copied());
+
+    let roots = GcRoots {
+        protected_pipelines: protected_pipelines(args, &store, &usage)?,
+        current_keys: if args.current { HashSet::new() } else { current_keys(&store, &usage) },
+    };
+    for hash in fetched_blobs_to_keep(args, &store, &usage, &roots) {
+        inventory.spare(hash);
+    }
+    // Results leave only the inventory here. Nothing is deleted before `collect`.
+    let mut plan = RemovalPlan::default();
+    for candidate in candidates {
+        match candidate.decide(args, &roots, inventory.bytes) {
+            GcDecision::KeepWithinLimits => {}
+            GcDecision::KeepForOthers => plan.kept_for_others += 1,
+            GcDecision::KeepAsCurrent => plan.kept_as_current += 1,
+            GcDecision::Remove => {
+                if let Some((record, freed_bytes)) = inventory.strike(candidate.key) {
+                    plan.keys.push(candidate.key);
+                    plan.rows.push(candidate.dry_run_row(&record, freed_bytes)?);
+                }
+            }
+        }
+    }
+    let abandoned = abandoned_work(args, &store, &roots);
+
+    let abandoned_bytes: u64 =
+        abandoned.iter().flat_map(Partial::files).map(|file| file.len()).sum();
+    let removed = counted(plan.keys.len(), "result");
+    let freed = DecimalBytes(inventory.spare_bytes() + abandoned_bytes);
+    let remaining = format!(
+        "{} in {}",
+        DecimalBytes(inventory.bytes),
+        counted(inventory.results.len(), "result")
+    );
+    let mut lines = vec![];
+    if args.dry_run {
+        if !plan.rows.is_empty() {
+            lines.push(terminal::table(&plan.rows) + "\n");
+        }
+        lines.push(format!("would remove {removed} and free {freed}, leaving {remaining}"));
+    } else {
+        inventory.collect(plan.keys.iter().copied())?;
+        abandoned.iter().for_each(Partial::remove);
+        lines.push(format!("removed {removed} and freed {freed}, leaving {remaining}"));
+    }
+    lines.extend(kept_lines(args, &plan));
+    writeln!(std::io::stdout(), "{}", lines.join("\n"))?;
+    Ok(())
+}
+
+/// What keeps a result in the cache, however old it is.
+struct GcRoots<'a> {
+    /// The pipelines that this command may not touch. Every result that they have used is kept.
+    protected_pipelines: BTreeSet<&'a String>,
+    /// The keys of the current results. The set is empty with `--current`.
+    current_keys: HashSet<Hash>,
+}
+
+impl GcRoots<'_> {
+    fn has_protected_user(&self, used: &Used) -> bool {
+        used.pipelines.iter().any(|pipeline| self.protected_pipelines.contains(pipeline))
+    }
+}
+
+/// A stored result that might be removed.
+struct GcCandidate<'a> {
+    key: Hash,
+    /// What the run records say about it, if any of them mentions it.
+    used: Option<&'a Used>,
+    /// The later of when it was made and when a run last used it.
+    last_used: SystemTime,
+}
+
+/// Whether to remove a result, or else why it is kept.
+enum GcDecision {
+    /// It is newer than `--older-than`, or the cache already fits in `--max-size`.
+    KeepWithinLimits,
+    /// A protected pipeline has used it, or may have.
+    KeepForOthers,
+    KeepAsCurrent,
+    Remove,
+}
+
+impl GcCandidate<'_> {
+    /// Decides about this result, where `cache_bytes` is the size of all results that remain so far.
+    fn decide(&self, args: &GcArgs, roots: &GcRoots, cache_bytes: u64) -> GcDecision {
+        let age = self.last_used.elapsed().unwrap_or_default();
+        let is_too_recent = args.older_than.is_some_and(|min_age| age < min_age);
+        let cache_fits = args.max_size.is_some_and(|max_size| cache_bytes <= max_size);
+        let belongs_to_others = match self.used {
+            Some(used) => roots.has_protected_user(used),
+            // A result that no run record mentions could be any project's.
+            None => !args.other_projects,
+        };
+        if is_too_recent || cache_fits {
+            GcDecision::KeepWithinLimits
+        } else if belongs_to_others {
+            GcDecision::KeepForOthers
+        } else if roots.current_keys.contains(&self.key) {
+            GcDecision::KeepAsCurrent
+        } else {
+            GcDecision::Remove
+        }
+    }
+
+    fn dry_run_row(&self, record: &Record, freed_bytes: u64) -> Result<Row> {
+        to_row(json!({
+            "pipeline": self.used.map(|used| &used.pipelines[0]),
+            "stage": self.used.map_or(&record.op, |used| &used.stage),
+            "key": short_hash(&self.key.to_string()),
+            "last run": self.used.map(|used| used.run),
+            "frees": DecimalBytes(freed_bytes).to_string(),
+        }))
+    }
+}
+
+/// The results to remove, and how many were kept although the limits allowed their removal.
+#[derive(Default)]
+struct RemovalPlan {
+    keys: Vec<Hash>,
+    /// The row that `--dry-run` prints for each of `keys`.
+    rows: Vec<Row>,
+    kept_for_others: usize,
+    kept_as_current: usize,
+}
+
+fn least_recently_used_first<'a>(
+    store: &Store,
+    usage: &'a Usage,
+    keys: impl Iterator<Item = Hash>,
+) -> Vec<GcCandidate<'a>> {
+    let mut candidates = vec![];
+    for key in keys {
+        let used = usage.uses.get(&key);
+        let last_used = used.map(|used| used.at).max(store.made_at(key)).unwrap_or(UNIX_EPOCH);
+        candidates.push(GcCandidate { key, used, last_used });
+    }
+    candidates.sort_by_key(|candidate| {
+        (candidate.used.map(|used| used.run), candidate.last_used, candidate.key.to_string())
+    });
+    candidates
+}
+
+/// Returns a line for each reason that results were kept.
+fn kept_lines(args: &GcArgs, plan: &RemovalPlan) -> Vec<String> {
+    let mut lines = vec![];
+    if plan.kept_for_others > 0 {
+        let results = counted(plan.kept_for_others, "result");
+        lines.push(if args.pipelines.is_empty() {
+            format!("kept {results} that other projects have used; --other-projects includes them")
+        } else {
+            format!("kept {results} that other pipelines have used")
+        });
+    }
+    if plan.kept_as_current > 0 {
+        let results = counted(plan.kept_as_current, "result");
+        lines.push(format!("kept {results} still current; --current includes them"));
+    }
+    lines
+}
+
+/// Returns the checkpoints and other unfinished work to remove. No record says whose such work is,
+/// so by default it is removed only when it is long abandoned, or when the owner does not matter.
+fn abandoned_work(args: &GcArgs, store: &Store, roots: &GcRoots) -> Vec<Partial> {
+    if !args.pipelines.is_empty() {
+        return vec![];
+    }
+    let default_age = if args.other_projects { Duration::ZERO } else { ABANDONED_AFTER };
+    let min_age = args.older_than.unwrap_or(default_age);
+    let is_old = |file: std::fs::Metadata| {
+        file.modified().is_ok_and(|modified| modified.elapsed().unwrap_or_default() >= min_age)
+    };
+    store
+        .partials()
+        .filter(|work| !roots.current_keys.contains(&work.key()) && work.files().all(is_old))
+        .collect()
+}
+
+/// Returns the blobs from a remote that are still needed although no stored result refers to them.
+/// They are the files of results that were fetched only in part, and the sources that an adopted
+/// lock stands in for.
+fn fetched_blobs_to_keep(
+    args: &GcArgs,
+    store: &Store,
+    usage: &Usage,
+    roots: &GcRoots,
+) -> Vec<Hash> {
+    let remote_cache = RemoteCache::new(store, &(), None, true);
+    let base_folder = store.here().unwrap_or_default();
+    let mut blobs = vec![];
+    for (key, used) in &usage.uses {
+        let is_kept = roots.current_keys.contains(key) || roots.has_protected_user(used);
+        if is_kept && let Some((_, record)) = remote_cache.remembered(*key) {
+            blobs.extend(record.blobs());
+        }
+    }
+    for pipeline in recorded_pipelines(usage) {
+        let is_kept = !args.current || roots.protected_pipelines.contains(pipeline);
+        if is_kept
+            && let Some(adoption) = lock_file::load_adoption(store, &base_folder.join(pipeline))
+        {
+            blobs.extend(adoption.lacked);
+        }
+    }
+    blobs
+}
+
+/// Returns every pipeline that has used a result, by its path as the run records give it.
+fn recorded_pipelines(usage: &Usage) -> BTreeSet<&String> {
+    usage.uses.values().flat_map(|used| &used.pipelines).collect()
+}
+
+/// Returns the pipelines whose results must be kept: those that `--pipeline` does not name, or else
+/// those of other projects. With `--other-projects` there are none.
+fn protected_pipelines<'a>(
+    args: &GcArgs,
+    store: &Store,
+    usage: &'a Usage,
+) -> Result<BTreeSet<&'a String>, CommandError> {
+    let mut pipelines = recorded_pipelines(usage);
+    let base_folder = store.here().unwrap_or_default();
+    let project = project_root(None)?;
+    for file in &args.pipelines {
+        // Only the folder is resolved, because the file itself may have been deleted.
+        let folder = store.path_from_here(&file.with_file_name("."));
+        let recorded_path = folder.join(file.file_name().unwrap_or_default());
+        if !pipelines.remove(&recorded_path.to_string_lossy().into_owned()) {
+            return Err(CommandError::Usage(format!(
+                "{} has no results in {}; `tunegraph runs` lists the pipelines that have",
+                file.display(),
+                store.root().display()
+            )));
+        }
+    }
+    if args.other_projects {
+        pipelines.clear();
+    } else if args.pipelines.is_empty() {
+        pipelines.retain(|pipeline| !is_in_project(&base_folder.join(pipeline), &project));
+    }
+    Ok(pipelines)
+}
+
+/// Returns whether `file` is below `project`. A git repository nested in there is another project.
+fn is_in_project(file: &Path, project: &Path) -> bool {
+    let mut folders = file.ancestors().skip(1);
+    folders.find(|folder| *folder == project || is_repository_root(folder)) == Some(project)
+}
+
+/// Returns the keys of each stage's last result, and of the results that a run of any recorded
+/// pipeline would use now.
+fn current_keys(store: &Store, usage: &Usage) -> HashSet<Hash> {
+    let base_folder = store.here().unwrap_or_default();
+    let mut keys = usage.newest.clone();
+    for file in recorded_pipelines(usage) {
+        let pipeline = PipelineArgs::without_flags(base_folder.join(file), store);
+        let Ok(workflow) = pipeline.load_workflow_offline_if(true) else { continue };
+        let engine = Engine::new(&workflow, store, &(), RunOptions::default());
+        keys.extend(engine.plan(&all_stages(&workflow)).iter().filter_map(|outcome| outcome.key));
+    }
+    keys
+}

@@ -1,0 +1,242 @@
+//! `tunegraph show` prints a stage's cached result.
+
+use std::io::{BufWriter, Write};
+
+use anyhow::Result;
+use indexmap::IndexSet;
+
+use crate::cli::args::PipelineArgs;
+use crate::cli::command_error::CommandError;
+use crate::cli::progress::WarningPrinter;
+use crate::cli::stored_output::StoredOutput;
+use crate::cli::terminal;
+use crate::engine::{ArtifactKind, Engine, Workflow};
+use crate::pipeline::reference::Reference;
+use crate::report::format;
+use crate::table::export::{write_csv, write_jsonl};
+use crate::table::{Row, Table, cell};
+use crate::text::{counted, with_article};
+
+/// `--format table` prints this many rows unless `--limit` is given.
+const DEFAULT_ROW_LIMIT: usize = 20;
+
+/// Print a stage's cached result: a table's rows, or a model's metrics and logs
+///
+/// The result must be up to date, so pass the same --set or --locked as for the run.
+#[derive(clap::Args)]
+pub struct ShowArgs {
+    #[command(flatten)]
+    pipeline: PipelineArgs,
+    /// The result to print, as STAGE or STAGE.OUTPUT. Add @AXIS=VALUE to select arms of a matrix. If
+    /// several results match, a table compares their metrics
+    stage: String,
+    /// The output format
+    #[arg(long, default_value = "table")]
+    format: ShowFormat,
+    /// The maximum number of rows to print [default: 20 with --format table, and otherwise all]
+    #[arg(long, short = 'n', value_name = "N")]
+    limit: Option<usize>,
+}
+
+/// The values of `--format`.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum ShowFormat {
+    /// Aligned columns that fit the terminal, with long cells shortened
+    Table,
+    /// JSON Lines, with one object for each row
+    Jsonl,
+    /// Comma-separated values, with a header row
+    Csv,
+}
+
+pub fn cmd_show(args: &ShowArgs) -> Result<(), CommandError> {
+    let workflow = args.pipeline.load_workflow()?;
+    let store = args.pipeline.store()?;
+    let engine = Engine::new(&workflow, &store, &WarningPrinter, args.pipeline.run_options());
+    let outputs = StoredOutput::find_all(&workflow, &engine, &args.stage)?;
+    let match_count =
+        workflow.select(&Reference::parse(&args.stage)).map_err(CommandError::Usage)?.len();
+    if outputs.len() < match_count {
+        let missing = match_count - outputs.len();
+        writeln!(
+            std::io::stderr(),
+            "{missing} of {match_count} have no up-to-date result, and are left out"
+        )?;
+    }
+    let labels =
+        if match_count > 1 { label_columns(&workflow, &outputs) } else { vec![Row::new()] };
+
+    let mut out = BufWriter::new(std::io::stdout());
+    if args.format != ShowFormat::Table {
+        let mut tables = vec![];
+        for (output, labels) in outputs.iter().zip(labels) {
+            tables.push(LabelledTable { labels, table: open_table(&workflow, &engine, output)? });
+        }
+        write_concatenated(out, &tables, args.format, args.limit.unwrap_or(usize::MAX))?;
+        return Ok(());
+    }
+    if match_count > 1 {
+        print_metrics_side_by_side(&mut out, &outputs, &labels)?;
+    } else {
+        let limit = args.limit.unwrap_or(DEFAULT_ROW_LIMIT);
+        print_result(&mut out, &workflow, &engine, &outputs[0], limit)?;
+    }
+    out.flush()?;
+    Ok(())
+}
+
+/// Returns, for each output, the columns that tell it from the others: its arm's values, after its
+/// stage's name if the stages differ.
+fn label_columns(workflow: &Workflow, outputs: &[StoredOutput]) -> Vec<Row> {
+    let stage_of = |output: &StoredOutput| &workflow.stages[output.stage_index].stage;
+    let stages_differ =
+        outputs.iter().any(|output| stage_of(output).name != stage_of(&outputs[0]).name);
+    let mut labels = vec![];
+    for stage in outputs.iter().map(stage_of) {
+        let mut row = Row::new();
+        if stages_differ {
+            row.insert("stage".to_owned(), stage.name.as_str().into());
+        }
+        row.extend(stage.arm.columns());
+        labels.push(row);
+    }
+    labels
+}
+
+/// A result's table, with the columns to put in front of each of its rows.
+struct LabelledTable {
+    labels: Row,
+    table: Table,
+}
+
+/// Opens an output as a table. If that fails and the stage has a log, the error points to the log.
+fn open_table(
+    workflow: &Workflow,
+    engine: &Engine,
+    output: &StoredOutput,
+) -> Result<Table, CommandError> {
+    engine.table(&output.outcome.name, output.artifact()).map_err(|error| {
+        let mut message = error.to_string();
+        if output.record.outputs.contains_key("log") {
+            let stage = &workflow.stages[output.stage_index].stage.name;
+            message += &format!("; its log is `{stage}.log`");
+        }
+        CommandError::Usage(message)
+    })
+}
+
+/// Streams the rows of all tables, one table after another, as JSON Lines or CSV.
+fn write_concatenated(
+    out: impl Write,
+    tables: &[LabelledTable],
+    format: ShowFormat,
+    limit: usize,
+) -> Result<()> {
+    let rows = tables.iter().flat_map(LabelledTable::rows).take(limit);
+    if format == ShowFormat::Jsonl {
+        return write_jsonl(rows, out);
+    }
+    let mut columns: IndexSet<String> =
+        tables.iter().flat_map(|labelled| labelled.labels.keys().cloned()).collect();
+    for labelled in tables {
+        columns.extend(labelled.table.columns()?);
+    }
+    let columns: Vec<String> = columns.into_iter().collect();
+    write_csv(&columns, rows, out)
+}
+
+impl LabelledTable {
+    fn rows(&self) -> Box<dyn Iterator<Item = Result<Row>> + '_> {
+        match self.table.rows() {
+            Ok(rows) => Box::new(rows.map(|row| cell::with(&self.labels, row?.into()))),
+            Err(error) => Box::new(std::iter::once(Err(error))),
+        }
+    }
+}
+
+fn print_metrics_side_by_side(
+    out: &mut impl Write,
+    outputs: &[StoredOutput],
+    labels: &[Row],
+) -> Result<()> {
+    let mut rows = vec![];
+    for (output, labels) in outputs.iter().zip(labels) {
+        rows.push(cell::with(labels, format::metrics_row(&output.outcome.metrics).into())?);
+    }
+    writeln!(out, "{}", terminal::table(&rows))?;
+    writeln!(
+        out,
+        "{}; name one for its rows, such as {}",
+        counted(outputs.len(), "result"),
+        outputs[0].outcome.name
+    )?;
+    Ok(())
+}
+
+/// Prints one result, with its metrics and notes. For an output that is not a table, such as a
+/// model, it prints the path and then the stage's tables, such as its training log.
+fn print_result(
+    out: &mut impl Write,
+    workflow: &Workflow,
+    engine: &Engine,
+    output: &StoredOutput,
+    limit: usize,
+) -> Result<()> {
+    let stage = &workflow.stages[output.stage_index];
+    let outcome = &output.outcome;
+    let artifact = output.artifact();
+    if artifact.kind == ArtifactKind::TABLE.0 {
+        print_rows(out, &engine.table(&stage.name, artifact)?, limit, RowSampling::First)?;
+    } else {
+        let kind = with_article(&artifact.kind);
+        let path = outcome.outputs[&output.output_name].display();
+        writeln!(out, "{} is {kind}, in {path}", stage.name)?;
+        for (name, artifact) in &output.record.outputs {
+            if artifact.kind == ArtifactKind::TABLE.0 {
+                let reference = format!("{}.{name}{}", stage.stage.name, stage.stage.arm);
+                let table = engine.table(&reference, artifact)?;
+                writeln!(out, "\n{}", table.name)?;
+                print_rows(out, &table, limit, RowSampling::EvenlySpaced)?;
+            }
+        }
+    }
+    // The row count has been printed already, and a summary table holds its own metrics.
+    if outcome.metrics.keys().any(|name| name != "rows") && !stage.outputs[0].is_summary {
+        writeln!(out, "\n{}", terminal::name_value_table(format::metrics(&outcome.metrics)))?;
+    }
+    for note in &outcome.notes {
+        writeln!(out, "note: {}", terminal::printable(note))?;
+    }
+    Ok(())
+}
+
+/// Which rows to print when a table has more than the limit.
+enum RowSampling {
+    First,
+    EvenlySpaced,
+}
+
+/// Prints up to `limit` rows, and then a line that counts them.
+fn print_rows(
+    out: &mut impl Write,
+    table: &Table,
+    limit: usize,
+    sampling: RowSampling,
+) -> Result<()> {
+    let total = table.count()?;
+    let shown = limit.min(total);
+    let rows = match sampling {
+        RowSampling::First => table.rows()?.take(limit).collect::<Result<_>>()?,
+        RowSampling::EvenlySpaced => table.spread(limit)?,
+    };
+    if shown > 0 {
+        writeln!(out, "{}", terminal::table(&rows))?;
+    }
+    let all_rows = counted(total, "row");
+    if shown < total {
+        writeln!(out, "{shown} of {all_rows}; --limit N or --format jsonl gives more")?;
+    } else {
+        writeln!(out, "{all_rows}")?;
+    }
+    Ok(())
+}
