@@ -13,7 +13,7 @@ use signal_hook::iterator::Signals;
 use super::command_error::EXIT_INTERRUPTED;
 use super::terminal;
 use crate::engine::{
-    Interrupt, Observer, ProgressUpdate, ResolvedStage, StageOutcome, StageStatus, Workflow,
+    Interrupt, Observer, ProgressUpdate, StageOutcome, StageStatus, Workflow,
 };
 use crate::report::format;
 
@@ -118,10 +118,10 @@ impl ProgressPrinter {
 }
 
 impl Observer for ProgressPrinter {
-    fn started(&self, stage: &ResolvedStage, reason: &str) {
-        self.clear_stage(&stage.name);
-        self.print_event("running", &stage.name, reason);
-    }
+    fn started(&self, stage: &str, reason: &str) {
+self.clear_stage(stage);
+self.print_event("running", stage, reason);
+}
 
     fn progress(&self, stage: &str, update: ProgressUpdate) {
         let mut counters = self.counters.lock().unwrap_or_else(PoisonError::into_inner);

@@ -1,12 +1,11 @@
 //! How the engine reports on its work. It never prints.
 
 use super::outcome::StageOutcome;
-use super::workflow::ResolvedStage;
 
 /// Receives the events of a run, from many threads at once. `stage` is a stage's full name.
 pub trait Observer: Sync {
     /// Reports that a stage has begun to run, and why it had to.
-    fn started(&self, _stage: &ResolvedStage, _reason: &str) {}
+    fn started(&self, _stage: &str, _reason: &str) {}
     fn progress(&self, _stage: &str, _update: ProgressUpdate) {}
     fn info(&self, _stage: &str, _text: &str) {}
     fn warn(&self, _stage: &str, _text: &str) {}

@@ -5,11 +5,12 @@ use anyhow::Result;
 
 use crate::engine::Job;
 use crate::grading::judge_reply;
-use crate::inference::language_model::{
-    GenerationConfig, LanguageModel, Response, label_probabilities,
-};
+use crate::inference::generation_config::GenerationConfig;
+use crate::inference::response::Response;
+use crate::inference::label_scoring::label_probabilities;
+use crate::inference::language_model::{LanguageModel};
 use crate::inference::prompt_template::PromptTemplate;
-use crate::model::text::tokenizer::Prompt;
+use crate::model::text::prompt::Prompt;
 use crate::random::Seed;
 use crate::table::Row;
 use crate::text::shorten;
@@ -47,17 +48,17 @@ impl<'a> Rater<'a> {
     pub fn new(
         model: &'a LanguageModel,
         rubric: &'a Rubric,
-        template: &Option<PromptTemplate>,
-        labels: &'a Option<[String; 2]>,
+        template: Option<&PromptTemplate>,
+        labels: Option<&'a [String; 2]>,
         max_new_tokens: usize,
     ) -> Self {
         let question = match model {
             LanguageModel::Local(_) => rubric.for_label,
             LanguageModel::Remote(_) => rubric.for_number,
         };
-        let template = PromptTemplate::or_default(template, &[rubric.subject, question].concat());
+        let template = PromptTemplate::or_default(&template.cloned(), &[rubric.subject, question].concat());
         let labels =
-            labels.as_ref().map_or(rubric.labels, |labels| labels.each_ref().map(String::as_str));
+            labels.map_or(rubric.labels, |labels| labels.each_ref().map(String::as_str));
         Self { model, template, labels, max_new_tokens }
     }
 

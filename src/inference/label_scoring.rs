@@ -44,7 +44,7 @@ pub fn label_probabilities(
 ) -> Result<Vec<f64>> {
     let [first, second] = labels.map(LabelSpellings::new);
     let spellings = [&first.given, &first.capitalized, &second.given, &second.capitalized];
-    job.in_chunks((prompts, PROMPTS_PER_CHUNK, "rows"), |start, chunk| {
+    job.in_chunks(prompts, PROMPTS_PER_CHUNK, "rows", |start, chunk| {
         let mut sequences = vec![];
         for (prompt, number) in chunk.iter().zip(start + 1..) {
             let needs_space = matches!(prompt, Prompt::Plain(text) if text.trim_end() == text);

@@ -3,11 +3,10 @@
 use anyhow::{Context, Result};
 
 use super::generation::{EncodedPrompt, generate_resumable};
-pub use super::generation_config::GenerationConfig;
-pub use super::label_scoring::label_probabilities;
+use super::generation_config::GenerationConfig;
 use super::load;
 use super::remote::RemoteModel;
-pub use super::response::Response;
+use super::response::Response;
 use crate::engine::Job;
 use crate::model::Model;
 use crate::model::files::ModelFiles;

@@ -16,7 +16,7 @@ use crate::model::network::Dropout;
 use crate::model::pack::Sequence;
 use crate::model::safetensors::{self, SafetensorsReader, Tensors};
 use crate::model::score::{ScoreOutput, score};
-use crate::model::text::tokenizer::Prompt;
+use crate::model::text::prompt::Prompt;
 use crate::random::Seed;
 use crate::statistics::{mean, regression_fit, variance};
 

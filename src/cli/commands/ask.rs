@@ -15,7 +15,7 @@ use crate::cli::stored_output::StoredOutput;
 use crate::cli::terminal::printable;
 use crate::engine::{Engine, Job};
 use crate::model::files::ModelFiles;
-use crate::model::text::tokenizer::Prompt;
+use crate::model::text::prompt::Prompt;
 use crate::ops::{Answer, GenerationConfig, LanguageModel, MODEL, REMOTE_MODEL, SYSTEM, System};
 use crate::random::Seed;
 use crate::report::format;

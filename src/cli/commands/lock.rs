@@ -41,7 +41,7 @@ pub fn cmd_lock(args: &LockArgs) -> Result<(), CommandError> {
     let engine = Engine::new(&workflow, &store, &progress, args.pipeline.run_options());
     let outcomes = engine.look_up(&all_stages(&workflow));
     let root = project_root(Some(&args.pipeline.file))?;
-    let lock = engine.lock(&outcomes, (&root, cpu_description()), &REGISTRY)?;
+    let lock = engine.lock(&outcomes, &root, cpu_description(), &REGISTRY)?;
 
     let mut temp_file = crate::atomic_file::beside(&path)?;
     temp_file.write_all(lock.text()?.as_bytes())?;

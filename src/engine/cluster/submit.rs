@@ -46,7 +46,7 @@ impl Engine<'_> {
         let old_record_time = self.store.made_at(key).filter(|_| self.is_forced(keyed.index));
         let _exit_guard = self.options.interrupt.delay_exit_for_cluster_job();
         let mut jobs_without_progress = 0;
-        self.observer.started(stage, &attempt.reason);
+        self.observer.started(&stage.name, &attempt.reason);
         let record = loop {
             ensure!(!self.options.interrupt.is_requested(), INTERRUPTED);
             let progress_before = self.last_progress_time(key);

@@ -27,7 +27,7 @@ impl Engine<'_> {
     pub fn lock(
         &self,
         outcomes: &[StageOutcome],
-        (project, cpu): (&Path, String),
+        project: &Path, cpu: String,
         registry: &'static [OperatorDefinition],
     ) -> Result<Lock> {
         let Workflow { stages, pipeline, .. } = self.workflow;

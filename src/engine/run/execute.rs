@@ -131,7 +131,7 @@ impl Engine<'_> {
         }
         let partial = self.store.partial(keyed.key);
         let record = lease.run(&stage.stage.resources, self.workflow.is_heavy(stage), |gpu| {
-            self.observer.started(stage, &attempt.reason);
+            self.observer.started(&stage.name, &attempt.reason);
             let start = Instant::now();
             let mut job = self.new_job(keyed.index, inputs, &keyed.sources, claim.scratch());
             job.partial = Some(&partial);

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::chat_template::ChatTemplate;
-pub use super::prompt::{Prompt, TrainingExample};
+use super::prompt::Prompt;
 use crate::model::files::{
     CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, ModelFiles, TOKENIZER, TOKENIZER_CONFIG,
 };

@@ -1,10 +1,11 @@
 //! `distill.comments` collects a teacher's critiques of answers, to train an evaluator on.
 
 use crate::grading::reference_answers;
-use crate::inference::language_model::{GenerationConfig, LanguageModel};
+use crate::inference::generation_config::GenerationConfig;
+use crate::inference::language_model::{LanguageModel};
 use crate::inference::prompt_template::{self, PromptTemplate};
 use crate::inference::unusable::{count_unusable, value_or_error_columns};
-use crate::model::text::tokenizer::Prompt;
+use crate::model::text::prompt::Prompt;
 use crate::ops::prelude::*;
 use crate::table::Table;
 use crate::tasks::qa::{comments, prompts};

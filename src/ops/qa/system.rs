@@ -3,9 +3,11 @@
 //! The stage itself stores only the threshold. `tunegraph ask` loads the models with
 //! `QaSystem::open`, and puts questions to the `QaAnswerer` that it returns.
 
-use crate::inference::language_model::{GenerationConfig, LanguageModel, Response};
+use crate::inference::generation_config::GenerationConfig;
+use crate::inference::response::Response;
+use crate::inference::language_model::{LanguageModel};
 use crate::inference::prompt_template::{self, PromptTemplate};
-use crate::model::text::tokenizer::Prompt;
+use crate::model::text::prompt::Prompt;
 use crate::ops::prelude::*;
 use crate::ops::search::searcher::{INDEX, SearchParams, Searcher};
 use crate::random::Seed;

@@ -3,7 +3,7 @@
 //! `train.sft` and `train.dpo` are each an `OfflineTraining` of their own `OfflineTrainer`.
 
 use crate::model::Model;
-use crate::model::text::tokenizer::TrainingExample;
+use crate::model::text::prompt::TrainingExample;
 use crate::ops::prelude::*;
 use crate::ops::train::adamw_params::AdamWParams;
 use crate::ops::train::load_model::{check_activation_memory, load_trainable_model};

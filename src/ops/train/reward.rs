@@ -3,7 +3,7 @@
 use crate::inference::load;
 use crate::model::Model;
 use crate::model::text::rows;
-use crate::model::text::tokenizer::Prompt;
+use crate::model::text::prompt::Prompt;
 use crate::ops::prelude::*;
 use crate::ops::train::adamw_params::AdamWParams;
 use crate::ops::train::training_run::TrainingRun;
@@ -172,7 +172,7 @@ impl TrainReward {
         examples: Vec<LabeledCompletion>,
     ) -> Result<EncodedSplit> {
         let states =
-            job.in_chunks((&examples, ENCODE_CHUNK_ROWS, "rows encoded"), |_, chunk| {
+            job.in_chunks(&examples, ENCODE_CHUNK_ROWS, "rows encoded", |_, chunk| {
                 let texts: Vec<_> = chunk
                     .iter()
                     .map(|example| (&example.prompt, example.completion.as_str()))

@@ -10,7 +10,7 @@ use super::prompts::ANSWER;
 use crate::engine::{ArtifactKind, Job};
 use crate::inference::prompt_template::PromptTemplate;
 use crate::model::Model;
-use crate::model::text::tokenizer::Prompt;
+use crate::model::text::prompt::Prompt;
 use crate::table::identity::RowKey;
 use crate::table::{Row, Table, cell};
 
@@ -70,7 +70,7 @@ impl Answered {
 
 /// Runs `encoder` over the answers, in resumable chunks, and returns the predictor's input for each.
 pub fn evidence(job: &Job, encoder: &Model, answers: &[&Answered]) -> Result<Vec<PredictorInput>> {
-    let embeddings = job.in_chunks((answers, ENCODER_CHUNK_SIZE, "rows encoded"), |_, chunk| {
+    let embeddings = job.in_chunks(answers, ENCODER_CHUNK_SIZE, "rows encoded", |_, chunk| {
         embed_answers(encoder, chunk.iter().map(|answer| (&answer.prompt, &*answer.completion)))
     })?;
     let inputs = embeddings

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::model::Model;
 use crate::model::files::ModelFiles;
 use crate::model::score::{ScoreOutput, score};
-use crate::model::text::tokenizer::Prompt;
+use crate::model::text::prompt::Prompt;
 use crate::statistics::{mean, variance};
 use crate::train::ridge::{Observation, Ridge, Trial, cross_validate};
 

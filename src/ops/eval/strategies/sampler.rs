@@ -87,7 +87,7 @@ impl StrategySampler<'_> {
         let pairs: Vec<_> =
             distinct.iter().map(|&(problem, text)| (&self.prompts[problem].prompt, text)).collect();
         let rewards =
-            self.job.in_chunks((&pairs, REWARD_CHUNK_SIZE, "samples scored"), |_, chunk| {
+            self.job.in_chunks(&pairs, REWARD_CHUNK_SIZE, "samples scored", |_, chunk| {
                 self.reward_model.as_ref().context("there is no reward model")?.score(chunk)
             })?;
         for (sample, position) in samples.iter_mut().zip(positions) {

@@ -10,7 +10,8 @@ use super::GOLD;
 use super::config::{ConfidenceMethod, Gating};
 use crate::engine::Job;
 use crate::grading::rating::{Rater, Rating};
-use crate::inference::language_model::{GenerationConfig, LanguageModel};
+use crate::inference::generation_config::GenerationConfig;
+use crate::inference::language_model::{LanguageModel};
 use crate::inference::load;
 use crate::inference::prompt_template::PromptTemplate;
 use crate::model::Model;
@@ -171,7 +172,7 @@ impl Gate<'_> {
         judge: &LanguageModel,
     ) -> Result<Vec<Assessment>> {
         let Gating { prompt, labels, max_new_tokens, .. } = self.config;
-        let rater = Rater::new(judge, &BLIND_JUDGE_RUBRIC, (prompt, labels), *max_new_tokens);
+        let rater = Rater::new(judge, &BLIND_JUDGE_RUBRIC, prompt.as_ref(), labels.as_ref(), *max_new_tokens);
         let prompts = rows.read_each(|row| rater.prompt(row))?;
         let to_assessment =
             |Rating { value, reply }| Assessment { confidence: value, comment: reply, trace: None };
@@ -233,7 +234,7 @@ impl Gate<'_> {
             SentimentScorer::Classifier(classifier) => {
                 let comments: Vec<_> = comments.iter().collect();
                 let scores =
-                    job.in_chunks((&comments, CLASSIFIER_CHUNK_SIZE, "comments"), |_, chunk| {
+                    job.in_chunks(&comments, CLASSIFIER_CHUNK_SIZE, "comments", |_, chunk| {
                         chunk
                             .iter()
                             .map(|comment| classifier.positive_probability(comment))
@@ -244,7 +245,7 @@ impl Gate<'_> {
         };
         let Gating { sentiment_prompt, labels, max_new_tokens, .. } = self.config;
         let rater =
-            Rater::new(model, &SENTIMENT_RUBRIC, (sentiment_prompt, labels), *max_new_tokens);
+            Rater::new(model, &SENTIMENT_RUBRIC, sentiment_prompt.as_ref(), labels.as_ref(), *max_new_tokens);
         let prompts = comments
             .iter()
             .map(|comment| rater.prompt(&to_row(json!({"comment": comment}))?))
