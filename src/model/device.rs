@@ -1,4 +1,4 @@
-//! Where a model runs.
+//! Parses `--device`, and loads a model on the back end that it stands for.
 
 use std::cell::RefCell;
 use std::fmt;
@@ -10,29 +10,39 @@ use candle_core::utils::{cuda_is_available, metal_is_available};
 use super::backend::Precision;
 use super::backend::candle::CandleBackend;
 use super::backend::cpu::CpuBackend;
+use super::backend::free_memory::device_free_bytes;
 use super::config::ModelConfig;
 use super::decoder::Decoder;
 use super::network::{Network, TensorSource};
 
+/// Where a model runs, as the user names it in `--device`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Device {
     /// A GPU if this build and this machine have one, and otherwise the CPU.
     #[default]
     Auto,
+    /// The CPU, with tunegraph's own kernels.
     Cpu,
-    /// The CPU through candle's own operations: the code that a GPU runs.
+    /// The CPU, with `CandleBackend`: the same code that a GPU runs.
     Portable,
     Cuda(usize),
     Metal,
 }
 
 thread_local! {
-    /// A stage's tensors must share one handle, and CUDA orders its work per thread.
-    static OPENED: RefCell<Vec<(Device, candle_core::Device)>> = const { RefCell::new(vec![]) };
+    /// The GPUs that this thread has opened. A stage's tensors must share one handle, and each thread
+    /// has its own because CUDA orders work per thread.
+    static OPEN_GPUS: RefCell<Vec<OpenGpu>> = const { RefCell::new(vec![]) };
+}
+
+/// A GPU, and candle's handle to it.
+struct OpenGpu {
+    gpu: Device,
+    handle: candle_core::Device,
 }
 
 impl Device {
-    /// The GPUs that it stands for.
+    /// Returns the GPUs that this device stands for: all of them for `Auto`, and none for a CPU.
     pub fn gpus(self) -> Vec<Self> {
         match self {
             Self::Auto if metal_is_available() => vec![Self::Metal],
@@ -42,32 +52,33 @@ impl Device {
         }
     }
 
-    /// `None` for tunegraph's own kernels on the CPU.
+    /// Opens the device in candle. Returns `None` if models run on `CpuBackend` instead.
     pub fn candle(self) -> Result<Option<candle_core::Device>> {
         let Some(&gpu) = self.gpus().first() else {
             return Ok((self == Self::Portable).then_some(candle_core::Device::Cpu));
         };
-        OPENED.with_borrow_mut(|opened| {
-            if let Some((_, device)) = opened.iter().find(|(own, _)| *own == gpu) {
-                return Ok(Some(device.clone()));
+        OPEN_GPUS.with_borrow_mut(|open_gpus| {
+            if let Some(open) = open_gpus.iter().find(|open| open.gpu == gpu) {
+                return Ok(Some(open.handle.clone()));
             }
-            let device = match gpu {
+            let handle = match gpu {
                 Self::Cuda(index) => candle_core::Device::new_cuda(index),
                 _ => candle_core::Device::new_metal(0),
             };
-            let device = device.with_context(|| {
+            let handle = handle.with_context(|| {
                 format!("could not open {gpu}; use another --device, such as cpu")
             })?;
-            opened.push((gpu, device.clone()));
-            Ok(Some(device))
+            open_gpus.push(OpenGpu { gpu, handle: handle.clone() });
+            Ok(Some(handle))
         })
     }
 
-    /// Of its own memory, where that can be told.
+    /// Returns the device's free memory, or `None` if it cannot be opened or does not report it.
     pub fn free_bytes(self) -> Option<u64> {
-        free_bytes(&self.candle().ok()?.unwrap_or(candle_core::Device::Cpu))
+        device_free_bytes(&self.candle().ok()?.unwrap_or(candle_core::Device::Cpu))
     }
 
+    /// Builds the decoder on this device, from the tensors that `source` gives by name.
     pub fn load(
         self,
         config: &ModelConfig,
@@ -83,17 +94,6 @@ impl Device {
     }
 }
 
-pub(super) fn free_bytes(device: &candle_core::Device) -> Option<u64> {
-    match device {
-        #[cfg(feature = "cuda")]
-        candle_core::Device::Cuda(gpu) => {
-            Some(gpu.cuda_stream().context().mem_get_info().ok()?.0 as u64)
-        }
-        // Apple's GPUs share main memory.
-        _ => super::memory::available(),
-    }
-}
-
 fn cuda_count() -> usize {
     #[cfg(feature = "cuda")]
     return candle_core::cuda::cudarc::driver::CudaContext::device_count()
@@ -106,7 +106,7 @@ impl FromStr for Device {
     type Err = &'static str;
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
-        let gpu = match name {
+        let cuda_index = match name {
             "auto" => return Ok(Self::Auto),
             "cpu" => return Ok(Self::Cpu),
             "portable" => return Ok(Self::Portable),
@@ -119,7 +119,7 @@ impl FromStr for Device {
             "cuda" => Some(0),
             _ => name.strip_prefix("cuda:").and_then(|index| index.parse().ok()),
         };
-        match gpu {
+        match cuda_index {
             Some(index) if cuda_is_available() => Ok(Self::Cuda(index)),
             Some(_) => {
                 Err("this build has no CUDA; get one with `cargo install --path . --features cuda`")

@@ -1,12 +1,22 @@
 //! The layer operations that the decoder is written in, each with its backward pass.
 //!
+//! There are two implementations: `cpu` has tunegraph's own kernels, and `candle` composes candle's
+//! operations, which is how a GPU is used. A new operation is a method of [`Backend`], written for
+//! both, and a test in `model/tests/kernels.rs` that compares the two.
+//!
 //! candle's automatic differentiation is not used: its fused operations drop gradients without an
 //! error, and its matrix product computes gradients for frozen weights.
 //!
-//! A matrix has one row per token. `onto`, where given, is added to the result and reused for it.
+//! Conventions:
+//! - A matrix is f32, with one row per token.
+//! - `x` is an operation's input and `y` its output. `dx` and `dy` are the gradients of the loss
+//!   with respect to them, and have the same shapes.
+//! - `add_to` has the result's shape. It is added to the result, which may reuse its memory.
 
 pub mod candle;
 pub mod cpu;
+mod dropout;
+pub mod free_memory;
 pub mod sampling;
 
 use anyhow::Result;
@@ -14,9 +24,10 @@ use candle_core::Tensor;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::dropout::DropoutMask;
+use self::sampling::{SampleRequests, SampledToken};
 use crate::model::batch::Batch;
 use crate::model::config::AttentionConfig;
-use crate::model::generate::{SampleRequests, SampledToken};
 
 /// How frozen weights are held. Sums, activations and whatever is trained are always f32.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -27,73 +38,81 @@ pub enum Precision {
     F32,
 }
 
+/// The operations of a decoder layer on one kind of device.
 pub trait Backend: Send + Sync + Sized + 'static {
+    /// Activations or their gradients: `[rows, columns]` in f32, on the device.
     type Matrix: Clone + Send + Sync;
-    /// An `[outputs, inputs]` matrix, in the form that multiplies fastest.
+    /// An `[out_features, in_features]` matrix, in the layout that multiplies fastest.
     type Weight: Send + Sync;
     type KvCache: KvCache<Self::Matrix>;
 
     fn limits(&self) -> BatchLimits;
+    /// Returns the device's free memory, or `None` if the system does not report it.
     fn free_bytes(&self) -> Option<u64>;
 
     fn pack_weight(&self, tensor: &Tensor, precision: Precision) -> Result<Self::Weight>;
     fn to_matrix(&self, tensor: &Tensor) -> Result<Self::Matrix>;
     fn to_tensor(&self, matrix: &Self::Matrix) -> Result<Tensor>;
-    /// Hands the rows to `visit` as one slice in main memory, with the distance between rows.
+    /// Calls `visit` once, with all rows as one slice in main memory, and the stride between them.
     fn read_rows(&self, matrix: &Self::Matrix, visit: &mut dyn FnMut(&[f32], usize)) -> Result<()>;
     fn zeros(&self, rows: usize, columns: usize) -> Result<Self::Matrix>;
 
-    /// The same values in rows of another length, which divides the present one or is a multiple of it.
+    /// Returns the same values in rows of `columns`, which must divide the present width or be a
+    /// multiple of it.
     fn reshape(&self, x: &Self::Matrix, columns: usize) -> Result<Self::Matrix>;
+    /// Returns `[tokens, hidden_size]`: each token's row of the `[vocab_size, hidden_size]` table.
     fn embed(&self, table: &Self::Weight, tokens: &[u32]) -> Result<Self::Matrix>;
+    /// Returns a matrix whose row `n` is row `rows[n]` of `x`.
     fn select_rows(&self, x: &Self::Matrix, rows: &[usize]) -> Result<Self::Matrix>;
-    /// Adds row `n` of `x` to row `rows[n]` of `onto`.
+    /// Adds row `n` of `x` to row `rows[n]` of `add_to`. This is the backward pass of `select_rows`.
     fn add_rows(
         &self,
         x: &Self::Matrix,
         rows: &[usize],
-        onto: Self::Matrix,
+        add_to: Self::Matrix,
     ) -> Result<Self::Matrix>;
+    /// Adds the `[1, columns]` bias to every row of `x`.
     fn add_bias(&self, x: Self::Matrix, bias: &Self::Matrix) -> Result<Self::Matrix>;
-    /// Its own backward pass, given the same mask.
+    /// Applies dropout. The backward pass is the same call on `dy`, with the same mask.
     fn dropout(
         &self,
         x: &Self::Matrix,
         mask: DropoutMask,
-        onto: Option<Self::Matrix>,
+        add_to: Option<Self::Matrix>,
     ) -> Result<Self::Matrix>;
 
-    /// `x · weightᵀ`
+    /// Returns `y = x · weightᵀ`, from `[tokens, in_features]` to `[tokens, out_features]`.
     fn linear(
         &self,
         x: &Self::Matrix,
         weight: &Self::Weight,
-        onto: Option<Self::Matrix>,
+        add_to: Option<Self::Matrix>,
     ) -> Result<Self::Matrix>;
-    /// `dy · weight`
+    /// Returns `dx = dy · weight`, from `[tokens, out_features]` to `[tokens, in_features]`.
     fn linear_backward(
         &self,
         dy: &Self::Matrix,
         weight: &Self::Weight,
-        onto: Option<Self::Matrix>,
+        add_to: Option<Self::Matrix>,
     ) -> Result<Self::Matrix>;
-    /// `dyᵀ · x`
+    /// Returns `dyᵀ · x`, the `[out_features, in_features]` gradient of a linear layer's weight.
     fn weight_grad(&self, dy: &Self::Matrix, x: &Self::Matrix) -> Result<Tensor>;
 
-    fn rms_norm(&self, x: &Self::Matrix, gain: &Self::Matrix, epsilon: f32)
-    -> Result<Self::Matrix>;
+    /// Returns `y = x / sqrt(mean(x²) + eps) * weight` for each row. `weight` is `[1, columns]`.
+    fn rms_norm(&self, x: &Self::Matrix, weight: &Self::Matrix, eps: f32) -> Result<Self::Matrix>;
+    /// Returns `add_to + dx` for `rms_norm`.
     fn rms_norm_backward(
         &self,
         x: &Self::Matrix,
-        gain: &Self::Matrix,
-        epsilon: f32,
+        weight: &Self::Matrix,
+        eps: f32,
         dy: &Self::Matrix,
-        onto: Self::Matrix,
+        add_to: Self::Matrix,
     ) -> Result<Self::Matrix>;
 
-    /// `silu(gate) * up`
+    /// Returns `y = silu(gate) * up`. All three are `[tokens, intermediate_size]`.
     fn swiglu(&self, gate: &Self::Matrix, up: &Self::Matrix) -> Result<Self::Matrix>;
-    /// The gradients of `gate` and `up`.
+    /// Returns `[d_gate, d_up]` for `swiglu`.
     fn swiglu_backward(
         &self,
         gate: Self::Matrix,
@@ -101,14 +120,17 @@ pub trait Backend: Send + Sync + Sized + 'static {
         dy: &Self::Matrix,
     ) -> Result<[Self::Matrix; 2]>;
 
-    /// Each row's log-probability of its token, and all the probabilities, from `sharpness * logits`.
+    /// Takes the softmax of `inv_temperature * logits`, which are `[rows, vocab_size]`.
+    ///
+    /// Returns the log-probability of `tokens[n]` in each row `n`, and all the probabilities.
     fn log_probs(
         &self,
         logits: Self::Matrix,
         tokens: &[u32],
-        sharpness: f32,
+        inv_temperature: f32,
     ) -> Result<(Vec<f32>, Self::Matrix)>;
-    /// The gradient of those scaled logits, given the gradient of each row's log-probability.
+    /// Returns `dy * (one_hot(token) - probabilities)` for each row, which is the gradient of the
+    /// scaled logits. `dy` is the gradient of each row's log-probability.
     fn log_probs_backward(
         &self,
         probabilities: Self::Matrix,
@@ -116,73 +138,43 @@ pub trait Backend: Send + Sync + Sized + 'static {
         dy: &[f32],
     ) -> Result<Self::Matrix>;
 
-    /// A token for each of `asks`. `None` if the logits are not numbers.
+    /// Samples one token for each request. Returns `None` if the logits are NaN or overflow.
     fn sample(
         &self,
         logits: &Self::Matrix,
-        asks: &SampleRequests,
+        requests: &SampleRequests,
     ) -> Result<Option<Vec<SampledToken>>>;
 
-    /// An empty key and value cache.
-    fn new_kv_cache(&self, heads: &AttentionConfig, layers: usize) -> Self::KvCache;
+    /// Returns an empty KV cache.
+    fn new_kv_cache(&self, config: &AttentionConfig, num_layers: usize) -> Self::KvCache;
 }
 
-/// Causal attention over the slots of a key and value cache.
+/// A KV cache, and causal attention over it. Prefill, decode and training all use the same calls.
+///
+/// `q`, the output and `dy` are `[tokens, num_heads * head_dim]`. `k` and `v` are
+/// `[tokens, num_kv_heads * head_dim]`. `model/batch.rs` explains slots and segments.
 pub trait KvCache<Matrix> {
-    /// Called once for each batch, before the other methods.
+    /// Lays out a batch. It must be called once for each batch, before the other methods.
     fn prepare(&mut self, batch: &Batch) -> Result<()>;
-    /// Turns each head by its token's position; by `-1.0` for the backward pass.
+    /// Rotates each head by its token's position (RoPE). `direction` is `1.0` in the forward pass
+    /// and `-1.0` in the backward pass.
     fn apply_rope(&self, x: Matrix, direction: f32) -> Result<Matrix>;
-    /// Stores the keys and values, and attends.
+    /// Appends `k` and `v` to the layer's cache, and returns `softmax(q · kᵀ / √head_dim) · v`.
     fn attend(&mut self, batch: &Batch, layer: usize, qkv: &[Matrix; 3]) -> Result<Matrix>;
-    /// The gradients of the queries, keys and values of a batch in which segment `n` fills slot `n`.
+    /// Returns `[dq, dk, dv]`. Segment `n` of the batch must fill slot `n`, as it does in training.
     fn attend_backward(&self, batch: &Batch, qkv: &[Matrix; 3], dy: &Matrix)
     -> Result<[Matrix; 3]>;
 }
 
-/// The amounts of work at which a back end is fast without wasting memory.
+/// The batch sizes at which a back end is fast without wasting memory.
 #[derive(Clone, Copy)]
 pub struct BatchLimits {
-    /// Tokens in one pass.
+    /// The most tokens in one forward pass.
     pub max_tokens: usize,
-    /// Rows of logits at once.
+    /// The most rows of logits that exist at once.
     pub max_logit_rows: usize,
-    /// Sequences decoded together.
+    /// The most sequences that are decoded together.
     pub max_sequences: usize,
-    /// Bytes of keys and values that generation may come to hold.
+    /// The size to which generation may let the KV cache grow.
     pub max_kv_cache_bytes: usize,
-}
-
-/// A dropout mask, computed from an element's place instead of being stored.
-#[derive(Clone, Copy)]
-pub struct DropoutMask {
-    pub rate: f32,
-    pub seed: u64,
-}
-
-impl DropoutMask {
-    /// An element is dropped if the fraction of its row's `offset + slope × place` is under the rate.
-    /// A whole mask would take longer to make and send to a GPU than the step does.
-    #[inline(always)]
-    pub fn row_coefficients(self, row: usize) -> [f32; 2] {
-        [self.uniform(3 * row), self.uniform(3 * row + 1) * 1024.0]
-    }
-
-    pub fn column_values(self, columns: usize) -> Vec<f32> {
-        (0..columns).map(|column| self.uniform(3 * column + 2)).collect()
-    }
-
-    /// What a kept element is multiplied by, to keep the mean.
-    pub fn keep_scale(self) -> f32 {
-        (1.0 - self.rate).recip()
-    }
-
-    /// From 0 to 1, by the output function of SplitMix64.
-    #[inline(always)]
-    fn uniform(self, index: usize) -> f32 {
-        let mut bits = self.seed.wrapping_add((index as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-        bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        (bits >> 40) as f32 / (1 << 24) as f32
-    }
 }

@@ -1,68 +1,81 @@
-//! Sampling on a device, against sampling in main memory.
+//! Checks the candle back end's sampler against the CPU's, and the statistics of its dropout.
 
-use super::*;
+use candle_core::Tensor;
+use rand::Rng;
+
+use super::{assert_close, random, values};
+use crate::model::Device;
+use crate::model::backend::candle::CandleBackend;
+use crate::model::backend::cpu::CpuBackend;
+use crate::model::backend::sampling::{
+    SampleRequest, SampleRequests, SampledToken, SamplingParams,
+};
 use crate::model::backend::{Backend, DropoutMask};
-use crate::model::generate::{SampleRequest, SampleRequests, SampledToken, SamplingParams};
+use crate::random::Seed;
 
-const SPOKEN: usize = 2900;
+/// The tests' rows have 3000 logits, so the last 100 are padding that must never be sampled.
+const VOCAB_SIZE: usize = 2900;
 
-fn portables() -> impl Iterator<Item = CandleBackend> {
+/// Returns the candle back end on the CPU, and on a GPU if there is one.
+fn candle_backends() -> impl Iterator<Item = CandleBackend> {
     [Device::Portable, Device::Auto]
         .into_iter()
         .filter_map(|device| device.candle().unwrap())
         .map(CandleBackend::new)
 }
 
-fn draw(
+fn sample(
     backend: &impl Backend,
     logits: &Tensor,
-    each: &[SampleRequest],
-    record: bool,
+    requests: &[SampleRequest],
+    record_stats: bool,
 ) -> Option<Vec<SampledToken>> {
-    backend
-        .sample(
-            &backend.to_matrix(logits).unwrap(),
-            &SampleRequests { requests: each, vocab_size: SPOKEN, record_stats: record },
-        )
-        .unwrap()
+    let requests = SampleRequests { requests, vocab_size: VOCAB_SIZE, record_stats };
+    backend.sample(&backend.to_matrix(logits).unwrap(), &requests).unwrap()
 }
 
-fn asks(rows: usize, each: usize, settings: &[(f64, usize, f64)]) -> Vec<SampleRequest> {
+fn params(temperature: f64, top_k: usize, top_p: f64) -> SamplingParams {
+    SamplingParams { temperature, top_k, top_p }
+}
+
+/// Makes `per_row` requests for each row, which take turns through `params`.
+fn make_requests(rows: usize, per_row: usize, params: &[SamplingParams]) -> Vec<SampleRequest> {
     let mut rng = Seed::new(0).rng();
-    Vec::from_iter((0..rows * each).map(|turn| {
-        let (temperature, top_k, top_p) = settings[turn % settings.len()];
-        SampleRequest {
-            row: turn / each,
-            sampling: SamplingParams { temperature, top_k, top_p },
+    (0..rows * per_row)
+        .map(|index| SampleRequest {
+            row: index / per_row,
+            sampling: params[index % params.len()],
             uniform: rng.random(),
+        })
+        .collect()
+}
+
+/// Returns every log-probability and entropy that was recorded.
+fn recorded_numbers(sampled: &[SampledToken]) -> Vec<f32> {
+    let mut numbers = vec![];
+    for token in sampled {
+        numbers.push(token.log_prob);
+        if let Some(stats) = token.stats {
+            numbers.extend([stats.log_prob, stats.entropy]);
         }
-    }))
+    }
+    numbers
 }
 
 #[test]
-fn a_device_draws_the_tokens_that_the_cpu_draws() {
+fn candle_samples_the_tokens_that_the_cpu_samples() {
     let logits = (random("logits", &[5, 3000]).powf(9.0).unwrap() * 12.0).unwrap();
-    let warm = [(0.6, 20, 0.95), (1.0, 3, 1.0), (1.5, 5000, 0.5), (0.8, 0, 1.0)];
-    for (settings, record) in [(&warm[..], true), (&[(0.0, 0, 1.0), (0.7, 0, 1.0)], false)] {
-        let asks = asks(5, 120, settings);
-        let expected = draw(&CpuBackend::fastest(), &logits, &asks, record).unwrap();
-        let figures = |all: &[SampledToken]| {
-            Vec::from_iter(
-                all.iter()
-                    .flat_map(|one| {
-                        [
-                            Some(one.log_prob),
-                            one.stats.map(|draw| draw.log_prob),
-                            one.stats.map(|draw| draw.entropy),
-                        ]
-                    })
-                    .flatten(),
-            )
-        };
-        for portable in portables() {
-            let found = draw(&portable, &logits, &asks, record).unwrap();
-            assert!(found.iter().map(|one| one.token).eq(expected.iter().map(|one| one.token)));
-            assert_close(&figures(&found), &figures(&expected), 1e-4);
+    let never_greedy =
+        [params(0.6, 20, 0.95), params(1.0, 3, 1.0), params(1.5, 5000, 0.5), params(0.8, 0, 1.0)];
+    let partly_greedy = [params(0.0, 0, 1.0), params(0.7, 0, 1.0)];
+    for (params, record_stats) in [(&never_greedy[..], true), (&partly_greedy[..], false)] {
+        let requests = make_requests(5, 120, params);
+        let expected = sample(&CpuBackend::fastest(), &logits, &requests, record_stats).unwrap();
+        for backend in candle_backends() {
+            let actual = sample(&backend, &logits, &requests, record_stats).unwrap();
+            let token = |sampled: &SampledToken| sampled.token;
+            assert!(actual.iter().map(token).eq(expected.iter().map(token)));
+            assert_close(&recorded_numbers(&actual), &recorded_numbers(&expected), 1e-4);
         }
     }
 }
@@ -70,41 +83,42 @@ fn a_device_draws_the_tokens_that_the_cpu_draws() {
 #[test]
 fn top_p_alone_keeps_the_nucleus_in_its_own_proportions() {
     let mut row = vec![-30.0f32; 3000];
-    for (token, share) in
+    for (token, weight) in
         [(2899, 0.4f32), (5, 0.25), (130, 0.15), (131, 0.12), (700, 0.08), (2950, 9.0)]
     {
-        row[token] = share.ln();
+        row[token] = weight.ln();
     }
     let logits = Tensor::from_vec(row, (1, 3000), &candle_core::Device::Cpu).unwrap();
-    for portable in portables() {
-        let drawn = draw(&portable, &logits, &asks(1, 4000, &[(1.0, 0, 0.75)]), false).unwrap();
-        let counts = [2899, 5, 130]
-            .map(|token| drawn.iter().filter(|one| one.token == token).count() as f32);
+    let requests = make_requests(1, 4000, &[params(1.0, 0, 0.75)]);
+    for backend in candle_backends() {
+        let sampled = sample(&backend, &logits, &requests, false).unwrap();
+        let count = |token| sampled.iter().filter(|sampled| sampled.token == token).count() as f32;
+        let counts = [2899, 5, 130].map(count);
         assert_eq!(counts.iter().sum::<f32>(), 4000.0);
         assert_close(&counts, &[2000.0, 1250.0, 750.0], 0.05);
     }
 }
 
 #[test]
-fn logits_that_are_not_numbers_give_no_token() {
-    let (logits, asks) =
-        (random("logits", &[1, 3000]).log().unwrap(), asks(1, 1, &[(1.0, 0, 0.9)]));
-    assert!(draw(&CpuBackend::fastest(), &logits, &asks, false).is_none());
-    assert!(portables().all(|portable| draw(&portable, &logits, &asks, false).is_none()));
+fn nan_logits_give_no_token() {
+    // The logarithm of each negative value is NaN.
+    let logits = random("logits", &[1, 3000]).log().unwrap();
+    let requests = make_requests(1, 1, &[params(1.0, 0, 0.9)]);
+    assert!(sample(&CpuBackend::fastest(), &logits, &requests, false).is_none());
+    assert!(candle_backends().all(|backend| sample(&backend, &logits, &requests, false).is_none()));
 }
 
 #[test]
-fn dropout_on_a_device_drops_its_share_of_each_row_and_column_and_of_each_pair() {
-    for portable in portables() {
-        let ones = (portable.zeros(600, 500).unwrap() + 1.0).unwrap();
-        let factors = portable.dropout(&ones, DropoutMask { rate: 0.25, seed: 7 }, None).unwrap();
-        let neighbours = |side| {
-            (factors.narrow(side, 0, 499).unwrap() * factors.narrow(side, 1, 499).unwrap()).unwrap()
-        };
-        for side in [0, 1] {
-            let means = values(&factors.mean(side).unwrap());
+fn dropout_keeps_the_mean_of_each_row_and_column_and_treats_neighbours_independently() {
+    for backend in candle_backends() {
+        let ones = (backend.zeros(600, 500).unwrap() + 1.0).unwrap();
+        let factors = backend.dropout(&ones, DropoutMask { rate: 0.25, seed: 7 }, None).unwrap();
+        for dim in [0, 1] {
+            let means = values(&factors.mean(dim).unwrap());
             assert!(means.iter().filter(|mean| (**mean - 1.0).abs() > 0.1).count() <= 3);
-            assert_close(&values(&neighbours(side).mean_all().unwrap()), &[1.0], 0.01);
+            let shifted = |by| factors.narrow(dim, by, 499).unwrap();
+            let neighbour_products = (shifted(0) * shifted(1)).unwrap();
+            assert_close(&values(&neighbour_products.mean_all().unwrap()), &[1.0], 0.01);
         }
     }
 }

@@ -1,4 +1,7 @@
-//! The layer operations composed from candle's own, so that they run on any device that it has.
+//! The back end that is composed from candle's operations, and so runs on any device that candle has.
+//!
+//! GPUs use it. On the CPU it is the device `portable`, which tests hold the CPU's own kernels
+//! against. [`Backend`] gives each operation's shapes and formula.
 
 mod attention;
 mod sample;
@@ -7,11 +10,13 @@ use anyhow::Result;
 use candle_core::{D, DType, Device, Tensor};
 use candle_nn::ops;
 
-use self::attention::PooledAttention;
-use crate::model::backend::{Backend, BatchLimits, DropoutMask, Precision};
+use self::attention::CandleKvCache;
+use super::free_memory::device_free_bytes;
+use super::sampling::{SampleRequests, SampledToken};
+use super::{Backend, BatchLimits, DropoutMask, Precision};
 use crate::model::config::AttentionConfig;
-use crate::model::generate::{SampleRequests, SampledToken};
 
+/// Runs a model on one candle device.
 pub struct CandleBackend {
     device: Device,
 }
@@ -21,30 +26,33 @@ impl CandleBackend {
         Self { device }
     }
 
-    fn column(&self, tokens: &[u32]) -> Result<Tensor> {
+    /// Returns `tokens` as a `[rows, 1]` tensor, to gather or scatter one logit of each row.
+    fn token_column(&self, tokens: &[u32]) -> Result<Tensor> {
         Ok(Tensor::from_slice(tokens, (tokens.len(), 1), &self.device)?)
     }
 }
 
-fn indices(rows: impl IntoIterator<Item = usize>, device: &Device) -> Result<Tensor> {
+/// Uploads indices as a u32 tensor.
+fn index_tensor(rows: impl IntoIterator<Item = usize>, device: &Device) -> Result<Tensor> {
     Ok(Tensor::from_iter(rows.into_iter().map(|row| row as u32), device)?)
 }
 
-fn added(x: Tensor, onto: Option<Tensor>) -> Result<Tensor> {
-    match onto {
-        Some(onto) => Ok((onto + x)?),
+fn add_optional(x: Tensor, add_to: Option<Tensor>) -> Result<Tensor> {
+    match add_to {
+        Some(add_to) => Ok((add_to + x)?),
         None => Ok(x),
     }
 }
 
-fn product(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
+/// Multiplies in the precision of `weight`, and returns f32.
+fn mixed_matmul(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
     Ok(x.to_dtype(weight.dtype())?.matmul(weight)?.to_dtype(DType::F32)?)
 }
 
 impl Backend for CandleBackend {
     type Matrix = Tensor;
     type Weight = Tensor;
-    type KvCache = PooledAttention;
+    type KvCache = CandleKvCache;
 
     fn limits(&self) -> BatchLimits {
         if self.device.is_cpu() {
@@ -65,7 +73,7 @@ impl Backend for CandleBackend {
     }
 
     fn free_bytes(&self) -> Option<u64> {
-        crate::model::device::free_bytes(&self.device)
+        device_free_bytes(&self.device)
     }
 
     fn pack_weight(&self, tensor: &Tensor, precision: Precision) -> Result<Tensor> {
@@ -106,64 +114,64 @@ impl Backend for CandleBackend {
     }
 
     fn select_rows(&self, x: &Tensor, rows: &[usize]) -> Result<Tensor> {
-        Ok(x.index_select(&indices(rows.iter().copied(), &self.device)?, 0)?)
+        Ok(x.index_select(&index_tensor(rows.iter().copied(), &self.device)?, 0)?)
     }
 
-    fn add_rows(&self, x: &Tensor, rows: &[usize], onto: Tensor) -> Result<Tensor> {
-        Ok(onto.index_add(&indices(rows.iter().copied(), &self.device)?, x, 0)?)
+    fn add_rows(&self, x: &Tensor, rows: &[usize], add_to: Tensor) -> Result<Tensor> {
+        Ok(add_to.index_add(&index_tensor(rows.iter().copied(), &self.device)?, x, 0)?)
     }
 
     fn add_bias(&self, x: Tensor, bias: &Tensor) -> Result<Tensor> {
         Ok(x.broadcast_add(bias)?)
     }
 
-    fn dropout(&self, x: &Tensor, mask: DropoutMask, onto: Option<Tensor>) -> Result<Tensor> {
+    fn dropout(&self, x: &Tensor, mask: DropoutMask, add_to: Option<Tensor>) -> Result<Tensor> {
         let (rows, columns) = x.dims2()?;
-        let lines =
-            Tensor::from_iter((0..rows).flat_map(|row| mask.row_coefficients(row)), &self.device)?
-                .reshape((rows, 2))?;
-        let (offset, slope) = (lines.narrow(1, 0, 1)?, lines.narrow(1, 1, 1)?);
-        let heights = slope
-            .broadcast_mul(&Tensor::new(mask.column_values(columns), &self.device)?)?
-            .broadcast_add(&offset)?;
-        let kept = (&heights - heights.floor()?)?.ge(mask.rate)?.to_dtype(DType::F32)?;
-        added(((x * kept)? * f64::from(mask.keep_scale()))?, onto)
+        let coefficients = (0..rows).flat_map(|row| mask.row_coefficients(row));
+        let coefficients = Tensor::from_iter(coefficients, &self.device)?.reshape((rows, 2))?;
+        let offset = coefficients.narrow(1, 0, 1)?;
+        let multiplier = coefficients.narrow(1, 1, 1)?;
+        let column_values = Tensor::new(mask.column_values(columns), &self.device)?;
+        let hash = multiplier.broadcast_mul(&column_values)?.broadcast_add(&offset)?;
+        let kept = (&hash - hash.floor()?)?.ge(mask.rate)?.to_dtype(DType::F32)?;
+        add_optional(((x * kept)? * f64::from(mask.keep_scale()))?, add_to)
     }
 
-    fn linear(&self, x: &Tensor, weight: &Tensor, onto: Option<Tensor>) -> Result<Tensor> {
-        added(product(x, &weight.t()?)?, onto)
+    fn linear(&self, x: &Tensor, weight: &Tensor, add_to: Option<Tensor>) -> Result<Tensor> {
+        add_optional(mixed_matmul(x, &weight.t()?)?, add_to)
     }
 
     fn linear_backward(
         &self,
         dy: &Tensor,
         weight: &Tensor,
-        onto: Option<Tensor>,
+        add_to: Option<Tensor>,
     ) -> Result<Tensor> {
-        added(product(dy, weight)?, onto)
+        add_optional(mixed_matmul(dy, weight)?, add_to)
     }
 
     fn weight_grad(&self, dy: &Tensor, x: &Tensor) -> Result<Tensor> {
         Ok(dy.t()?.matmul(x)?)
     }
 
-    fn rms_norm(&self, x: &Tensor, gain: &Tensor, epsilon: f32) -> Result<Tensor> {
-        Ok(ops::rms_norm(x, &gain.squeeze(0)?, epsilon)?)
+    fn rms_norm(&self, x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor> {
+        Ok(ops::rms_norm(x, &weight.squeeze(0)?, eps)?)
     }
 
     fn rms_norm_backward(
         &self,
         x: &Tensor,
-        gain: &Tensor,
-        epsilon: f32,
+        weight: &Tensor,
+        eps: f32,
         dy: &Tensor,
-        onto: Tensor,
+        add_to: Tensor,
     ) -> Result<Tensor> {
-        let rms = (x.sqr()?.mean_keepdim(1)? + f64::from(epsilon))?.sqrt()?;
-        let unit = x.broadcast_div(&rms)?;
-        let d_unit = dy.broadcast_mul(gain)?;
-        let along = unit.broadcast_mul(&(&d_unit * &unit)?.mean_keepdim(1)?)?;
-        Ok((onto + (d_unit - along)?.broadcast_div(&rms)?)?)
+        let rms = (x.sqr()?.mean_keepdim(1)? + f64::from(eps))?.sqrt()?;
+        let normed = x.broadcast_div(&rms)?;
+        let d_normed = dy.broadcast_mul(weight)?;
+        // Normalising removes the part of the gradient that only changes the row's length.
+        let projection = normed.broadcast_mul(&(&d_normed * &normed)?.mean_keepdim(1)?)?;
+        Ok((add_to + (d_normed - projection)?.broadcast_div(&rms)?)?)
     }
 
     fn swiglu(&self, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
@@ -173,18 +181,20 @@ impl Backend for CandleBackend {
     fn swiglu_backward(&self, gate: Tensor, up: Tensor, dy: &Tensor) -> Result<[Tensor; 2]> {
         let sigmoid = ops::sigmoid(&gate)?;
         let silu = (gate * &sigmoid)?;
-        let slope = (&sigmoid + (&silu * (1.0 - &sigmoid)?)?)?;
-        Ok([((dy * up)? * slope)?, (dy * silu)?])
+        let silu_grad = (&sigmoid + (&silu * (1.0 - &sigmoid)?)?)?;
+        Ok([((dy * up)? * silu_grad)?, (dy * silu)?])
     }
 
     fn log_probs(
         &self,
         logits: Tensor,
         tokens: &[u32],
-        sharpness: f32,
+        inv_temperature: f32,
     ) -> Result<(Vec<f32>, Tensor)> {
-        let all = ops::log_softmax(&(logits * f64::from(sharpness))?, D::Minus1)?;
-        Ok((all.gather(&self.column(tokens)?, 1)?.flatten_all()?.to_vec1()?, all.exp()?))
+        let log_probs = ops::log_softmax(&(logits * f64::from(inv_temperature))?, D::Minus1)?;
+        let of_tokens =
+            log_probs.gather(&self.token_column(tokens)?, 1)?.flatten_all()?.to_vec1()?;
+        Ok((of_tokens, log_probs.exp()?))
     }
 
     fn log_probs_backward(
@@ -194,14 +204,22 @@ impl Backend for CandleBackend {
         dy: &[f32],
     ) -> Result<Tensor> {
         let dy = Tensor::from_slice(dy, (dy.len(), 1), &self.device)?;
-        Ok(probabilities.broadcast_mul(&dy.neg()?)?.scatter_add(&self.column(tokens)?, &dy, 1)?)
+        Ok(probabilities.broadcast_mul(&dy.neg()?)?.scatter_add(
+            &self.token_column(tokens)?,
+            &dy,
+            1,
+        )?)
     }
 
-    fn sample(&self, logits: &Tensor, asks: &SampleRequests) -> Result<Option<Vec<SampledToken>>> {
-        sample::sample(logits, asks)
+    fn sample(
+        &self,
+        logits: &Tensor,
+        requests: &SampleRequests,
+    ) -> Result<Option<Vec<SampledToken>>> {
+        sample::sample(logits, requests)
     }
 
-    fn new_kv_cache(&self, heads: &AttentionConfig, layers: usize) -> PooledAttention {
-        PooledAttention::new(heads.clone(), layers, self.device.clone())
+    fn new_kv_cache(&self, config: &AttentionConfig, num_layers: usize) -> CandleKvCache {
+        CandleKvCache::new(config.clone(), num_layers, self.device.clone())
     }
 }

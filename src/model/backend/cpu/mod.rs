@@ -1,65 +1,67 @@
-//! The fused back end for CPUs. All of the crate's `unsafe` is in this folder.
+//! The back end for CPUs, on tunegraph's own kernels. All of the crate's `unsafe` is in this folder.
+//!
+//! `kernels` has the arithmetic, and `support` the buffers, threads and instruction sets that it is
+//! built on. This file connects each operation of [`Backend`] to its kernel.
 
 #![allow(unsafe_code)]
 
-mod attention;
-mod attention_backward;
-#[cfg(test)]
-mod emulated;
-mod isa;
-mod matrix;
-mod pages;
-mod product;
-pub mod rows;
-mod sample;
-mod spread;
-mod strip;
-mod tile;
-mod weight;
-#[cfg(target_arch = "x86_64")]
-mod x86;
+mod kernels;
+mod support;
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use half::bf16;
 use rayon::prelude::*;
 
-use self::attention::TiledAttention;
-use self::isa::Isa;
-use self::matrix::Matrix;
-use self::product::{Left, Product, Right};
-use self::spread::Spread;
-use self::weight::Weight;
-use crate::model::backend::{Backend, BatchLimits, DropoutMask, Precision};
+use self::kernels::attention::CpuKvCache;
+pub use self::kernels::candidates::Candidates;
+use self::kernels::gemm::{Gemm, GemmLhs, GemmRhs};
+use self::kernels::microkernel::InstructionSet;
+use self::kernels::packed_weight::PackedWeight;
+use self::kernels::{rowwise, sample};
+use self::support::matrix::Matrix;
+use self::support::threads::ParForEach;
+use super::free_memory::host_free_bytes;
+use super::sampling::{SampleRequests, SampledToken};
+use super::{Backend, BatchLimits, DropoutMask, Precision};
 use crate::model::config::AttentionConfig;
-use crate::model::generate::{SampleRequests, SampledToken};
 
+/// Runs a model on the CPU, with the microkernels of one instruction set.
 #[derive(Clone, Copy)]
-pub struct CpuBackend(Isa);
+pub struct CpuBackend {
+    isa: InstructionSet,
+}
 
 impl CpuBackend {
+    /// Returns the back end for this CPU's fastest instruction set.
     pub fn fastest() -> Self {
-        Self(Isa::extensions().pop().unwrap_or(Isa::PLAIN))
+        Self { isa: InstructionSet::detect_extensions().pop().unwrap_or(InstructionSet::PLAIN) }
     }
 
+    /// Returns the name of the instruction set, such as `AVX2`.
     pub fn name(&self) -> &'static str {
-        self.0.name
+        self.isa.name
     }
 
+    /// Returns a back end for every instruction set that this CPU can run or emulate.
     #[cfg(test)]
     pub fn every() -> Vec<Self> {
-        Isa::extensions().into_iter().chain([Isa::PLAIN, Isa::EMULATED]).map(Self).collect()
+        InstructionSet::detect_extensions()
+            .into_iter()
+            .chain([InstructionSet::PLAIN, InstructionSet::EMULATED])
+            .map(|isa| Self { isa })
+            .collect()
     }
 }
 
-fn floats(tensor: &Tensor) -> Result<Vec<f32>> {
+fn to_f32_vec(tensor: &Tensor) -> Result<Vec<f32>> {
     Ok(tensor.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?)
 }
 
 impl Backend for CpuBackend {
     type Matrix = Matrix;
-    type Weight = Weight;
-    type KvCache = TiledAttention;
+    type Weight = PackedWeight;
+    type KvCache = CpuKvCache;
 
     fn limits(&self) -> BatchLimits {
         BatchLimits {
@@ -71,27 +73,27 @@ impl Backend for CpuBackend {
     }
 
     fn free_bytes(&self) -> Option<u64> {
-        crate::model::memory::available()
+        host_free_bytes()
     }
 
-    fn pack_weight(&self, tensor: &Tensor, precision: Precision) -> Result<Weight> {
-        let (kernel, (outputs, inputs)) = (self.0.kernel(precision), tensor.dims2()?);
+    fn pack_weight(&self, tensor: &Tensor, precision: Precision) -> Result<PackedWeight> {
+        let microkernel = self.isa.microkernel(precision);
+        let (out_features, in_features) = tensor.dims2()?;
         if tensor.dtype() == DType::BF16 {
             let values: Vec<bf16> = tensor.flatten_all()?.to_vec1()?;
-            return Ok(Weight::new(kernel, outputs, inputs, |row, column| {
-                values[row * inputs + column].to_f32()
-            }));
+            let element = |row: usize, column: usize| values[row * in_features + column].to_f32();
+            return Ok(PackedWeight::new(microkernel, out_features, in_features, element));
         }
-        let values = floats(tensor)?;
-        Ok(Weight::new(kernel, outputs, inputs, |row, column| values[row * inputs + column]))
+        let values = to_f32_vec(tensor)?;
+        let element = |row: usize, column: usize| values[row * in_features + column];
+        Ok(PackedWeight::new(microkernel, out_features, in_features, element))
     }
 
     fn to_matrix(&self, tensor: &Tensor) -> Result<Matrix> {
-        let (values, (rows, columns)) = (floats(tensor)?, tensor.dims2()?);
-        let copy = |index: usize, row: &mut [f32]| {
-            row.copy_from_slice(&values[index * columns..][..columns])
-        };
-        Ok(Matrix::scratch(rows, columns).each_row(copy))
+        let values = to_f32_vec(tensor)?;
+        let (rows, columns) = tensor.dims2()?;
+        Ok(Matrix::scratch(rows, columns)
+            .update_rows(|index, row| row.copy_from_slice(&values[index * columns..][..columns])))
     }
 
     fn to_tensor(&self, matrix: &Matrix) -> Result<Tensor> {
@@ -108,88 +110,97 @@ impl Backend for CpuBackend {
     }
 
     fn reshape(&self, x: &Matrix, columns: usize) -> Result<Matrix> {
-        let (before, piece) = (x.columns(), columns.min(x.columns()));
-        Ok(Matrix::scratch(x.rows() * before / columns, columns).each_row(|index, row| {
-            for (part, start) in row.chunks_mut(piece).zip((index * columns..).step_by(piece)) {
-                part.copy_from_slice(&x.row(start / before)[start % before..][..piece]);
+        // Rows are padded, so the values are copied, in chunks that lie within one row of each side.
+        let old_columns = x.columns();
+        let chunk_len = columns.min(old_columns);
+        let out = Matrix::scratch(x.rows() * old_columns / columns, columns);
+        Ok(out.update_rows(|index, row| {
+            let flat_starts = (index * columns..).step_by(chunk_len);
+            for (chunk, start) in row.chunks_mut(chunk_len).zip(flat_starts) {
+                let old_row = x.row(start / old_columns);
+                chunk.copy_from_slice(&old_row[start % old_columns..][..chunk_len]);
             }
         }))
     }
 
-    fn embed(&self, table: &Weight, tokens: &[u32]) -> Result<Matrix> {
-        Ok(table.rows(tokens))
+    fn embed(&self, table: &PackedWeight, tokens: &[u32]) -> Result<Matrix> {
+        Ok(table.select_rows(tokens))
     }
 
     fn select_rows(&self, x: &Matrix, rows: &[usize]) -> Result<Matrix> {
         Ok(Matrix::scratch(rows.len(), x.columns())
-            .each_row(|index, row| row.copy_from_slice(x.row(rows[index]))))
+            .update_rows(|index, row| row.copy_from_slice(x.row(rows[index]))))
     }
 
-    fn add_rows(&self, x: &Matrix, places: &[usize], mut onto: Matrix) -> Result<Matrix> {
-        for (index, &place) in places.iter().enumerate() {
-            rows::add(onto.row_mut(place), x.row(index));
+    fn add_rows(&self, x: &Matrix, rows: &[usize], mut add_to: Matrix) -> Result<Matrix> {
+        for (index, &row) in rows.iter().enumerate() {
+            rowwise::add(add_to.row_mut(row), x.row(index));
         }
-        Ok(onto)
+        Ok(add_to)
     }
 
     fn add_bias(&self, x: Matrix, bias: &Matrix) -> Result<Matrix> {
-        Ok(x.each_row(|_, row| rows::add(row, bias.row(0))))
+        Ok(x.update_rows(|_, row| rowwise::add(row, bias.row(0))))
     }
 
-    fn dropout(&self, x: &Matrix, mask: DropoutMask, onto: Option<Matrix>) -> Result<Matrix> {
-        let (places, gain) = (mask.column_values(x.columns()), mask.keep_scale());
-        Ok(onto.unwrap_or_else(|| Matrix::zeros(x.rows(), x.columns())).each_row(|index, row| {
-            let [offset, slope] = mask.row_coefficients(index);
-            for ((sum, x), place) in row.iter_mut().zip(x.row(index)).zip(&places) {
-                let height = slope * place + offset;
-                // It is small and not negative, so this is its fraction, without a call to `floor`.
-                *sum += if height - ((height as i32) as f32) < mask.rate { 0.0 } else { x * gain };
+    fn dropout(&self, x: &Matrix, mask: DropoutMask, add_to: Option<Matrix>) -> Result<Matrix> {
+        let column_values = mask.column_values(x.columns());
+        let keep_scale = mask.keep_scale();
+        let out = add_to.unwrap_or_else(|| Matrix::zeros(x.rows(), x.columns()));
+        Ok(out.update_rows(|index, row| {
+            let [offset, multiplier] = mask.row_coefficients(index);
+            for ((sum, x), column_value) in row.iter_mut().zip(x.row(index)).zip(&column_values) {
+                let hash = multiplier * column_value + offset;
+                // `hash` is small and not negative, so a cast rounds it down without calling `floor`.
+                let fraction = hash - ((hash as i32) as f32);
+                *sum += if fraction < mask.rate { 0.0 } else { x * keep_scale };
             }
         }))
     }
 
-    fn linear(&self, x: &Matrix, weight: &Weight, onto: Option<Matrix>) -> Result<Matrix> {
-        Ok(weight.forward(x, onto))
+    fn linear(&self, x: &Matrix, weight: &PackedWeight, add_to: Option<Matrix>) -> Result<Matrix> {
+        Ok(weight.forward(x, add_to))
     }
 
     fn linear_backward(
         &self,
         dy: &Matrix,
-        weight: &Weight,
-        onto: Option<Matrix>,
+        weight: &PackedWeight,
+        add_to: Option<Matrix>,
     ) -> Result<Matrix> {
-        Ok(weight.backward(dy, onto))
+        Ok(weight.backward(dy, add_to))
     }
 
     fn weight_grad(&self, dy: &Matrix, x: &Matrix) -> Result<Tensor> {
-        let mut gradient = Matrix::scratch(dy.columns(), x.columns());
-        let kernel = self.0.kernel(Precision::F32);
-        Product::into_matrix(kernel, Left::of(dy).transposed(), Right::of(x), &mut gradient)
+        let mut grad = Matrix::scratch(dy.columns(), x.columns());
+        let microkernel = self.isa.microkernel(Precision::F32);
+        let dy_transposed = GemmLhs::from_matrix(dy).transposed();
+        Gemm::into_matrix(microkernel, dy_transposed, GemmRhs::from_matrix(x), &mut grad)
             .run_parallel();
-        self.to_tensor(&gradient)
+        self.to_tensor(&grad)
     }
 
-    fn rms_norm(&self, x: &Matrix, gain: &Matrix, epsilon: f32) -> Result<Matrix> {
-        let out = Matrix::scratch(x.rows(), x.columns());
-        Ok(out.each_row(|index, row| rows::rms_norm(row, x.row(index), gain.row(0), epsilon)))
+    fn rms_norm(&self, x: &Matrix, weight: &Matrix, eps: f32) -> Result<Matrix> {
+        let y = Matrix::scratch(x.rows(), x.columns());
+        Ok(y.update_rows(|index, row| rowwise::rms_norm(row, x.row(index), weight.row(0), eps)))
     }
 
     fn rms_norm_backward(
         &self,
         x: &Matrix,
-        gain: &Matrix,
-        epsilon: f32,
+        weight: &Matrix,
+        eps: f32,
         dy: &Matrix,
-        onto: Matrix,
+        add_to: Matrix,
     ) -> Result<Matrix> {
-        Ok(onto.each_row(|index, row| {
-            rows::rms_norm_backward(row, x.row(index), gain.row(0), epsilon, dy.row(index))
+        Ok(add_to.update_rows(|index, row| {
+            rowwise::rms_norm_backward(row, x.row(index), weight.row(0), eps, dy.row(index))
         }))
     }
 
     fn swiglu(&self, gate: &Matrix, up: &Matrix) -> Result<Matrix> {
-        let out = Matrix::scratch(gate.rows(), gate.columns());
-        Ok(out.each_row(|index, row| rows::swiglu(row, gate.row(index), up.row(index))))
+        let y = Matrix::scratch(gate.rows(), gate.columns());
+        Ok(y.update_rows(|index, row| rowwise::swiglu(row, gate.row(index), up.row(index))))
     }
 
     fn swiglu_backward(
@@ -198,8 +209,8 @@ impl Backend for CpuBackend {
         mut up: Matrix,
         dy: &Matrix,
     ) -> Result<[Matrix; 2]> {
-        let pairs = gate.par_rows().zip(up.par_rows()).enumerate();
-        pairs.spread(|(index, (gate, up))| rows::swiglu_backward(gate, up, dy.row(index)));
+        let rows = gate.par_rows_mut().zip(up.par_rows_mut()).enumerate();
+        rows.par_for_each(|(index, (gate, up))| rowwise::swiglu_backward(gate, up, dy.row(index)));
         Ok([gate, up])
     }
 
@@ -207,14 +218,16 @@ impl Backend for CpuBackend {
         &self,
         mut logits: Matrix,
         tokens: &[u32],
-        sharpness: f32,
+        inv_temperature: f32,
     ) -> Result<(Vec<f32>, Matrix)> {
-        let mut chosen = vec![0.0; tokens.len()];
-        logits.par_rows().zip(tokens).zip(&mut chosen).spread(|((row, &token), chosen)| {
+        let mut log_probs = vec![0.0; tokens.len()];
+        let rows = logits.par_rows_mut().zip(tokens).zip(&mut log_probs);
+        rows.par_for_each(|((row, &token), log_prob)| {
             let logit = row[token as usize];
-            *chosen = logit * sharpness - rows::softmax(row, sharpness);
+            *log_prob = logit * inv_temperature - rowwise::softmax(row, inv_temperature);
         });
-        Ok((chosen, logits))
+        // The softmax was in place, so `logits` now holds the probabilities.
+        Ok((log_probs, logits))
     }
 
     fn log_probs_backward(
@@ -223,17 +236,21 @@ impl Backend for CpuBackend {
         tokens: &[u32],
         dy: &[f32],
     ) -> Result<Matrix> {
-        Ok(probabilities.each_row(|index, row| {
+        Ok(probabilities.update_rows(|index, row| {
             row[tokens[index] as usize] -= 1.0;
-            rows::scale(row, -dy[index]);
+            rowwise::scale(row, -dy[index]);
         }))
     }
 
-    fn sample(&self, logits: &Matrix, asks: &SampleRequests) -> Result<Option<Vec<SampledToken>>> {
-        Ok(sample::sample(logits, asks))
+    fn sample(
+        &self,
+        logits: &Matrix,
+        requests: &SampleRequests,
+    ) -> Result<Option<Vec<SampledToken>>> {
+        Ok(sample::sample(logits, requests))
     }
 
-    fn new_kv_cache(&self, heads: &AttentionConfig, layers: usize) -> TiledAttention {
-        TiledAttention::new(self.0.kernel(Precision::F32), heads.clone(), layers)
+    fn new_kv_cache(&self, config: &AttentionConfig, num_layers: usize) -> CpuKvCache {
+        CpuKvCache::new(self.isa.microkernel(Precision::F32), config.clone(), num_layers)
     }
 }

@@ -1,0 +1,161 @@
+//! Attention's backward pass. It recomputes each tile's probabilities, which the forward pass drops.
+//!
+//! For one tile, with the symbols of the forward pass in `mod.rs`:
+//!
+//! ```text
+//! d_probs  = dy · vᵀ                            [tile_rows, context_len]
+//! d_scores = softmax_backward(probs, d_probs)   [tile_rows, context_len]
+//! dq       = d_scores · k                       [tile_rows, head_dim]
+//! dk      += d_scoresᵀ · q                      [context_len, head_dim]
+//! dv      += probsᵀ · dy                        [context_len, head_dim]
+//! ```
+
+use std::sync::{Mutex, PoisonError};
+
+use rayon::prelude::*;
+
+use super::kv_cache::{KeyCache, ValueCache};
+use super::tile::{causal_softmax, gather_tile, head_slice, scatter_tile, split_into_tiles};
+use crate::model::backend::cpu::kernels::gemm::{Gemm, GemmLhs, GemmRhs};
+use crate::model::backend::cpu::kernels::microkernel::Microkernel;
+use crate::model::backend::cpu::kernels::rowwise;
+use crate::model::backend::cpu::support::matrix::Matrix;
+use crate::model::backend::cpu::support::threads::ParForEach;
+use crate::model::batch::{Batch, Segment};
+use crate::model::config::AttentionConfig;
+
+/// For each KV head, a segment gets one task per this many tokens, up to `MAX_TASKS_PER_SEGMENT`.
+const TOKENS_PER_TASK: usize = 128;
+const MAX_TASKS_PER_SEGMENT: usize = 8;
+
+/// One thread's work: every `tile_step`th tile of a segment from `first_tile` on, for one KV head.
+struct BackwardTask<'a> {
+    segment: &'a Segment,
+    kv_head: usize,
+    first_tile: usize,
+    tile_step: usize,
+}
+
+/// One task's part of `dk` and `dv`, each `[the segment's context length, head_dim]`.
+///
+/// They are plain vectors because they change threads, and the buffer of a `Matrix` goes to the
+/// pool of the thread that drops it.
+#[derive(Clone, Default)]
+struct PartialKvGrads {
+    dk: Vec<f32>,
+    dv: Vec<f32>,
+}
+
+/// Returns `[dq, dk, dv]` for the whole batch.
+pub fn attend_backward(
+    microkernel: &'static Microkernel,
+    config: &AttentionConfig,
+    batch: &Batch,
+    qkv: &[Matrix; 3],
+    dy: &Matrix,
+) -> [Matrix; 3] {
+    let [_, k, v] = qkv;
+    let tasks = plan_tasks(config, batch);
+    let dq = Mutex::new(Matrix::scratch(dy.rows(), dy.columns()));
+    let mut dk = Matrix::zeros(dy.rows(), k.columns());
+    let mut dv = Matrix::zeros(dy.rows(), v.columns());
+    // Tasks share keys, so each sums its own gradients, and those are added in a fixed order.
+    // Taking the tasks in waves bounds how many such sums exist at once.
+    for wave in tasks.chunks(16 * rayon::current_num_threads()) {
+        let mut partials = vec![PartialKvGrads::default(); wave.len()];
+        wave.par_iter().zip(&mut partials).par_for_each(|(task, partial)| {
+            *partial = task.run(microkernel, config, batch, qkv, dy, &dq);
+        });
+        for (task, partial) in wave.iter().zip(partials) {
+            task.add_partial(&partial.dk, &mut dk, batch, config.head_dim);
+            task.add_partial(&partial.dv, &mut dv, batch, config.head_dim);
+        }
+    }
+    [dq.into_inner().unwrap_or_else(PoisonError::into_inner), dk, dv]
+}
+
+/// Divides the batch into tasks. The number of threads plays no part, so it cannot change a sum.
+fn plan_tasks<'a>(config: &AttentionConfig, batch: &'a Batch) -> Vec<BackwardTask<'a>> {
+    let mut tasks = vec![];
+    for kv_head in 0..config.num_kv_heads {
+        for segment in &batch.segments {
+            let num_tasks = segment.rows.len().div_ceil(TOKENS_PER_TASK).min(MAX_TASKS_PER_SEGMENT);
+            for first_tile in 0..num_tasks {
+                tasks.push(BackwardTask { segment, kv_head, first_tile, tile_step: num_tasks });
+            }
+        }
+    }
+    tasks
+}
+
+impl BackwardTask<'_> {
+    /// Returns the rows of the batch that the segment can see, in order of position.
+    fn context_rows<'a>(&self, batch: &'a Batch) -> impl Iterator<Item = usize> + 'a {
+        batch.context(self.segment).iter().flat_map(|span| batch.segments[span.slot].rows.clone())
+    }
+
+    /// Adds this task's part of `dk` or `dv` to the batch's `total`.
+    fn add_partial(&self, partial: &[f32], total: &mut Matrix, batch: &Batch, head_dim: usize) {
+        for (row, grad) in self.context_rows(batch).zip(partial.chunks_exact(head_dim)) {
+            rowwise::add(&mut total.row_mut(row)[self.kv_head * head_dim..], grad);
+        }
+    }
+
+    /// Writes the gradients of this task's queries to `dq`, and returns its part of `dk` and `dv`.
+    fn run(
+        &self,
+        microkernel: &'static Microkernel,
+        config: &AttentionConfig,
+        batch: &Batch,
+        [q, k, v]: &[Matrix; 3],
+        dy: &Matrix,
+        dq: &Mutex<Matrix>,
+    ) -> PartialKvGrads {
+        let head_dim = config.head_dim;
+        // This pass multiplies by kᵀ, k and vᵀ, so it also needs each in the other's layout.
+        let mut k_transposed = KeyCache::default();
+        let mut k_rows = ValueCache::default();
+        let mut v_transposed = KeyCache::default();
+        for (position, row) in self.context_rows(batch).enumerate() {
+            let key = head_slice(k.row(row), self.kv_head, head_dim);
+            k_transposed.set(position, key);
+            k_rows.set(position, key);
+            v_transposed.set(position, head_slice(v.row(row), self.kv_head, head_dim));
+        }
+        let segment_context_len = batch.context_length(self.segment);
+        let mut dk = Matrix::zeros(segment_context_len, head_dim);
+        let mut dv = Matrix::zeros(segment_context_len, head_dim);
+        let matmul = |lhs: &Matrix, rhs: GemmRhs, columns: usize| {
+            let mut out = Matrix::scratch(lhs.rows(), columns);
+            Gemm::into_matrix(microkernel, GemmLhs::from_matrix(lhs), rhs, &mut out).run();
+            out
+        };
+        // Computes `sum += lhsᵀ · rhs`.
+        let add_transposed_matmul = |lhs: &Matrix, rhs: &Matrix, sum: &mut Matrix| {
+            let lhs = GemmLhs::from_matrix(lhs).transposed();
+            Gemm::into_matrix(microkernel, lhs, GemmRhs::from_matrix(rhs), sum)
+                .accumulating()
+                .run();
+        };
+
+        let tiles = split_into_tiles(self.segment.rows.clone());
+        for tokens in tiles.skip(self.first_tile).step_by(self.tile_step) {
+            let context_len = batch.positions[tokens.end - 1] + 1;
+            let q = gather_tile(q, config, tokens.clone(), self.kv_head);
+            let dy = gather_tile(dy, config, tokens.clone(), self.kv_head);
+            // These two start as `scores` and `d_probs`, and the loop converts them in place.
+            let mut probs = matmul(&q, k_transposed.as_rhs(context_len, head_dim), context_len);
+            let mut d_scores = matmul(&dy, v_transposed.as_rhs(context_len, head_dim), context_len);
+            for row in 0..q.rows() {
+                let visible = batch.positions[tokens.start + row / config.num_kv_groups()] + 1;
+                causal_softmax(probs.row_mut(row), visible, config.scale());
+                rowwise::softmax_backward(probs.row(row), d_scores.row_mut(row), config.scale());
+            }
+            let dq_tile = matmul(&d_scores, k_rows.as_rhs(head_dim), head_dim);
+            scatter_tile(&dq_tile, config, tokens.start, self.kv_head, dq);
+            add_transposed_matmul(&d_scores, &q, &mut dk);
+            add_transposed_matmul(&probs, &dy, &mut dv);
+        }
+        PartialKvGrads { dk: dk.to_vec(), dv: dv.to_vec() }
+    }
+}

@@ -1,0 +1,59 @@
+//! Stores one head's keys or values, in the layouts that attention's GEMMs read without copying.
+//!
+//! ```text
+//! KeyCache     [tokens / LANES, head_dim, LANES]    the rhs of scores = q · kᵀ
+//! ValueCache   [tokens, head_dim padded to LANES]   the rhs of y = probs · v
+//! ```
+
+use bytemuck::Zeroable;
+
+use crate::model::backend::cpu::kernels::gemm::GemmRhs;
+use crate::model::backend::cpu::support::buffer::CacheLine;
+use crate::model::backend::cpu::support::isa::LANES;
+
+/// One head's vectors with tokens as columns, for taking a dot product with each of them.
+#[derive(Default)]
+pub struct KeyCache(Vec<CacheLine>);
+
+impl KeyCache {
+    /// Stores the `[head_dim]` vector of the token at index `token`.
+    pub fn set(&mut self, token: usize, head: &[f32]) {
+        let panel = chunk_mut(&mut self.0, token / LANES, head.len());
+        for (line, value) in panel.iter_mut().zip(head) {
+            line.0[token % LANES] = *value;
+        }
+    }
+
+    /// Returns the first `tokens` tokens. Arbitrary values fill the rest of their last panel.
+    pub fn as_rhs(&self, tokens: usize, head_dim: usize) -> GemmRhs<'_> {
+        GemmRhs::packed(bytemuck::cast_slice(&self.0), tokens.div_ceil(LANES), head_dim, LANES)
+    }
+}
+
+/// One head's vectors with tokens as rows, for taking a weighted sum of them.
+#[derive(Default)]
+pub struct ValueCache(Vec<CacheLine>);
+
+impl ValueCache {
+    /// Stores the `[head_dim]` vector of the token at index `token`.
+    pub fn set(&mut self, token: usize, head: &[f32]) {
+        let row = chunk_mut(&mut self.0, token, head.len().div_ceil(LANES));
+        bytemuck::cast_slice_mut(row)[..head.len()].copy_from_slice(head);
+    }
+
+    /// Returns all tokens. The GEMM reads as many as its lhs has steps.
+    pub fn as_rhs(&self, head_dim: usize) -> GemmRhs<'_> {
+        GemmRhs::row_major(bytemuck::cast_slice(&self.0), head_dim.next_multiple_of(LANES))
+    }
+}
+
+/// Returns the chunk of `chunk_len` lines at `index`, and grows the buffer to hold it if need be.
+///
+/// The buffer never shrinks, so a reused slot allocates nothing.
+fn chunk_mut(buffer: &mut Vec<CacheLine>, index: usize, chunk_len: usize) -> &mut [CacheLine] {
+    let end = (index + 1) * chunk_len;
+    if buffer.len() < end {
+        buffer.resize(end, CacheLine::zeroed());
+    }
+    &mut buffer[end - chunk_len..end]
+}

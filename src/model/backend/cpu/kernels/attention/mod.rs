@@ -1,0 +1,203 @@
+//! Causal attention over a KV cache, a tile of queries at a time, so that the whole score matrix
+//! never exists. Prefill and decode are the same code: in decode, a tile has one token.
+//!
+//! For one tile (see `tile.rs`), with `tile_rows = tokens * num_kv_groups`:
+//!
+//! ```text
+//! q                                 [tile_rows, head_dim]
+//! k, v                              [context_len, head_dim]   all that the last token can see
+//! scores = q · kᵀ                   [tile_rows, context_len]
+//! probs  = softmax(scale * scores)  [tile_rows, context_len]  0 after each query's own position
+//! y      = probs · v                [tile_rows, head_dim]
+//! ```
+//!
+//! The query heads that share a KV head are rows of one GEMM, so keys are not copied for them.
+//! A context may span several slots of the cache. Scores are laid out by position and summed in that
+//! order, wherever one slot ends and the next begins, so sharing a prefix changes no bit of `y`.
+
+mod backward;
+mod kv_cache;
+mod tile;
+
+use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
+
+use anyhow::Result;
+use rayon::prelude::*;
+
+use self::kv_cache::{KeyCache, ValueCache};
+use self::tile::{causal_softmax, gather_tile, head_slice, scatter_tile, split_into_tiles};
+use super::gemm::{Gemm, GemmLhs};
+use super::microkernel::Microkernel;
+use super::rowwise;
+use crate::model::backend::KvCache;
+use crate::model::backend::cpu::support::isa::LANES;
+use crate::model::backend::cpu::support::matrix::Matrix;
+use crate::model::backend::cpu::support::threads::ParForEach;
+use crate::model::batch::{Batch, Segment};
+use crate::model::config::AttentionConfig;
+
+/// The keys and values of a batch with fewer tokens than this are stored by one thread.
+const MIN_TOKENS_FOR_PARALLEL_STORE: usize = 8;
+
+/// The CPU's KV cache, with the layout of the batch that it was last prepared for.
+pub struct CpuKvCache {
+    microkernel: &'static Microkernel,
+    config: AttentionConfig,
+    /// The cached heads, indexed by `[layer][slot * num_kv_heads + kv_head]`.
+    layers: Vec<Vec<HeadCache>>,
+    /// For each slot, the index of the batch's segment that appends to it, if any does.
+    segment_of_slot: Vec<Option<usize>>,
+    tiles: Vec<QueryTile>,
+    /// The RoPE table, `[batch tokens, head_dim]`: each token's cosines, and then its sines.
+    cos_sin: Matrix,
+}
+
+/// The keys and values of one KV head, in one slot of one layer.
+#[derive(Default)]
+struct HeadCache {
+    keys: KeyCache,
+    values: ValueCache,
+}
+
+/// Consecutive tokens of one segment, which attend together.
+struct QueryTile {
+    segment_index: usize,
+    /// The tokens' rows in the batch.
+    tokens: Range<usize>,
+}
+
+impl CpuKvCache {
+    pub fn new(
+        microkernel: &'static Microkernel,
+        config: AttentionConfig,
+        num_layers: usize,
+    ) -> Self {
+        Self {
+            microkernel,
+            config,
+            layers: std::iter::repeat_with(Vec::new).take(num_layers).collect(),
+            segment_of_slot: vec![],
+            tiles: vec![],
+            cos_sin: Matrix::default(),
+        }
+    }
+
+    /// Appends each segment's keys and values to its slot.
+    fn store(&mut self, batch: &Batch, layer: usize, k: &Matrix, v: &Matrix) {
+        let AttentionConfig { num_kv_heads, head_dim, .. } = self.config;
+        let heads = &mut self.layers[layer];
+        heads.resize_with(self.segment_of_slot.len() * num_kv_heads, HeadCache::default);
+        let is_small = batch.tokens.len() < MIN_TOKENS_FOR_PARALLEL_STORE;
+        let heads = heads.par_iter_mut().with_min_len(if is_small { usize::MAX } else { 1 });
+        heads.enumerate().par_for_each(|(index, cache)| {
+            let Some(segment_index) = self.segment_of_slot[index / num_kv_heads] else { return };
+            let segment = &batch.segments[segment_index];
+            let kv_head = index % num_kv_heads;
+            for (row, token) in segment.rows.clone().zip(segment.cached_len..) {
+                cache.keys.set(token, head_slice(k.row(row), kv_head, head_dim));
+                cache.values.set(token, head_slice(v.row(row), kv_head, head_dim));
+            }
+        });
+    }
+
+    /// Returns `y` for the tile of `tokens` and `kv_head`.
+    fn attend_tile(
+        &self,
+        batch: &Batch,
+        layer: usize,
+        segment: &Segment,
+        tokens: Range<usize>,
+        kv_head: usize,
+        q: &Matrix,
+    ) -> Matrix {
+        let AttentionConfig { num_kv_heads, head_dim, .. } = self.config;
+        let num_kv_groups = self.config.num_kv_groups();
+        let queries = gather_tile(q, &self.config, tokens.clone(), kv_head);
+        let context_len = batch.positions[tokens.end - 1] + 1;
+        // Yields each slot of the context: the positions that it covers, and its cached head.
+        let context_slots = || {
+            batch.context(segment).iter().scan(0, move |start, span| {
+                let positions = *start..context_len.min(*start + span.length);
+                *start = positions.end;
+                Some((positions, &self.layers[layer][span.slot * num_kv_heads + kv_head]))
+            })
+        };
+
+        // The GEMM writes whole panels, so a slot's scores spill past its end. The next slot's
+        // scores overwrite the spill, and the last slot's falls in `LANES` spare columns.
+        let mut scores = Matrix::scratch(queries.rows(), context_len + LANES);
+        let stride = scores.stride();
+        for (positions, cache) in context_slots() {
+            let keys = cache.keys.as_rhs(positions.len(), head_dim);
+            let out = &mut scores.data_mut()[positions.start..];
+            Gemm::new(self.microkernel, GemmLhs::from_matrix(&queries), keys, out, stride).run();
+        }
+
+        for tile_row in 0..queries.rows() {
+            let visible = batch.positions[tokens.start + tile_row / num_kv_groups] + 1;
+            let row = &mut scores.row_mut(tile_row)[..context_len];
+            causal_softmax(row, visible, self.config.scale());
+        }
+
+        let mut y = Matrix::scratch(queries.rows(), head_dim);
+        for (positions, cache) in context_slots() {
+            let probs = GemmLhs::from_matrix(&scores).slice_steps(positions.clone());
+            Gemm::into_matrix(self.microkernel, probs, cache.values.as_rhs(head_dim), &mut y)
+                .part_of_split_sum(positions.start == 0)
+                .run();
+        }
+        y
+    }
+}
+
+impl KvCache<Matrix> for CpuKvCache {
+    fn prepare(&mut self, batch: &Batch) -> Result<()> {
+        self.segment_of_slot.fill(None);
+        self.tiles.clear();
+        for (segment_index, segment) in batch.segments.iter().enumerate() {
+            self.segment_of_slot.resize(self.segment_of_slot.len().max(segment.slot + 1), None);
+            self.segment_of_slot[segment.slot] = Some(segment_index);
+            let tiles = split_into_tiles(segment.rows.clone());
+            self.tiles.extend(tiles.map(|tokens| QueryTile { segment_index, tokens }));
+        }
+        let inv_freq = &self.config.inv_freq;
+        let cos_sin = Matrix::scratch(batch.tokens.len(), self.config.head_dim);
+        self.cos_sin = cos_sin.update_rows(|token, row| {
+            for (pair, frequency) in inv_freq.iter().enumerate() {
+                let angle = batch.positions[token] as f32 * frequency;
+                let (sin, cos) = angle.sin_cos();
+                row[inv_freq.len() + pair] = sin;
+                row[pair] = cos;
+            }
+        });
+        Ok(())
+    }
+
+    fn apply_rope(&self, x: Matrix, direction: f32) -> Result<Matrix> {
+        Ok(x.update_rows(|token, row| rowwise::apply_rope(row, self.cos_sin.row(token), direction)))
+    }
+
+    fn attend(&mut self, batch: &Batch, layer: usize, [q, k, v]: &[Matrix; 3]) -> Result<Matrix> {
+        self.store(batch, layer, k, v);
+        let num_kv_heads = self.config.num_kv_heads;
+        let out = Mutex::new(Matrix::scratch(q.rows(), q.columns()));
+        (0..self.tiles.len() * num_kv_heads).into_par_iter().par_for_each(|task| {
+            let kv_head = task % num_kv_heads;
+            let QueryTile { segment_index, tokens } = &self.tiles[task / num_kv_heads];
+            let segment = &batch.segments[*segment_index];
+            let y = self.attend_tile(batch, layer, segment, tokens.clone(), kv_head, q);
+            scatter_tile(&y, &self.config, tokens.start, kv_head, &out);
+        });
+        Ok(out.into_inner().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    fn attend_backward(
+        &self,
+        batch: &Batch,
+        qkv: &[Matrix; 3],
+        dy: &Matrix,
+    ) -> Result<[Matrix; 3]> {
+        Ok(backward::attend_backward(self.microkernel, &self.config, batch, qkv, dy))
+    }
+}

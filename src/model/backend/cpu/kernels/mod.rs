@@ -1,0 +1,21 @@
+//! The CPU's kernels. Each file starts with a legend of its shapes and symbols.
+//!
+//! | To add or change                                     | Go to                      |
+//! |------------------------------------------------------|----------------------------|
+//! | A norm, an activation, or other work on a single row | `rowwise`                  |
+//! | How a matrix product is blocked and threaded         | `gemm`                     |
+//! | The GEMM's inner loop, or an instruction set for it  | `microkernel`              |
+//! | How weights are laid out for the GEMM                | `packed_weight`            |
+//! | Attention, or the KV cache                           | `attention`                |
+//! | Sampling                                             | `sample` and `candidates`  |
+//!
+//! A kernel must give the same bytes on any number of threads. In the forward pass, a row's result
+//! must also not depend on the other rows of its batch.
+
+pub mod attention;
+pub mod candidates;
+pub mod gemm;
+pub mod microkernel;
+pub mod packed_weight;
+pub mod rowwise;
+pub mod sample;
