@@ -1,6 +1,16 @@
 //! AdamW with gradient clipping, as PyTorch computes them. Weights and moments are f32.
 //!
-//! candle's own AdamW skips a missing gradient without an error and hides its state.
+//! For each element, at step `t` counted from 1:
+//!
+//! ```text
+//! grad       *= min(1, max_grad_norm / (the norm of its group's gradient + 1e-6))
+//! exp_avg    += (1 - beta1) * (grad - exp_avg)
+//! exp_avg_sq += (1 - beta2) * (grad² - exp_avg_sq)
+//! denominator = sqrt(exp_avg_sq) / sqrt(1 - beta2^t) + EPS
+//! weight      = weight * (1 - lr * weight_decay) - lr / (1 - beta1^t) * exp_avg / denominator
+//! ```
+//!
+//! candle's own AdamW is not used: it skips a missing gradient without an error, and hides its state.
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{Device, Tensor};
@@ -8,232 +18,259 @@ use rayon::prelude::*;
 
 use crate::model::safetensors::Tensors;
 
-const EPSILON: f32 = 1e-8;
+const EPS: f32 = 1e-8;
 
+/// The hyperparameters of AdamW, apart from the learning rate.
 #[derive(Clone, Copy)]
 pub struct AdamWConfig {
     pub betas: [f64; 2],
     pub weight_decay: f64,
-    /// 0 turns clipping off.
+    /// A `max_grad_norm` of 0 turns clipping off.
     pub max_grad_norm: f64,
 }
 
+/// The optimiser's state. It must be given the same weights in the same order at every step.
 pub struct AdamW {
-    settings: AdamWConfig,
+    config: AdamWConfig,
     steps: i32,
-    /// The running mean and mean square of each gradient, in the order of the weights.
     moments: Moments,
 }
 
+/// The `[exp_avg, exp_avg_sq]` of each weight, in the order of the weights. The first step makes them.
 enum Moments {
-    /// For one fused pass in main memory.
+    /// The moments are in main memory, a pair for each element, for one fused pass.
     Host(Vec<Vec<[f32; 2]>>),
-    /// Wherever the weights are, which then never move.
-    Beside(Vec<[Tensor; 2]>),
+    /// The moments are two flat tensors on the weight's device, so the weight never has to move.
+    Device(Vec<[Tensor; 2]>),
 }
 
-/// What one weight's step multiplies by.
-#[derive(Clone, Copy)]
-struct Factors {
-    clip: f32,
-    rate: f32,
-    kept: f32,
-    mean_rate: f32,
-    square_rate: f32,
-    root_bias: f32,
-}
-
-/// Weights that share a learning rate.
+/// Weights that share a learning rate, and whose gradients are clipped together.
 pub struct ParamGroup<'a> {
     pub weights: &'a mut Tensors,
     pub lr: f64,
 }
 
+/// One weight, with the learning rate and the index of its [`ParamGroup`].
+struct Param<'a> {
+    weight: &'a mut Tensor,
+    lr: f64,
+    group: usize,
+}
+
+/// The scalars in one weight's update at one step.
+#[derive(Clone, Copy)]
+struct UpdateScalars {
+    /// The factor that clips the gradient.
+    clip_coef: f32,
+    /// `lr / (1 - beta1^t)`
+    step_size: f32,
+    /// `1 - lr * weight_decay`
+    decay_factor: f32,
+    one_minus_beta1: f32,
+    one_minus_beta2: f32,
+    /// `sqrt(1 - beta2^t)`
+    bias_correction2_sqrt: f32,
+}
+
 impl AdamW {
-    pub fn new(settings: AdamWConfig) -> Self {
-        Self { settings, steps: 0, moments: Moments::Host(vec![]) }
+    /// Returns an optimiser that works in main memory.
+    pub fn on_host(config: AdamWConfig) -> Self {
+        Self { config, steps: 0, moments: Moments::Host(vec![]) }
     }
 
-    /// For weights that are too many to fetch from their device at each step.
-    pub fn beside_the_weights(settings: AdamWConfig) -> Self {
-        Self { settings, steps: 0, moments: Moments::Beside(vec![]) }
+    /// Returns an optimiser that works on the weights' device, for weights that are too many to
+    /// copy from it at each step.
+    pub fn on_device(config: AdamWConfig) -> Self {
+        Self { config, steps: 0, moments: Moments::Device(vec![]) }
     }
 
-    /// The same in both forms, so that a stage can go on on another device.
+    /// Returns the state for a checkpoint. Both forms of the optimiser interleave the two moments in
+    /// it, so a stage can resume on another device.
     pub fn state(&self) -> Result<Tensors> {
-        let moments: Result<Vec<_>, _> = match &self.moments {
-            Moments::Host(all) => {
-                all.iter().map(|own| Tensor::new(own.as_flattened(), &Device::Cpu)).collect()
-            }
-            Moments::Beside(all) => all
+        let interleaved: Result<Vec<Tensor>, _> = match &self.moments {
+            Moments::Host(moments) => moments
                 .iter()
-                .map(|own| Tensor::stack(own, 1)?.flatten_all()?.to_device(&Device::Cpu))
+                .map(|pairs| Tensor::new(pairs.as_flattened(), &Device::Cpu))
+                .collect(),
+            Moments::Device(moments) => moments
+                .iter()
+                .map(|pair| Tensor::stack(pair, 1)?.flatten_all()?.to_device(&Device::Cpu))
                 .collect(),
         };
-        let named = moments?
-            .into_iter()
-            .enumerate()
-            .map(|(index, own)| (format!("moments.{index:08}"), own));
-        Ok(named
-            .chain([("steps".to_owned(), Tensor::new(self.steps as u32, &Device::Cpu)?)])
-            .collect())
+        let mut state = Tensors::new();
+        for (index, tensor) in interleaved?.into_iter().enumerate() {
+            // The index is padded so that the names sort in the order of the weights.
+            state.insert(format!("moments.{index:08}"), tensor);
+        }
+        state.insert("steps".to_owned(), Tensor::new(self.steps as u32, &Device::Cpu)?);
+        Ok(state)
     }
 
+    /// Loads what `state` returned, into an optimiser that has taken no step.
     pub fn restore(&mut self, mut state: Tensors) -> Result<()> {
-        self.steps =
-            state.remove("steps").context("no optimiser was saved")?.to_scalar::<u32>()? as i32;
-        for own in state.into_values() {
+        let steps = state.remove("steps").context("the checkpoint has no optimiser state")?;
+        self.steps = steps.to_scalar::<u32>()? as i32;
+        for interleaved in state.into_values() {
             match &mut self.moments {
-                Moments::Host(all) => all.push(values(&own)?.as_chunks().0.to_vec()),
-                Moments::Beside(all) => {
-                    let apart = own.reshape(((), 2))?.t()?.contiguous()?;
-                    all.push([apart.get(0)?, apart.get(1)?]);
+                Moments::Host(moments) => {
+                    moments.push(to_flat_vec(&interleaved)?.as_chunks().0.to_vec());
+                }
+                Moments::Device(moments) => {
+                    let pair = interleaved.reshape(((), 2))?.t()?.contiguous()?;
+                    moments.push([pair.get(0)?, pair.get(1)?]);
                 }
             }
         }
         Ok(())
     }
 
-    /// Updates `groups`, which are the same at every step. Each one's gradient is clipped by its own
-    /// norm, and the first's is returned.
+    /// Updates every weight of `groups` from the gradient of the same name.
+    ///
+    /// Each group is clipped by its own norm. Returns the first group's norm before clipping.
     pub fn step<'a>(
         &mut self,
         groups: impl IntoIterator<Item = ParamGroup<'a>>,
-        mut gradients: Tensors,
+        mut grads_by_name: Tensors,
     ) -> Result<f64> {
-        let named =
-            groups.into_iter().enumerate().flat_map(|(group, ParamGroup { weights, lr })| {
-                weights.iter_mut().map(move |(name, weight)| (name, (weight, lr, group)))
-            });
-        let (names, weights): (Vec<_>, Vec<_>) = named.unzip();
-        let take = |name: &String| {
-            gradients.remove(name).with_context(|| format!("`{name}` got no gradient"))
-        };
-        let gradients = names.into_iter().map(take).collect::<Result<Vec<_>>>()?.into_iter();
-        self.steps += 1;
-        let (settings, steps) = (self.settings, self.steps);
-        match &mut self.moments {
-            Moments::Host(moments) => {
-                let gradients =
-                    gradients.map(|gradient| values(&gradient)).collect::<Result<Vec<_>>>()?;
-                let square =
-                    |gradient: &Vec<f32>| gradient.iter().map(|&g| f64::from(g).powi(2)).sum();
-                // Collected first, so that the order of the sum does not depend on the threads.
-                let (norm, factors) = settings.factors(
-                    steps,
-                    &weights,
-                    gradients.par_iter().map(square).collect(),
-                )?;
-                moments.extend(
-                    gradients[moments.len()..]
-                        .iter()
-                        .map(|gradient| vec![[0.0; 2]; gradient.len()]),
-                );
-                (weights, gradients, moments, factors).into_par_iter().try_for_each(
-                    |((weight, ..), gradient, moments, factors)| {
-                        factors.fused(weight, gradient, moments)
-                    },
-                )?;
-                Ok(norm)
+        let mut params = vec![];
+        let mut grads = vec![];
+        for (group, ParamGroup { weights, lr }) in groups.into_iter().enumerate() {
+            for (name, weight) in weights {
+                let grad = grads_by_name.remove(name);
+                grads.push(grad.with_context(|| format!("`{name}` got no gradient"))?);
+                params.push(Param { weight, lr, group });
             }
-            Moments::Beside(moments) => {
-                let flat = gradients.zip(&weights).map(|(gradient, (weight, ..))| {
-                    gradient.to_device(weight.device())?.flatten_all()
-                });
-                let gradients = flat.collect::<Result<Vec<_>, _>>()?;
-                let squares = gradients
-                    .iter()
-                    .map(|gradient| Ok(f64::from(gradient.sqr()?.sum_all()?.to_scalar::<f32>()?)));
-                let (norm, factors) =
-                    settings.factors(steps, &weights, squares.collect::<Result<_>>()?)?;
-                for (index, ((weight, ..), gradient)) in
-                    weights.into_iter().zip(gradients).enumerate()
-                {
-                    if moments.len() == index {
-                        moments.push([gradient.zeros_like()?, gradient.zeros_like()?]);
-                    }
-                    factors[index].composed(weight, gradient, &mut moments[index])?;
-                }
-                Ok(norm)
+        }
+        self.steps += 1;
+        match &mut self.moments {
+            Moments::Host(moments) => step_on_host(self.config, self.steps, params, grads, moments),
+            Moments::Device(moments) => {
+                step_on_device(self.config, self.steps, params, grads, moments)
             }
         }
     }
 }
 
-impl AdamWConfig {
-    /// The first group's norm, and each weight's factors. A weight comes with its rate and its group.
-    fn factors(
-        self,
-        steps: i32,
-        weights: &[(&mut Tensor, f64, usize)],
-        squares: Vec<f64>,
-    ) -> Result<(f64, Vec<Factors>)> {
-        let mut norms = vec![0.0; weights.last().map_or(1, |(.., group)| group + 1)];
-        weights.iter().zip(squares).for_each(|((.., group), square)| norms[*group] += square);
-        norms.iter_mut().for_each(|norm| *norm = norm.sqrt());
-        ensure!(
-            norms.iter().all(|norm| norm.is_finite()),
-            "the gradient is not a number; lower `lr`"
-        );
-
-        let Self { betas, weight_decay, max_grad_norm } = self;
-        let most = if max_grad_norm > 0.0 { max_grad_norm } else { f64::INFINITY };
-        let [mean_bias, square_bias] = betas.map(|beta| 1.0 - beta.powi(steps));
-        let [mean_rate, square_rate] = betas.map(|beta| (1.0 - beta) as f32);
-        let factors = weights.iter().map(|(weight, lr, group)| Factors {
-            clip: (most / (norms[*group] + 1e-6)).min(1.0) as f32,
-            rate: (lr / mean_bias) as f32,
-            // Gains and biases do not decay, as in transformers' trainer.
-            kept: if weight.rank() > 1 { (1.0 - lr * weight_decay) as f32 } else { 1.0 },
-            mean_rate,
-            square_rate,
-            root_bias: square_bias.sqrt() as f32,
-        });
-        Ok((norms[0], factors.collect()))
-    }
+/// Takes step number `step` in main memory, a weight to a thread. Returns the first group's norm.
+fn step_on_host(
+    config: AdamWConfig,
+    step: i32,
+    params: Vec<Param>,
+    grads: Vec<Tensor>,
+    moments: &mut Vec<Vec<[f32; 2]>>,
+) -> Result<f64> {
+    let grads: Vec<Vec<f32>> =
+        grads.into_iter().map(|grad| to_flat_vec(&grad)).collect::<Result<_>>()?;
+    // These are collected before they are summed, so that the threads cannot change the sum's order.
+    let squared_norms: Vec<f64> =
+        grads.par_iter().map(|grad| grad.iter().map(|&g| f64::from(g).powi(2)).sum()).collect();
+    let norms = group_norms(&params, &squared_norms)?;
+    moments.extend(grads[moments.len()..].iter().map(|grad| vec![[0.0; 2]; grad.len()]));
+    (params, grads, moments).into_par_iter().try_for_each(|(param, grad, moments)| {
+        let scalars = UpdateScalars::new(config, step, &param, norms[param.group]);
+        scalars.update_on_host(param.weight, grad, moments)
+    })?;
+    Ok(norms[0])
 }
 
-impl Factors {
-    fn fused(
+/// Takes step number `step` with candle's operations. Returns the first group's norm.
+fn step_on_device(
+    config: AdamWConfig,
+    step: i32,
+    params: Vec<Param>,
+    grads: Vec<Tensor>,
+    moments: &mut Vec<[Tensor; 2]>,
+) -> Result<f64> {
+    let mut flat_grads = vec![];
+    for (grad, param) in grads.into_iter().zip(&params) {
+        flat_grads.push(grad.to_device(param.weight.device())?.flatten_all()?);
+    }
+    let mut squared_norms = vec![];
+    for grad in &flat_grads {
+        squared_norms.push(f64::from(grad.sqr()?.sum_all()?.to_scalar::<f32>()?));
+    }
+    let norms = group_norms(&params, &squared_norms)?;
+    for (index, (param, grad)) in params.into_iter().zip(flat_grads).enumerate() {
+        if moments.len() == index {
+            moments.push([grad.zeros_like()?, grad.zeros_like()?]);
+        }
+        let scalars = UpdateScalars::new(config, step, &param, norms[param.group]);
+        scalars.update_on_device(param.weight, grad, &mut moments[index])?;
+    }
+    Ok(norms[0])
+}
+
+/// Returns the norm of each group's gradient, from the squared norm of each weight's.
+fn group_norms(params: &[Param], squared_norms: &[f64]) -> Result<Vec<f64>> {
+    let num_groups = params.last().map_or(1, |param| param.group + 1);
+    let mut sums = vec![0.0; num_groups];
+    for (param, squared_norm) in params.iter().zip(squared_norms) {
+        sums[param.group] += squared_norm;
+    }
+    let norms: Vec<f64> = sums.into_iter().map(f64::sqrt).collect();
+    ensure!(norms.iter().all(|norm| norm.is_finite()), "the gradient is not a number; lower `lr`");
+    Ok(norms)
+}
+
+impl UpdateScalars {
+    fn new(config: AdamWConfig, step: i32, param: &Param, group_norm: f64) -> Self {
+        let AdamWConfig { betas: [beta1, beta2], weight_decay, max_grad_norm } = config;
+        let max_norm = if max_grad_norm > 0.0 { max_grad_norm } else { f64::INFINITY };
+        let bias_correction1 = 1.0 - beta1.powi(step);
+        let bias_correction2 = 1.0 - beta2.powi(step);
+        // Norm weights and biases do not decay, as in transformers' trainer.
+        let decays = param.weight.rank() > 1;
+        Self {
+            clip_coef: (max_norm / (group_norm + 1e-6)).min(1.0) as f32,
+            step_size: (param.lr / bias_correction1) as f32,
+            decay_factor: if decays { (1.0 - param.lr * weight_decay) as f32 } else { 1.0 },
+            one_minus_beta1: (1.0 - beta1) as f32,
+            one_minus_beta2: (1.0 - beta2) as f32,
+            bias_correction2_sqrt: bias_correction2.sqrt() as f32,
+        }
+    }
+
+    fn update_on_host(
         self,
         weight: &mut Tensor,
-        gradient: Vec<f32>,
+        grad: Vec<f32>,
         moments: &mut [[f32; 2]],
     ) -> Result<()> {
-        let Self { clip, rate, kept, mean_rate, square_rate, root_bias } = self;
-        let mut updated = values(weight)?;
-        for ((value, gradient), [mean, square]) in updated.iter_mut().zip(gradient).zip(moments) {
-            let gradient = gradient * clip;
-            *mean += mean_rate * (gradient - *mean);
-            *square += square_rate * (gradient * gradient - *square);
-            *value = *value * kept - rate * *mean / (square.sqrt() / root_bias + EPSILON);
+        let mut values = to_flat_vec(weight)?;
+        for ((value, grad), [exp_avg, exp_avg_sq]) in values.iter_mut().zip(grad).zip(moments) {
+            let grad = grad * self.clip_coef;
+            *exp_avg += self.one_minus_beta1 * (grad - *exp_avg);
+            *exp_avg_sq += self.one_minus_beta2 * (grad * grad - *exp_avg_sq);
+            let denominator = exp_avg_sq.sqrt() / self.bias_correction2_sqrt + EPS;
+            *value = *value * self.decay_factor - self.step_size * *exp_avg / denominator;
         }
-        *weight = Tensor::from_vec(updated, weight.shape(), weight.device())?;
+        *weight = Tensor::from_vec(values, weight.shape(), weight.device())?;
         Ok(())
     }
 
-    fn composed(
+    fn update_on_device(
         self,
         weight: &mut Tensor,
-        gradient: Tensor,
-        [mean, square]: &mut [Tensor; 2],
+        grad: Tensor,
+        [exp_avg, exp_avg_sq]: &mut [Tensor; 2],
     ) -> Result<()> {
-        let Self { clip, rate, kept, mean_rate, square_rate, root_bias } = self;
-        let times = |tensor: &Tensor, factor: f32| tensor * f64::from(factor);
-        let toward = |old: &Tensor, new: &Tensor, rate: f32| {
-            times(&old.to_device(new.device())?, 1.0 - rate)? + times(new, rate)?
+        let scale = |tensor: &Tensor, factor: f32| tensor * f64::from(factor);
+        // A restored moment is still in main memory, so this also moves it to the device.
+        let lerp = |old: &Tensor, new: &Tensor, fraction: f32| {
+            scale(&old.to_device(new.device())?, 1.0 - fraction)? + scale(new, fraction)?
         };
-        let gradient = times(&gradient, clip)?;
-        (*mean, *square) =
-            (toward(mean, &gradient, mean_rate)?, toward(square, &gradient.sqr()?, square_rate)?);
-        let step = (times(mean, rate)?
-            / square.sqrt()?.affine(root_bias.recip().into(), EPSILON.into())?)?;
-        *weight = (times(weight, kept)? - step.reshape(weight.shape())?)?;
+        let grad = scale(&grad, self.clip_coef)?;
+        *exp_avg = lerp(exp_avg, &grad, self.one_minus_beta1)?;
+        *exp_avg_sq = lerp(exp_avg_sq, &grad.sqr()?, self.one_minus_beta2)?;
+        let denominator =
+            exp_avg_sq.sqrt()?.affine(self.bias_correction2_sqrt.recip().into(), EPS.into())?;
+        let change = (scale(exp_avg, self.step_size)? / denominator)?;
+        *weight = (scale(weight, self.decay_factor)? - change.reshape(weight.shape())?)?;
         Ok(())
     }
 }
 
-fn values(tensor: &Tensor) -> Result<Vec<f32>> {
+fn to_flat_vec(tensor: &Tensor) -> Result<Vec<f32>> {
     Ok(tensor.flatten_all()?.to_vec1()?)
 }
 
@@ -242,33 +279,34 @@ mod tests {
     use super::*;
     use crate::model::tests::{assert_close, random};
 
-    #[test]
-    fn both_forms_take_the_same_steps_and_go_on_from_each_others_state() {
-        let settings = AdamWConfig { betas: [0.9, 0.99], weight_decay: 0.1, max_grad_norm: 1.0 };
-        let tensors =
-            |seed: usize| {
-                Tensors::from_iter([("gain", &[5][..]), ("matrix", &[3, 4])].map(
-                    |(name, shape)| (name.to_owned(), random(&format!("{name}{seed}"), shape)),
-                ))
-            };
-        let train = |forms: [fn(AdamWConfig) -> AdamW; 2]| {
-            let (mut weights, mut optimiser) = (tensors(0), forms[0](settings));
-            for step in 1..=6 {
-                if step == 4 {
-                    let state = optimiser.state().unwrap();
-                    optimiser = forms[1](settings);
-                    optimiser.restore(state).unwrap();
-                }
-                optimiser
-                    .step([ParamGroup { weights: &mut weights, lr: 0.1 }], tensors(step))
-                    .unwrap();
+    fn random_tensors(seed: usize) -> Tensors {
+        Tensors::from([
+            ("gain".to_owned(), random(&format!("gain{seed}"), &[5])),
+            ("matrix".to_owned(), random(&format!("matrix{seed}"), &[3, 4])),
+        ])
+    }
+
+    /// Takes three steps with `first`, and three more with `second` from the saved state.
+    fn train(first: fn(AdamWConfig) -> AdamW, second: fn(AdamWConfig) -> AdamW) -> Vec<f32> {
+        let config = AdamWConfig { betas: [0.9, 0.99], weight_decay: 0.1, max_grad_norm: 1.0 };
+        let mut weights = random_tensors(0);
+        let mut optimiser = first(config);
+        for step in 1..=6 {
+            if step == 4 {
+                let state = optimiser.state().unwrap();
+                optimiser = second(config);
+                optimiser.restore(state).unwrap();
             }
-            Vec::from_iter(weights.values().flat_map(|weight| values(weight).unwrap()))
-        };
-        for forms in
-            [[AdamW::new, AdamW::beside_the_weights], [AdamW::beside_the_weights, AdamW::new]]
-        {
-            assert_close(&train(forms), &train([AdamW::new; 2]), 1e-5);
+            let group = ParamGroup { weights: &mut weights, lr: 0.1 };
+            optimiser.step([group], random_tensors(step)).unwrap();
         }
+        weights.values().flat_map(|weight| to_flat_vec(weight).unwrap()).collect()
+    }
+
+    #[test]
+    fn host_and_device_take_the_same_steps_and_resume_from_each_others_state() {
+        let expected = train(AdamW::on_host, AdamW::on_host);
+        assert_close(&train(AdamW::on_host, AdamW::on_device), &expected, 1e-5);
+        assert_close(&train(AdamW::on_device, AdamW::on_host), &expected, 1e-5);
     }
 }

@@ -1,64 +1,95 @@
 //! Direct preference optimisation. Sequences come in pairs, the chosen one first. Dropout is off.
+//!
+//! ```text
+//! reward = beta * (log π(completion) - log π_ref(completion))   for each sequence
+//! margin = reward(chosen) - reward(rejected)                    for each pair
+//! loss   = mean(-log sigmoid(margin))                           over the pairs
+//! ```
 
 use anyhow::Result;
 
 use super::StepMetrics;
 use super::epochs::{Objective, StepOutput};
 use super::learner::{ReferenceModel, TrainableModel, sum_log_probs};
-use super::rl::arithmetic::preference_loss;
+use super::losses::preference_loss;
 use crate::model::network::{Dropout, LossGrad};
 use crate::model::pack::Sequence;
 use crate::model::score::{ScoreOutput, score};
 use crate::statistics::mean;
 
+/// The DPO objective, against a frozen reference policy.
 pub struct Dpo {
+    /// The higher this is, the nearer the policy stays to the reference.
     pub beta: f64,
     pub reference: ReferenceModel,
 }
 
-impl Dpo {
-    /// For each pair, β × (log π − log π_ref) of the chosen and of the rejected.
-    fn rewards(&self, learner: &mut TrainableModel, pairs: &[&Sequence]) -> Result<Vec<[f64; 2]>> {
-        let then = learner.score_as(&self.reference, pairs, 1.0, ScoreOutput::LogProbs)?;
-        let now = score(&*learner.model.network, pairs, 1.0, ScoreOutput::LogProbs)?;
-        let rewards = now.iter().zip(then).map(|(now, then)| {
-            self.beta * (sum_log_probs(&now.log_probs) - sum_log_probs(&then.log_probs))
-        });
-        Ok(Vec::from_iter(rewards).as_chunks().0.to_vec())
+/// The implicit rewards of one pair's two completions.
+struct PairRewards {
+    chosen: f64,
+    rejected: f64,
+}
+
+impl PairRewards {
+    fn margin(&self) -> f64 {
+        self.chosen - self.rejected
     }
 }
 
-impl Objective for Dpo {
-    fn loss(&self, learner: &mut TrainableModel, pairs: &[&Sequence]) -> Result<f64> {
-        let rewards = self.rewards(learner, pairs)?.into_iter();
-        Ok(mean(rewards.map(|[chosen, rejected]| preference_loss(chosen - rejected).loss)))
-    }
-
-    /// A token's slope depends on its whole pair, so the pairs are scored before the backward pass.
-    fn gradients(
+impl Dpo {
+    fn pair_rewards(
         &self,
         learner: &mut TrainableModel,
-        pairs: &[&Sequence],
+        sequences: &[&Sequence],
+    ) -> Result<Vec<PairRewards>> {
+        let reference =
+            learner.score_reference(&self.reference, sequences, 1.0, ScoreOutput::LogProbs)?;
+        let policy = score(&*learner.model.network, sequences, 1.0, ScoreOutput::LogProbs)?;
+        let reward = |sequence: usize| {
+            let log_prob = sum_log_probs(&policy[sequence].log_probs);
+            let ref_log_prob = sum_log_probs(&reference[sequence].log_probs);
+            self.beta * (log_prob - ref_log_prob)
+        };
+        Ok((0..sequences.len() / 2)
+            .map(|pair| PairRewards { chosen: reward(2 * pair), rejected: reward(2 * pair + 1) })
+            .collect())
+    }
+}
+
+fn mean_loss(pairs: &[PairRewards]) -> f64 {
+    mean(pairs.iter().map(|pair| preference_loss(pair.margin()).loss))
+}
+
+impl Objective for Dpo {
+    fn loss(&self, learner: &mut TrainableModel, sequences: &[&Sequence]) -> Result<f64> {
+        Ok(mean_loss(&self.pair_rewards(learner, sequences)?))
+    }
+
+    fn loss_and_grads(
+        &self,
+        learner: &mut TrainableModel,
+        sequences: &[&Sequence],
         _: Option<Dropout>,
     ) -> Result<StepOutput> {
-        let rewards = self.rewards(learner, pairs)?;
-        let margins = Vec::from_iter(rewards.iter().map(|[chosen, rejected]| chosen - rejected));
-        let slopes = Vec::from_iter(margins.iter().flat_map(|&margin| {
-            let slope = self.beta * preference_loss(margin).grad / margins.len() as f64;
-            [slope as f32, -slope as f32]
-        }));
-        let loss = LossGrad {
+        // A token's gradient depends on its whole pair, so all pairs are scored first.
+        let pairs = self.pair_rewards(learner, sequences)?;
+        let mut sequence_grads = Vec::with_capacity(sequences.len());
+        for pair in &pairs {
+            let chosen_grad = self.beta * preference_loss(pair.margin()).grad / pairs.len() as f64;
+            sequence_grads.extend([chosen_grad as f32, -chosen_grad as f32]);
+        }
+        let loss_grad = LossGrad {
             temperature: 1.0,
-            log_prob_grad: &|target, _| slopes[target.sequence],
+            log_prob_grad: &|target, _| sequence_grads[target.sequence],
             logits_grad: None,
         };
         Ok(StepOutput {
-            loss: mean(margins.iter().map(|&margin| preference_loss(margin).loss)),
-            gradients: learner.gradients(pairs, None, loss)?.1,
+            loss: mean_loss(&pairs),
+            grads: learner.forward_backward(sequences, None, loss_grad)?.grads,
             metrics: StepMetrics::from([
-                ("accuracy", mean(margins.iter().map(|&margin| f64::from(margin > 0.0)))),
-                ("chosen_reward", mean(rewards.iter().map(|pair| pair[0]))),
-                ("rejected_reward", mean(rewards.iter().map(|pair| pair[1]))),
+                ("accuracy", mean(pairs.iter().map(|pair| f64::from(pair.margin() > 0.0)))),
+                ("chosen_reward", mean(pairs.iter().map(|pair| pair.chosen))),
+                ("rejected_reward", mean(pairs.iter().map(|pair| pair.rejected))),
             ]),
         })
     }

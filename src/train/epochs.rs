@@ -1,4 +1,4 @@
-//! The loop that SFT and DPO share: passes over fixed rows, in shuffled steps.
+//! The training loop that SFT and DPO share: epochs over a fixed data set, in shuffled batches.
 
 use anyhow::{Context, Result, ensure};
 use rand::seq::SliceRandom;
@@ -13,13 +13,15 @@ use crate::model::pack::Sequence;
 use crate::model::safetensors::Tensors;
 use crate::random::Seed;
 
-/// What one row gives: one for SFT, and two for DPO.
+/// The sequences of one row of the data: one for SFT, and the chosen and the rejected for DPO.
 pub type Sequences = Vec<Sequence>;
 
-/// Both methods take the sequences of some rows, end to end.
+/// A loss on rows of a fixed data set. `sequences` holds the sequences of whole rows, end to end.
 pub trait Objective {
+    /// Returns the loss, without a backward pass.
     fn loss(&self, learner: &mut TrainableModel, sequences: &[&Sequence]) -> Result<f64>;
-    fn gradients(
+    /// Returns the loss and its gradients. It does not update the weights.
+    fn loss_and_grads(
         &self,
         learner: &mut TrainableModel,
         sequences: &[&Sequence],
@@ -27,17 +29,22 @@ pub trait Objective {
     ) -> Result<StepOutput>;
 }
 
+/// What an [`Objective`] computes on one batch.
 pub struct StepOutput {
     pub loss: f64,
-    pub gradients: Tensors,
+    /// The gradient of each trained weight, by name.
+    pub grads: Tensors,
     pub metrics: StepMetrics,
 }
 
+/// The hyperparameters of the loop.
 pub struct EpochSettings {
     pub rate: LrScheduler,
     pub epochs: usize,
+    /// The rows in one optimiser step: the batch size times the gradient accumulation.
     pub rows_per_step: usize,
     pub shuffle: bool,
+    /// The rate of LoRA's dropout.
     pub dropout: f64,
     pub seed: Seed,
 }
@@ -54,16 +61,18 @@ pub struct StepLog {
     pub grad_norm: f64,
     pub tokens: usize,
     pub target_tokens: usize,
-    /// After the last step of each epoch.
+    /// This is computed after the last step of each epoch, if there are validation rows.
     pub validation_loss: Option<f64>,
 }
 
 impl EpochSettings {
+    /// Returns the number of optimiser steps in a whole run on `rows` rows.
     pub fn steps(&self, rows: usize) -> usize {
         self.epochs.saturating_mul(rows.div_ceil(self.rows_per_step))
     }
 }
 
+/// Trains `learner` on `rows`, which must not be empty, and calls `on_step` after every step.
 pub fn train(
     learner: &mut TrainableModel,
     objective: &dyn Objective,
@@ -71,54 +80,66 @@ pub fn train(
     validation: &[Sequences],
     settings: &EpochSettings,
     resume: Resume,
-    report: &mut dyn FnMut(&StepLog, Snapshot) -> Result<()>,
+    on_step: &mut dyn FnMut(&StepLog, Snapshot) -> Result<()>,
 ) -> Result<()> {
-    let (steps, mut done) = (settings.steps(rows.len()), 0);
-    if let Some((finished, mut state)) = resume {
+    let total_steps = settings.steps(rows.len());
+    let steps_per_epoch = rows.len().div_ceil(settings.rows_per_step);
+    let validation: Vec<&Sequence> = validation.iter().flatten().collect();
+    let mut steps_done = 0;
+    if let Some((finished_steps, mut state)) = resume {
         learner.restore(&mut state)?;
-        done = finished;
+        steps_done = finished_steps;
     }
-    let (validation, per_epoch) =
-        (Vec::from_iter(validation.iter().flatten()), rows.len().div_ceil(settings.rows_per_step));
-    for epoch in done / per_epoch + 1..=settings.epochs {
+
+    for epoch in steps_done / steps_per_epoch + 1..=settings.epochs {
         let mut order: Vec<&Sequences> = rows.iter().collect();
         if settings.shuffle {
             order.shuffle(&mut settings.seed.derive("order").at(epoch).rng());
         }
-        for window in order.chunks(settings.rows_per_step).skip(done % per_epoch) {
-            let (step, lr) = (done + 1, settings.rate.at(done, steps));
+        // A resumed run skips the batches of this epoch that it has already trained on.
+        for batch_rows in order.chunks(settings.rows_per_step).skip(steps_done % steps_per_epoch) {
+            let step = steps_done + 1;
+            let lr = settings.rate.lr_at(steps_done, total_steps);
             let seed = settings.seed.derive("dropout").at(step);
             let dropout =
                 (settings.dropout > 0.0).then_some(Dropout { rate: settings.dropout as f32, seed });
 
-            let window = Vec::from_iter(window.iter().copied().flatten());
-            let StepOutput { loss, gradients, metrics: figures } =
-                objective.gradients(learner, &window, dropout)?;
-            ensure!(loss.is_finite(), "the loss is {loss} at step {step} of {steps}; lower `lr`");
+            let batch: Vec<&Sequence> = batch_rows.iter().copied().flatten().collect();
+            let StepOutput { loss, grads, metrics } =
+                objective.loss_and_grads(learner, &batch, dropout)?;
+            ensure!(
+                loss.is_finite(),
+                "the loss is {loss} at step {step} of {total_steps}; lower `lr`"
+            );
             let grad_norm = learner
-                .update(gradients, lr, None)
-                .with_context(|| format!("training failed at step {step} of {steps}"))?;
+                .optimiser_step(grads, lr, None)
+                .with_context(|| format!("training failed at step {step} of {total_steps}"))?;
 
-            let is_validated = step % per_epoch == 0 && !validation.is_empty();
-            let line = StepLog {
+            let should_validate = step % steps_per_epoch == 0 && !validation.is_empty();
+            let validation_loss =
+                if should_validate { Some(objective.loss(learner, &validation)?) } else { None };
+            let log = StepLog {
                 step,
                 epoch,
                 loss,
-                metrics: figures,
+                metrics,
                 lr,
                 grad_norm,
-                tokens: window.iter().map(|row| row.tokens.len()).sum(),
-                target_tokens: count_targets(&window),
-                validation_loss: is_validated
-                    .then(|| objective.loss(learner, &validation))
-                    .transpose()?,
+                tokens: batch.iter().map(|sequence| sequence.tokens.len()).sum(),
+                target_tokens: count_targets(&batch),
+                validation_loss,
             };
-            report(&line, &|| learner.state())?;
-            done = step;
+            on_step(&log, &|| learner.state())?;
+            steps_done = step;
         }
     }
+
     // No later step would notice if the last update ruined the weights.
-    let loss = objective.loss(learner, &Vec::from_iter(&rows[0]))?;
-    ensure!(loss.is_finite(), "the loss is {loss} after step {steps} of {steps}; lower `lr`");
+    let first_row: Vec<&Sequence> = rows[0].iter().collect();
+    let loss = objective.loss(learner, &first_row)?;
+    ensure!(
+        loss.is_finite(),
+        "the loss is {loss} after step {total_steps} of {total_steps}; lower `lr`"
+    );
     Ok(())
 }

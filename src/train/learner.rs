@@ -1,8 +1,8 @@
-//! A model together with the weights of it that are being trained.
+//! Joins a model, the weights of it that are trained, and their optimiser.
 
 use anyhow::Result;
 
-use super::adamw::{self, AdamW, ParamGroup};
+use super::adamw::{AdamW, AdamWConfig, ParamGroup};
 use super::state::TrainingState;
 use crate::model::adapter::Adapter;
 use crate::model::config::ModelConfig;
@@ -12,6 +12,7 @@ use crate::model::safetensors::Tensors;
 use crate::model::score::{ScoreOutput, SequenceScores, score};
 use crate::model::{Device, Model, Precision, StoredModel, memory};
 
+/// A model in training. Between calls, `model` always runs with the present `weights`.
 pub struct TrainableModel {
     pub model: Model,
     pub trained: TrainableWeights,
@@ -19,195 +20,211 @@ pub struct TrainableModel {
     device: Device,
 }
 
+/// The f32 master copy of the weights that the optimiser updates.
 pub enum TrainableWeights {
+    /// A LoRA adapter is trained on a frozen base.
     Adapter(Adapter),
+    /// The whole model is fine-tuned.
     AllWeights(Tensors),
 }
 
+/// A frozen copy of a [`TrainableModel`], such as the reference policy of DPO and RL.
+pub enum ReferenceModel {
+    /// Only the adapter is copied. It runs on the trained model's base weights.
+    Adapter(Adapter),
+    /// The whole network is copied, because every weight is trained.
+    Network(Box<dyn Network>),
+}
+
+/// The result of a forward and a backward pass over some sequences.
+pub struct BackwardOutput {
+    /// The log-probability of each target token, indexed by `[sequence][target]`.
+    pub log_probs: Vec<Vec<f32>>,
+    /// The gradient of each trained weight, by name.
+    pub grads: Tensors,
+}
+
 impl TrainableWeights {
-    fn weights(&mut self) -> &mut Tensors {
-        let (Self::Adapter(Adapter { tensors: weights, .. }) | Self::AllWeights(weights)) = self;
-        weights
+    fn tensors(&self) -> &Tensors {
+        match self {
+            Self::Adapter(adapter) => &adapter.tensors,
+            Self::AllWeights(weights) => weights,
+        }
+    }
+
+    fn tensors_mut(&mut self) -> &mut Tensors {
+        match self {
+            Self::Adapter(adapter) => &mut adapter.tensors,
+            Self::AllWeights(weights) => weights,
+        }
     }
 }
 
 impl TrainableModel {
-    /// Trains `adapter` on the frozen base of `stored`.
+    /// Prepares to train `adapter` on the frozen base of `stored`.
     pub fn with_adapter(
         mut stored: StoredModel,
         adapter: Adapter,
         device: Device,
         precision: Precision,
-        settings: adamw::AdamWConfig,
+        adamw: AdamWConfig,
     ) -> Result<Self> {
         stored.adapter = Some(adapter.clone());
-        let optimiser = AdamW::new(settings);
         Ok(Self {
             model: stored.load(device, precision)?,
             trained: TrainableWeights::Adapter(adapter),
-            optimiser,
+            optimiser: AdamW::on_host(adamw),
             device,
         })
     }
 
-    /// Trains every weight of `stored` in f32, after adding in any adapter that it has.
+    /// Prepares to train every weight of `stored` in f32, after merging any adapter that it has.
     pub fn with_all_weights(
         stored: StoredModel,
         device: Device,
-        settings: adamw::AdamWConfig,
+        adamw: AdamWConfig,
     ) -> Result<Self> {
-        let weights = on_device(stored.merged_weights()?, device)?;
-        let network = load(device, &stored.config, &weights)?;
+        let weights = move_to_device(stored.merged_weights()?, device)?;
+        let network = load_network(device, &stored.config, &weights)?;
         let model = Model { config: stored.config, tokenizer: stored.tokenizer, network };
-        Ok(Self {
-            model,
-            optimiser: if device.candle()?.is_some() {
-                AdamW::beside_the_weights(settings)
-            } else {
-                AdamW::new(settings)
-            },
-            trained: TrainableWeights::AllWeights(weights),
-            device,
-        })
+        let runs_on_candle = device.candle()?.is_some();
+        let optimiser =
+            if runs_on_candle { AdamW::on_device(adamw) } else { AdamW::on_host(adamw) };
+        Ok(Self { model, trained: TrainableWeights::AllWeights(weights), optimiser, device })
     }
 
-    /// The log-probabilities of each sequence's targets, and the gradient of `loss`.
-    pub fn gradients(
+    /// Runs `sequences` forward and backward, in as many passes as they need, and sums the gradients.
+    pub fn forward_backward(
         &self,
         sequences: &[&Sequence],
         dropout: Option<Dropout>,
         loss: LossGrad,
-    ) -> Result<(Vec<Vec<f32>>, Tensors)> {
+    ) -> Result<BackwardOutput> {
         let network = &self.model.network;
-        let all_weights = matches!(self.trained, TrainableWeights::AllWeights(_));
-        let (mut log_probs, mut gradients) = (vec![vec![]; sequences.len()], Tensors::new());
-        for (index, pack) in
-            pack_sequences(sequences, network.limits().max_tokens).iter().enumerate()
-        {
+        let train_all_weights = matches!(self.trained, TrainableWeights::AllWeights(_));
+        let mut log_probs = vec![vec![]; sequences.len()];
+        let mut grads = Tensors::new();
+        let packs = pack_sequences(sequences, network.limits().max_tokens);
+        for (index, pack) in packs.iter().enumerate() {
             let dropout =
                 dropout.map(|dropout| Dropout { seed: dropout.seed.at(index), ..dropout });
-            let recompute =
-                memory::needs_checkpointing(&self.model.config, pack.batch.tokens.len(), || {
-                    network.free_bytes()
-                });
-            let found = network.forward_backward(
-                pack,
-                &BackwardOptions {
-                    train_all_weights: all_weights,
-                    checkpointing: recompute,
-                    dropout,
-                    loss,
-                },
-                &mut gradients,
-            )?;
-            pack.targets
-                .iter()
-                .zip(found)
-                .for_each(|(target, log_prob)| log_probs[target.sequence].push(log_prob));
-        }
-        Ok((log_probs, gradients))
-    }
-
-    /// Takes one optimiser step, on `others` too, and returns the norm of the gradient.
-    pub fn update(
-        &mut self,
-        gradients: Tensors,
-        lr: f64,
-        others: Option<ParamGroup>,
-    ) -> Result<f64> {
-        let others = others.map(|ParamGroup { weights, lr }| ParamGroup { weights, lr });
-        let own = ParamGroup { weights: self.trained.weights(), lr };
-        let norm = self.optimiser.step([own].into_iter().chain(others), gradients)?;
-        self.refresh()?;
-        Ok(norm)
-    }
-
-    pub fn state(&self) -> Result<TrainingState> {
-        let (TrainableWeights::Adapter(Adapter { tensors: weights, .. })
-        | TrainableWeights::AllWeights(weights)) = &self.trained;
-        Ok(TrainingState::default()
-            .with("weights", weights.clone())
-            .with("optimiser", self.optimiser.state()?))
-    }
-
-    pub fn restore(&mut self, state: &mut TrainingState) -> Result<()> {
-        match &mut self.trained {
-            TrainableWeights::Adapter(adapter) => adapter.tensors = state.take("weights"),
-            TrainableWeights::AllWeights(weights) => {
-                *weights = on_device(state.take("weights"), self.device)?
+            let tokens = pack.batch.tokens.len();
+            let checkpointing =
+                memory::needs_checkpointing(&self.model.config, tokens, || network.free_bytes());
+            let options = BackwardOptions { train_all_weights, checkpointing, dropout, loss };
+            let pack_log_probs = network.forward_backward(pack, &options, &mut grads)?;
+            for (target, log_prob) in pack.targets.iter().zip(pack_log_probs) {
+                log_probs[target.sequence].push(log_prob);
             }
         }
-        self.optimiser.restore(state.take("optimiser"))?;
-        self.refresh()
+        Ok(BackwardOutput { log_probs, grads })
     }
 
-    /// Gives the network the weights as they are now.
-    fn refresh(&mut self) -> Result<()> {
+    /// Takes one optimiser step, and returns the norm of the model's gradient before clipping.
+    ///
+    /// `extra_group`, such as PPO's critic, is updated too, and `grads` must hold its gradients.
+    pub fn optimiser_step(
+        &mut self,
+        grads: Tensors,
+        lr: f64,
+        extra_group: Option<ParamGroup>,
+    ) -> Result<f64> {
+        let mut groups = vec![ParamGroup { weights: self.trained.tensors_mut(), lr }];
+        if let Some(group) = extra_group {
+            groups.push(group);
+        }
+        let grad_norm = self.optimiser.step(groups, grads)?;
+        self.sync_network()?;
+        Ok(grad_norm)
+    }
+
+    /// Returns the weights and the optimiser's state, for a checkpoint.
+    pub fn state(&self) -> Result<TrainingState> {
+        Ok(TrainingState::default()
+            .with_part("weights", self.trained.tensors().clone())
+            .with_part("optimiser", self.optimiser.state()?))
+    }
+
+    /// Takes the weights and the optimiser's state out of a checkpoint.
+    pub fn restore(&mut self, state: &mut TrainingState) -> Result<()> {
+        let saved = state.take_part("weights");
+        match &mut self.trained {
+            TrainableWeights::Adapter(adapter) => adapter.tensors = saved,
+            TrainableWeights::AllWeights(weights) => *weights = move_to_device(saved, self.device)?,
+        }
+        self.optimiser.restore(state.take_part("optimiser"))?;
+        self.sync_network()
+    }
+
+    /// Gives the network the trained weights as they are now.
+    fn sync_network(&mut self) -> Result<()> {
         match &self.trained {
             TrainableWeights::Adapter(adapter) => self.model.network.set_adapter(adapter)?,
             TrainableWeights::AllWeights(weights) => {
-                self.model.network = load(self.device, &self.model.config, weights)?
+                self.model.network = load_network(self.device, &self.model.config, weights)?
             }
         }
         Ok(())
     }
 
-    /// The model as it is now.
+    /// Returns a copy of the model as it is now, which later steps do not change.
     pub fn freeze(&self) -> Result<ReferenceModel> {
         Ok(match &self.trained {
             TrainableWeights::Adapter(adapter) => ReferenceModel::Adapter(adapter.clone()),
             TrainableWeights::AllWeights(weights) => {
-                ReferenceModel::Network(load(self.device, &self.model.config, weights)?)
+                ReferenceModel::Network(load_network(self.device, &self.model.config, weights)?)
             }
         })
     }
 
-    pub fn score_as(
+    /// Scores `sequences` under `reference`. An adapter is swapped into this model for the call.
+    pub fn score_reference(
         &mut self,
-        frozen: &ReferenceModel,
+        reference: &ReferenceModel,
         sequences: &[&Sequence],
         temperature: f32,
-        keep: ScoreOutput,
+        output: ScoreOutput,
     ) -> Result<Vec<SequenceScores>> {
-        let (ReferenceModel::Adapter(then), TrainableWeights::Adapter(now)) =
-            (frozen, &self.trained)
+        let (ReferenceModel::Adapter(frozen_adapter), TrainableWeights::Adapter(trained_adapter)) =
+            (reference, &self.trained)
         else {
-            return score(self.output_layer_of(frozen), sequences, temperature, keep);
+            return score(self.network_of(reference), sequences, temperature, output);
         };
-        self.model.network.set_adapter(then)?;
-        let scores = score(&*self.model.network, sequences, temperature, keep);
-        self.model.network.set_adapter(now)?;
+        self.model.network.set_adapter(frozen_adapter)?;
+        let scores = score(&*self.model.network, sequences, temperature, output);
+        self.model.network.set_adapter(trained_adapter)?;
         scores
     }
 
-    /// A network with the output layer of `frozen`, which no adapter changes.
-    pub fn output_layer_of<'a>(&'a self, frozen: &'a ReferenceModel) -> &'a dyn Network {
-        match frozen {
+    /// Returns the network that holds the base weights of `reference`, without its adapter swapped
+    /// in. Its output layer is the reference's, since no adapter changes that layer.
+    pub fn network_of<'a>(&'a self, reference: &'a ReferenceModel) -> &'a dyn Network {
+        match reference {
             ReferenceModel::Adapter(_) => &*self.model.network,
             ReferenceModel::Network(network) => &**network,
         }
     }
 }
 
-/// An earlier state of a learner. An adapter shares the learner's base weights.
-pub enum ReferenceModel {
-    Adapter(Adapter),
-    Network(Box<dyn Network>),
-}
-
-fn on_device(weights: Tensors, device: Device) -> Result<Tensors> {
+fn move_to_device(weights: Tensors, device: Device) -> Result<Tensors> {
     let Some(device) = device.candle()? else { return Ok(weights) };
     weights.into_iter().map(|(name, weight)| Ok((name, weight.to_device(&device)?))).collect()
 }
 
-fn load(device: Device, config: &ModelConfig, weights: &Tensors) -> Result<Box<dyn Network>> {
+fn load_network(
+    device: Device,
+    config: &ModelConfig,
+    weights: &Tensors,
+) -> Result<Box<dyn Network>> {
     device.load(config, Precision::F32, &|name| Ok(weights[name].clone()))
 }
 
+/// Counts the tokens that the loss is taken on.
 pub fn count_targets(sequences: &[&Sequence]) -> usize {
     sequences.iter().map(|sequence| sequence.targets.len()).sum()
 }
 
+/// Returns the log-probability of a whole sequence from those of its tokens, summed in f64.
 pub fn sum_log_probs(log_probs: &[f32]) -> f64 {
     log_probs.iter().copied().map(f64::from).sum()
 }

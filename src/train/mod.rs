@@ -1,10 +1,16 @@
-//! Optimisers and training loops.
+//! Optimisers, losses and training loops. Nothing here reads a stage's parameters: `ops/train/` does.
+//!
+//! - `epochs` is the loop over a fixed data set. Its objectives are `sft` and `dpo`.
+//! - `rl` is the reinforcement learning loop, with one file for each algorithm.
+//! - `reward` and `ridge` fit small models on a frozen model's hidden states.
+//! - `learner`, `head`, `adamw`, `losses`, `schedule` and `state` are what those are built from.
 
 pub mod adamw;
 pub mod dpo;
 pub mod epochs;
 pub mod head;
 pub mod learner;
+pub mod losses;
 pub mod reward;
 pub mod ridge;
 pub mod rl;
@@ -12,5 +18,5 @@ pub mod schedule;
 pub mod sft;
 pub mod state;
 
-/// What an algorithm adds to a line of the log.
+/// The columns that an algorithm adds to one line of the training log, in order.
 pub type StepMetrics = indexmap::IndexMap<&'static str, f64>;

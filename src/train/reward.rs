@@ -1,4 +1,10 @@
-//! A reward model: a head on a frozen encoder's last state, fitted to standardised scores.
+//! Trains, stores and runs a reward model: a head on a frozen encoder's last hidden state.
+//!
+//! ```text
+//! target = (score - mean) / deviation             with the training rows' mean and deviation
+//! loss   = mean((head(hidden_state) - target)²)   over a batch's rows
+//! reward = mean + deviation * head(hidden_state)
+//! ```
 
 use std::path::Path;
 
@@ -7,8 +13,8 @@ use candle_core::{Device, Tensor};
 use rand::seq::SliceRandom;
 use serde::{Deserialize, Serialize};
 
-use super::adamw::{self, AdamW, ParamGroup};
-use super::head::ScalarHead;
+use super::adamw::{AdamW, AdamWConfig, ParamGroup};
+use super::head::{HeadBackwardOutput, ScalarHead};
 use super::state::{Resume, Snapshot, TrainingState};
 use crate::model::Model;
 use crate::model::files::{ModelFiles, REWARD_HEAD};
@@ -20,41 +26,55 @@ use crate::model::text::prompt::Prompt;
 use crate::random::Seed;
 use crate::statistics::{mean, regression_fit, variance};
 
-const SCALE: &str = "reward.json";
+const REWARD_CONFIG: &str = "reward.json";
+/// In a checkpoint, the tensor of this name holds the best epoch's number and RMSE.
+const BEST_EPOCH_AND_RMSE: &str = "figures";
 
+/// A model that scores a completion of a prompt.
 pub struct RewardModel {
-    pub encoder: Model,
+    encoder: Model,
     head: ScalarHead,
-    scale: Scale,
+    config: RewardConfig,
 }
 
+/// The contents of `reward.json`.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct Scale {
+struct RewardConfig {
+    /// The mean of the training scores.
     mean: f64,
+    /// The standard deviation of the training scores.
     deviation: f64,
+    /// The encoder reads only this many tokens, from the end.
     max_length: usize,
 }
 
+/// One row to train on: the encoder's hidden state for it, and the score to predict.
 pub struct Scored {
     pub state: Vec<f32>,
     pub score: f64,
 }
 
+/// The hyperparameters for training a reward model's head.
 pub struct Settings<'a> {
     pub lr: f64,
-    pub optimiser: adamw::AdamWConfig,
+    pub optimiser: AdamWConfig,
     pub epochs: usize,
     pub batch_size: usize,
+    /// Training stops after this many epochs with no better held-out RMSE.
     pub patience: usize,
+    /// The sizes of the head's hidden layers.
     pub hidden: &'a [usize],
     pub dropout: f64,
+    /// The limit with which the rows were encoded. It is stored with the model.
     pub max_length: usize,
     pub seed: Seed,
 }
 
-/// One line of the training log. All but `loss` are on the held-out rows, on the data's own scale.
+/// One line of the training log.
+///
+/// `loss` is on the training rows. The other metrics are on the held-out rows, in the scores' units.
 #[derive(Serialize)]
-pub struct Epoch {
+pub struct RewardEpochLog {
     pub epoch: usize,
     pub loss: f64,
     pub rmse: f64,
@@ -62,163 +82,183 @@ pub struct Epoch {
     pub r2: f64,
 }
 
+/// A reward model with the head of its best epoch, and how its training went.
 pub struct Fitted {
     pub model: RewardModel,
     pub best_epoch: usize,
-    /// Of always predicting the training rows' mean.
+    /// The held-out RMSE of always predicting the training rows' mean.
     pub baseline_rmse: f64,
 }
 
-/// The encoder's state at the last token of each prompt and completion.
+/// The epoch with the least held-out RMSE so far.
+struct BestEpoch {
+    /// Epochs count from 1, and 0 means that none has had a finite RMSE yet.
+    epoch: usize,
+    rmse: f64,
+    head: ScalarHead,
+}
+
+/// Returns the encoder's hidden state at the last token of each prompt with its completion.
 pub fn states(
     encoder: &Model,
     pairs: &[(&Prompt, &str)],
     max_length: usize,
 ) -> Result<Vec<Vec<f32>>> {
     let max_length = max_length.min(encoder.config.max_position_embeddings);
-    let sequences = pairs.iter().map(|(prompt, completion)| {
-        encoder.tokenizer.encode_for_reward(prompt, completion, max_length)
-    });
-    let sequences: Vec<Sequence> = sequences.collect::<Result<_>>()?;
-    let scores =
-        score(&*encoder.network, &Vec::from_iter(&sequences), 1.0, ScoreOutput::HiddenStates)?;
+    let mut sequences = vec![];
+    for (prompt, completion) in pairs {
+        sequences.push(encoder.tokenizer.encode_for_reward(prompt, completion, max_length)?);
+    }
+    let sequences: Vec<&Sequence> = sequences.iter().collect();
+    let scores = score(&*encoder.network, &sequences, 1.0, ScoreOutput::HiddenStates)?;
     Ok(scores.into_iter().map(|scores| scores.hidden_states).collect())
 }
 
-fn joined<'a>(rows: impl IntoIterator<Item = &'a Scored>) -> Vec<f32> {
+fn concat_hidden_states<'a>(rows: impl IntoIterator<Item = &'a Scored>) -> Vec<f32> {
     rows.into_iter().flat_map(|row| &row.state).copied().collect()
 }
 
-/// Stops after `patience` epochs with no better RMSE on `held_out`, and keeps the best epoch.
+/// Trains a head on `rows`, with early stopping on `held_out`, and calls `on_epoch` after each epoch.
 pub fn train(
     encoder: Model,
     rows: &[Scored],
     held_out: &[Scored],
     settings: &Settings,
     resume: Resume,
-    report: &mut dyn FnMut(&Epoch, Snapshot) -> Result<()>,
+    on_epoch: &mut dyn FnMut(&RewardEpochLog, Snapshot) -> Result<()>,
 ) -> Result<Fitted> {
-    let [scores, actual] =
-        [rows, held_out].map(|rows| Vec::from_iter(rows.iter().map(|row| row.score)));
-    let scale = Scale {
-        mean: mean(scores.iter().copied()),
-        deviation: variance(&scores).sqrt(),
-        max_length: settings.max_length,
-    };
+    let scores: Vec<f64> = rows.iter().map(|row| row.score).collect();
+    let held_out_scores: Vec<f64> = held_out.iter().map(|row| row.score).collect();
     ensure!(
         scores.iter().any(|&score| score != scores[0]),
         "every training row has the same `score`, so there is nothing to learn"
     );
+    let config = RewardConfig {
+        mean: mean(scores.iter().copied()),
+        deviation: variance(&scores).sqrt(),
+        max_length: settings.max_length,
+    };
     let head =
         ScalarHead::new(encoder.config.hidden_size, settings.hidden, settings.seed.derive("head"))?;
-    let mut model = RewardModel { encoder, head, scale };
-    let mut optimiser = AdamW::new(settings.optimiser);
-    let (mut best, mut done) =
-        (Best { epoch: 0, rmse: f64::INFINITY, head: model.head.clone() }, 0);
-    if let Some((finished, mut state)) = resume {
-        model.head.weights = state.take("weights");
-        optimiser.restore(state.take("optimiser"))?;
-        (best, done) = (Best::restore(state.take("best"))?, finished);
+    let mut model = RewardModel { encoder, head, config };
+    let mut optimiser = AdamW::on_host(settings.optimiser);
+    let mut best = BestEpoch { epoch: 0, rmse: f64::INFINITY, head: model.head.clone() };
+    let mut epochs_done = 0;
+    if let Some((finished_epochs, mut state)) = resume {
+        model.head.weights = state.take_part("weights");
+        optimiser.restore(state.take_part("optimiser"))?;
+        best = BestEpoch::restore(state.take_part("best"))?;
+        epochs_done = finished_epochs;
     }
 
-    for epoch in done + 1..=settings.epochs {
-        if best.epoch > 0 && epoch - 1 - best.epoch >= settings.patience {
+    for epoch in epochs_done + 1..=settings.epochs {
+        let is_out_of_patience = best.epoch > 0 && epoch - 1 - best.epoch >= settings.patience;
+        if is_out_of_patience {
             break;
         }
-        let mut order = Vec::from_iter(rows);
-        order.shuffle(&mut settings.seed.derive("order").at(epoch).rng());
-        let mut errors = vec![];
-        for (index, batch) in order.chunks(settings.batch_size).enumerate() {
-            let error = |row: usize, predicted: f32| {
-                f64::from(predicted) - (batch[row].score - scale.mean) / scale.deviation
-            };
-            let dropout = Dropout {
-                rate: settings.dropout as f32,
-                seed: settings.seed.derive("dropout").at(epoch).at(index),
-            };
-            let slope = |row, predicted| (2.0 * error(row, predicted) / batch.len() as f64) as f32;
-            let (predictions, gradients) =
-                model.head.gradients(&joined(batch.iter().copied()), Some(dropout), slope)?;
-            errors.extend(
-                predictions
-                    .into_iter()
-                    .enumerate()
-                    .map(|(row, predicted)| error(row, predicted).powi(2)),
-            );
-            let group = ParamGroup { weights: &mut model.head.weights, lr: settings.lr };
-            optimiser
-                .step([group], gradients)
-                .with_context(|| format!("training failed in epoch {epoch}"))?;
+        let loss = model.train_epoch(&mut optimiser, rows, settings, epoch)?;
+        let predictions = model.predict(&concat_hidden_states(held_out))?;
+        let fit = regression_fit(&predictions, &held_out_scores);
+        if fit.rmse < best.rmse {
+            best = BestEpoch { epoch, rmse: fit.rmse, head: model.head.clone() };
         }
-        let fit = regression_fit(&model.predict(&joined(held_out))?, &actual);
-        let line =
-            Epoch { epoch, loss: mean(errors), rmse: fit.rmse, pearson: fit.pearson, r2: fit.r2 };
-        if line.rmse < best.rmse {
-            best = Best { epoch, rmse: line.rmse, head: model.head.clone() };
-        }
-        report(&line, &|| {
-            let state = TrainingState::default().with("weights", model.head.weights.clone());
-            Ok(state.with("optimiser", optimiser.state()?).with("best", best.state()?))
+        let log = RewardEpochLog { epoch, loss, rmse: fit.rmse, pearson: fit.pearson, r2: fit.r2 };
+        on_epoch(&log, &|| {
+            Ok(TrainingState::default()
+                .with_part("weights", model.head.weights.clone())
+                .with_part("optimiser", optimiser.state()?)
+                .with_part("best", best.state()?))
         })?;
     }
     ensure!(best.epoch > 0, "the head's predictions are not numbers; lower `lr`");
-    let baseline_rmse = regression_fit(&vec![scale.mean; actual.len()], &actual).rmse;
-    Ok(Fitted {
-        model: RewardModel { head: best.head, ..model },
-        best_epoch: best.epoch,
-        baseline_rmse,
-    })
+    let baseline_rmse = regression_fit(&vec![config.mean; held_out.len()], &held_out_scores).rmse;
+    let model = RewardModel { head: best.head, ..model };
+    Ok(Fitted { model, best_epoch: best.epoch, baseline_rmse })
 }
 
-/// The epoch with the least held-out error so far. 0 is none.
-struct Best {
-    epoch: usize,
-    rmse: f64,
-    head: ScalarHead,
-}
-
-impl Best {
+impl BestEpoch {
     fn state(&self) -> Result<Tensors> {
-        let figures = Tensor::new(&[self.epoch as f64, self.rmse], &Device::Cpu)?;
-        Ok(self.head.weights.clone().into_iter().chain([("figures".to_owned(), figures)]).collect())
+        let mut state = self.head.weights.clone();
+        let epoch_and_rmse = Tensor::new(&[self.epoch as f64, self.rmse], &Device::Cpu)?;
+        state.insert(BEST_EPOCH_AND_RMSE.to_owned(), epoch_and_rmse);
+        Ok(state)
     }
 
-    fn restore(mut weights: Tensors) -> Result<Self> {
-        let figures: Vec<f64> =
-            weights.remove("figures").context("no best epoch was saved")?.to_vec1()?;
-        Ok(Self { epoch: figures[0] as usize, rmse: figures[1], head: ScalarHead { weights } })
+    fn restore(mut state: Tensors) -> Result<Self> {
+        let epoch_and_rmse: Vec<f64> = state
+            .remove(BEST_EPOCH_AND_RMSE)
+            .context("the checkpoint has no best epoch")?
+            .to_vec1()?;
+        let head = ScalarHead { weights: state };
+        Ok(Self { epoch: epoch_and_rmse[0] as usize, rmse: epoch_and_rmse[1], head })
     }
 }
 
 impl RewardModel {
+    /// Reads the head and the config from `files`, to go with an encoder that is already loaded.
     pub fn read(encoder: Model, files: &ModelFiles) -> Result<Self> {
         let weights = SafetensorsReader::open([files.require(REWARD_HEAD)?])?.read_all()?;
-        Ok(Self {
-            encoder,
-            head: ScalarHead { weights },
-            scale: serde_json::from_value(files.json(SCALE)?).context(SCALE)?,
-        })
+        let config = serde_json::from_value(files.json(REWARD_CONFIG)?).context(REWARD_CONFIG)?;
+        Ok(Self { encoder, head: ScalarHead { weights }, config })
     }
 
-    /// Writes what it has beyond its encoder.
+    /// Writes the head and the config. The encoder's files are left to the caller.
     pub fn write(&self, folder: &Path) -> Result<()> {
-        fs_err::write(folder.join(SCALE), serde_json::to_vec_pretty(&self.scale)?)?;
+        fs_err::write(folder.join(REWARD_CONFIG), serde_json::to_vec_pretty(&self.config)?)?;
         safetensors::save(&self.head.weights, &folder.join(REWARD_HEAD))
     }
 
-    /// On the scale of the scores that it was trained on.
+    /// Returns the reward of each prompt with its completion, in the units of the training scores.
     pub fn score(&self, pairs: &[(&Prompt, &str)]) -> Result<Vec<f64>> {
-        // One at a time, since the rounding of candle's product depends on the number of rows.
-        let scores = states(&self.encoder, pairs, self.scale.max_length)?
-            .into_iter()
-            .map(|state| self.predict(&state));
-        Ok(scores.collect::<Result<Vec<_>>>()?.concat())
+        let mut rewards = Vec::with_capacity(pairs.len());
+        // The head takes one row at a time, since candle's rounding depends on the number of rows.
+        for hidden_state in states(&self.encoder, pairs, self.config.max_length)? {
+            rewards.extend(self.predict(&hidden_state)?);
+        }
+        Ok(rewards)
     }
 
-    fn predict(&self, states: &[f32]) -> Result<Vec<f64>> {
-        let predictions = self.head.predict(states)?.into_iter();
-        Ok(predictions
-            .map(|predicted| self.scale.mean + self.scale.deviation * f64::from(predicted))
-            .collect())
+    /// Returns the reward for each row of `hidden_states`, which holds its rows end to end.
+    fn predict(&self, hidden_states: &[f32]) -> Result<Vec<f64>> {
+        let RewardConfig { mean, deviation, .. } = self.config;
+        let standardised = self.head.predict(hidden_states)?;
+        Ok(standardised.into_iter().map(|value| mean + deviation * f64::from(value)).collect())
+    }
+
+    /// Trains the head on every row once, and returns the mean loss.
+    fn train_epoch(
+        &mut self,
+        optimiser: &mut AdamW,
+        rows: &[Scored],
+        settings: &Settings,
+        epoch: usize,
+    ) -> Result<f64> {
+        let config = self.config;
+        let mut order: Vec<&Scored> = rows.iter().collect();
+        order.shuffle(&mut settings.seed.derive("order").at(epoch).rng());
+        let mut squared_errors = vec![];
+        for (index, batch) in order.chunks(settings.batch_size).enumerate() {
+            let error = |row: usize, prediction: f32| {
+                let target = (batch[row].score - config.mean) / config.deviation;
+                f64::from(prediction) - target
+            };
+            let prediction_grad =
+                |row, prediction| (2.0 * error(row, prediction) / batch.len() as f64) as f32;
+            let dropout = Dropout {
+                rate: settings.dropout as f32,
+                seed: settings.seed.derive("dropout").at(epoch).at(index),
+            };
+            let hidden_states = concat_hidden_states(batch.iter().copied());
+            let HeadBackwardOutput { predictions, grads } =
+                self.head.forward_backward(&hidden_states, Some(dropout), prediction_grad)?;
+            for (row, prediction) in predictions.into_iter().enumerate() {
+                squared_errors.push(error(row, prediction).powi(2));
+            }
+            let group = ParamGroup { weights: &mut self.head.weights, lr: settings.lr };
+            optimiser
+                .step([group], grads)
+                .with_context(|| format!("training failed in epoch {epoch}"))?;
+        }
+        Ok(mean(squared_errors))
     }
 }

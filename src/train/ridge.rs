@@ -1,28 +1,38 @@
-//! Ridge regression, with its penalty chosen by cross-validation.
+//! Fits a ridge regression, and cross-validates its penalty.
+//!
+//! ```text
+//! X      [rows, features]   the features
+//! y      [rows]             the targets, minus their mean, which is the intercept
+//! w      [features]         the weights
+//! loss = |X w - y|² + penalty * |w|²
+//! ```
 
 use serde::{Deserialize, Serialize};
 
 use crate::statistics::{mean, regression_fit};
 
+/// The number of folds in cross-validation.
 pub const FOLDS: usize = 5;
-/// For rows of features whose length is about 1.
+/// The penalties to try. They suit feature vectors whose norm is about 1.
 const PENALTIES: [f64; 6] = [1.0, 3.0, 10.0, 30.0, 100.0, 1000.0];
-const MOST_ITERATIONS: usize = 200;
+const MAX_ITERATIONS: usize = 200;
 
+/// A fitted linear model, which predicts `intercept + weights · features`.
 #[derive(Serialize, Deserialize)]
 pub struct Ridge {
     intercept: f64,
     weights: Vec<f64>,
 }
 
-/// Features whose mean over all rows is about 0.
+/// One row of training data. Each feature must have a mean of about 0 over all rows.
 pub struct Observation {
     pub features: Vec<f64>,
     pub target: f64,
+    /// The fold in which this row is held out, from 0 to `NUM_FOLDS - 1`.
     pub fold: usize,
 }
 
-/// How one penalty does on rows that it was not fitted to.
+/// How well the regression with one penalty predicts held-out rows.
 #[derive(Serialize)]
 pub struct Trial {
     pub penalty: f64,
@@ -40,30 +50,35 @@ fn add_scaled(sum: &mut [f64], scale: f64, added: &[f64]) {
 }
 
 impl Ridge {
-    /// Solves (XᵀX + penalty) w = Xᵀy by conjugate gradients, which never forms XᵀX.
+    /// Solves `(XᵀX + penalty) w = Xᵀy` by conjugate gradients, which never forms XᵀX.
     pub fn fit(rows: &[&Observation], penalty: f64) -> Self {
-        let (intercept, width) = (mean(rows.iter().map(|row| row.target)), rows[0].features.len());
-        let (mut weights, mut residual) = (vec![0.0; width], vec![0.0; width]);
-        rows.iter()
-            .for_each(|row| add_scaled(&mut residual, row.target - intercept, &row.features));
-        let (mut direction, mut error) = (residual.clone(), dot(&residual, &residual));
-        let good_enough = 1e-10 * error;
-        for _ in 0..MOST_ITERATIONS {
-            if error <= good_enough {
+        let intercept = mean(rows.iter().map(|row| row.target));
+        let num_features = rows[0].features.len();
+        let mut weights = vec![0.0; num_features];
+        let mut residual = vec![0.0; num_features];
+        for row in rows {
+            add_scaled(&mut residual, row.target - intercept, &row.features);
+        }
+        let mut direction = residual.clone();
+        let mut squared_residual = dot(&residual, &residual);
+        let tolerance = 1e-10 * squared_residual;
+        for _ in 0..MAX_ITERATIONS {
+            if squared_residual <= tolerance {
                 break;
             }
-            let mut image = Vec::from_iter(direction.iter().map(|value| penalty * value));
+            // product = (XᵀX + penalty) · direction
+            let mut product: Vec<f64> = direction.iter().map(|value| penalty * value).collect();
             for Observation { features, .. } in rows {
-                add_scaled(&mut image, dot(features, &direction), features);
+                add_scaled(&mut product, dot(features, &direction), features);
             }
-            let step = error / dot(&direction, &image);
-            add_scaled(&mut weights, step, &direction);
-            add_scaled(&mut residual, -step, &image);
-            let before = std::mem::replace(&mut error, dot(&residual, &residual));
-            direction
-                .iter_mut()
-                .zip(&residual)
-                .for_each(|(own, new)| *own = new + error / before * *own);
+            let step_size = squared_residual / dot(&direction, &product);
+            add_scaled(&mut weights, step_size, &direction);
+            add_scaled(&mut residual, -step_size, &product);
+            let previous = squared_residual;
+            squared_residual = dot(&residual, &residual);
+            for (direction, residual) in direction.iter_mut().zip(&residual) {
+                *direction = residual + squared_residual / previous * *direction;
+            }
         }
         Self { intercept, weights }
     }
@@ -73,10 +88,11 @@ impl Ridge {
     }
 }
 
-/// Tries each penalty. The rows must be in at least two folds.
+/// Returns the held-out error of each penalty. The rows must be in at least two folds.
 pub fn cross_validate(rows: &[Observation]) -> Vec<Trial> {
-    let trial = |penalty| {
-        let (mut predicted, mut actual) = (vec![], vec![]);
+    let try_penalty = |penalty| {
+        let mut predicted = vec![];
+        let mut actual = vec![];
         for fold in 0..FOLDS {
             let (held_out, rest): (Vec<_>, Vec<_>) = rows.iter().partition(|row| row.fold == fold);
             let ridge = Ridge::fit(&rest, penalty);
@@ -86,7 +102,7 @@ pub fn cross_validate(rows: &[Observation]) -> Vec<Trial> {
         let fit = regression_fit(&predicted, &actual);
         Trial { penalty, rmse: fit.rmse, pearson: fit.pearson, r2: fit.r2 }
     };
-    PENALTIES.map(trial).into()
+    PENALTIES.map(try_penalty).into()
 }
 
 #[cfg(test)]
@@ -94,11 +110,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn it_gives_the_closed_form() {
+    fn the_fit_matches_the_closed_form() {
         // XᵀX + 2 is [[6, 2], [2, 4]], and Xᵀ(y − 5) is [8, 6].
         let rows = [([1.0, 1.0], 8.0), ([-1.0, -1.0], 2.0), ([1.0, 0.0], 6.0), ([-1.0, 0.0], 4.0)]
             .map(|(features, target)| Observation { features: features.into(), target, fold: 0 });
-        let ridge = Ridge::fit(&Vec::from_iter(&rows), 2.0);
+        let ridge = Ridge::fit(&rows.each_ref(), 2.0);
         assert!((ridge.predict(&[1.0, 0.0]) - 6.0).abs() < 1e-9);
         assert!((ridge.predict(&[0.0, 2.0]) - 7.0).abs() < 1e-9);
     }

@@ -1,29 +1,34 @@
-//! All that a training loop needs to go on from a step. Randomness is derived from the step's number,
-//! so there is no generator in it.
+//! Holds what a training loop needs to resume from a checkpoint.
+//!
+//! No random number generator is saved, because all randomness is derived from the step's number.
 
 use anyhow::Result;
 
 use crate::model::safetensors::Tensors;
 
-/// Sets of tensors, each under the name of its part.
+/// The tensors of a checkpoint, each named `part/name`, such as `optimiser/steps`.
+///
+/// These names are a stored format: renaming one breaks the checkpoints that users already have.
 #[derive(Default)]
 pub struct TrainingState(pub Tensors);
 
-/// How many steps or epochs an earlier run finished, and where that left it.
+/// The number of steps or epochs that an earlier run finished, and its state then. `None` starts anew.
 pub type Resume = Option<(usize, TrainingState)>;
 
-/// Makes the state, which is seldom wanted.
+/// Builds the present state. It is a function because most steps save no checkpoint.
 pub type Snapshot<'a> = &'a dyn Fn() -> Result<TrainingState>;
 
 impl TrainingState {
-    pub fn with(mut self, part: &str, tensors: Tensors) -> Self {
+    /// Adds `tensors` under the prefix `part/`.
+    pub fn with_part(mut self, part: &str, tensors: Tensors) -> Self {
         self.0.extend(tensors.into_iter().map(|(name, tensor)| (format!("{part}/{name}"), tensor)));
         self
     }
 
-    pub fn take(&mut self, part: &str) -> Tensors {
+    /// Removes the tensors under the prefix `part/`, and returns them without it.
+    pub fn take_part(&mut self, part: &str) -> Tensors {
         let prefix = format!("{part}/");
-        let own = self.0.extract_if(.., |name, _| name.starts_with(&prefix));
-        own.map(|(name, tensor)| (name[prefix.len()..].to_owned(), tensor)).collect()
+        let taken = self.0.extract_if(.., |name, _| name.starts_with(&prefix));
+        taken.map(|(name, tensor)| (name[prefix.len()..].to_owned(), tensor)).collect()
     }
 }

@@ -1,25 +1,35 @@
+//! Compares RLOO, GRPO and DPO with TRL, and PPO with plain PyTorch, on one fixed rollout.
+//!
+//! The other half of each test is in `reinforcement.py`.
+
 use serde_json::{Value, json};
 
 use super::{assert_within, python};
 use crate::model::generate::{Completion, TokenStats};
+use crate::model::network::Network;
+use crate::model::pack::Sequence;
 use crate::model::score::{ScoreOutput, score};
-use crate::model::tests::{Tiny, random, sequence, tokens};
+use crate::model::tests::{Tiny, device, random, sequence, tokens};
 use crate::model::{Precision, safetensors};
 use crate::random::Seed;
 use crate::statistics::mean;
+use crate::train::StepMetrics;
+use crate::train::adamw::AdamWConfig;
 use crate::train::dpo::Dpo;
 use crate::train::epochs::Objective;
 use crate::train::learner::{ReferenceModel, TrainableModel};
-use crate::train::rl::arithmetic::policy_loss;
+use crate::train::losses::policy_loss;
 use crate::train::rl::grpo::{self, Average, Grpo};
-use crate::train::rl::tests::{ppo, settings};
+use crate::train::rl::tests::{tiny_ppo, tiny_settings};
 use crate::train::rl::{Episode, RlAlgorithm, RlSettings, Rollout, ppo::Ppo, rloo};
-use crate::train::{StepMetrics, adamw};
 
 const SCORES: [f64; 8] = [1.0, 0.1, 0.1, 0.0, 0.0, 1.0, 1.0, 0.1];
 const LR: f64 = 5e-3;
+/// This must be the sampling temperature of `tiny_settings`.
+const TEMPERATURE: f32 = 0.8;
 
-/// Two prompts with four completions each. The policy has an adapter, and the reference has none.
+/// A rollout of two prompts with four completions each, and the models to train on it. The policy
+/// has an adapter, and the reference has none.
 struct FixedBatch {
     tiny: Tiny,
     learner: TrainableModel,
@@ -28,54 +38,52 @@ struct FixedBatch {
     settings: RlSettings<'static>,
 }
 
+/// Makes up the episode at `index`, as if `policy` had sampled it.
+fn fixed_episode(index: usize, policy: &dyn Network, reference: &dyn Network) -> Episode {
+    let prompt_index = index / 4;
+    let prompt = tokens(prompt_index as u64, 3 + prompt_index);
+    let completion = [tokens(9 + index as u64, 1 + index), vec![0]].concat();
+    let sequence = sequence(&prompt, &completion);
+    let score_under = |network: &dyn Network| {
+        score(network, &[&sequence], TEMPERATURE, ScoreOutput::HiddenStates).unwrap().remove(0)
+    };
+    let token_stats = score_under(policy)
+        .log_probs
+        .into_iter()
+        .map(|log_prob| TokenStats { log_prob, entropy: 0.0 })
+        .collect();
+    let reference = score_under(reference);
+    let completion = Completion { token_stats, ..Completion::default() };
+    Episode { prompt_index, completion, sequence, score: SCORES[index], reference }
+}
+
 impl FixedBatch {
     fn new() -> Self {
-        let (tiny, optimiser) = (
-            Tiny::new("llama"),
-            adamw::AdamWConfig { betas: [0.9, 0.999], weight_decay: 0.01, max_grad_norm: 0.5 },
-        );
+        let tiny = Tiny::new("llama");
+        let adamw = AdamWConfig { betas: [0.9, 0.999], weight_decay: 0.01, max_grad_norm: 0.5 };
         let learner = TrainableModel::with_adapter(
             tiny.stored(),
             tiny.adapter(),
-            crate::model::tests::device(),
+            device(),
             Precision::F32,
-            optimiser,
+            adamw,
         )
         .unwrap();
-        let reference =
-            tiny.stored().load(crate::model::tests::device(), Precision::F32).unwrap().network;
-        let episode = |(index, reward): (usize, f64)| {
-            let sequence = sequence(
-                &tokens(index as u64 / 4, 3 + index / 4),
-                &[tokens(9 + index as u64, 1 + index), vec![0]].concat(),
-            );
-            let [policy, reference] = [&learner.model.network, &reference].map(|network| {
-                score(&**network, &[&sequence], 0.8, ScoreOutput::HiddenStates).unwrap().remove(0)
-            });
-            let draws = policy
-                .log_probs
-                .iter()
-                .map(|&log_prob| TokenStats { log_prob, entropy: 0.0 })
-                .collect();
-            Episode {
-                prompt_index: index / 4,
-                completion: Completion { token_stats: draws, ..Completion::default() },
-                sequence,
-                score: reward,
-                reference,
-            }
-        };
-        let episodes = SCORES.into_iter().enumerate().map(episode).collect();
+        let reference = tiny.stored().load(device(), Precision::F32).unwrap().network;
+        let episodes = (0..SCORES.len())
+            .map(|index| fixed_episode(index, &*learner.model.network, &*reference))
+            .collect();
         Self {
             tiny,
             learner,
             reference: ReferenceModel::Network(reference),
             episodes,
-            settings: RlSettings { kl: 0.05, ..settings(1, LR) },
+            settings: RlSettings { kl: 0.05, ..tiny_settings(1, LR) },
         }
     }
 
-    fn ask(&self, mut request: Value) -> Value {
+    /// Sends `request` and this batch to the Python half, and returns its results.
+    fn run_python(&self, mut request: Value) -> Value {
         let adapter = self.tiny.folder().join("adapter");
         std::fs::create_dir(&adapter).unwrap();
         self.tiny.adapter().write(&adapter, None).unwrap();
@@ -100,9 +108,11 @@ impl FixedBatch {
         algorithm.optimise(&mut self.learner, &rollout).unwrap()
     }
 
+    /// Returns the policy's present log-probability of every completion token.
     fn log_probs(&self) -> Vec<f32> {
-        let sequences = Vec::from_iter(self.episodes.iter().map(|episode| &episode.sequence));
-        score(&*self.learner.model.network, &sequences, 0.8, ScoreOutput::LogProbs)
+        let sequences: Vec<&Sequence> =
+            self.episodes.iter().map(|episode| &episode.sequence).collect();
+        score(&*self.learner.model.network, &sequences, TEMPERATURE, ScoreOutput::LogProbs)
             .unwrap()
             .into_iter()
             .flat_map(|scores| scores.log_probs)
@@ -113,9 +123,10 @@ impl FixedBatch {
 #[test]
 #[ignore = "needs Python"]
 fn rloo_agrees_with_trl() {
-    // The loss is 0 at a ratio of 1, so it is compared at others, some of them clipped.
-    let (mut batch, log_ratios) = (FixedBatch::new(), [0.5, -0.4, 0.1, 0.3, -0.1, -0.6, 0.05, 0.0]);
-    let theirs = batch.ask(json!({"job": "rloo", "log_ratios": log_ratios}));
+    // The loss is 0 at a ratio of 1, so it is compared at other ratios, some of them clipped.
+    let log_ratios = [0.5, -0.4, 0.1, 0.3, -0.1, -0.6, 0.05, 0.0];
+    let mut batch = FixedBatch::new();
+    let expected = batch.run_python(json!({"job": "rloo", "log_ratios": log_ratios}));
     let advantages = rloo::advantages(&batch.episodes, &batch.settings);
     let loss = mean(
         advantages
@@ -123,17 +134,17 @@ fn rloo_agrees_with_trl() {
             .zip(log_ratios)
             .map(|(&advantage, log_ratio)| policy_loss(log_ratio, advantage, 0.2).loss),
     );
-    assert_within("advantages", advantages, &theirs["advantages"], 1e-4);
+    assert_within("advantages", advantages, &expected["advantages"], 1e-4);
     assert_within(
         "loss and gradient norm",
         [loss, batch.optimise(&mut rloo::Rloo)["grad_norm"]],
-        &theirs["figures"],
+        &expected["figures"],
         1e-3,
     );
     assert_within(
         "log-probabilities after the step",
         batch.log_probs(),
-        &theirs["log_probs"],
+        &expected["log_probs"],
         1e-3,
     );
 }
@@ -143,17 +154,17 @@ fn rloo_agrees_with_trl() {
 fn grpo_agrees_with_trl() {
     for (average, loss_type) in [(Average::Tokens, "dapo"), (Average::Completions, "grpo")] {
         let mut batch = FixedBatch::new();
-        let theirs = batch.ask(json!({"job": "grpo", "loss_type": loss_type}));
+        let expected = batch.run_python(json!({"job": "grpo", "loss_type": loss_type}));
         let advantages = grpo::advantages(&batch.episodes, &batch.settings);
-        assert_within("GRPO's advantages", advantages, &theirs["advantages"], 1e-4);
-        let figures = batch.optimise(&mut Grpo { epochs: 3, clip: 0.2, average });
-        assert!(figures["clip_fraction"] > 0.1);
-        let compared = [figures["loss"], figures["grad_norm"]];
-        assert_within("GRPO's loss and gradient norm", compared, &theirs["figures"], 1e-3);
+        assert_within("GRPO's advantages", advantages, &expected["advantages"], 1e-4);
+        let metrics = batch.optimise(&mut Grpo { epochs: 3, clip: 0.2, average });
+        assert!(metrics["clip_fraction"] > 0.1);
+        let compared = [metrics["loss"], metrics["grad_norm"]];
+        assert_within("GRPO's loss and gradient norm", compared, &expected["figures"], 1e-3);
         assert_within(
             "log-probabilities after GRPO",
             batch.log_probs(),
-            &theirs["log_probs"],
+            &expected["log_probs"],
             1e-3,
         );
     }
@@ -163,39 +174,41 @@ fn grpo_agrees_with_trl() {
 #[ignore = "needs Python"]
 fn dpo_agrees_with_trl() {
     let mut batch = FixedBatch::new();
-    let theirs = batch.ask(json!({"job": "dpo"}));
+    let expected = batch.run_python(json!({"job": "dpo"}));
     let reference = std::mem::replace(&mut batch.reference, batch.learner.freeze().unwrap());
-    let pairs = Vec::from_iter(batch.episodes.iter().map(|episode| &episode.sequence));
-    let lesson = Dpo { beta: 0.1, reference }.gradients(&mut batch.learner, &pairs, None).unwrap();
-    let compared = [lesson.loss, batch.learner.update(lesson.gradients, LR, None).unwrap()];
-    assert_within("DPO's loss and gradient norm", compared, &theirs["figures"], 1e-3);
-    assert_within("log-probabilities after DPO", batch.log_probs(), &theirs["log_probs"], 1e-3);
+    let pairs: Vec<&Sequence> = batch.episodes.iter().map(|episode| &episode.sequence).collect();
+    let step =
+        Dpo { beta: 0.1, reference }.loss_and_grads(&mut batch.learner, &pairs, None).unwrap();
+    let compared = [step.loss, batch.learner.optimiser_step(step.grads, LR, None).unwrap()];
+    assert_within("DPO's loss and gradient norm", compared, &expected["figures"], 1e-3);
+    assert_within("log-probabilities after DPO", batch.log_probs(), &expected["log_probs"], 1e-3);
 }
 
 #[test]
 #[ignore = "needs Python"]
 fn ppo_agrees_with_pytorch() {
-    let (mut batch, mut ppo) = (FixedBatch::new(), Ppo { epochs: 3, minibatches: 1, ..ppo() });
+    let mut batch = FixedBatch::new();
+    let mut ppo = Ppo { epochs: 3, minibatches: 1, ..tiny_ppo() };
     for (name, tensor) in &mut ppo.critic.weights {
         *tensor = (random(name, tensor.dims()) * 0.4).unwrap();
     }
     safetensors::save(&ppo.critic.weights, &batch.tiny.folder().join("critic.weights")).unwrap();
-    let theirs = batch.ask(json!({"job": "ppo"}));
+    let expected = batch.run_python(json!({"job": "ppo"}));
     let advantages = ppo
-        .estimate(&batch.episodes, batch.settings.kl)
+        .estimate_advantages(&batch.episodes, batch.settings.kl)
         .unwrap()
         .into_iter()
-        .flat_map(|one| one.advantages);
-    assert_within("advantages", advantages, &theirs["advantages"], 1e-4);
-    let figures = batch.optimise(&mut ppo);
-    assert!(figures["clip_fraction"] > 0.1);
+        .flat_map(|estimate| estimate.advantages);
+    assert_within("advantages", advantages, &expected["advantages"], 1e-4);
+    let metrics = batch.optimise(&mut ppo);
+    assert!(metrics["clip_fraction"] > 0.1);
     let compared =
-        ["policy_loss", "value_loss", "clip_fraction", "grad_norm"].map(|name| figures[name]);
-    assert_within("losses, clip fraction and gradient norm", compared, &theirs["figures"], 1e-3);
+        ["policy_loss", "value_loss", "clip_fraction", "grad_norm"].map(|name| metrics[name]);
+    assert_within("losses, clip fraction and gradient norm", compared, &expected["figures"], 1e-3);
     assert_within(
         "log-probabilities after three epochs",
         batch.log_probs(),
-        &theirs["log_probs"],
+        &expected["log_probs"],
         1e-3,
     );
 }

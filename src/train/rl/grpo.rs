@@ -1,17 +1,28 @@
-//! Group relative policy optimisation: PPO's clipped ratio on each token, with the group's rewards in
-//! place of a critic. The KL penalty is part of the loss, and not of the reward.
+//! GRPO (group relative policy optimisation): PPO's clipped ratio on each token, with the group's
+//! scores in place of a critic. The KL penalty is part of the loss, and not of the reward.
+//!
+//! ```text
+//! advantage  = (score - mean(group)) / std(group)   for each episode
+//! ratio      = π / π_old                            for each token
+//! token_loss = policy_loss(log ratio, advantage) + kl_coef * ratio * kl_k3(log π - log π_ref)
+//! loss       = sum(token_weight * token_loss)       over all tokens
+//! ```
 
 use anyhow::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::arithmetic::{LossTerm, group_relative, k3, policy_loss};
-use super::{Episode, RlAlgorithm, RlSettings, Rollout, StepMetrics, averaged};
+use super::advantages::group_relative;
+use super::{Episode, RlAlgorithm, RlSettings, Rollout, mean_metrics};
 use crate::model::network::LossGrad;
+use crate::model::pack::Sequence;
 use crate::model::score::ScoreOutput;
 use crate::statistics::mean;
-use crate::train::learner::TrainableModel;
+use crate::train::StepMetrics;
+use crate::train::learner::{BackwardOutput, TrainableModel};
+use crate::train::losses::{LossTerm, kl_k3, policy_loss};
 
+/// What counts equally in the loss: every token, as in TRL, or every completion, as in GRPO's paper.
 #[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Average {
@@ -19,91 +30,126 @@ pub enum Average {
     Completions,
 }
 
+/// The GRPO algorithm, with its hyperparameters.
 pub struct Grpo {
+    /// The number of updates on each rollout.
     pub epochs: usize,
+    /// How far a token's ratio may move from 1.
     pub clip: f64,
     pub average: Average,
 }
 
-struct Weighed<'a> {
+/// An episode, with the constants in its tokens' losses.
+struct WeightedEpisode<'a> {
     episode: &'a Episode,
     advantage: f64,
-    /// The share of the loss that each of its tokens has.
-    weight: f64,
+    /// The weight of each of its tokens in the loss. Over a whole rollout these sum to 1.
+    token_weight: f64,
 }
 
+/// Returns each episode's advantage.
 pub fn advantages(episodes: &[Episode], settings: &RlSettings) -> Vec<f64> {
-    let scores = Vec::from_iter(episodes.iter().map(|episode| episode.score));
+    let scores: Vec<f64> = episodes.iter().map(|episode| episode.score).collect();
     scores.chunks(settings.samples).flat_map(group_relative).collect()
 }
 
 impl RlAlgorithm for Grpo {
-    fn needs(&self, settings: &RlSettings) -> Option<ScoreOutput> {
+    fn reference_output(&self, settings: &RlSettings) -> Option<ScoreOutput> {
         (settings.kl > 0.0).then_some(ScoreOutput::LogProbs)
     }
 
     fn optimise(&mut self, learner: &mut TrainableModel, rollout: &Rollout) -> Result<StepMetrics> {
         let Rollout { episodes, settings, .. } = *rollout;
-        let length = |episode: &Episode| episode.sequence.targets.len();
-        let all_tokens: usize = episodes.iter().map(length).sum();
-        let weighed =
-            episodes.iter().zip(advantages(episodes, settings)).map(|(episode, advantage)| {
-                let shares = match self.average {
-                    Average::Tokens => all_tokens,
-                    Average::Completions => episodes.len() * length(episode),
+
+        // Weigh the episodes. One with no advantage and no KL penalty has no gradient, and is skipped.
+        let total_tokens: usize =
+            episodes.iter().map(|episode| episode.sequence.targets.len()).sum();
+        let mut trained = vec![];
+        for (episode, advantage) in episodes.iter().zip(advantages(episodes, settings)) {
+            if advantage != 0.0 || settings.kl > 0.0 {
+                let divisor = match self.average {
+                    Average::Tokens => total_tokens,
+                    Average::Completions => episodes.len() * episode.sequence.targets.len(),
                 };
-                Weighed { episode, advantage, weight: (shares as f64).recip() }
-            });
-        let useful =
-            Vec::from_iter(weighed.filter(|one| one.advantage != 0.0 || settings.kl > 0.0));
-        let mut figures =
-            StepMetrics::from([("trained_share", useful.len() as f64 / episodes.len() as f64)]);
-        if !useful.is_empty() {
-            let updates = (0..self.epochs).map(|_| self.update(learner, &useful, rollout));
-            figures.extend(averaged(&updates.collect::<Result<Vec<_>>>()?));
+                let token_weight = (divisor as f64).recip();
+                trained.push(WeightedEpisode { episode, advantage, token_weight });
+            }
         }
-        Ok(figures)
+        let mut metrics =
+            StepMetrics::from([("trained_share", trained.len() as f64 / episodes.len() as f64)]);
+        if trained.is_empty() {
+            return Ok(metrics);
+        }
+
+        // Update on all of them together, once for each epoch.
+        let mut updates = vec![];
+        for _ in 0..self.epochs {
+            updates.push(self.update(learner, &trained, rollout)?);
+        }
+        metrics.extend(mean_metrics(&updates));
+        Ok(metrics)
     }
 }
 
 impl Grpo {
+    /// Takes one optimiser step on `episodes`, and returns its metrics.
     fn update(
         &self,
         learner: &mut TrainableModel,
-        useful: &[Weighed],
+        episodes: &[WeightedEpisode],
         rollout: &Rollout,
     ) -> Result<StepMetrics> {
-        let kl_weight = rollout.settings.kl;
-        let term = |sequence: usize, index: usize, log_prob: f32| {
-            let Weighed { episode, advantage, weight } = useful[sequence];
-            let moved = log_prob - episode.completion.token_stats[index].log_prob;
-            let policy = policy_loss(moved.into(), advantage, self.clip);
-            let reference = episode.reference.log_probs.get(index).filter(|_| kl_weight > 0.0);
-            let kl = k3(reference.map_or(0.0, |reference| (log_prob - reference).into()));
-            // Times the ratio, as in TRL, its gradient is that of the divergence itself.
-            let penalty = kl_weight * f64::from(moved).exp();
-            LossTerm {
-                loss: weight * (policy.loss + penalty * kl.loss),
-                grad: weight * (policy.grad + penalty * (kl.grad + kl.loss)),
-                ..policy
-            }
-        };
-        let loss = LossGrad {
+        let kl_coef = rollout.settings.kl;
+        let loss_grad = LossGrad {
             temperature: rollout.settings.sampling.temperature as f32,
             log_prob_grad: &|target, log_prob| {
-                term(target.sequence, target.index, log_prob).grad as f32
+                let episode = &episodes[target.sequence];
+                self.token_loss(episode, target.index, log_prob, kl_coef).grad as f32
             },
             logits_grad: None,
         };
-        let sequences = Vec::from_iter(useful.iter().map(|one| &one.episode.sequence));
-        let (log_probs, gradients) = learner.gradients(&sequences, None, loss)?;
-        let terms = Vec::from_iter(log_probs.iter().enumerate().flat_map(|(sequence, own)| {
-            own.iter().enumerate().map(move |(index, &log_prob)| term(sequence, index, log_prob))
-        }));
+        let sequences: Vec<&Sequence> =
+            episodes.iter().map(|weighted| &weighted.episode.sequence).collect();
+        let BackwardOutput { log_probs, grads } =
+            learner.forward_backward(&sequences, None, loss_grad)?;
+        let grad_norm = learner.optimiser_step(grads, rollout.lr, None)?;
+
+        let mut terms = vec![];
+        for (episode, log_probs) in episodes.iter().zip(&log_probs) {
+            for (token, &log_prob) in log_probs.iter().enumerate() {
+                terms.push(self.token_loss(episode, token, log_prob, kl_coef));
+            }
+        }
         Ok(StepMetrics::from([
             ("loss", terms.iter().map(|term| term.loss).sum()),
             ("clip_fraction", mean(terms.iter().map(|term| term.is_clipped.into()))),
-            ("grad_norm", learner.update(gradients, rollout.lr, None)?),
+            ("grad_norm", grad_norm),
         ]))
+    }
+
+    /// Returns one token's weighted loss, and its derivative with respect to `log_prob`, or log π.
+    fn token_loss(
+        &self,
+        weighted: &WeightedEpisode,
+        token: usize,
+        log_prob: f32,
+        kl_coef: f64,
+    ) -> LossTerm {
+        let WeightedEpisode { episode, advantage, token_weight } = *weighted;
+        let log_ratio = f64::from(log_prob - episode.old_log_prob(token));
+        let policy = policy_loss(log_ratio, advantage, self.clip);
+        let ref_log_ratio = match episode.reference.log_probs.get(token) {
+            Some(ref_log_prob) if kl_coef > 0.0 => f64::from(log_prob - ref_log_prob),
+            _ => 0.0,
+        };
+        let kl = kl_k3(ref_log_ratio);
+        // As in TRL, k3 is multiplied by the ratio, which makes its gradient that of the divergence
+        // itself. The ratio is its own derivative, so the product rule adds `kl.loss` to the gradient.
+        let kl_weight = kl_coef * log_ratio.exp();
+        LossTerm {
+            loss: token_weight * (policy.loss + kl_weight * kl.loss),
+            grad: token_weight * (policy.grad + kl_weight * (kl.grad + kl.loss)),
+            is_clipped: policy.is_clipped,
+        }
     }
 }

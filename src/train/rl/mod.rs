@@ -1,9 +1,18 @@
-//! The loop that every kind of reinforcement learning shares: sample, score, optimise, log.
+//! The loop that every RL algorithm shares: sample a rollout, grade it, optimise on it, and log.
 //!
-//! The reference policy is the model as it was given. Dropout is off, and all log-probabilities are
-//! at the sampling temperature, so those recorded while sampling are the old policy's.
+//! ```text
+//! episode   one sampled completion of a prompt, with its score
+//! group     the episodes of one prompt
+//! rollout   all the episodes of one step, group after group
+//! π         the policy that is being trained
+//! π_old     the policy when it sampled the rollout
+//! π_ref     the reference policy: the model as it was given
+//! ```
+//!
+//! Dropout is off, and all log-probabilities are at the sampling temperature, so those recorded while
+//! sampling are π_old's. A new algorithm is a file beside `rloo.rs` that implements [`RlAlgorithm`].
 
-pub mod arithmetic;
+mod advantages;
 pub mod grpo;
 pub mod paper;
 pub mod ppo;
@@ -19,27 +28,33 @@ use super::StepMetrics;
 use super::learner::{ReferenceModel, TrainableModel, sum_log_probs};
 use super::schedule::LrScheduler;
 use super::state::{Resume, Snapshot};
-use crate::model::generate::{self, Completion, GenerationRequest, SamplingParams};
+use crate::model::generate::{BatchSettings, Completion, GenerationRequest, SamplingParams};
 use crate::model::pack::Sequence;
 use crate::model::safetensors::Tensors;
 use crate::model::score::{ScoreOutput, SequenceScores, score};
 use crate::random::Seed;
 use crate::statistics::mean;
 
+/// The hyperparameters that all RL algorithms share.
 pub struct RlSettings<'a> {
+    /// The number of rollouts.
     pub steps: usize,
     pub prompts_per_step: usize,
+    /// The number of episodes in a group.
     pub samples: usize,
     pub rate: LrScheduler,
-    /// The weight of the KL divergence from the reference.
+    /// The weight of the KL divergence from the reference policy.
     pub kl: f64,
     pub sampling: SamplingParams,
     pub max_new_tokens: usize,
+    /// The texts that end a completion.
     pub stop: &'a [String],
+    /// This is subtracted from the score of a completion that is cut off.
     pub missing_eos_penalty: f64,
     pub seed: Seed,
 }
 
+/// A tokenized prompt to train on.
 pub struct RlPrompt {
     pub tokens: Vec<u32>,
     pub eos_tokens: Vec<u32>,
@@ -47,192 +62,234 @@ pub struct RlPrompt {
     pub gold: Option<Sequence>,
 }
 
-/// Scores completions, each given with the index of its task.
+/// Returns a score for each completion, which is given as its prompt's index and its text.
 pub type RewardFn<'a> = &'a dyn Fn(&[(usize, &str)]) -> Result<Vec<f64>>;
 
+/// One sampled completion of a prompt, with its score.
 pub struct Episode {
     pub prompt_index: usize,
     pub completion: Completion,
+    /// The prompt and the completion together. The completion's tokens are its targets.
     pub sequence: Sequence,
-    /// The grader's, less any penalty for being cut off.
+    /// The grader's score, minus any `missing_eos_penalty`.
     pub score: f64,
-    /// Empty where the algorithm has no use for it.
+    /// The reference policy's scores for `sequence`. They may be empty if the algorithm needs none.
     pub reference: SequenceScores,
 }
 
 impl Episode {
-    /// log π − log π_ref, for each token.
-    pub fn token_kl(&self) -> Vec<f64> {
+    /// Returns log π_old for the completion's token at index `token`.
+    fn old_log_prob(&self, token: usize) -> f32 {
+        self.completion.token_stats[token].log_prob
+    }
+
+    /// Returns `log π_old - log π_ref` for each token, or nothing if `reference` is empty.
+    fn token_kl(&self) -> Vec<f64> {
         let pairs = self.completion.token_stats.iter().zip(&self.reference.log_probs);
-        pairs.map(|(draw, reference)| f64::from(draw.log_prob - reference)).collect()
+        pairs.map(|(stats, ref_log_prob)| f64::from(stats.log_prob - ref_log_prob)).collect()
+    }
+
+    /// Returns `log π_old - log π_ref` for the whole completion.
+    fn sequence_kl(&self) -> f64 {
+        self.token_kl().iter().sum()
     }
 }
 
-/// All that one step's optimisation works from.
+/// One step's episodes, with all else that an algorithm needs to optimise on them.
 pub struct Rollout<'a> {
-    /// Group after group.
+    /// The episodes, group after group.
     pub episodes: &'a [Episode],
+    /// All prompts of the run, which `Episode::prompt_index` refers to.
     pub prompts: &'a [RlPrompt],
     pub reference: &'a ReferenceModel,
     pub settings: &'a RlSettings<'a>,
+    /// The learning rate of this step.
     pub lr: f64,
+    /// The seed of this step.
     pub seed: Seed,
 }
 
+/// A way to update the policy from a rollout.
 pub trait RlAlgorithm {
-    /// What it needs from the reference policy for every episode.
-    fn needs(&self, settings: &RlSettings) -> Option<ScoreOutput>;
-    /// Updates the learner, and returns figures for the log.
+    /// Returns what the algorithm needs in `Episode::reference`, if anything.
+    fn reference_output(&self, settings: &RlSettings) -> Option<ScoreOutput>;
+    /// Updates the policy, and returns metrics for the log.
     fn optimise(&mut self, learner: &mut TrainableModel, rollout: &Rollout) -> Result<StepMetrics>;
-    /// Weights that it trains beside the learner's.
-    fn own_weights(&mut self) -> Option<&mut Tensors> {
+    /// Returns any weights that it trains beside the policy, so that checkpoints include them.
+    fn extra_weights(&mut self) -> Option<&mut Tensors> {
         None
     }
 }
 
-/// The mean of each figure over a rollout's updates.
-fn averaged(updates: &[StepMetrics]) -> StepMetrics {
-    let names = updates.iter().take(1).flat_map(StepMetrics::keys);
-    names.map(|&name| (name, mean(updates.iter().map(|update| update[name])))).collect()
-}
-
-/// One line of the log. `kl` and `length` are per completion, and `entropy` is per token.
+/// One line of the training log. Steps count from 1.
 #[derive(Clone, Serialize)]
 pub struct RlStepLog {
     pub step: usize,
+    /// The mean score of the episodes.
     pub reward: f64,
+    /// The mean of `log π_old - log π_ref` per completion.
     pub kl: f64,
+    /// The mean entropy per token.
     pub entropy: f64,
+    /// The mean number of tokens per completion.
     pub length: f64,
     #[serde(flatten)]
     pub metrics: StepMetrics,
     pub lr: f64,
 }
 
-pub type Report<'a> = &'a mut dyn FnMut(&RlStepLog, &[Episode], Snapshot) -> Result<()>;
+/// Is called after each step, with its line of the log, its episodes, and a way to checkpoint.
+pub type RlStepCallback<'a> = &'a mut dyn FnMut(&RlStepLog, &[Episode], Snapshot) -> Result<()>;
 
+/// Trains `learner` with `algorithm`, for `settings.steps` rollouts.
 pub fn train(
     learner: &mut TrainableModel,
     algorithm: &mut dyn RlAlgorithm,
-    tasks: &[RlPrompt],
-    grade: RewardFn,
+    prompts: &[RlPrompt],
+    reward_fn: RewardFn,
     settings: &RlSettings,
     resume: Resume,
-    report: Report,
+    on_step: RlStepCallback,
 ) -> Result<()> {
-    let (reference, mut done) = (learner.freeze()?, 0);
-    if let Some((finished, mut state)) = resume {
+    // The reference is frozen before a checkpoint is restored, so it is always the model as given.
+    let reference = learner.freeze()?;
+    let mut steps_done = 0;
+    if let Some((finished_steps, mut state)) = resume {
         learner.restore(&mut state)?;
-        algorithm.own_weights().into_iter().for_each(|weights| *weights = state.take("algorithm"));
-        done = finished;
+        if let Some(weights) = algorithm.extra_weights() {
+            *weights = state.take_part("algorithm");
+        }
+        steps_done = finished_steps;
     }
-    let order = (0..).flat_map(|epoch| {
-        let mut order = Vec::from_iter(0..tasks.len());
-        order.shuffle(&mut settings.seed.derive("order").at(epoch).rng());
-        order
-    });
-    let mut order = order.skip(done * settings.prompts_per_step);
-    for step in done + 1..=settings.steps {
-        let chosen: Vec<usize> = order.by_ref().take(settings.prompts_per_step).collect();
-        let (lr, seed) =
-            (settings.rate.at(step - 1, settings.steps), settings.seed.derive("step").at(step));
+    let mut prompt_order =
+        shuffled_forever(prompts.len(), settings.seed).skip(steps_done * settings.prompts_per_step);
+
+    for step in steps_done + 1..=settings.steps {
+        let failed = || format!("training failed at step {step} of {}", settings.steps);
+        let lr = settings.rate.lr_at(step - 1, settings.steps);
+        let seed = settings.seed.derive("step").at(step);
+
+        // Sample and grade a group of episodes for each of the step's prompts.
+        let batch: Vec<usize> = prompt_order.by_ref().take(settings.prompts_per_step).collect();
+        let mut episodes = sample_episodes(learner, prompts, &batch, reward_fn, settings, seed)
+            .with_context(failed)?;
+
+        // Run the reference policy. If only the log needs it, one group is enough.
+        let needed = algorithm.reference_output(settings);
+        let num_compared = if needed.is_some() { episodes.len() } else { settings.samples };
+        let output = needed.unwrap_or(ScoreOutput::LogProbs);
+        add_reference_scores(learner, &reference, &mut episodes[..num_compared], settings, output)
+            .with_context(failed)?;
+
+        // Update the policy.
         let rollout =
-            Rollout { episodes: &[], prompts: tasks, reference: &reference, settings, lr, seed };
-        let (line, episodes) = sample(learner, tasks, &chosen, grade, settings, seed)
-            .and_then(|episodes| learn(learner, algorithm, step, episodes, rollout))
-            .with_context(|| format!("training failed at step {step} of {}", settings.steps))?;
-        let own = algorithm.own_weights().cloned().unwrap_or_default();
-        report(&line, &episodes, &|| Ok(learner.state()?.with("algorithm", own.clone())))?;
+            Rollout { episodes: &episodes, prompts, reference: &reference, settings, lr, seed };
+        let metrics = algorithm.optimise(learner, &rollout).with_context(failed)?;
+        if step == settings.steps {
+            // No later rollout would notice if this update ruined the weights.
+            ensure_not_diverged(learner, &episodes[0].sequence).with_context(failed)?;
+        }
+
+        // Log the step, and offer a checkpoint.
+        let token_stats = episodes.iter().flat_map(|episode| &episode.completion.token_stats);
+        let log = RlStepLog {
+            step,
+            reward: mean(episodes.iter().map(|episode| episode.score)),
+            kl: mean(episodes[..num_compared].iter().map(Episode::sequence_kl)),
+            entropy: mean(token_stats.map(|stats| stats.entropy.into())),
+            length: mean(episodes.iter().map(|episode| episode.completion.tokens.len() as f64)),
+            metrics,
+            lr,
+        };
+        let extra_weights = algorithm.extra_weights().cloned().unwrap_or_default();
+        let snapshot = || Ok(learner.state()?.with_part("algorithm", extra_weights.clone()));
+        on_step(&log, &episodes, &snapshot)?;
     }
     Ok(())
 }
 
-/// Compares `episodes` with the reference, and optimises on them.
-fn learn(
-    learner: &mut TrainableModel,
-    algorithm: &mut dyn RlAlgorithm,
-    step: usize,
-    mut episodes: Vec<Episode>,
-    rollout: Rollout,
-) -> Result<(RlStepLog, Vec<Episode>)> {
-    let Rollout { reference, settings, lr, .. } = rollout;
-    // Where the reference gives no gradient, one group is enough for the log.
-    let needs = algorithm.needs(settings);
-    let compared = if needs.is_some() { episodes.len() } else { settings.samples };
-    let sequences = Vec::from_iter(episodes[..compared].iter().map(|episode| &episode.sequence));
-    let temperature = settings.sampling.temperature as f32;
-    let scores = learner.score_as(
-        reference,
-        &sequences,
-        temperature,
-        needs.unwrap_or(ScoreOutput::LogProbs),
-    )?;
-    episodes.iter_mut().zip(scores).for_each(|(episode, scores)| episode.reference = scores);
-
-    let figures = algorithm.optimise(learner, &Rollout { episodes: &episodes, ..rollout })?;
-    if step == settings.steps {
-        // No later rollout would notice if this update ruined the weights.
-        let after =
-            score(&*learner.model.network, &[&episodes[0].sequence], 1.0, ScoreOutput::LogProbs)?;
-        ensure!(
-            sum_log_probs(&after[0].log_probs).is_finite(),
-            "the model has diverged; lower `lr`"
-        );
-    }
-    let draws = episodes.iter().flat_map(|episode| &episode.completion.token_stats);
-    let line = RlStepLog {
-        step,
-        reward: mean(episodes.iter().map(|episode| episode.score)),
-        kl: mean(episodes[..compared].iter().map(|episode| episode.token_kl().iter().sum())),
-        entropy: mean(draws.map(|draw| draw.entropy.into())),
-        length: mean(episodes.iter().map(|episode| episode.completion.tokens.len() as f64)),
-        metrics: figures,
-        lr,
-    };
-    Ok((line, episodes))
+/// Yields the indices below `len` without end, in a new order for each epoch.
+fn shuffled_forever(len: usize, seed: Seed) -> impl Iterator<Item = usize> {
+    (0..).flat_map(move |epoch| {
+        let mut order: Vec<usize> = (0..len).collect();
+        order.shuffle(&mut seed.derive("order").at(epoch).rng());
+        order
+    })
 }
 
-fn sample(
+/// Samples and grades a group of episodes for each prompt index in `batch`.
+fn sample_episodes(
     learner: &TrainableModel,
-    tasks: &[RlPrompt],
-    chosen: &[usize],
-    grade: RewardFn,
+    prompts: &[RlPrompt],
+    batch: &[usize],
+    reward_fn: RewardFn,
     settings: &RlSettings,
     seed: Seed,
 ) -> Result<Vec<Episode>> {
-    let owners: Vec<usize> =
-        chosen.iter().flat_map(|&task| std::iter::repeat_n(task, settings.samples)).collect();
-    let request = |(sample, &task): (usize, &usize)| GenerationRequest {
-        prompt: &tasks[task].tokens,
-        eos_tokens: &tasks[task].eos_tokens,
-        sampling: settings.sampling,
-        sample_index: sample,
-    };
-    let requests: Vec<GenerationRequest> = owners.iter().enumerate().map(request).collect();
-    let generation = generate::BatchSettings {
+    let prompt_indices: Vec<usize> =
+        batch.iter().flat_map(|&index| std::iter::repeat_n(index, settings.samples)).collect();
+    let requests: Vec<GenerationRequest> = prompt_indices
+        .iter()
+        .enumerate()
+        .map(|(sample_index, &prompt_index)| GenerationRequest {
+            prompt: &prompts[prompt_index].tokens,
+            eos_tokens: &prompts[prompt_index].eos_tokens,
+            sampling: settings.sampling,
+            sample_index,
+        })
+        .collect();
+    let batch_settings = BatchSettings {
         seed,
         max_new_tokens: settings.max_new_tokens,
         stop: settings.stop,
         record_stats: true,
     };
-    let completions = learner.model.generate(&requests, &generation, &mut |_| ())?;
+    let completions = learner.model.generate(&requests, &batch_settings, &mut |_| ())?;
 
-    let scores = grade(&Vec::from_iter(
-        owners.iter().zip(&completions).map(|(&task, completion)| (task, completion.text.as_str())),
-    ))?;
-    let episodes =
-        owners.into_iter().zip(completions).zip(scores).map(|((task, completion), score)| {
-            let mut sequence = Sequence::default();
-            sequence.push(&tasks[task].tokens, false);
-            sequence.push(&completion.tokens, true);
-            let score = score - settings.missing_eos_penalty * f64::from(completion.cut_off);
-            Episode {
-                prompt_index: task,
-                completion,
-                sequence,
-                score,
-                reference: SequenceScores::default(),
-            }
-        });
-    Ok(episodes.collect())
+    let texts = completions.iter().map(|completion| completion.text.as_str());
+    let to_grade: Vec<(usize, &str)> = prompt_indices.iter().copied().zip(texts).collect();
+    let scores = reward_fn(&to_grade)?;
+
+    let mut episodes = Vec::with_capacity(completions.len());
+    for ((prompt_index, completion), score) in
+        prompt_indices.into_iter().zip(completions).zip(scores)
+    {
+        let mut sequence = Sequence::default();
+        sequence.push(&prompts[prompt_index].tokens, false);
+        sequence.push(&completion.tokens, true);
+        let score = score - settings.missing_eos_penalty * f64::from(completion.cut_off);
+        let reference = SequenceScores::default();
+        episodes.push(Episode { prompt_index, completion, sequence, score, reference });
+    }
+    Ok(episodes)
+}
+
+/// Fills in `Episode::reference` for each of `episodes`.
+fn add_reference_scores(
+    learner: &mut TrainableModel,
+    reference: &ReferenceModel,
+    episodes: &mut [Episode],
+    settings: &RlSettings,
+    output: ScoreOutput,
+) -> Result<()> {
+    let sequences: Vec<&Sequence> = episodes.iter().map(|episode| &episode.sequence).collect();
+    let temperature = settings.sampling.temperature as f32;
+    let scores = learner.score_reference(reference, &sequences, temperature, output)?;
+    for (episode, scores) in episodes.iter_mut().zip(scores) {
+        episode.reference = scores;
+    }
+    Ok(())
+}
+
+/// Fails unless the model gives `sequence` a finite log-probability.
+fn ensure_not_diverged(learner: &TrainableModel, sequence: &Sequence) -> Result<()> {
+    let scores = score(&*learner.model.network, &[sequence], 1.0, ScoreOutput::LogProbs)?;
+    ensure!(sum_log_probs(&scores[0].log_probs).is_finite(), "the model has diverged; lower `lr`");
+    Ok(())
+}
+
+/// Returns the mean of each metric over a rollout's updates, which must all have the same metrics.
+fn mean_metrics(updates: &[StepMetrics]) -> StepMetrics {
+    let Some(first) = updates.first() else { return StepMetrics::new() };
+    first.keys().map(|&name| (name, mean(updates.iter().map(|update| update[name])))).collect()
 }

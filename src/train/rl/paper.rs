@@ -1,72 +1,127 @@
-//! The loss that the reflection paper calls PPO: each sample's likelihood loss, weighted by
-//! 1/(1 + max(0, reward)), plus the exact KL divergence from the reference. It has no ratio, clip or
-//! critic. Gold answers join the samples with a reward of 1.
+//! The loss that the reflection paper calls PPO, which `objective: paper` selects. It is a weighted
+//! likelihood with an exact KL penalty, and has no ratio, clip or critic.
+//!
+//! ```text
+//! weight        = 1 / (1 + max(0, score))    gold answers join the episodes with a score of 1
+//! sequence_loss = sum(-weight * log π(token) + kl_coef * KL(π ‖ π_ref))   over its target tokens
+//! loss          = mean(sequence_loss)
+//! ```
+//!
+//! The KL divergence is over the whole vocabulary. π_ref's logits are recomputed from its hidden
+//! states, which are far smaller.
 
 use anyhow::Result;
 use candle_core::{D, Device, Tensor};
 
-use super::arithmetic::paper_weight;
-use super::{RlAlgorithm, RlSettings, Rollout, StepMetrics};
+use super::{RlAlgorithm, RlSettings, Rollout};
 use crate::model::network::LossGrad;
-use crate::model::pack::TargetToken;
-use crate::model::score::ScoreOutput;
+use crate::model::pack::{Sequence, TargetToken};
+use crate::model::score::{ScoreOutput, SequenceScores};
+use crate::train::StepMetrics;
 use crate::train::learner::TrainableModel;
 
+const GOLD_SCORE: f64 = 1.0;
+
+/// The reflection paper's algorithm: each sample's likelihood, weighted by a function of its score.
 pub struct Paper {
+    /// The number of updates on each rollout.
     pub epochs: usize,
 }
 
 impl RlAlgorithm for Paper {
-    fn needs(&self, _: &RlSettings) -> Option<ScoreOutput> {
+    fn reference_output(&self, _: &RlSettings) -> Option<ScoreOutput> {
         Some(ScoreOutput::HiddenStates)
     }
 
     fn optimise(&mut self, learner: &mut TrainableModel, rollout: &Rollout) -> Result<StepMetrics> {
-        let Rollout { episodes, prompts: tasks, reference, settings, .. } = *rollout;
-        let (temperature, width) =
-            (settings.sampling.temperature, learner.model.config.hidden_size);
-        let gold = Vec::from_iter(
-            episodes
-                .iter()
-                .step_by(settings.samples)
-                .filter_map(|episode| tasks[episode.prompt_index].gold.as_ref()),
-        );
-        let gold_scores =
-            learner.score_as(reference, &gold, temperature as f32, ScoreOutput::HiddenStates)?;
-        let sequences =
-            Vec::from_iter(episodes.iter().map(|episode| &episode.sequence).chain(gold));
-        let references =
-            Vec::from_iter(episodes.iter().map(|episode| &episode.reference).chain(&gold_scores));
-        let weight = |sequence: usize| {
-            paper_weight(episodes.get(sequence).map_or(1.0, |episode| episode.score))
-        };
-        let count = sequences.len() as f64;
+        let Rollout { episodes, prompts, reference, settings, lr, .. } = *rollout;
+        let temperature = settings.sampling.temperature;
+        let hidden_size = learner.model.config.hidden_size;
 
-        let mut figures = StepMetrics::new();
+        // Run the reference policy on each group's gold answer.
+        let gold: Vec<&Sequence> = episodes
+            .iter()
+            .step_by(settings.samples)
+            .filter_map(|episode| prompts[episode.prompt_index].gold.as_ref())
+            .collect();
+        let gold_references = learner.score_reference(
+            reference,
+            &gold,
+            temperature as f32,
+            ScoreOutput::HiddenStates,
+        )?;
+
+        // Train on the episodes, followed by the gold answers.
+        let sequences: Vec<&Sequence> =
+            episodes.iter().map(|episode| &episode.sequence).chain(gold).collect();
+        let references: Vec<&SequenceScores> =
+            episodes.iter().map(|episode| &episode.reference).chain(&gold_references).collect();
+        let weight = |sequence: usize| {
+            likelihood_weight(episodes.get(sequence).map_or(GOLD_SCORE, |episode| episode.score))
+        };
+        let num_sequences = sequences.len() as f64;
+
+        let mut metrics = StepMetrics::new();
         for _ in 0..self.epochs {
-            let divergence = |targets: &[TargetToken], probabilities: &Tensor| {
-                let states = targets.iter().flat_map(|target| {
-                    &references[target.sequence].hidden_states[target.index * width..][..width]
+            // `probs` and the result are `[targets, vocab_size]`.
+            let kl_logits_grad = |targets: &[TargetToken], probs: &Tensor| {
+                let ref_states = targets.iter().flat_map(|target| {
+                    let hidden_states = &references[target.sequence].hidden_states;
+                    &hidden_states[target.index * hidden_size..][..hidden_size]
                 });
-                let states =
-                    Tensor::from_iter(states.copied(), &Device::Cpu)?.reshape(((), width))?;
-                let logits = (learner.output_layer_of(reference).logits(&states)? / temperature)?;
-                Ok((kl_gradient(probabilities, &logits)? * (settings.kl / temperature / count))?)
+                let ref_states = Tensor::from_iter(ref_states.copied(), &Device::Cpu)?
+                    .reshape(((), hidden_size))?;
+                let ref_logits =
+                    (learner.network_of(reference).logits(&ref_states)? / temperature)?;
+                Ok((kl_grad(probs, &ref_logits)? * (settings.kl / temperature / num_sequences))?)
             };
-            let loss = LossGrad {
+            let loss_grad = LossGrad {
                 temperature: temperature as f32,
-                log_prob_grad: &|target, _| (-weight(target.sequence) / count) as f32,
-                logits_grad: Some(&divergence),
+                log_prob_grad: &|target, _| (-weight(target.sequence) / num_sequences) as f32,
+                logits_grad: Some(&kl_logits_grad),
             };
-            let (_, gradients) = learner.gradients(&sequences, None, loss)?;
-            figures.insert("grad_norm", learner.update(gradients, rollout.lr, None)?);
+            let grads = learner.forward_backward(&sequences, None, loss_grad)?.grads;
+            metrics.insert("grad_norm", learner.optimiser_step(grads, lr, None)?);
         }
-        Ok(figures)
+        Ok(metrics)
     }
 }
 
-/// The gradient of KL(p ‖ q) by the logits of p, row by row. The normaliser of q cancels.
-pub fn kl_gradient(p: &Tensor, q_logits: &Tensor) -> Result<Tensor> {
-    let gap = ((p + 1e-30)?.log()? - q_logits)?;
-    Ok((p * gap.broadcast_sub(&(p * &gap)?.sum_keepdim(D::Minus1)?)?)?)
+/// Returns the weight of a sample's likelihood loss. As the paper has it, it falls as the score rises.
+fn likelihood_weight(score: f64) -> f64 {
+    (1.0 + score.max(0.0)).recip()
+}
+
+/// Returns the gradient of KL(p ‖ q) with respect to the logits of p. All are `[rows, vocab_size]`.
+///
+/// It is `p * (log_ratio - sum(p * log_ratio))`. The normalizer of q cancels, so q's logits will do.
+fn kl_grad(p: &Tensor, q_logits: &Tensor) -> Result<Tensor> {
+    let log_ratio = ((p + 1e-30)?.log()? - q_logits)?;
+    let mean_log_ratio = (p * &log_ratio)?.sum_keepdim(D::Minus1)?;
+    Ok((p * log_ratio.broadcast_sub(&mean_log_ratio)?)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use candle_core::Var;
+
+    use super::*;
+    use crate::model::tests::{assert_close, random, values};
+
+    #[test]
+    fn the_likelihood_weight_falls_with_the_score() {
+        assert_eq!([-1.0, 0.0, 1.0].map(likelihood_weight), [1.0, 1.0, 0.5]);
+    }
+
+    #[test]
+    fn the_exact_kl_gradient_is_what_differentiation_gives() {
+        let logits = Var::from_tensor(&random("p", &[3, 11])).unwrap();
+        let ref_logits = random("q", &[3, 11]);
+        let log_softmax = |logits: &Tensor| candle_nn::ops::log_softmax(logits, D::Minus1).unwrap();
+        let p = log_softmax(&logits).exp().unwrap();
+        let log_ratio = (log_softmax(&logits) - log_softmax(&ref_logits)).unwrap();
+        let divergence = (&p * log_ratio).unwrap().sum_all().unwrap();
+        let expected = values(divergence.backward().unwrap().get(&logits).unwrap());
+        assert_close(&values(&kl_grad(&p, &ref_logits).unwrap()), &expected, 1e-5);
+    }
 }

@@ -1,173 +1,187 @@
-//! Proximal policy optimisation: GAE, a clipped ratio and value, and several epochs for each rollout.
+//! PPO (proximal policy optimisation): GAE, a clipped ratio and value, and several epochs of
+//! minibatches on each rollout. Each token is one action.
 //!
-//! The value head reads the reference policy's states, which the KL penalty has already paid for.
-//! Its loss therefore never moves the policy.
+//! ```text
+//! reward     = -kl_coef * (log π_old - log π_ref), plus the episode's score on its last token
+//! advantage  = gae(rewards, old_values), whitened over the whole rollout
+//! return     = old_value + the advantage before whitening
+//! token_loss = policy_loss(log π - log π_old, advantage) + value_weight * value_loss(value, return)
+//! loss       = mean(token_loss) over a minibatch's tokens
+//! ```
+//!
+//! The critic reads the reference policy's hidden states, which the KL penalty has already paid for.
+//! The value loss therefore never moves the policy.
 
 use anyhow::Result;
 use rand::seq::SliceRandom;
 
-use super::arithmetic::{
-    LossTerm, explained_variance, gae, policy_loss, token_rewards, value_loss, whiten,
-};
-use super::{Episode, RlAlgorithm, RlSettings, Rollout, StepMetrics, averaged};
+use super::advantages::{explained_variance, gae, token_rewards, whiten};
+use super::{Episode, RlAlgorithm, RlSettings, Rollout, mean_metrics};
 use crate::model::network::LossGrad;
+use crate::model::pack::Sequence;
 use crate::model::safetensors::Tensors;
 use crate::model::score::ScoreOutput;
 use crate::statistics::mean;
+use crate::train::StepMetrics;
 use crate::train::adamw::ParamGroup;
 use crate::train::head::ScalarHead;
 use crate::train::learner::{TrainableModel, count_targets};
+use crate::train::losses::{LossTerm, policy_loss, value_loss};
 
+/// The PPO algorithm, with its critic and its hyperparameters.
 pub struct Ppo {
     pub critic: ScalarHead,
+    /// The number of passes over each rollout.
     pub epochs: usize,
+    /// The number of updates in each pass.
     pub minibatches: usize,
+    /// The discount for each token.
     pub gamma: f64,
+    /// GAE's λ.
     pub lambda: f64,
+    /// How far a token's ratio may move from 1.
     pub clip: f64,
+    /// How far a value may move within one rollout.
     pub value_clip: f64,
+    /// The weight of the value loss.
     pub value_weight: f64,
+    /// The critic's learning rate, which is constant.
     pub value_lr: f64,
 }
 
-/// An episode, with what was estimated for each of its tokens before any update.
-pub struct Estimated<'a> {
+/// An episode, with what was estimated for each of its tokens before any update on the rollout.
+pub struct EpisodeEstimates<'a> {
     pub episode: &'a Episode,
-    pub values: Vec<f64>,
+    pub old_values: Vec<f64>,
     pub returns: Vec<f64>,
     pub advantages: Vec<f64>,
 }
 
 impl RlAlgorithm for Ppo {
-    fn needs(&self, _: &RlSettings) -> Option<ScoreOutput> {
+    fn reference_output(&self, _: &RlSettings) -> Option<ScoreOutput> {
         Some(ScoreOutput::HiddenStates)
     }
 
-    fn own_weights(&mut self) -> Option<&mut Tensors> {
+    fn extra_weights(&mut self) -> Option<&mut Tensors> {
         Some(&mut self.critic.weights)
     }
 
     fn optimise(&mut self, learner: &mut TrainableModel, rollout: &Rollout) -> Result<StepMetrics> {
-        let estimated = self.estimate(rollout.episodes, rollout.settings.kl)?;
+        let estimates = self.estimate_advantages(rollout.episodes, rollout.settings.kl)?;
+
         let mut updates = vec![];
         for epoch in 0..self.epochs {
-            let mut order = Vec::from_iter(&estimated);
+            let mut order: Vec<&EpisodeEstimates> = estimates.iter().collect();
             order.shuffle(&mut rollout.seed.derive("minibatches").at(epoch).rng());
             for minibatch in order.chunks(order.len().div_ceil(self.minibatches)) {
                 updates.push(self.update(learner, minibatch, rollout)?);
             }
         }
-        let mut figures = averaged(&updates);
-        let (values, returns): (Vec<f64>, Vec<f64>) = tokens(&Vec::from_iter(&estimated))
-            .map(|(one, index)| (one.values[index], one.returns[index]))
-            .unzip();
-        figures.insert("explained_variance", explained_variance(&values, &returns));
-        Ok(figures)
-    }
-}
 
-fn tokens<'a>(
-    minibatch: &'a [&'a Estimated<'a>],
-) -> impl Iterator<Item = (&'a Estimated<'a>, usize)> {
-    minibatch.iter().flat_map(|&one| (0..one.values.len()).map(move |index| (one, index)))
+        let mut metrics = mean_metrics(&updates);
+        let old_values = concat(&estimates, |estimate| &estimate.old_values);
+        let returns = concat(&estimates, |estimate| &estimate.returns);
+        metrics.insert("explained_variance", explained_variance(&old_values, &returns));
+        Ok(metrics)
+    }
 }
 
 impl Ppo {
-    pub fn estimate<'a>(
+    /// Runs the critic on each episode, and computes its tokens' returns and advantages.
+    pub fn estimate_advantages<'a>(
         &self,
         episodes: &'a [Episode],
-        kl_weight: f64,
-    ) -> Result<Vec<Estimated<'a>>> {
-        let (mut estimated, mut all_advantages) = (vec![], vec![]);
+        kl_coef: f64,
+    ) -> Result<Vec<EpisodeEstimates<'a>>> {
+        let mut estimates = vec![];
+        let mut all_advantages = vec![];
         for episode in episodes {
-            let values: Vec<f64> = self
-                .critic
-                .predict(&episode.reference.hidden_states)?
-                .into_iter()
-                .map(f64::from)
-                .collect();
-            let advantages = gae(
-                &token_rewards(&episode.token_kl(), kl_weight, episode.score),
-                &values,
-                self.gamma,
-                self.lambda,
-            );
+            let predictions = self.critic.predict(&episode.reference.hidden_states)?;
+            let old_values: Vec<f64> = predictions.into_iter().map(f64::from).collect();
+            let rewards = token_rewards(&episode.token_kl(), kl_coef, episode.score);
+            let advantages = gae(&rewards, &old_values, self.gamma, self.lambda);
             let returns = advantages
                 .iter()
-                .zip(&values)
+                .zip(&old_values)
                 .map(|(advantage, value)| advantage + value)
                 .collect();
-            estimated.push(Estimated { episode, values, returns, advantages: vec![] });
+            estimates.push(EpisodeEstimates { episode, old_values, returns, advantages: vec![] });
             all_advantages.push(advantages);
         }
         whiten(&mut all_advantages);
-        Ok(estimated
-            .into_iter()
-            .zip(all_advantages)
-            .map(|(one, advantages)| Estimated { advantages, ..one })
-            .collect())
+        for (estimate, advantages) in estimates.iter_mut().zip(all_advantages) {
+            estimate.advantages = advantages;
+        }
+        Ok(estimates)
     }
 
+    /// Takes one optimiser step on the policy and the critic, and returns its metrics.
     fn update(
         &mut self,
         learner: &mut TrainableModel,
-        minibatch: &[&Estimated],
+        minibatch: &[&EpisodeEstimates],
         rollout: &Rollout,
     ) -> Result<StepMetrics> {
-        let sequences = Vec::from_iter(minibatch.iter().map(|one| &one.episode.sequence));
-        let (tokens, count) = (Vec::from_iter(tokens(minibatch)), count_targets(&sequences) as f64);
+        let sequences: Vec<&Sequence> =
+            minibatch.iter().map(|estimate| &estimate.episode.sequence).collect();
+        let num_tokens = count_targets(&sequences) as f64;
 
-        let log_ratio = |(one, index): (&Estimated, usize), log_prob: f32| {
-            f64::from(log_prob - one.episode.completion.token_stats[index].log_prob)
+        // Backpropagate the policy loss.
+        let log_ratio = |sequence: usize, token: usize, log_prob: f32| {
+            f64::from(log_prob - minibatch[sequence].episode.old_log_prob(token))
         };
-        let policy = |token: (&Estimated, usize), log_prob| {
-            policy_loss(log_ratio(token, log_prob), token.0.advantages[token.1], self.clip)
+        let policy_term = |sequence: usize, token: usize, log_prob: f32| {
+            let advantage = minibatch[sequence].advantages[token];
+            policy_loss(log_ratio(sequence, token, log_prob), advantage, self.clip)
         };
-        let loss = LossGrad {
+        let loss_grad = LossGrad {
             temperature: rollout.settings.sampling.temperature as f32,
             log_prob_grad: &|target, log_prob| {
-                (policy((minibatch[target.sequence], target.index), log_prob).grad / count) as f32
+                (policy_term(target.sequence, target.index, log_prob).grad / num_tokens) as f32
             },
             logits_grad: None,
         };
-        let (log_probs, mut gradients) = learner.gradients(&sequences, None, loss)?;
+        let policy = learner.forward_backward(&sequences, None, loss_grad)?;
 
-        let value = |token: usize, value: f32| {
-            let (one, index) = tokens[token];
-            value_loss(value.into(), one.values[index], one.returns[index], self.value_clip)
+        // Backpropagate the value loss. The critic has one row for each token of the minibatch.
+        let hidden_states = concat(minibatch, |estimate| &estimate.episode.reference.hidden_states);
+        let old_values = concat(minibatch, |estimate| &estimate.old_values);
+        let returns = concat(minibatch, |estimate| &estimate.returns);
+        let value_term = |row: usize, value: f32| {
+            value_loss(value.into(), old_values[row], returns[row], self.value_clip)
         };
-        let states: Vec<f32> = minibatch
-            .iter()
-            .flat_map(|one| &one.episode.reference.hidden_states)
-            .copied()
-            .collect();
-        let slope =
-            |token, predicted| (self.value_weight * value(token, predicted).grad / count) as f32;
-        let (values, critic_gradients) = self.critic.gradients(&states, None, slope)?;
-        gradients.extend(critic_gradients);
+        let critic = self.critic.forward_backward(&hidden_states, None, |row, value| {
+            (self.value_weight * value_term(row, value).grad / num_tokens) as f32
+        })?;
 
-        let scored = || tokens.iter().zip(log_probs.iter().flatten());
-        let terms: Vec<LossTerm> =
-            scored().map(|(&token, &log_prob)| policy(token, log_prob)).collect();
-        let mut figures = StepMetrics::from([
-            ("policy_loss", mean(terms.iter().map(|term| term.loss))),
-            (
-                "value_loss",
-                mean(
-                    values
-                        .iter()
-                        .enumerate()
-                        .map(|(token, &predicted)| value(token, predicted).loss),
-                ),
-            ),
-            (
-                "approx_kl",
-                mean(scored().map(|(&token, &log_prob)| 0.5 * log_ratio(token, log_prob).powi(2))),
-            ),
-            ("clip_fraction", mean(terms.iter().map(|term| term.is_clipped.into()))),
+        // Compute the metrics.
+        let mut policy_terms: Vec<LossTerm> = vec![];
+        let mut approx_kls = vec![];
+        for (sequence, log_probs) in policy.log_probs.iter().enumerate() {
+            for (token, &log_prob) in log_probs.iter().enumerate() {
+                policy_terms.push(policy_term(sequence, token, log_prob));
+                approx_kls.push(0.5 * log_ratio(sequence, token, log_prob).powi(2));
+            }
+        }
+        let value_losses =
+            critic.predictions.iter().enumerate().map(|(row, &value)| value_term(row, value).loss);
+        let mut metrics = StepMetrics::from([
+            ("policy_loss", mean(policy_terms.iter().map(|term| term.loss))),
+            ("value_loss", mean(value_losses)),
+            ("approx_kl", mean(approx_kls)),
+            ("clip_fraction", mean(policy_terms.iter().map(|term| term.is_clipped.into()))),
         ]);
-        let critic = ParamGroup { weights: &mut self.critic.weights, lr: self.value_lr };
-        figures.insert("grad_norm", learner.update(gradients, rollout.lr, Some(critic))?);
-        Ok(figures)
+
+        // Update both, each at its own learning rate.
+        let mut grads = policy.grads;
+        grads.extend(critic.grads);
+        let critic_group = ParamGroup { weights: &mut self.critic.weights, lr: self.value_lr };
+        metrics.insert("grad_norm", learner.optimiser_step(grads, rollout.lr, Some(critic_group))?);
+        Ok(metrics)
     }
+}
+
+/// Joins one field of every episode, end to end.
+fn concat<E, T: Copy>(episodes: &[E], field: impl Fn(&E) -> &Vec<T>) -> Vec<T> {
+    episodes.iter().flat_map(field).copied().collect()
 }

@@ -1,66 +1,79 @@
-//! REINFORCE with a leave-one-out baseline. Each rollout gives one update, so the ratio to the
-//! sampling policy is 1 and is never clipped.
+//! RLOO: REINFORCE with a leave-one-out baseline. A whole completion is one action.
+//!
+//! ```text
+//! reward    = score - kl_coef * (log π_old - log π_ref)      for each episode
+//! advantage = reward - the mean reward of the rest of its group
+//! loss      = mean(-advantage * π / π_old)                   over all episodes
+//! ```
+//!
+//! Each rollout gives one update, so the ratio π / π_old is 1 and is never clipped.
 
 use anyhow::Result;
 
-use super::arithmetic::{leave_one_out, policy_loss};
-use super::{Episode, RlAlgorithm, RlSettings, Rollout, StepMetrics};
+use super::advantages::leave_one_out;
+use super::{Episode, RlAlgorithm, RlSettings, Rollout};
 use crate::model::network::LossGrad;
+use crate::model::pack::Sequence;
 use crate::model::score::ScoreOutput;
 use crate::statistics::mean;
-use crate::train::learner::{TrainableModel, sum_log_probs};
+use crate::train::StepMetrics;
+use crate::train::learner::{BackwardOutput, TrainableModel, sum_log_probs};
+use crate::train::losses::policy_loss;
 
+/// The RLOO algorithm, which has no hyperparameters of its own.
 pub struct Rloo;
 
+/// Returns each episode's advantage.
 pub fn advantages(episodes: &[Episode], settings: &RlSettings) -> Vec<f64> {
-    let reward =
-        |episode: &Episode| episode.score - settings.kl * episode.token_kl().iter().sum::<f64>();
-    let rewards: Vec<f64> = episodes.iter().map(reward).collect();
+    let rewards: Vec<f64> = episodes
+        .iter()
+        .map(|episode| episode.score - settings.kl * episode.sequence_kl())
+        .collect();
     rewards.chunks(settings.samples).flat_map(leave_one_out).collect()
 }
 
 impl RlAlgorithm for Rloo {
-    fn needs(&self, settings: &RlSettings) -> Option<ScoreOutput> {
+    fn reference_output(&self, settings: &RlSettings) -> Option<ScoreOutput> {
         (settings.kl > 0.0).then_some(ScoreOutput::LogProbs)
     }
 
     fn optimise(&mut self, learner: &mut TrainableModel, rollout: &Rollout) -> Result<StepMetrics> {
-        let Rollout { episodes, settings, .. } = *rollout;
-        let advantages = advantages(episodes, settings);
-        let (useful, advantages): (Vec<&Episode>, Vec<f64>) =
-            episodes.iter().zip(advantages).filter(|(_, advantage)| *advantage != 0.0).unzip();
-        let mut figures =
-            StepMetrics::from([("trained_share", useful.len() as f64 / episodes.len() as f64)]);
-        if useful.is_empty() {
-            return Ok(figures);
+        let Rollout { episodes, settings, lr, .. } = *rollout;
+        let num_episodes = episodes.len() as f64;
+
+        // Compute each episode's gradient. One with no advantage has none, and is skipped.
+        let mut trained: Vec<&Episode> = vec![];
+        let mut sequence_grads = vec![];
+        for (episode, advantage) in episodes.iter().zip(advantages(episodes, settings)) {
+            if advantage != 0.0 {
+                trained.push(episode);
+                sequence_grads.push(policy_loss(0.0, advantage, 0.0).grad / num_episodes);
+            }
+        }
+        let mut metrics =
+            StepMetrics::from([("trained_share", trained.len() as f64 / num_episodes)]);
+        if trained.is_empty() {
+            return Ok(metrics);
         }
 
-        let slopes = Vec::from_iter(
-            advantages
-                .iter()
-                .map(|&advantage| policy_loss(0.0, advantage, 0.0).grad / episodes.len() as f64),
-        );
-        let loss = LossGrad {
+        // Backpropagate. Every token of a completion has the completion's gradient.
+        let loss_grad = LossGrad {
             temperature: settings.sampling.temperature as f32,
-            log_prob_grad: &|target, _| slopes[target.sequence] as f32,
+            log_prob_grad: &|target, _| sequence_grads[target.sequence] as f32,
             logits_grad: None,
         };
-        let sequences = Vec::from_iter(useful.iter().map(|episode| &episode.sequence));
-        let (log_probs, gradients) = learner.gradients(&sequences, None, loss)?;
+        let sequences: Vec<&Sequence> = trained.iter().map(|episode| &episode.sequence).collect();
+        let BackwardOutput { log_probs, grads } =
+            learner.forward_backward(&sequences, None, loss_grad)?;
 
-        let sampled = useful.iter().map(|episode| {
-            episode.completion.token_stats.iter().map(|draw| f64::from(draw.log_prob)).sum::<f64>()
+        // Log the ratio, which shows whether sampling and training agree, and take the step.
+        let ratios = trained.iter().zip(&log_probs).map(|(episode, log_probs)| {
+            let token_stats = &episode.completion.token_stats;
+            let old_log_prob: f64 = token_stats.iter().map(|stats| f64::from(stats.log_prob)).sum();
+            (sum_log_probs(log_probs) - old_log_prob).exp()
         });
-        figures.insert(
-            "ratio",
-            mean(
-                log_probs
-                    .iter()
-                    .zip(sampled)
-                    .map(|(now, sampled)| (sum_log_probs(now) - sampled).exp()),
-            ),
-        );
-        figures.insert("grad_norm", learner.update(gradients, rollout.lr, None)?);
-        Ok(figures)
+        metrics.insert("ratio", mean(ratios));
+        metrics.insert("grad_norm", learner.optimiser_step(grads, lr, None)?);
+        Ok(metrics)
     }
 }

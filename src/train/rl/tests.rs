@@ -1,22 +1,21 @@
+//! Runs the RL loop with each algorithm on a tiny model.
+
 use std::cell::RefCell;
 
-use candle_core::{D, Tensor, Var};
-
 use super::grpo::{Average, Grpo};
-use super::paper::kl_gradient;
 use super::ppo::Ppo;
 use super::rloo::Rloo;
 use super::*;
 use crate::model::Precision;
-use crate::model::tests::{Tiny, assert_close, random, tokens, values};
-use crate::train::adamw;
+use crate::model::tests::{Tiny, device, tokens};
+use crate::train::adamw::AdamWConfig;
 use crate::train::head::ScalarHead;
 use crate::train::schedule::LrSchedule;
 
-pub fn ppo() -> Ppo {
-    let critic = ScalarHead::new(60, &[16], Seed::new(0)).unwrap();
+/// Returns PPO with a critic that fits the tiny model.
+pub fn tiny_ppo() -> Ppo {
     Ppo {
-        critic,
+        critic: ScalarHead::new(60, &[16], Seed::new(0)).unwrap(),
         epochs: 2,
         minibatches: 2,
         gamma: 1.0,
@@ -28,7 +27,8 @@ pub fn ppo() -> Ppo {
     }
 }
 
-pub fn settings(steps: usize, lr: f64) -> RlSettings<'static> {
+/// Returns settings for rollouts of four prompts, each with four short completions.
+pub fn tiny_settings(steps: usize, lr: f64) -> RlSettings<'static> {
     RlSettings {
         steps,
         prompts_per_step: 4,
@@ -43,40 +43,41 @@ pub fn settings(steps: usize, lr: f64) -> RlSettings<'static> {
     }
 }
 
-fn run(
+/// Trains an adapter on the tiny model, shows each rollout to `inspect`, and returns the log.
+fn train_tiny(
     algorithm: &mut dyn RlAlgorithm,
-    grade: RewardFn,
+    reward_fn: RewardFn,
     settings: &RlSettings,
-    report: &mut dyn FnMut(&RlStepLog, &[Episode]),
+    inspect: &mut dyn FnMut(&[Episode]),
 ) -> Vec<RlStepLog> {
-    let (tiny, optimiser) = (
-        Tiny::new("llama"),
-        adamw::AdamWConfig { betas: [0.9, 0.999], weight_decay: 0.0, max_grad_norm: 1.0 },
-    );
+    let tiny = Tiny::new("llama");
+    let adamw = AdamWConfig { betas: [0.9, 0.999], weight_decay: 0.0, max_grad_norm: 1.0 };
     let mut learner = TrainableModel::with_adapter(
         tiny.stored(),
         tiny.adapter(),
-        crate::model::tests::device(),
+        device(),
         Precision::Bf16,
-        optimiser,
+        adamw,
     )
     .unwrap();
-    // Each prompt holds the end token.
-    let tasks = (0..8).map(|seed| RlPrompt {
-        tokens: [vec![0], tokens(seed, 3)].concat(),
-        eos_tokens: (0..9).collect(),
-        gold: None,
-    });
+    // Each prompt starts with an EOS token, which must not count as the end of its completion.
+    let prompts: Vec<RlPrompt> = (0..8)
+        .map(|seed| RlPrompt {
+            tokens: [vec![0], tokens(seed, 3)].concat(),
+            eos_tokens: (0..9).collect(),
+            gold: None,
+        })
+        .collect();
     let mut log = vec![];
     train(
         &mut learner,
         algorithm,
-        &Vec::from_iter(tasks),
-        grade,
+        &prompts,
+        reward_fn,
         settings,
         None,
         &mut |line, episodes, _| {
-            report(line, episodes);
+            inspect(episodes);
             log.push(line.clone());
             Ok(())
         },
@@ -85,81 +86,78 @@ fn run(
     log
 }
 
-fn digits(answers: &[(usize, &str)]) -> Result<Vec<f64>> {
-    Ok(answers
+fn reward_digits(completions: &[(usize, &str)]) -> Result<Vec<f64>> {
+    Ok(completions
         .iter()
         .map(|(_, text)| text.chars().filter(char::is_ascii_digit).count() as f64 / 4.0)
         .collect())
 }
 
+fn mean_reward(steps: &[RlStepLog]) -> f64 {
+    mean(steps.iter().map(|step| step.reward))
+}
+
 #[test]
-fn each_trainer_learns_to_write_digits_unless_the_reward_is_shuffled() {
+fn each_algorithm_learns_to_write_digits_unless_the_reward_is_shuffled() {
     let rng = RefCell::new(Seed::new(0).rng());
-    let shuffled = |answers: &[(usize, &str)]| {
-        let mut scores = digits(answers)?;
+    let shuffled_reward = |completions: &[(usize, &str)]| {
+        let mut scores = reward_digits(completions)?;
         scores.shuffle(&mut *rng.borrow_mut());
         Ok(scores)
     };
-    let trainers: [fn() -> Box<dyn RlAlgorithm>; 3] = [
+    let algorithms: [fn() -> Box<dyn RlAlgorithm>; 3] = [
         || Box::new(Rloo),
-        || Box::new(ppo()),
+        || Box::new(tiny_ppo()),
         || Box::new(Grpo { epochs: 2, clip: 0.2, average: Average::Tokens }),
     ];
-    for trainer in trainers {
-        let [real, control] = [&digits as RewardFn, &shuffled].map(|grade| {
-            let log = run(&mut *trainer(), grade, &settings(80, 5e-3), &mut |_, _| ());
-            [&log[..10], &log[70..]].map(|steps| mean(steps.iter().map(|step| step.reward)))
-        });
+    let settings = tiny_settings(80, 5e-3);
+    for new_algorithm in algorithms {
+        let real = train_tiny(&mut *new_algorithm(), &reward_digits, &settings, &mut |_| ());
+        let control = train_tiny(&mut *new_algorithm(), &shuffled_reward, &settings, &mut |_| ());
+        let before = mean_reward(&real[..10]);
+        let after = mean_reward(&real[70..]);
+        let control_after = mean_reward(&control[70..]);
         assert!(
-            real[0] < 0.3 && real[1] > 0.7 && control[1] < 0.3,
-            "{real:?}, and {control:?} when shuffled"
+            before < 0.3 && after > 0.7 && control_after < 0.3,
+            "the reward went from {before} to {after}, and to {control_after} when shuffled"
         );
     }
 }
 
 #[test]
 fn with_no_learning_rate_the_ratio_is_1_and_the_kl_0() {
-    for step in run(&mut Rloo, &digits, &settings(3, 0.0), &mut |_, _| ()) {
-        assert!(
-            step.kl.abs() < 1e-5
-                && (step.metrics["ratio"] - 1.0).abs() < 1e-5
-                && step.entropy > 0.0
-        );
+    let settings = tiny_settings(3, 0.0);
+    for step in train_tiny(&mut Rloo, &reward_digits, &settings, &mut |_| ()) {
+        assert!(step.kl.abs() < 1e-5);
+        assert!((step.metrics["ratio"] - 1.0).abs() < 1e-5);
+        assert!(step.entropy > 0.0);
     }
-    for step in run(&mut ppo(), &digits, &settings(3, 0.0), &mut |_, _| ()) {
-        assert!(
-            step.kl.abs() < 1e-5
-                && step.metrics["approx_kl"] < 1e-10
-                && step.metrics["clip_fraction"] == 0.0
-        );
+    for step in train_tiny(&mut tiny_ppo(), &reward_digits, &settings, &mut |_| ()) {
+        assert!(step.kl.abs() < 1e-5);
+        assert!(step.metrics["approx_kl"] < 1e-10);
+        assert_eq!(step.metrics["clip_fraction"], 0.0);
     }
 }
 
 #[test]
 fn the_missing_eos_penalty_looks_at_the_completion_alone_and_falls_on_its_last_token() {
-    let settings = RlSettings { missing_eos_penalty: 3.0, ..settings(4, 0.0) };
-    let (untrained, mut seen) = (Ppo { lambda: 0.0, ..ppo() }, [0, 0]);
-    run(&mut ppo(), &|answers| Ok(vec![1.0; answers.len()]), &settings, &mut |_, episodes| {
-        for estimated in untrained.estimate(episodes, 0.0).unwrap() {
-            let tokens = &estimated.episode.completion.tokens;
-            let ended = tokens[tokens.len() - 1] < 9;
-            assert_eq!(
-                estimated.returns,
-                [vec![0.0; tokens.len() - 1], vec![if ended { 1.0 } else { -2.0 }]].concat()
-            );
-            seen[usize::from(ended)] += 1;
+    let settings = RlSettings { missing_eos_penalty: 3.0, ..tiny_settings(4, 0.0) };
+    let always_one = |completions: &[(usize, &str)]| Ok(vec![1.0; completions.len()]);
+    // An untrained critic predicts 0, so with a lambda of 0 each token's return is its own reward.
+    let untrained = Ppo { lambda: 0.0, ..tiny_ppo() };
+    let mut saw_ended = false;
+    let mut saw_cut_off = false;
+    train_tiny(&mut tiny_ppo(), &always_one, &settings, &mut |episodes| {
+        for estimate in untrained.estimate_advantages(episodes, 0.0).unwrap() {
+            let tokens = &estimate.episode.completion.tokens;
+            let last = tokens.len() - 1;
+            let ended = tokens[last] < 9;
+            let mut expected = vec![0.0; tokens.len()];
+            expected[last] = if ended { 1.0 } else { -2.0 };
+            assert_eq!(estimate.returns, expected);
+            saw_ended |= ended;
+            saw_cut_off |= !ended;
         }
     });
-    assert!(seen[0] > 0 && seen[1] > 0);
-}
-
-#[test]
-fn the_exact_kl_gradient_is_what_differentiation_gives() {
-    let (logits, reference) =
-        (Var::from_tensor(&random("p", &[3, 11])).unwrap(), random("q", &[3, 11]));
-    let log = |logits: &Tensor| candle_nn::ops::log_softmax(logits, D::Minus1).unwrap();
-    let p = log(&logits).exp().unwrap();
-    let divergence = (&p * (log(&logits) - log(&reference)).unwrap()).unwrap().sum_all().unwrap();
-    let expected = values(divergence.backward().unwrap().get(&logits).unwrap());
-    assert_close(&values(&kl_gradient(&p, &reference).unwrap()), &expected, 1e-5);
+    assert!(saw_ended && saw_cut_off);
 }
