@@ -12,9 +12,7 @@ use signal_hook::iterator::Signals;
 
 use super::command_error::EXIT_INTERRUPTED;
 use super::terminal;
-use crate::engine::{
-    Interrupt, Observer, ProgressUpdate, StageOutcome, StageStatus, Workflow,
-};
+use crate::engine::{Interrupt, Observer, ProgressUpdate, StageOutcome, StageStatus, Workflow};
 use crate::report::format;
 
 /// A command prints this while `cache gc` holds the cache's lock.
@@ -119,9 +117,9 @@ impl ProgressPrinter {
 
 impl Observer for ProgressPrinter {
     fn started(&self, stage: &str, reason: &str) {
-self.clear_stage(stage);
-self.print_event("running", stage, reason);
-}
+        self.clear_stage(stage);
+        self.print_event("running", stage, reason);
+    }
 
     fn progress(&self, stage: &str, update: ProgressUpdate) {
         let mut counters = self.counters.lock().unwrap_or_else(PoisonError::into_inner);

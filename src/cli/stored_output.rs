@@ -52,9 +52,9 @@ impl StoredOutput {
         let mut found = vec![];
         for stage_index in indices {
             let stage = &workflow.stages[stage_index];
-            let output = stage
-                .output(parsed.output)
-                .map_err(|(message, hint)| CommandError::Usage(format!("{message}; {hint}")))?;
+            let output = stage.output(parsed.output).map_err(|error| {
+                CommandError::Usage(format!("{}; {}", error.message, error.hint))
+            })?;
             let outcome = outcome_by_name[&*stage.name];
             if let Some(record) = &outcome.record {
                 found.push(Self {

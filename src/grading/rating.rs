@@ -6,10 +6,10 @@ use anyhow::Result;
 use crate::engine::Job;
 use crate::grading::judge_reply;
 use crate::inference::generation_config::GenerationConfig;
-use crate::inference::response::Response;
 use crate::inference::label_scoring::label_probabilities;
-use crate::inference::language_model::{LanguageModel};
+use crate::inference::language_model::LanguageModel;
 use crate::inference::prompt_template::PromptTemplate;
+use crate::inference::response::Response;
 use crate::model::text::prompt::Prompt;
 use crate::random::Seed;
 use crate::table::Row;
@@ -56,9 +56,9 @@ impl<'a> Rater<'a> {
             LanguageModel::Local(_) => rubric.for_label,
             LanguageModel::Remote(_) => rubric.for_number,
         };
-        let template = PromptTemplate::or_default(&template.cloned(), &[rubric.subject, question].concat());
-        let labels =
-            labels.map_or(rubric.labels, |labels| labels.each_ref().map(String::as_str));
+        let template =
+            PromptTemplate::or_default(&template.cloned(), &[rubric.subject, question].concat());
+        let labels = labels.map_or(rubric.labels, |labels| labels.each_ref().map(String::as_str));
         Self { model, template, labels, max_new_tokens }
     }
 

@@ -9,7 +9,7 @@ use rand::Rng;
 use serde_json::{Value, json};
 
 use super::config::{ModelConfig, ProjectionSpec};
-use super::files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFiles};
+use super::files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFiles, ModelLocation};
 use super::safetensors::{self, SafetensorsReader, Tensors};
 use crate::random::Seed;
 use crate::text::suggest;
@@ -126,15 +126,13 @@ impl Adapter {
         Ok(Self { rank, alpha, tensors })
     }
 
-    /// Writes PEFT's two files. If `base` is given, they record it as the base model's name and
-    /// commit.
-    pub fn write(&self, folder: &Path, base: Option<(String, Option<String>)>) -> Result<()> {
-        let (name, commit) = base.unzip();
+    /// Writes PEFT's two files. If `base` is given, they record it as the base model.
+    pub fn write(&self, folder: &Path, base: Option<&ModelLocation>) -> Result<()> {
         let config = json!({
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": name,
-            "revision": commit.flatten(),
+            "base_model_name_or_path": base.map(|base| &base.name_or_path),
+            "revision": base.and_then(|base| base.commit.as_ref()),
             "r": self.rank,
             "lora_alpha": self.alpha,
             "lora_dropout": 0.0,

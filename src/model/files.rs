@@ -55,3 +55,9 @@ pub fn read_json(path: &Path) -> Result<Value> {
     serde_json::from_reader(std::io::BufReader::new(crate::text::open(path)?))
         .with_context(|| format!("{} is not valid JSON", path.display()))
 }
+
+/// How another program would find a model: by its folder, or by its id on the hub and a commit.
+pub struct ModelLocation {
+    pub name_or_path: String,
+    pub commit: Option<String>,
+}

@@ -72,9 +72,6 @@ use std::sync::LazyLock;
 
 pub use self::qa::system::{Answer, SYSTEM, System};
 use crate::engine::OperatorDefinition;
-pub use crate::inference::generation_config::GenerationConfig;
-use crate::inference::language_model::{LanguageModel};
-pub use crate::inference::load::{MODEL, REMOTE_MODEL};
 use crate::ops::train::offline_trainer::OfflineTraining;
 use crate::ops::train::rl_trainer::RlTraining;
 

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::StepMetrics;
 use super::learner::{TrainableModel, count_targets};
 use super::schedule::LrScheduler;
-use super::state::{Resume, Snapshot};
+use super::state::{ResumePoint, Snapshot};
 use crate::model::network::Dropout;
 use crate::model::pack::Sequence;
 use crate::model::safetensors::Tensors;
@@ -79,14 +79,14 @@ pub fn train(
     rows: &[Sequences],
     validation: &[Sequences],
     settings: &EpochSettings,
-    resume: Resume,
+    resume: Option<ResumePoint>,
     on_step: &mut dyn FnMut(&StepLog, Snapshot) -> Result<()>,
 ) -> Result<()> {
     let total_steps = settings.steps(rows.len());
     let steps_per_epoch = rows.len().div_ceil(settings.rows_per_step);
     let validation: Vec<&Sequence> = validation.iter().flatten().collect();
     let mut steps_done = 0;
-    if let Some((finished_steps, mut state)) = resume {
+    if let Some(ResumePoint { finished: finished_steps, mut state }) = resume {
         learner.restore(&mut state)?;
         steps_done = finished_steps;
     }

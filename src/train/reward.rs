@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::adamw::{AdamW, AdamWConfig, ParamGroup};
 use super::head::{HeadBackwardOutput, ScalarHead};
-use super::state::{Resume, Snapshot, TrainingState};
+use super::state::{ResumePoint, Snapshot, TrainingState};
 use crate::model::Model;
 use crate::model::files::{ModelFiles, REWARD_HEAD};
 use crate::model::network::Dropout;
@@ -124,7 +124,7 @@ pub fn train(
     rows: &[Scored],
     held_out: &[Scored],
     settings: &Settings,
-    resume: Resume,
+    resume: Option<ResumePoint>,
     on_epoch: &mut dyn FnMut(&RewardEpochLog, Snapshot) -> Result<()>,
 ) -> Result<Fitted> {
     let scores: Vec<f64> = rows.iter().map(|row| row.score).collect();
@@ -144,7 +144,7 @@ pub fn train(
     let mut optimiser = AdamW::on_host(settings.optimiser);
     let mut best = BestEpoch { epoch: 0, rmse: f64::INFINITY, head: model.head.clone() };
     let mut epochs_done = 0;
-    if let Some((finished_epochs, mut state)) = resume {
+    if let Some(ResumePoint { finished: finished_epochs, mut state }) = resume {
         model.head.weights = state.take_part("weights");
         optimiser.restore(state.take_part("optimiser"))?;
         best = BestEpoch::restore(state.take_part("best"))?;

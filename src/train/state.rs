@@ -12,8 +12,12 @@ use crate::model::safetensors::Tensors;
 #[derive(Default)]
 pub struct TrainingState(pub Tensors);
 
-/// The number of steps or epochs that an earlier run finished, and its state then. `None` starts anew.
-pub type Resume = Option<(usize, TrainingState)>;
+/// Where an earlier run of a training loop stopped.
+pub struct ResumePoint {
+    /// The number of steps, or of epochs, that it finished.
+    pub finished: usize,
+    pub state: TrainingState,
+}
 
 /// Builds the present state. It is a function because most steps save no checkpoint.
 pub type Snapshot<'a> = &'a dyn Fn() -> Result<TrainingState>;

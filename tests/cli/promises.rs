@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::common::*;
 
-/// A folder of `src/` may import only from those after it.
+/// Each folder of `src/` may import only from those after it.
 const LAYERS: [&str; 15] = [
     "cli",
     "report",

@@ -13,7 +13,7 @@ use crate::model::files::ModelFiles;
 use crate::model::score::{ScoreOutput, score};
 use crate::model::tests::{Tiny, device, files_in, open, sequence, values};
 use crate::model::text::prompt::{Prompt, TrainingExample};
-use crate::model::text::tokenizer::{Tokenizer};
+use crate::model::text::tokenizer::Tokenizer;
 
 const TEXT: &str = "Make 98 from 44, 19, 35.\n44+35+19=98 yes";
 const PIPELINE: &str = "stages:

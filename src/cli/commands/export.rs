@@ -12,9 +12,9 @@ use crate::cli::command_error::CommandError;
 use crate::cli::progress::ProgressPrinter;
 use crate::cli::stored_output::StoredOutput;
 use crate::engine::{ArtifactKind, Engine};
+use crate::inference::load::MODEL;
 use crate::model::files::{self, ModelFiles, TEXT_FILES};
 use crate::model::{StoredModel, write_weights};
-use crate::ops::MODEL;
 use crate::store::Artifact;
 use crate::table::Table;
 use crate::table::export::{write_csv, write_jsonl, write_parquet};
@@ -162,7 +162,7 @@ fn write_model(
                     "the adapter's base model was trained here, so the adapter alone is of no use; \
                      add --merge",
                 )?;
-            adapter.write(folder, Some(base_model))?;
+            adapter.write(folder, Some(&base_model))?;
         }
         None => {}
     }

@@ -27,7 +27,8 @@ impl Engine<'_> {
     pub fn lock(
         &self,
         outcomes: &[StageOutcome],
-        project: &Path, cpu: String,
+        project: &Path,
+        cpu: String,
         registry: &'static [OperatorDefinition],
     ) -> Result<Lock> {
         let Workflow { stages, pipeline, .. } = self.workflow;

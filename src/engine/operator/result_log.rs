@@ -34,7 +34,9 @@ impl Job<'_> {
     /// gets the index of a chunk's first item, and the chunk. Progress is reported in `unit`.
     pub fn in_chunks<I, T: Serialize + DeserializeOwned>(
         &self,
-        items: &[I], chunk_size: usize, unit: &str,
+        items: &[I],
+        chunk_size: usize,
+        unit: &str,
         mut work: impl FnMut(usize, &[I]) -> Result<Vec<T>>,
     ) -> Result<Vec<T>> {
         let mut log = self.result_log::<Vec<T>>();

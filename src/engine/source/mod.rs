@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::origin::{Origin, Whence};
 pub use self::resolver::{FetchPolicy, NotDownloaded, SourceResolver, resolve_path};
+use crate::model::files::ModelLocation;
 use crate::services::http;
 use crate::store::{Hash, Stamp};
 use crate::text::quoted_few;
@@ -37,17 +38,17 @@ impl Source {
         }
     }
 
-    /// Returns how another program would name the model that this file is part of: by its folder,
-    /// or by its id on the hub and the commit.
-    pub fn home(&self) -> Option<(String, Option<String>)> {
+    /// Returns where another program would find the model that this file is part of.
+    pub fn home(&self) -> Option<ModelLocation> {
         match &self.origin {
             Origin::File(path, _) => {
                 let folder = std::fs::canonicalize(path.parent()?).ok()?;
-                Some((folder.display().to_string(), None))
+                Some(ModelLocation { name_or_path: folder.display().to_string(), commit: None })
             }
-            Origin::Hub(snapshot, _) => {
-                Some((snapshot.repo.id.clone(), Some(snapshot.commit.clone())))
-            }
+            Origin::Hub(snapshot, _) => Some(ModelLocation {
+                name_or_path: snapshot.repo.id.clone(),
+                commit: Some(snapshot.commit.clone()),
+            }),
             Origin::Url(_) | Origin::Absent(_) => None,
         }
     }

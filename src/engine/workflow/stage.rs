@@ -35,10 +35,9 @@ impl ResolvedStage {
         self.inputs.values().flatten()
     }
 
-    /// Returns the output called `name`, or else the main one. The error is a message and a hint.
-    pub fn output(&self, name: Option<&str>) -> Result<&OutputPort, (String, String)> {
+    /// Returns the output called `name`, or else the main one.
+    pub fn output(&self, name: Option<&str>) -> Result<&OutputPort, ReferenceError> {
         find_output(&self.stage.name, self.definition, &self.outputs, name)
-            .map_err(|error| (error.message, error.hint))
     }
 
     /// Returns the parameters without their secrets, so that they may be stored or shown to others.

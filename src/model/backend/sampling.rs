@@ -1,7 +1,5 @@
 //! What a back end is asked to sample from a step's logits, and what it gives back.
 
-pub use super::cpu::Candidates;
-
 /// How a token is chosen from a row of logits: temperature, then top-k, then top-p on what is left.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SamplingParams {

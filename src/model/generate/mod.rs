@@ -16,10 +16,7 @@ use serde::{Deserialize, Serialize};
 use self::scheduler::BatchScheduler;
 pub use self::stop::end_of_first_stop;
 use super::Model;
-pub use super::backend::sampling::{
-    Candidates, LogNormalizers, SampleRequest, SampleRequests, SampledToken, SamplingParams,
-    TokenStats,
-};
+pub use super::backend::sampling::{SamplingParams, TokenStats};
 use crate::random::Seed;
 
 /// A request for one completion of one prompt.

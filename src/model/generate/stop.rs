@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 
-use crate::model::text::tokenizer::{Tokenizer};
+use crate::model::text::tokenizer::Tokenizer;
 
 /// A matcher that finds stop strings at the end of a completion as it grows.
 pub struct StopStrings<'a> {

@@ -2,7 +2,7 @@
 
 use crate::grading::reference_answers;
 use crate::inference::generation_config::GenerationConfig;
-use crate::inference::language_model::{LanguageModel};
+use crate::inference::language_model::LanguageModel;
 use crate::inference::prompt_template::{self, PromptTemplate};
 use crate::inference::unusable::{count_unusable, value_or_error_columns};
 use crate::model::text::prompt::Prompt;

@@ -2,10 +2,10 @@
 
 use crate::inference::prompt_template::{self, PromptTemplate};
 use crate::model::files::ModelFiles;
+use crate::model::text::prompt::Prompt;
 use crate::model::text::rows::example_from_prompt;
 use crate::model::text::thinking::{THINK_CLOSE, THINK_OPEN};
-use crate::model::text::prompt::Prompt;
-use crate::model::text::tokenizer::{Tokenizer};
+use crate::model::text::tokenizer::Tokenizer;
 use crate::ops::prelude::*;
 use crate::tasks::qa::confidence::GOLD;
 use crate::tasks::qa::prompts::EVALUATOR;

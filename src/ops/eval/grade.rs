@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 
 use crate::grading::rating::Rater;
 use crate::grading::{self, GraderInput};
-use crate::inference::language_model::{LanguageModel};
+use crate::inference::language_model::LanguageModel;
 use crate::inference::prompt_template::{self, PromptTemplate};
 use crate::inference::unusable::{count_unusable, value_or_error_columns};
 use crate::ops::grader_config::GraderConfig;
@@ -108,7 +108,13 @@ impl Grade {
         results: &mut GradeWriter,
     ) -> Result<Vec<Option<String>>> {
         let judge = LanguageModel::open(job, "judge")?;
-        let rater = Rater::new(&judge, &JUDGE, self.prompt.as_ref(), self.labels.as_ref(), self.max_new_tokens);
+        let rater = Rater::new(
+            &judge,
+            &JUDGE,
+            self.prompt.as_ref(),
+            self.labels.as_ref(),
+            self.max_new_tokens,
+        );
         let prompts = data.collect(|row| cell::label(&row, &self.by).and(rater.prompt(&row)))?;
         let ratings = rater.rate(job, &prompts)?;
         for (row, rating) in data.rows()?.zip(&ratings) {

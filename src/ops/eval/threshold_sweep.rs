@@ -6,7 +6,7 @@ use crate::statistics::{Estimate, estimate, student_interval};
 use crate::table::Table;
 use crate::table::identity;
 use crate::table::split::assign_parts;
-use crate::tasks::qa::benefit::both_scores;
+use crate::tasks::qa::benefit::{PairedScores, both_scores};
 use crate::tasks::qa::threshold::{self, ALWAYS, Case, Point};
 use crate::text::counted;
 
@@ -191,7 +191,7 @@ fn read_questions(
     let scores = both_scores(direct, searched, key_columns)?;
     let confidences = direct.collect(|row| cell::nullable_number(&row, "confidence"))?;
     let cases = scores.into_iter().zip(confidences).map(|(scores, confidence)| {
-        let (direct, searched) = scores?;
+        let PairedScores { direct, searched } = scores?;
         Some(Case { confidence, direct, searched })
     });
     Ok(cases.collect())

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use crate::inference::generation::{encode_prompts, generate_resumable};
 use crate::inference::generation_config::GenerationConfig;
-use crate::inference::language_model::{LanguageModel};
+use crate::inference::language_model::LanguageModel;
 use crate::inference::remote::RemoteModel;
 use crate::inference::unusable::{count_unusable, value_or_error_columns};
 use crate::model::Model;

@@ -4,16 +4,16 @@
 //! `QaSystem::open`, and puts questions to the `QaAnswerer` that it returns.
 
 use crate::inference::generation_config::GenerationConfig;
-use crate::inference::response::Response;
-use crate::inference::language_model::{LanguageModel};
+use crate::inference::language_model::LanguageModel;
 use crate::inference::prompt_template::{self, PromptTemplate};
+use crate::inference::response::Response;
 use crate::model::text::prompt::Prompt;
 use crate::ops::prelude::*;
 use crate::ops::search::searcher::{INDEX, SearchParams, Searcher};
 use crate::random::Seed;
 use crate::services::endpoint::Endpoint;
 use crate::tasks::qa::benefit::GATE;
-use crate::tasks::qa::confidence::{Assessment, GOLD, Gate, Gating};
+use crate::tasks::qa::confidence::{Assessment, GOLD, GOLD_COLUMNS_EXCEPT_COMMENT, Gate, Gating};
 use crate::tasks::qa::prompts::{ANSWER, ANSWER_AGAIN, ANSWER_FROM_PASSAGES};
 use crate::tasks::qa::threshold::{ALWAYS, searches};
 
@@ -88,8 +88,8 @@ impl Operator for System {
 
     fn check(&self, checker: &mut ParamChecker) {
         prompt_template::check(checker, "prompt", &self.prompt, &GOLD);
-        // The later prompts may read `comment` and `trace`, which are the last two hidden columns.
-        let gold_columns = &GOLD[..5];
+        // The later prompts may read the evaluator's comment.
+        let gold_columns = GOLD_COLUMNS_EXCEPT_COMMENT;
         prompt_template::check(checker, "search_prompt", &self.search_prompt, gold_columns);
         prompt_template::check(checker, "revise_prompt", &self.revise_prompt, gold_columns);
         if checker.connected("reviser") > 0 && checker.connected("evaluator") == 0 {

@@ -1,7 +1,7 @@
 //! `train.dpo` trains on preference pairs. Most of its parameters are in `offline_trainer.rs`.
 
-use crate::model::text::rows::example_from_column;
 use crate::model::text::prompt::TrainingExample;
+use crate::model::text::rows::example_from_column;
 use crate::ops::prelude::*;
 use crate::ops::train::offline_trainer::OfflineTrainer;
 use crate::train::dpo;

@@ -6,7 +6,7 @@ use crate::statistics::{mean, variance};
 use crate::table::identity;
 use crate::table::split::assign_parts;
 use crate::tasks::qa::benefit::{Answered, GATE, both_scores, evidence};
-use crate::tasks::qa::benefit_predictor::Predictor;
+use crate::tasks::qa::benefit_predictor::{BenefitExample, Predictor};
 use crate::train::ridge::FOLDS;
 
 /// Trains a gate that predicts how much a search will raise an answer's score.
@@ -50,7 +50,11 @@ impl Operator for TrainGate {
         let answers: Vec<&Answered> = answers.iter().collect();
         let features = evidence(job, &load::model(job, "model")?, &answers)?;
         let observations: Vec<_> = (features.into_iter().enumerate())
-            .map(|(index, features)| (features, benefits[index], folds[index]))
+            .map(|(index, input)| BenefitExample {
+                input,
+                benefit: benefits[index],
+                fold: folds[index],
+            })
             .collect();
         let (predictor, trials) = Predictor::fit(&observations);
 
@@ -80,10 +84,10 @@ impl TrainGate {
         let mut dataset = GateDataset::default();
         for ((answer, scores), fold) in answers.into_iter().zip(scores).zip(folds) {
             if let Some(answer) = answer
-                && let Some((direct_score, searched_score)) = scores
+                && let Some(scores) = scores
             {
                 dataset.answers.push(answer);
-                dataset.benefits.push(searched_score - direct_score);
+                dataset.benefits.push(scores.searched - scores.direct);
                 dataset.folds.push(fold);
             } else {
                 dataset.num_dropped += 1;

@@ -2,15 +2,15 @@
 
 use crate::inference::load;
 use crate::model::Model;
-use crate::model::text::rows;
 use crate::model::text::prompt::Prompt;
+use crate::model::text::rows;
 use crate::ops::prelude::*;
 use crate::ops::train::adamw_params::AdamWParams;
 use crate::ops::train::training_run::TrainingRun;
 use crate::random::Seed;
 use crate::table::split::assign_parts;
 use crate::table::{Table, identity};
-use crate::train::reward::{self, Epoch, Fitted, Scored};
+use crate::train::reward::{self, Fitted, RewardEpochLog, Scored};
 use crate::train::state::Snapshot;
 
 /// This many rows are encoded between two progress reports.
@@ -112,7 +112,7 @@ impl Operator for TrainReward {
 
         let settings = self.training_settings(job.seed("reward")?);
         let (mut run, resume) = TrainingRun::start(job, "epoch")?;
-        let mut on_epoch = |log: &Epoch, snapshot: Snapshot| {
+        let mut on_epoch = |log: &RewardEpochLog, snapshot: Snapshot| {
             let detail = format!("loss {:.3}, held-out RMSE {:.3}", log.loss, log.rmse);
             job.progress(log.epoch, self.epochs, "epochs", &detail);
             run.record_step(log, 0, snapshot)
@@ -171,14 +171,13 @@ impl TrainReward {
         encoder: &Model,
         examples: Vec<LabeledCompletion>,
     ) -> Result<EncodedSplit> {
-        let states =
-            job.in_chunks(&examples, ENCODE_CHUNK_ROWS, "rows encoded", |_, chunk| {
-                let texts: Vec<_> = chunk
-                    .iter()
-                    .map(|example| (&example.prompt, example.completion.as_str()))
-                    .collect();
-                reward::states(encoder, &texts, self.max_length)
-            })?;
+        let states = job.in_chunks(&examples, ENCODE_CHUNK_ROWS, "rows encoded", |_, chunk| {
+            let texts: Vec<_> = chunk
+                .iter()
+                .map(|example| (&example.prompt, example.completion.as_str()))
+                .collect();
+            reward::states(encoder, &texts, self.max_length)
+        })?;
         let mut split = EncodedSplit::default();
         for (state, example) in states.into_iter().zip(examples) {
             let part = if example.is_validation { &mut split.validation } else { &mut split.train };

@@ -1,7 +1,7 @@
 //! `train.sft` runs supervised fine-tuning. Its parameters are all in `offline_trainer.rs`.
 
-use crate::model::text::rows::example;
 use crate::model::text::prompt::TrainingExample;
+use crate::model::text::rows::example;
 use crate::ops::prelude::*;
 use crate::ops::train::offline_trainer::OfflineTrainer;
 use crate::train::epochs::Objective;

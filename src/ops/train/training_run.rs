@@ -8,7 +8,7 @@ use crate::engine::Checkpointer;
 use crate::model::safetensors;
 use crate::ops::prelude::*;
 use crate::statistics::mean;
-use crate::train::state::{Resume, Snapshot, TrainingState};
+use crate::train::state::{ResumePoint, Snapshot, TrainingState};
 
 /// A checkpoint stores the `TrainingHistory` as the bytes of its JSON, in the tensor with this name.
 const HISTORY_TENSOR: &str = "history";
@@ -58,7 +58,7 @@ pub struct TrainingRun<'a> {
 impl<'a> TrainingRun<'a> {
     /// Starts a run, from the stage's last checkpoint if there is one. Also returns the state that the
     /// training loop must resume from. `unit` is the word for a step in messages, such as "epoch".
-    pub fn start(job: &'a Job, unit: &str) -> Result<(Self, Resume)> {
+    pub fn start(job: &'a Job, unit: &str) -> Result<(Self, Option<ResumePoint>)> {
         let checkpointer = job.checkpoints();
         let mut history = TrainingHistory::default();
         let mut resume = None;
@@ -68,7 +68,10 @@ impl<'a> TrainingRun<'a> {
             history = serde_json::from_slice(&json.to_vec1::<u8>()?)?;
             let steps_done = history.log.len();
             job.info(&format!("going on after {unit} {steps_done}"));
-            resume = Some((steps_done, TrainingState(tensors.into_iter().collect())));
+            resume = Some(ResumePoint {
+                finished: steps_done,
+                state: TrainingState(tensors.into_iter().collect()),
+            });
         }
         Ok((Self { checkpointer, last_step_end: Instant::now(), history }, resume))
     }

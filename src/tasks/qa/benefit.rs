@@ -19,6 +19,12 @@ pub const GATE: ArtifactKind = ArtifactKind("gate");
 
 const ENCODER_CHUNK_SIZE: usize = 128;
 
+/// The scores of a question's answers without a search and with one.
+pub struct PairedScores {
+    pub direct: f64,
+    pub searched: f64,
+}
+
 /// Returns the direct score and the searched score for each row of `direct`, or `None` if a grader
 /// left either empty.
 ///
@@ -27,7 +33,7 @@ pub fn both_scores(
     direct: &Table,
     searched: &Table,
     on: &[String],
-) -> Result<Vec<Option<(f64, f64)>>> {
+) -> Result<Vec<Option<PairedScores>>> {
     let mut searched_scores: HashMap<RowKey, VecDeque<Option<f64>>> = HashMap::new();
     searched.collect(|row| {
         let score = cell::nullable_number(&row, "score")?;
@@ -43,7 +49,8 @@ pub fn both_scores(
                     searched.name
                 )
             })?;
-        Ok(cell::nullable_number(&row, "score")?.zip(searched_score))
+        let scores = cell::nullable_number(&row, "score")?.zip(searched_score);
+        Ok(scores.map(|(direct, searched)| PairedScores { direct, searched }))
     })
 }
 

@@ -99,21 +99,28 @@ fn make_features(
     embedding.chain(products).chain([probability]).collect()
 }
 
+/// One question that the predictor is fitted to.
+pub struct BenefitExample {
+    pub input: PredictorInput,
+    /// The score that a search added.
+    pub benefit: f64,
+    /// Its fold in cross-validation.
+    pub fold: usize,
+}
+
 impl Predictor {
     /// Fits the regression with the penalty that does best in cross-validation. Also returns the
     /// result of each penalty, best first.
-    ///
-    /// Each example is an input, the score that a search added to it, and its fold.
-    pub fn fit(examples: &[(PredictorInput, f64, usize)]) -> (Self, Vec<Trial>) {
-        let inputs = || examples.iter().map(|(input, ..)| input);
-        let (first_input, ..) = &examples[0];
+    pub fn fit(examples: &[BenefitExample]) -> (Self, Vec<Trial>) {
+        let inputs = || examples.iter().map(|example| &example.input);
+        let first_input = &examples[0].input;
         let embedding_scalers: Vec<StandardScaler> = (0..first_input.embedding.len())
             .map(|index| StandardScaler::fit(inputs().map(|input| input.embedding[index].into())))
             .collect();
         let probability_scaler = StandardScaler::fit(inputs().map(|input| input.probability));
         let observations: Vec<Observation> = examples
             .iter()
-            .map(|(input, benefit, fold)| Observation {
+            .map(|BenefitExample { input, benefit, fold }| Observation {
                 features: make_features(&embedding_scalers, probability_scaler, input),
                 target: *benefit,
                 fold: *fold,

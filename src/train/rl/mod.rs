@@ -27,7 +27,7 @@ use serde::Serialize;
 use super::StepMetrics;
 use super::learner::{ReferenceModel, TrainableModel, sum_log_probs};
 use super::schedule::LrScheduler;
-use super::state::{Resume, Snapshot};
+use super::state::{ResumePoint, Snapshot};
 use crate::model::generate::{BatchSettings, Completion, GenerationRequest, SamplingParams};
 use crate::model::pack::Sequence;
 use crate::model::safetensors::Tensors;
@@ -148,13 +148,13 @@ pub fn train(
     prompts: &[RlPrompt],
     reward_fn: RewardFn,
     settings: &RlSettings,
-    resume: Resume,
+    resume: Option<ResumePoint>,
     on_step: RlStepCallback,
 ) -> Result<()> {
     // The reference is frozen before a checkpoint is restored, so it is always the model as given.
     let reference = learner.freeze()?;
     let mut steps_done = 0;
-    if let Some((finished_steps, mut state)) = resume {
+    if let Some(ResumePoint { finished: finished_steps, mut state }) = resume {
         learner.restore(&mut state)?;
         if let Some(weights) = algorithm.extra_weights() {
             *weights = state.take_part("algorithm");

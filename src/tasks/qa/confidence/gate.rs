@@ -11,7 +11,7 @@ use super::config::{ConfidenceMethod, Gating};
 use crate::engine::Job;
 use crate::grading::rating::{Rater, Rating};
 use crate::inference::generation_config::GenerationConfig;
-use crate::inference::language_model::{LanguageModel};
+use crate::inference::language_model::LanguageModel;
 use crate::inference::load;
 use crate::inference::prompt_template::PromptTemplate;
 use crate::model::Model;
@@ -172,7 +172,13 @@ impl Gate<'_> {
         judge: &LanguageModel,
     ) -> Result<Vec<Assessment>> {
         let Gating { prompt, labels, max_new_tokens, .. } = self.config;
-        let rater = Rater::new(judge, &BLIND_JUDGE_RUBRIC, prompt.as_ref(), labels.as_ref(), *max_new_tokens);
+        let rater = Rater::new(
+            judge,
+            &BLIND_JUDGE_RUBRIC,
+            prompt.as_ref(),
+            labels.as_ref(),
+            *max_new_tokens,
+        );
         let prompts = rows.read_each(|row| rater.prompt(row))?;
         let to_assessment =
             |Rating { value, reply }| Assessment { confidence: value, comment: reply, trace: None };
@@ -244,8 +250,13 @@ impl Gate<'_> {
             }
         };
         let Gating { sentiment_prompt, labels, max_new_tokens, .. } = self.config;
-        let rater =
-            Rater::new(model, &SENTIMENT_RUBRIC, sentiment_prompt.as_ref(), labels.as_ref(), *max_new_tokens);
+        let rater = Rater::new(
+            model,
+            &SENTIMENT_RUBRIC,
+            sentiment_prompt.as_ref(),
+            labels.as_ref(),
+            *max_new_tokens,
+        );
         let prompts = comments
             .iter()
             .map(|comment| rater.prompt(&to_row(json!({"comment": comment}))?))
