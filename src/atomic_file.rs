@@ -9,7 +9,7 @@ use tempfile::NamedTempFile;
 /// Creates a temporary file in the folder of `path`, which the caller then persists as `path`.
 ///
 /// Its mode follows the umask, in place of tempfile's 0600, because a cache or a project may be shared.
-pub fn beside(path: &Path) -> io::Result<NamedTempFile> {
+pub fn create_beside(path: &Path) -> io::Result<NamedTempFile> {
     let mut builder = tempfile::Builder::new();
     builder.suffix(".incomplete").permissions(PermissionsExt::from_mode(0o666));
     builder.tempfile_in(path.with_file_name("."))

@@ -30,7 +30,7 @@ impl Seed {
     }
 
     /// Returns the first 64 bits, for uses that take an integer.
-    pub fn bits(self) -> u64 {
+    pub fn to_u64(self) -> u64 {
         u64::from_le_bytes(std::array::from_fn(|i| self.0[i]))
     }
 }

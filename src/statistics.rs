@@ -13,7 +13,7 @@ pub struct Estimate {
 
 impl Estimate {
     /// Clamps the interval to [0, 1] if all of `values` lie in that range.
-    pub fn within_range_of(self, values: &[f64]) -> Self {
+    pub fn clamp_if_proportions(self, values: &[f64]) -> Self {
         if !values.iter().all(|value| (0.0..=1.0).contains(value)) {
             return self;
         }
@@ -21,7 +21,7 @@ impl Estimate {
     }
 
     /// Returns the three numbers under the names `NAME`, `NAME_low` and `NAME_high`.
-    pub fn named(self, name: &str) -> [(String, f64); 3] {
+    pub fn named_values(self, name: &str) -> [(String, f64); 3] {
         [("", self.mean), ("_low", self.low), ("_high", self.high)]
             .map(|(suffix, value)| (format!("{name}{suffix}"), value))
     }
@@ -45,11 +45,11 @@ pub fn variance(values: &[f64]) -> f64 {
 }
 
 /// Returns the mean with Wilson's interval if every value is 0 or 1, and otherwise with Student's.
-pub fn estimate(values: &[f64]) -> Estimate {
+pub fn estimate_mean(values: &[f64]) -> Estimate {
     if values.iter().all(|&value| value == 0.0 || value == 1.0) {
         wilson_interval(values)
     } else {
-        student_interval(values).within_range_of(values)
+        student_interval(values).clamp_if_proportions(values)
     }
 }
 
@@ -82,7 +82,7 @@ fn variance_of_mean(values: &[f64]) -> f64 {
 /// `problem_means` has each problem's score, averaged over the runs. Each set in `run_means` has each
 /// run's score, averaged over the problems. The degrees of freedom are Satterthwaite's. Noise within
 /// one run and problem is counted twice, so the interval errs on the wide side.
-pub fn across_runs(problem_means: &[f64], run_means: &[&[f64]]) -> Estimate {
+pub fn estimate_across_runs(problem_means: &[f64], run_means: &[&[f64]]) -> Estimate {
     let mut components: Vec<&[f64]> =
         run_means.iter().copied().filter(|runs| variance(runs) > 0.0).collect();
     if components.is_empty() {
@@ -154,9 +154,9 @@ mod tests {
 
     #[test]
     fn intervals_are_those_of_the_textbooks() {
-        let proportion = estimate(&[[1.0; 2].as_slice(), &[0.0; 8]].concat());
+        let proportion = estimate_mean(&[[1.0; 2].as_slice(), &[0.0; 8]].concat());
         assert_eq!(rounded([proportion.mean, proportion.low, proportion.high]), [0.2, 0.057, 0.51]);
-        let scores = estimate(&(1..=10).map(f64::from).collect::<Vec<_>>());
+        let scores = estimate_mean(&(1..=10).map(f64::from).collect::<Vec<_>>());
         assert_eq!(rounded([scores.mean, scores.low, scores.high]), [5.5, 3.334, 7.666]);
         assert!(student_interval(&[0.5]).low.is_nan());
     }
@@ -164,7 +164,7 @@ mod tests {
     #[test]
     fn runs_that_disagree_widen_an_interval_and_runs_that_agree_do_not() {
         let problems: Vec<f64> = (1..=10).map(f64::from).collect();
-        let width = |runs: &[f64]| across_runs(&problems, &[runs]).high - 5.5;
+        let width = |runs: &[f64]| estimate_across_runs(&problems, &[runs]).high - 5.5;
         assert!((width(&[5.5; 3]) - 2.166).abs() < 1e-3);
         // Variances of 0.917 and 3 on 9 and 2 degrees of freedom, which pool to 3.
         assert!((width(&[2.5, 5.5, 8.5]) - 3.182 * 3.9167f64.sqrt()).abs() < 1e-3);

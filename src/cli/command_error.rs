@@ -9,7 +9,7 @@ use console::style;
 use super::diagnostics;
 use super::terminal::printable;
 use crate::pipeline::diagnostic::Diagnostic;
-use crate::pipeline::layers::Layers;
+use crate::pipeline::layers::FileLayers;
 
 const EXIT_FAILED: u8 = 1;
 const EXIT_USAGE: u8 = 2;
@@ -25,7 +25,7 @@ pub enum CommandError {
     /// The arguments parsed, but ask for something that cannot be done.
     Usage(String),
     /// The pipeline has errors. `layers` holds the text of the files that they point into.
-    InvalidPipeline { layers: Arc<Layers>, diagnostics: Vec<Diagnostic> },
+    InvalidPipeline { layers: Arc<FileLayers>, diagnostics: Vec<Diagnostic> },
     /// The work itself failed. The `?` operator turns any other error into this.
     Failed(anyhow::Error),
 }

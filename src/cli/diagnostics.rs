@@ -7,7 +7,7 @@ use annotate_snippets::{AnnotationKind, Level, Origin, Renderer, Snippet};
 
 use super::terminal::printable;
 use crate::pipeline::diagnostic::{Diagnostic, Span};
-use crate::pipeline::layers::Layers;
+use crate::pipeline::layers::FileLayers;
 use crate::pipeline::locate;
 
 /// Only this many are shown, because locating each one takes a pass over its file.
@@ -23,7 +23,7 @@ struct LocatedDiagnostic<'a> {
 }
 
 /// Returns the diagnostics as styled text, sorted by file and position, and without duplicates.
-pub fn render(layers: &Layers, diagnostics: &[Diagnostic]) -> String {
+pub fn render(layers: &FileLayers, diagnostics: &[Diagnostic]) -> String {
     let mut located: Vec<LocatedDiagnostic> = diagnostics
         .iter()
         .take(MAX_DIAGNOSTICS)
@@ -41,16 +41,16 @@ pub fn render(layers: &Layers, diagnostics: &[Diagnostic]) -> String {
 }
 
 impl<'a> LocatedDiagnostic<'a> {
-    fn new(layers: &'a Layers, diagnostic: &'a Diagnostic) -> Self {
+    fn new(layers: &'a FileLayers, diagnostic: &'a Diagnostic) -> Self {
         let file = match &diagnostic.span {
-            Span::Key(yaml_path) | Span::Value(yaml_path) => layers.writer(yaml_path),
+            Span::Key(yaml_path) | Span::Value(yaml_path) => layers.file_defining(yaml_path),
             _ => layers.top(),
         };
         Self {
             diagnostic,
             path: file.path.to_string_lossy(),
             file_text: &file.text,
-            range: locate::span(&file.text, &diagnostic.span),
+            range: locate::byte_range(&file.text, &diagnostic.span),
         }
     }
 

@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::terminal;
-use crate::engine::lock::{Agreement, Lock, Locked, Verdict};
+use crate::engine::lock::{ActiveLock, LockAgreement, LockFile, LockVerdict};
 use crate::engine::{StageOutcome, StageStatus};
 use crate::model::cpu_description;
 use crate::report::format;
@@ -14,7 +14,7 @@ use crate::table::to_row;
 const MAX_METRIC_CHANGES: usize = 3;
 
 /// Returns a table of the stages that ran or that differ from the lock, followed by a summary.
-pub fn describe(locked: &Locked, outcomes: &[StageOutcome]) -> Result<String> {
+pub fn describe(locked: &ActiveLock, outcomes: &[StageOutcome]) -> Result<String> {
     let mut rows = vec![];
     let mut labels = vec![];
     let mut any_differs = false;
@@ -22,8 +22,8 @@ pub fn describe(locked: &Locked, outcomes: &[StageOutcome]) -> Result<String> {
         let Some(verdict) = &outcome.locked else { continue };
         let label = agreement_label(outcome.status, verdict.bytes);
         labels.push(label.to_owned());
-        any_differs |= verdict.bytes == Agreement::Differs;
-        if outcome.status == StageStatus::Ran || verdict.bytes != Agreement::Same {
+        any_differs |= verdict.bytes == LockAgreement::Differs;
+        if outcome.status == StageStatus::Ran || verdict.bytes != LockAgreement::Same {
             let mut row = to_row(json!({"stage": outcome.name, "bytes": label}))?;
             let changes = metric_changes(verdict);
             if !changes.is_empty() {
@@ -39,23 +39,23 @@ pub fn describe(locked: &Locked, outcomes: &[StageOutcome]) -> Result<String> {
     }
     lines.push(format!("against {}: {}", locked.path.display(), format::tally(labels)));
     if any_differs {
-        lines.push(terminal::printable(&likely_cause(&locked.lock)));
+        lines.push(terminal::printable(&likely_cause(&locked.file)));
     }
     Ok(lines.join("\n"))
 }
 
-fn agreement_label(status: StageStatus, agreement: Agreement) -> &'static str {
+fn agreement_label(status: StageStatus, agreement: LockAgreement) -> &'static str {
     match agreement {
-        Agreement::Same if status == StageStatus::Ran => "reproduced",
-        Agreement::Same => "as locked",
-        Agreement::Differs => "not reproduced",
-        Agreement::Edited => "edited since",
-        Agreement::Unlocked => "not in the lock",
+        LockAgreement::Same if status == StageStatus::Ran => "reproduced",
+        LockAgreement::Same => "as locked",
+        LockAgreement::Differs => "not reproduced",
+        LockAgreement::Edited => "edited since",
+        LockAgreement::Unlocked => "not in the lock",
     }
 }
 
 /// Returns a line for each metric that differs from the lock, except the bounds of intervals.
-fn metric_changes(verdict: &Verdict) -> Vec<String> {
+fn metric_changes(verdict: &LockVerdict) -> Vec<String> {
     let mut changes = vec![];
     for (name, values) in &verdict.moved {
         if name.ends_with("_low") || name.ends_with("_high") {
@@ -81,7 +81,7 @@ fn metric_changes(verdict: &Verdict) -> Vec<String> {
 }
 
 /// Suggests why the same settings gave different bytes.
-fn likely_cause(lock: &Lock) -> String {
+fn likely_cause(lock: &LockFile) -> String {
     let version = env!("CARGO_PKG_VERSION");
     let cpu = cpu_description();
     if lock.cpu == cpu && lock.tunegraph == version {

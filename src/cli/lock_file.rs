@@ -9,10 +9,10 @@ use std::path::Path;
 use anyhow::{Result, anyhow, ensure};
 
 use super::command_error::CommandError;
-use crate::engine::lock::{Adoption, Lock, Locked};
+use crate::engine::lock::{ActiveLock, LockAdoption, LockFile};
 use crate::engine::{Engine, RemoteCache};
 use crate::pipeline::layers::read_text;
-use crate::store::remote::Address;
+use crate::store::remote::RemoteAddress;
 use crate::store::{Hash, Store};
 
 /// The folder of the store that holds each pipeline's `Adoption`.
@@ -23,8 +23,8 @@ pub fn load(
     store: &Store,
     pipeline: &Path,
     is_binding: bool,
-) -> Result<Option<Locked>, CommandError> {
-    let path = Lock::beside(pipeline);
+) -> Result<Option<ActiveLock>, CommandError> {
+    let path = LockFile::path_for(pipeline);
     let adoption = load_adoption(store, pipeline);
     let lock = if is_binding {
         if !path.exists() {
@@ -34,33 +34,33 @@ pub fn load(
                 pipeline.display()
             )));
         }
-        Some(Lock::read(&path).map_err(|error| CommandError::Usage(format!("{error:#}")))?)
+        Some(LockFile::read(&path).map_err(|error| CommandError::Usage(format!("{error:#}")))?)
     } else if adoption.is_some() {
-        Lock::read(&path).ok()
+        LockFile::read(&path).ok()
     } else {
         None
     };
-    Ok(lock.map(|lock| Locked::new(lock, path, is_binding, adoption.unwrap_or_default())))
+    Ok(lock.map(|lock| ActiveLock::new(lock, path, is_binding, adoption.unwrap_or_default())))
 }
 
 /// Reads a file that the pipeline extends, where `depth` is 0 for its direct parent. If the file is
 /// missing and the lock may stand in for it, the locked copy is fetched from a remote cache.
 pub fn read_parent(
-    locked: Option<&Locked>,
+    locked: Option<&ActiveLock>,
     remote_cache: &RemoteCache,
     path: &Path,
     depth: usize,
 ) -> Result<String> {
     if let Some(locked) = locked
         && !path.exists()
-        && let Some(parent) = locked.lock.parents.get(depth)
+        && let Some(parent) = locked.file.parents.get(depth)
         && locked.may_stand_in(parent.hash)
-        && Path::new(&parent.whence.to_string()).file_name() == path.file_name()
+        && Path::new(&parent.origin.to_string()).file_name() == path.file_name()
     {
         if let Some(remote) = &locked.adoption.remote {
-            remote_cache.meet(remote);
+            remote_cache.add_remote(remote);
         }
-        let copy = remote_cache.fetch("", parent.hash).map_err(|reason| {
+        let copy = remote_cache.fetch_blob("", parent.hash).map_err(|reason| {
             anyhow!(
                 "{} is not here, and {reason}; put it back, or have it pushed with \
                  `cache push --sources`",
@@ -74,7 +74,7 @@ pub fn read_parent(
 
 /// Fails if `targets` need a source that differs from what a binding lock records.
 pub fn ensure_no_drift(engine: &Engine, targets: &[usize]) -> Result<()> {
-    let drifts = engine.drifts(targets);
+    let drifts = engine.drift_messages(targets);
     // The indent lines each message up with the first, which follows `error: `.
     ensure!(drifts.is_empty(), drifts.join("\n       "));
     Ok(())
@@ -82,17 +82,22 @@ pub fn ensure_no_drift(engine: &Engine, targets: &[usize]) -> Result<()> {
 
 /// Records which of the lock's files this machine lacks, and the remote that can supply them.
 /// Without a `remote`, the one that was recorded earlier is kept.
-pub fn save_adoption(engine: &Engine, store: &Store, pipeline: &Path, remote: Option<Address>) {
+pub fn save_adoption(
+    engine: &Engine,
+    store: &Store,
+    pipeline: &Path,
+    remote: Option<RemoteAddress>,
+) {
     let remote = remote.or_else(|| load_adoption(store, pipeline)?.remote);
-    let adoption = Adoption { remote, lacked: engine.lacked() };
+    let adoption = LockAdoption { remote, lacked: engine.absent_locked_files() };
     // A failure is ignored, because a read-only cache must still be usable.
-    let _ = store.remember(ADOPTIONS_FOLDER, adoption_key(store, pipeline), &adoption);
+    let _ = store.put_json(ADOPTIONS_FOLDER, adoption_key(store, pipeline), &adoption);
 }
 
-pub fn load_adoption(store: &Store, pipeline: &Path) -> Option<Adoption> {
-    store.recall(ADOPTIONS_FOLDER, adoption_key(store, pipeline))
+pub fn load_adoption(store: &Store, pipeline: &Path) -> Option<LockAdoption> {
+    store.get_json(ADOPTIONS_FOLDER, adoption_key(store, pipeline))
 }
 
 fn adoption_key(store: &Store, pipeline: &Path) -> Hash {
-    Hash::of_parts([store.path_from_here(pipeline).as_os_str().as_encoded_bytes()])
+    Hash::of_parts([store.portable_path(pipeline).as_os_str().as_encoded_bytes()])
 }

@@ -7,8 +7,8 @@ use anyhow::anyhow;
 
 use super::command_error::CommandError;
 use crate::engine::{Engine, StageOutcome, Workflow};
-use crate::pipeline::reference::Reference;
-use crate::store::{Artifact, Record};
+use crate::pipeline::reference::StageRef;
+use crate::store::{Artifact, StageRecord};
 
 /// One output of a stage whose result is up to date in the cache.
 pub struct StoredOutput {
@@ -17,7 +17,7 @@ pub struct StoredOutput {
     /// The output's name, which is a key of `record.outputs`.
     pub output_name: String,
     pub outcome: StageOutcome,
-    pub record: Arc<Record>,
+    pub record: Arc<StageRecord>,
 }
 
 impl StoredOutput {
@@ -27,7 +27,7 @@ impl StoredOutput {
         engine: &Engine,
         reference: &str,
     ) -> Result<Self, CommandError> {
-        let indices = workflow.select(&Reference::parse(reference)).map_err(CommandError::Usage)?;
+        let indices = workflow.select(&StageRef::parse(reference)).map_err(CommandError::Usage)?;
         if indices.len() > 1 {
             return Err(CommandError::Usage(format!(
                 "`{reference}` stands for {} results; name one, such as `{}`",
@@ -44,7 +44,7 @@ impl StoredOutput {
         engine: &Engine,
         reference: &str,
     ) -> Result<Vec<Self>, CommandError> {
-        let parsed = Reference::parse(reference);
+        let parsed = StageRef::parse(reference);
         let indices = workflow.select(&parsed).map_err(CommandError::Usage)?;
         let outcomes = engine.plan(&indices);
         let outcome_by_name: HashMap<&str, &StageOutcome> =

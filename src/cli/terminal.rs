@@ -120,7 +120,7 @@ fn grid(columns: &[&FormattedColumn], has_header: bool) -> String {
 /// Returns the stage's status in colour. Styling is forced here, and the `anstream` writer removes
 /// it where colour is not wanted.
 pub fn styled_status(outcome: &StageOutcome) -> StyledObject<String> {
-    let label = style(outcome.word()).force_styling(true);
+    let label = style(outcome.status_label()).force_styling(true);
     match outcome.status {
         _ if outcome.pinned => label.magenta().bold(),
         StageStatus::Ran => label.green(),

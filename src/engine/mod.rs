@@ -62,7 +62,7 @@ pub struct Engine<'a> {
     observer: &'a dyn Observer,
     options: RunOptions,
     known_sources: KnownSources,
-    pub supply: RemoteCache<'a>,
+    pub remote_cache: RemoteCache<'a>,
     /// The paths from the cache to the pipeline, and then to the files that it extends. They identify
     /// a pipeline in the cache, because they stay the same when a whole project is moved.
     pipeline_ids: Vec<PathBuf>,
@@ -75,14 +75,14 @@ impl<'a> Engine<'a> {
         observer: &'a dyn Observer,
         options: RunOptions,
     ) -> Self {
-        let files = workflow.pipeline.layers.all();
-        let pipeline_ids = files.iter().map(|file| store.path_from_here(&file.path)).collect();
+        let files = workflow.pipeline.layers.files();
+        let pipeline_ids = files.iter().map(|file| store.portable_path(&file.path)).collect();
         let remote_cache =
             RemoteCache::new(store, observer, options.remote.clone(), options.offline);
-        if let Some(lock) = &workflow.locked
+        if let Some(lock) = &workflow.lock
             && let Some(remote) = &lock.adoption.remote
         {
-            remote_cache.meet(remote);
+            remote_cache.add_remote(remote);
         }
         Self {
             workflow,
@@ -90,7 +90,7 @@ impl<'a> Engine<'a> {
             observer,
             options,
             known_sources: KnownSources::default(),
-            supply: remote_cache,
+            remote_cache,
             pipeline_ids,
         }
     }
@@ -99,7 +99,7 @@ impl<'a> Engine<'a> {
     fn stage_sources(&self, index: usize, fetch: FetchPolicy) -> Result<Vec<Source>> {
         let stage = &self.workflow.stages[index];
         let resolver = self.source_resolver(index, fetch);
-        match &self.workflow.locked {
+        match &self.workflow.lock {
             Some(lock) => lock.stage_sources(stage, &resolver),
             None => stage.operator.sources(&resolver),
         }
@@ -109,11 +109,11 @@ impl<'a> Engine<'a> {
         let stage = &self.workflow.stages[index];
         SourceResolver {
             stage_name: &stage.name,
-            declaration: &stage.stage,
+            declaration: &stage.declaration,
             pipeline: &self.workflow.pipeline,
             store: self.store,
             observer: self.observer,
-            remote_cache: &self.supply,
+            remote_cache: &self.remote_cache,
             known_sources: &self.known_sources,
             fetch,
         }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::interrupt::Interrupt;
-use crate::services::slurm::Slurm;
-use crate::store::remote::Address;
+use crate::services::slurm::SlurmClient;
+use crate::store::remote::RemoteAddress;
 
 /// How and where stages run. None of these settings is part of a cache key.
 #[derive(Default)]
@@ -15,11 +15,11 @@ pub struct RunOptions {
     /// The stages that run even if they are cached.
     pub force: BTreeSet<usize>,
     /// The stages whose outputs must be on this machine, and not only known to be on a remote.
-    pub wanted: BTreeSet<usize>,
+    pub needed_locally: BTreeSet<usize>,
     /// The remote cache that is asked for results.
-    pub remote: Option<Address>,
+    pub remote: Option<RemoteAddress>,
     /// The cluster that heavy stages are submitted to. Without one, all stages run in this process.
-    pub slurm: Option<Slurm>,
+    pub slurm: Option<SlurmClient>,
     /// The maximum number of stages that run at once.
     pub jobs: Option<NonZeroUsize>,
     /// The number of threads that all running stages share.

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use serde::Serialize;
 
-use super::lock::Verdict;
-use crate::store::{Hash, Metrics, Record};
+use super::lock::LockVerdict;
+use crate::store::{Hash, Metrics, StageRecord};
 
 /// The state that a stage ends in. A plan uses only `Cached`, `Stale` and `Waiting`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -62,7 +62,7 @@ pub struct StageOutcome {
     pub jobs: Vec<ClusterJob>,
     /// How the result compares with the lock file, under `--locked`.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub locked: Option<Verdict>,
+    pub locked: Option<LockVerdict>,
     /// Whether an input could not be fetched from a remote, so that the scheduler must rewind.
     #[serde(skip)]
     pub(super) has_lost_input: bool,
@@ -71,10 +71,10 @@ pub struct StageOutcome {
     pub last_seconds: Option<f64>,
     /// What the stage would reach outside the pipeline. Only a plan sets this.
     #[serde(flatten)]
-    pub touches: Option<ExternalAccess>,
+    pub external_access: Option<ExternalAccess>,
     /// The stage's result, if it has one.
     #[serde(skip)]
-    pub record: Option<Arc<Record>>,
+    pub record: Option<Arc<StageRecord>>,
 }
 
 /// A job that Slurm was given for a stage.
@@ -123,13 +123,13 @@ impl StageOutcome {
             locked: None,
             has_lost_input: false,
             last_seconds: None,
-            touches: None,
+            external_access: None,
             record: None,
         }
     }
 
     /// Returns the status as it is shown to people, with `pinned` as a status of its own.
-    pub fn word(&self) -> String {
+    pub fn status_label(&self) -> String {
         if self.pinned { "pinned".to_owned() } else { self.status.to_string() }
     }
 }

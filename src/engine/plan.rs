@@ -17,19 +17,19 @@ impl Engine<'_> {
     }
 
     /// Plans like `plan`, but downloads the sources that are needed to compute the keys.
-    pub fn look_up(&self, targets: &[usize]) -> Vec<StageOutcome> {
+    pub fn plan_with_downloads(&self, targets: &[usize]) -> Vec<StageOutcome> {
         self.plan_with_policy(targets, self.default_fetch_policy())
     }
 
     fn plan_with_policy(&self, targets: &[usize], fetch: FetchPolicy) -> Vec<StageOutcome> {
-        let order = self.workflow.graph.order(targets.iter().copied());
+        let order = self.workflow.graph.topological_order(targets.iter().copied());
         let mut outcomes = vec![None; self.workflow.stages.len()];
         // Of several stale stages with the same key, only the first would run.
         let mut first_with_key: HashMap<Hash, &str> = HashMap::new();
         for &index in &order {
             let stage = &self.workflow.stages[index];
             let inputs = self.workflow.gather_inputs(index, &outcomes);
-            let pinned = stage.stage.pin.as_ref().map(|pin| self.find_pinned(index, pin));
+            let pinned = stage.declaration.pin.as_ref().map(|pin| self.find_pinned(index, pin));
             let mut outcome = match (inputs, pinned) {
                 (Err(_), _) if self.is_forced(index) => stage.outcome(StageStatus::Stale, "forced"),
                 (Err(missing), _) => {
@@ -41,7 +41,7 @@ impl Engine<'_> {
                 }
                 (Ok(inputs), None) => self.predict(index, &inputs, fetch),
             };
-            outcome.touches = Some(self.external_access(index));
+            outcome.external_access = Some(self.external_access(index));
             outcome.last_seconds = match &outcome.record {
                 Some(record) => Some(record.seconds),
                 None => self.previous_seconds(stage),
@@ -98,7 +98,7 @@ impl Engine<'_> {
         // A stage without inputs only describes a service. The stages that read it make the calls.
         let only_describes = |stage: &&ResolvedStage| stage.inputs.is_empty();
         let hosts = stage
-            .wires()
+            .input_edges()
             .map(|edge| &stages[edge.stage])
             .filter(only_describes)
             .chain((!only_describes(&stage)).then_some(stage))

@@ -48,7 +48,7 @@ impl EncodedPrompt {
 pub fn encode_prompts(model: &Model, data: &Table) -> Result<Vec<EncodedPrompt>> {
     let mut times_seen: HashMap<Vec<u32>, usize> = HashMap::new();
     data.collect(|row| {
-        let prompt = rows::prompt(&row)?;
+        let prompt = rows::prompt_from_row(&row)?;
         let mut encoded = EncodedPrompt::new(model, row, prompt)?;
         let count = times_seen.entry(encoded.tokens.clone()).or_default();
         encoded.duplicate_index = *count;

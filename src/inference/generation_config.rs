@@ -6,7 +6,7 @@ use crate::random::Seed;
 /// How a language model is to generate its responses to a list of prompts.
 pub struct GenerationConfig<'a> {
     /// How many responses each prompt gets.
-    pub samples: usize,
+    pub num_samples: usize,
     pub sampling: SamplingParams,
     pub max_new_tokens: usize,
     /// A response ends after any of these strings.
@@ -23,6 +23,6 @@ impl<'a> GenerationConfig<'a> {
         seed: Seed,
     ) -> Self {
         let sampling = SamplingParams { temperature, top_k: 0, top_p: 1.0 };
-        Self { samples: 1, sampling, max_new_tokens, stop, seed }
+        Self { num_samples: 1, sampling, max_new_tokens, stop, seed }
     }
 }

@@ -4,10 +4,10 @@ use anyhow::{Context, Result};
 
 use crate::engine::Job;
 use crate::model::Model;
-use crate::model::pack::Sequence;
+use crate::model::pack::TokenSequence;
 use crate::model::score::{ScoreOutput, SequenceScores, score};
 use crate::model::text::prompt::Prompt;
-use crate::train::learner::sum_log_probs;
+use crate::train::trainable_model::sum_log_probs;
 
 /// Progress is saved and reported after this many prompts.
 const PROMPTS_PER_CHUNK: usize = 64;
@@ -55,7 +55,7 @@ pub fn label_probabilities(
                 sequences.push(sequence);
             }
         }
-        let sequences: Vec<&Sequence> = sequences.iter().collect();
+        let sequences: Vec<&TokenSequence> = sequences.iter().collect();
         let scores = score(&*model.network, &sequences, 1.0, ScoreOutput::LogProbs)?;
         let probabilities = scores.chunks(spellings.len()).map(|scores| {
             let first_probability = first.probability(&scores[..2]);

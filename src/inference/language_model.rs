@@ -27,7 +27,7 @@ pub enum LanguageModel {
 
 impl LanguageModel {
     /// Loads the model that is connected to the stage's `input`.
-    pub fn open(job: &Job, input: &str) -> Result<Self> {
+    pub fn from_input(job: &Job, input: &str) -> Result<Self> {
         Self::load(job, &ModelFiles(job.files(input)?), job.endpoint_of(input))
     }
 
@@ -78,7 +78,8 @@ fn generate_locally(
     }
     let mut requests = vec![];
     for prompt in &encoded_prompts {
-        requests.extend((0..config.samples).map(|sample| prompt.request(config.sampling, sample)));
+        requests
+            .extend((0..config.num_samples).map(|sample| prompt.request(config.sampling, sample)));
     }
     let GenerationConfig { seed, max_new_tokens, stop, .. } = *config;
     let settings = BatchSettings { seed, max_new_tokens, stop, record_stats: false };
@@ -89,7 +90,7 @@ fn generate_locally(
         let starts_in_trace = opens_trace(model, request.prompt)?;
         responses.push(Response {
             log_prob: Some(completion.log_prob),
-            tokens: completion.tokens.len(),
+            num_tokens: completion.tokens.len(),
             ..Response::new(&completion.text, starts_in_trace, completion.cut_off)
         });
     }

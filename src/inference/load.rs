@@ -26,35 +26,40 @@ pub fn write_precision(folder: &Path, precision: Precision) -> Result<()> {
 }
 
 /// Reads the precision that `write_precision` recorded.
-pub fn precision(files: &ModelFiles) -> Result<Precision> {
+pub fn read_precision(files: &ModelFiles) -> Result<Precision> {
     serde_json::from_value(files.json(SETTINGS_FILE)?["precision"].take()).context(SETTINGS_FILE)
 }
 
 /// Returns the device on which the job is to run.
-pub fn device(job: &Job) -> Result<Device> {
+pub fn job_device(job: &Job) -> Result<Device> {
     job.device.parse().map_err(anyhow::Error::msg)
 }
 
 /// Loads the local model that is connected to the stage's `input`.
-pub fn model(job: &Job, input: &str) -> Result<Model> {
+pub fn model_from_input(job: &Job, input: &str) -> Result<Model> {
     model_from_files(job, &ModelFiles(job.files(input)?))
 }
 
 /// Loads a model onto the job's device, after checking that its weights fit in the free memory.
 pub fn model_from_files(job: &Job, files: &ModelFiles) -> Result<Model> {
     let stored = StoredModel::open(files)?;
-    let device = device(job)?;
-    let precision = precision(files)?;
-    let bytes = memory::for_weights(&stored.config, precision);
-    memory::require(device, bytes, "to load this model", memory::smaller_model(precision))?;
+    let device = job_device(job)?;
+    let precision = read_precision(files)?;
+    let bytes = memory::weight_bytes(&stored.config, precision);
+    memory::ensure_free(
+        device,
+        bytes,
+        "to load this model",
+        memory::smaller_model_advice(precision),
+    )?;
     stored.load(device, precision)
 }
 
 /// Loads the reward model that is connected to the stage's `reward` input, if there is one.
 pub fn reward_model(job: &Job) -> Result<Option<RewardModel>> {
-    if !job.has("reward") {
+    if !job.has_input("reward") {
         return Ok(None);
     }
-    let encoder = model(job, "reward")?;
+    let encoder = model_from_input(job, "reward")?;
     RewardModel::read(encoder, &ModelFiles(job.files("reward")?)).map(Some)
 }

@@ -38,7 +38,7 @@ impl PromptTemplate {
             }
         };
         let rendered = rendered.context("the prompt's template")?;
-        rows::prompt(&to_row(json!({"prompt": rendered}))?)
+        rows::prompt_from_row(&to_row(json!({"prompt": rendered}))?)
     }
 
     /// Returns the columns that the template reads. Fails if the template is malformed.
@@ -62,12 +62,12 @@ impl PromptTemplate {
 }
 
 fn render_text(template: &str, row: &Row) -> Result<String> {
-    Ok(cell::display(&Template::new(template)?.value(row)?).into_owned())
+    Ok(cell::display(&Template::new(template)?.evaluate(row)?).into_owned())
 }
 
 fn render_message(message: &Row, row: &Row) -> Result<Row> {
     let content = render_text(&cell::text(message, "content")?, row)?;
-    cell::with(message, json!({"content": content}))
+    cell::with_columns(message, json!({"content": content}))
 }
 
 /// Reports a `template` that is malformed, or that reads one of the `forbidden_columns`.

@@ -13,8 +13,8 @@ use crate::model::files::ModelFiles;
 use crate::model::generate::end_of_first_stop;
 use crate::model::text::prompt::Prompt;
 use crate::random::Seed;
-use crate::services::chat::{ChatModel, Reply, Request};
-use crate::services::endpoint::{Connection, Endpoint, Provider};
+use crate::services::chat::{ChatModel, ChatReply, ChatRequest};
+use crate::services::endpoint::{ApiProvider, ConnectionConfig, Endpoint};
 use crate::text::shorten;
 
 const DESCRIPTION_FILE: &str = "remote.json";
@@ -26,8 +26,12 @@ pub struct RemoteModel {
 }
 
 /// Reports connection parameters that do not make a valid endpoint. It sends no request.
-pub fn check_connection(connection: &Connection, provider: &Provider, checker: &mut ParamChecker) {
-    if let Err(error) = connection.endpoint(provider) {
+pub fn check_connection(
+    connection: &ConnectionConfig,
+    provider: &ApiProvider,
+    checker: &mut ParamChecker,
+) {
+    if let Err(error) = connection.resolve_endpoint(provider) {
         checker.fail(error.parameter, error.message, error.hint);
     }
 }
@@ -54,14 +58,14 @@ impl RemoteModel {
         config: &GenerationConfig,
     ) -> Result<Vec<Response>> {
         let requests = build_requests(prompts, config);
-        let replies = self.model.ask(&self.endpoint, &requests, &job.request_context())?;
+        let replies = self.model.complete_all(&self.endpoint, &requests, &job.request_context())?;
         Ok(replies.into_iter().map(|reply| to_response(reply, config.stop)).collect())
     }
 }
 
 /// Seeds each request from its messages, the number of equal prompts before it, and its sample
 /// number.
-fn build_requests(prompts: &[Prompt], config: &GenerationConfig) -> Vec<Request> {
+fn build_requests(prompts: &[Prompt], config: &GenerationConfig) -> Vec<ChatRequest> {
     let sampling = config.sampling;
     let is_random = sampling.temperature > 0.0;
     let mut times_seen: HashMap<Seed, usize> = HashMap::new();
@@ -71,14 +75,14 @@ fn build_requests(prompts: &[Prompt], config: &GenerationConfig) -> Vec<Request>
         let count = times_seen.entry(prompt_seed).or_default();
         let seed = prompt_seed.at(*count);
         *count += 1;
-        requests.extend((0..config.samples).map(|sample| Request {
+        requests.extend((0..config.num_samples).map(|sample| ChatRequest {
             messages: messages.clone(),
             max_tokens: config.max_new_tokens,
             temperature: sampling.temperature,
             top_k: Some(sampling.top_k).filter(|&top_k| is_random && top_k > 0),
             top_p: Some(sampling.top_p).filter(|&top_p| is_random && top_p < 1.0),
             // Every server accepts a seed of 31 bits.
-            seed: is_random.then(|| (seed.at(sample).bits() >> 33) as u32),
+            seed: is_random.then(|| (seed.at(sample).to_u64() >> 33) as u32),
         }));
     }
     requests
@@ -87,7 +91,7 @@ fn build_requests(prompts: &[Prompt], config: &GenerationConfig) -> Vec<Request>
 /// Converts a server's reply, and cuts its answer after the first of the `stop` strings.
 /// The server is not given those, because it would drop them from the text and would also stop
 /// inside a trace.
-fn to_response(reply: Reply, stop: &[String]) -> Response {
+fn to_response(reply: ChatReply, stop: &[String]) -> Response {
     let finish_reason = reply.finish_reason.as_deref();
     let mut response = Response::new(&reply.content, false, finish_reason == Some("length"));
     if let Ok(text) = &mut response.text
@@ -104,5 +108,5 @@ fn to_response(reply: Reply, stop: &[String]) -> Response {
     if !reply.reasoning.trim().is_empty() {
         response.trace = reply.reasoning.trim().to_owned();
     }
-    Response { log_prob: reply.log_prob, tokens: reply.tokens, ..response }
+    Response { log_prob: reply.log_prob, num_tokens: reply.completion_tokens, ..response }
 }

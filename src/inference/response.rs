@@ -13,7 +13,7 @@ pub struct Response {
     /// The log-probability of the whole response. A server may not report it.
     pub log_prob: Option<f64>,
     /// How many tokens were generated.
-    pub tokens: usize,
+    pub num_tokens: usize,
 }
 
 impl Response {
@@ -28,6 +28,6 @@ impl Response {
         } else {
             Err("the reply is empty".into())
         };
-        Self { text, trace: trace.to_owned(), cut_off, log_prob: None, tokens: 0 }
+        Self { text, trace: trace.to_owned(), cut_off, log_prob: None, num_tokens: 0 }
     }
 }

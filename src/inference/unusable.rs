@@ -9,14 +9,14 @@ use crate::text::counted;
 
 /// Records the `unusable` metric, and adds a note if any row got no `column`.
 /// `row_errors` has one item for each row: the reason why its reply was unusable, or `None`.
-pub fn count_unusable<'a>(
+pub fn report_unusable<'a>(
     job: &mut Job,
     column: &str,
     row_errors: impl IntoIterator<Item = Option<&'a String>>,
 ) {
     let row_errors: Vec<Option<&String>> = row_errors.into_iter().collect();
     let errors: Vec<&String> = row_errors.iter().copied().flatten().collect();
-    job.metric("unusable", errors.len() as f64);
+    job.record_metric("unusable", errors.len() as f64);
     if let Some(first_error) = errors.first() {
         let rows = counted(errors.len(), "row");
         job.note(format!(

@@ -33,7 +33,7 @@ const UNSUPPORTED_SETTINGS: [&str; 12] = [
 /// A LoRA adapter, which changes the weight `W` of each adapted projection to
 /// `W + alpha / rank · B · A`.
 #[derive(Clone)]
-pub struct Adapter {
+pub struct LoraAdapter {
     pub rank: usize,
     pub alpha: f64,
     /// Each adapted projection has an f32 `A: [rank, in_features]` and `B: [out_features, rank]`
@@ -58,7 +58,7 @@ pub fn lora_tensor_names(projection: &str) -> [String; 2] {
     ["A", "B"].map(|matrix| format!("base_model.model.{projection}.lora_{matrix}.weight"))
 }
 
-impl Adapter {
+impl LoraAdapter {
     /// Creates an adapter with a random A and a zero B, so that it changes nothing yet.
     /// Each of `targets` is the end of a projection's name, such as `q_proj`, or is `all-linear`.
     pub fn new(
@@ -137,7 +137,7 @@ impl Adapter {
             "lora_alpha": self.alpha,
             "lora_dropout": 0.0,
             "bias": "none",
-            "target_modules": self.targets(),
+            "target_modules": self.target_modules(),
             "inference_mode": true,
         });
         fs_err::write(folder.join(ADAPTER_CONFIG), format!("{config:#}\n"))?;
@@ -150,7 +150,7 @@ impl Adapter {
     }
 
     /// Returns the kinds of projection that are adapted, such as `q_proj`.
-    pub fn targets(&self) -> BTreeSet<&str> {
+    pub fn target_modules(&self) -> BTreeSet<&str> {
         let projections =
             self.tensors.keys().filter_map(|name| name.strip_suffix(".lora_A.weight"));
         projections.map(module_name).collect()

@@ -9,17 +9,17 @@ use std::ops::Range;
 
 /// The tokens of one forward pass. Token `n` is row `n` of every activation matrix.
 #[derive(Default)]
-pub struct Batch {
+pub struct TokenBatch {
     pub tokens: Vec<u32>,
     /// The position of each token in its own sequence.
     pub positions: Vec<usize>,
-    pub segments: Vec<Segment>,
+    pub segments: Vec<BatchSegment>,
     /// The contexts of all the segments, one after another.
     spans: Vec<SlotSpan>,
 }
 
 /// Consecutive tokens of one sequence, which are appended to one slot of the KV cache.
-pub struct Segment {
+pub struct BatchSegment {
     pub slot: usize,
     /// The rows of the batch that hold the segment's tokens.
     pub rows: Range<usize>,
@@ -37,7 +37,7 @@ pub struct SlotSpan {
     pub length: usize,
 }
 
-impl Batch {
+impl TokenBatch {
     pub fn clear(&mut self) {
         self.tokens.clear();
         self.positions.clear();
@@ -59,17 +59,17 @@ impl Batch {
         self.tokens.extend(tokens);
         self.positions.extend(context_length - tokens.len()..context_length);
         let spans = first_span..self.spans.len();
-        self.segments.push(Segment { slot, rows: rows.clone(), cached_len, spans });
+        self.segments.push(BatchSegment { slot, rows: rows.clone(), cached_len, spans });
         rows
     }
 
     /// Returns the spans that a segment attends to, in order of position. Its own slot comes last.
-    pub fn context(&self, segment: &Segment) -> &[SlotSpan] {
+    pub fn context_spans(&self, segment: &BatchSegment) -> &[SlotSpan] {
         &self.spans[segment.spans.clone()]
     }
 
     /// Returns how many tokens the segment's last token attends to, including itself.
-    pub fn context_length(&self, segment: &Segment) -> usize {
+    pub fn context_length(&self, segment: &BatchSegment) -> usize {
         self.positions[segment.rows.end - 1] + 1
     }
 }

@@ -37,7 +37,7 @@ impl SentimentClassifier {
     }
 
     pub fn load(files: &ModelFiles, device: super::Device) -> Result<Self> {
-        let device = device.candle()?.unwrap_or(Device::Cpu);
+        let device = device.open_in_candle()?.unwrap_or(Device::Cpu);
         let json = files.json(CONFIG)?;
         let config = Config::deserialize(&json).context(CONFIG)?;
         let id2label = json["id2label"].as_object().cloned().unwrap_or_default();

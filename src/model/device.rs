@@ -53,7 +53,7 @@ impl Device {
     }
 
     /// Opens the device in candle. Returns `None` if models run on `CpuBackend` instead.
-    pub fn candle(self) -> Result<Option<candle_core::Device>> {
+    pub fn open_in_candle(self) -> Result<Option<candle_core::Device>> {
         let Some(&gpu) = self.gpus().first() else {
             return Ok((self == Self::Portable).then_some(candle_core::Device::Cpu));
         };
@@ -75,7 +75,7 @@ impl Device {
 
     /// Returns the device's free memory, or `None` if it cannot be opened or does not report it.
     pub fn free_bytes(self) -> Option<u64> {
-        device_free_bytes(&self.candle().ok()?.unwrap_or(candle_core::Device::Cpu))
+        device_free_bytes(&self.open_in_candle().ok()?.unwrap_or(candle_core::Device::Cpu))
     }
 
     /// Builds the decoder on this device, from the tensors that `source` gives by name.
@@ -85,7 +85,7 @@ impl Device {
         precision: Precision,
         source: TensorSource,
     ) -> Result<Box<dyn Network>> {
-        Ok(match self.candle()? {
+        Ok(match self.open_in_candle()? {
             Some(device) => {
                 Box::new(Decoder::load(CandleBackend::new(device), config, precision, source)?)
             }

@@ -15,19 +15,19 @@ fn count_parameters(config: &ModelConfig) -> u64 {
 }
 
 /// Returns the bytes of the weights alone, which is what inference needs.
-pub fn for_weights(config: &ModelConfig, precision: Precision) -> u64 {
+pub fn weight_bytes(config: &ModelConfig, precision: Precision) -> u64 {
     count_parameters(config) * if precision == Precision::F32 { F32_BYTES } else { BF16_BYTES }
 }
 
 /// Returns the bytes for training a LoRA adapter: the weights, and the transposed copy of nearly
 /// every weight that the backward pass needs.
-pub fn for_adapter(config: &ModelConfig, precision: Precision) -> u64 {
-    for_weights(config, precision) * 7 / 4
+pub fn lora_training_bytes(config: &ModelConfig, precision: Precision) -> u64 {
+    weight_bytes(config, precision) * 7 / 4
 }
 
 /// Returns the bytes for training every weight: the weights, their packed and transposed copies, the
 /// gradients, and AdamW's two moments.
-pub fn for_all_weights(config: &ModelConfig) -> u64 {
+pub fn full_training_bytes(config: &ModelConfig) -> u64 {
     count_parameters(config) * F32_BYTES * 23 / 4
 }
 
@@ -41,7 +41,7 @@ fn layer_activation_bytes(config: &ModelConfig, tokens: usize) -> u64 {
 
 /// Returns the bytes of a training pass's activations with gradient checkpointing: all of one
 /// layer's, and the input of every other layer.
-pub fn for_activations(config: &ModelConfig, tokens: usize) -> u64 {
+pub fn activation_bytes(config: &ModelConfig, tokens: usize) -> u64 {
     let inputs_per_token = config.num_layers.saturating_sub(1) * config.hidden_size;
     layer_activation_bytes(config, tokens) + inputs_per_token as u64 * tokens as u64 * F32_BYTES
 }
@@ -60,7 +60,7 @@ pub fn needs_checkpointing(
 }
 
 /// Returns what to tell a user whose model does not fit at this precision.
-pub fn smaller_model(precision: Precision) -> &'static str {
+pub fn smaller_model_advice(precision: Precision) -> &'static str {
     match precision {
         Precision::F32 => "load the model with `precision: bf16`, or use a smaller one",
         _ => "use a smaller model",
@@ -70,7 +70,7 @@ pub fn smaller_model(precision: Precision) -> &'static str {
 /// Fails if `device` is known to have less than `bytes` free.
 ///
 /// `purpose`, such as "to load this model", and `advice` are parts of the error message.
-pub fn require(device: Device, bytes: u64, purpose: &str, advice: &str) -> Result<()> {
+pub fn ensure_free(device: Device, bytes: u64, purpose: &str, advice: &str) -> Result<()> {
     let free_bytes = device.free_bytes().unwrap_or(u64::MAX);
     let needed_gb = bytes as f64 / 1e9;
     let free_gb = free_bytes as f64 / 1e9;

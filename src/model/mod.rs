@@ -32,7 +32,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Tensor};
 
-use self::adapter::Adapter;
+use self::adapter::LoraAdapter;
 pub use self::backend::Precision;
 use self::config::ModelConfig;
 pub use self::device::Device;
@@ -45,7 +45,7 @@ use self::text::tokenizer::Tokenizer;
 pub struct StoredModel {
     pub config: ModelConfig,
     pub tokenizer: Tokenizer,
-    pub adapter: Option<Adapter>,
+    pub adapter: Option<LoraAdapter>,
     base_weights: SafetensorsReader,
 }
 
@@ -71,7 +71,7 @@ impl StoredModel {
             config.vocab_size
         );
         let adapter =
-            files.get(ADAPTER_CONFIG).map(|_| Adapter::read(files, &config)).transpose()?;
+            files.get(ADAPTER_CONFIG).map(|_| LoraAdapter::read(files, &config)).transpose()?;
         Ok(Self { config, tokenizer, adapter, base_weights })
     }
 
@@ -125,7 +125,11 @@ fn check_weight_shapes(weights: &SafetensorsReader, config: &ModelConfig) -> Res
 /// Returns this CPU's architecture and instruction set, such as `x86_64 AVX2`.
 /// CPUs with the same description compute byte-identical results.
 pub fn cpu_description() -> String {
-    format!("{} {}", std::env::consts::ARCH, backend::cpu::CpuBackend::fastest().name())
+    format!(
+        "{} {}",
+        std::env::consts::ARCH,
+        backend::cpu::CpuBackend::fastest().instruction_set_name()
+    )
 }
 
 /// Writes f32 `weights` to `folder`, with a copy of the config of `original` whose dtype is

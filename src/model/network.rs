@@ -3,10 +3,10 @@
 use anyhow::Result;
 use candle_core::Tensor;
 
-use super::adapter::Adapter;
+use super::adapter::LoraAdapter;
 use super::backend::BatchLimits;
 use super::backend::sampling::{SampleRequests, SampledToken};
-use super::batch::Batch;
+use super::batch::TokenBatch;
 use super::pack::{PackedBatch, TargetToken};
 use super::safetensors::Tensors;
 use crate::random::Seed;
@@ -19,7 +19,7 @@ pub trait Network: Send + Sync {
     fn free_bytes(&self) -> Option<u64>;
 
     /// Replaces the adapter without reloading the base weights.
-    fn set_adapter(&mut self, adapter: &Adapter) -> Result<()>;
+    fn set_adapter(&mut self, adapter: &LoraAdapter) -> Result<()>;
 
     /// Calls `visit` with each target, its log-probability, and the final hidden state that
     /// predicted it.
@@ -52,14 +52,14 @@ pub trait DecodeSession {
     /// `rows`. Returns `None` if the logits are not numbers.
     fn step(
         &mut self,
-        batch: &Batch,
+        batch: &TokenBatch,
         rows: &[usize],
         requests: &SampleRequests,
     ) -> Result<Option<Vec<SampledToken>>>;
 
     /// Runs `batch`, and returns the logits of `rows`.
     #[cfg(test)]
-    fn logits(&mut self, batch: &Batch, rows: &[usize]) -> Result<Tensor>;
+    fn logits(&mut self, batch: &TokenBatch, rows: &[usize]) -> Result<Tensor>;
 }
 
 /// The loss of one forward and backward pass, and how the pass is to be run.
@@ -70,7 +70,7 @@ pub struct BackwardOptions<'a> {
     /// Whether to use activation checkpointing, which keeps only each layer's input and recomputes
     /// the rest in the backward pass. It saves memory, and does not change the gradients.
     pub checkpointing: bool,
-    pub dropout: Option<Dropout>,
+    pub dropout: Option<LoraDropout>,
     pub loss: LossGrad<'a>,
 }
 
@@ -93,7 +93,7 @@ pub type LogitsGrad<'a> = &'a dyn Fn(&[TargetToken], &Tensor) -> Result<Tensor>;
 
 /// The dropout that is applied to the input of each LoRA A matrix.
 #[derive(Clone, Copy)]
-pub struct Dropout {
+pub struct LoraDropout {
     pub rate: f32,
     pub seed: Seed,
 }

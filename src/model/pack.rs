@@ -1,18 +1,18 @@
 //! Packs whole sequences into batches of bounded size, for training and scoring.
 
-use super::batch::{Batch, KvSlots};
+use super::batch::{KvSlots, TokenBatch};
 use super::prefix_tree::{PrefixTree, common_prefix_length};
 
 /// A sequence of tokens with its loss mask. A target is a token that is scored or trained on.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Sequence {
+pub struct TokenSequence {
     pub tokens: Vec<u32>,
     /// The positions of the targets, in ascending order. None is 0, as nothing predicts the first
     /// token.
     pub targets: Vec<usize>,
 }
 
-impl Sequence {
+impl TokenSequence {
     /// Appends `tokens`, either as targets or only as context.
     pub fn push(&mut self, tokens: &[u32], are_targets: bool) {
         let start = self.tokens.len();
@@ -47,7 +47,7 @@ pub struct TargetToken {
 /// A batch of whole sequences, which needs nothing from an earlier batch. Segment `n` fills slot
 /// `n`.
 pub struct PackedBatch {
-    pub batch: Batch,
+    pub batch: TokenBatch,
     /// The targets are sorted by row and then by token, which keeps those of each sequence in
     /// order.
     pub targets: Vec<TargetToken>,
@@ -63,7 +63,7 @@ impl PackedBatch {
 
 /// Packs the sequences that have targets into batches of at most `max_tokens` tokens, in which a
 /// shared prefix counts once. A sequence that is longer than that gets a batch of its own.
-pub fn pack_sequences(sequences: &[&Sequence], max_tokens: usize) -> Vec<PackedBatch> {
+pub fn pack_sequences(sequences: &[&TokenSequence], max_tokens: usize) -> Vec<PackedBatch> {
     let mut order: Vec<usize> = (0..sequences.len()).collect();
     order.retain(|&index| !sequences[index].targets.is_empty());
     order.sort_by_key(|&index| sequences[index].inputs());
@@ -87,10 +87,10 @@ pub fn pack_sequences(sequences: &[&Sequence], max_tokens: usize) -> Vec<PackedB
 }
 
 /// Builds one batch from the sequences at the indices in `group`, which are sorted by their inputs.
-fn pack_group(sequences: &[&Sequence], group: &[usize]) -> PackedBatch {
+fn pack_group(sequences: &[&TokenSequence], group: &[usize]) -> PackedBatch {
     let inputs: Vec<&[u32]> = group.iter().map(|&index| sequences[index].inputs()).collect();
     let tree = PrefixTree::new(&inputs);
-    let mut batch = Batch::default();
+    let mut batch = TokenBatch::default();
     let mut slots = KvSlots::default();
     for node in &tree.nodes {
         let slot = slots.open(node.parent);
@@ -101,7 +101,7 @@ fn pack_group(sequences: &[&Sequence], group: &[usize]) -> PackedBatch {
     for (member, &sequence) in group.iter().enumerate() {
         let path = tree.path(member).into_iter();
         let rows: Vec<usize> = path.flat_map(|node| batch.segments[node].rows.clone()).collect();
-        let Sequence { tokens, targets: positions } = sequences[sequence];
+        let TokenSequence { tokens, targets: positions } = sequences[sequence];
         targets.extend(positions.iter().enumerate().map(|(index, &position)| TargetToken {
             row: rows[position - 1],
             token: tokens[position],

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::network::Network;
-use super::pack::{Sequence, pack_sequences};
+use super::pack::{TokenSequence, pack_sequences};
 
 /// The results for one sequence, in the order of its targets.
 #[derive(Clone, Debug, Default)]
@@ -25,7 +25,7 @@ pub enum ScoreOutput {
 /// Runs the forward pass over `sequences`, and returns their scores in the same order.
 pub fn score(
     network: &dyn Network,
-    sequences: &[&Sequence],
+    sequences: &[&TokenSequence],
     temperature: f32,
     output: ScoreOutput,
 ) -> Result<Vec<SequenceScores>> {

@@ -55,10 +55,10 @@ const MODEL_INPUTS: [ModelInput; 2] = [
 impl GraderConfig {
     /// Reports a grader whose model is not connected, and a model that the grader would not use.
     pub fn check(&self, checker: &mut ParamChecker) {
-        let implied = MODEL_INPUTS.iter().find(|model| checker.connected(model.input) > 0);
+        let implied = MODEL_INPUTS.iter().find(|model| checker.input_count(model.input) > 0);
         let chosen = self.grader.or(implied.map(|model| model.grader));
         for ModelInput { grader, input, description, producer } in MODEL_INPUTS {
-            match (chosen == Some(grader), checker.connected(input) > 0) {
+            match (chosen == Some(grader), checker.input_count(input) > 0) {
                 (true, false) => checker.fail(
                     "grader",
                     format!("this grader needs {description}"),

@@ -70,7 +70,7 @@ mod tests;
 
 use std::sync::LazyLock;
 
-pub use self::qa::system::{Answer, SYSTEM, System};
+pub use self::qa::system::{QA_SYSTEM, QaAnswer, QaSystem};
 use crate::engine::OperatorDefinition;
 use crate::ops::train::offline_trainer::OfflineTraining;
 use crate::ops::train::rl_trainer::RlTraining;
@@ -104,9 +104,9 @@ pub static REGISTRY: LazyLock<Vec<OperatorDefinition>> = LazyLock::new(|| {
         OperatorDefinition::of::<search::index::SearchIndex>(),
         OperatorDefinition::of::<search::query::SearchQuery>(),
         OperatorDefinition::of::<qa::confidence::QaConfidence>(),
-        OperatorDefinition::of::<qa::system::System>(),
-        OperatorDefinition::of::<eval::grade::Grade>(),
-        OperatorDefinition::of::<eval::strategies::Strategies>(),
+        OperatorDefinition::of::<qa::system::QaSystem>(),
+        OperatorDefinition::of::<eval::grade::EvalGrade>(),
+        OperatorDefinition::of::<eval::strategies::EvalStrategies>(),
         OperatorDefinition::of::<eval::threshold_sweep::EvalThresholdSweep>(),
         OperatorDefinition::of::<eval::compare::EvalCompare>(),
         OperatorDefinition::of::<select::best::SelectBest>(),

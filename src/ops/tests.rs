@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::REGISTRY;
 use crate::engine::{Arity, EXECUTION_ONLY, KeyInputs, OperatorDefinition, Workflow};
-use crate::pipeline::layers::{Layers, read_text};
+use crate::pipeline::layers::{FileLayers, read_text};
 use crate::pipeline::schema;
 use crate::store::Hash;
 
@@ -26,7 +26,7 @@ fn cache_key(definition: &OperatorDefinition, with: &Value) -> Option<Hash> {
         "model": {"op": "model.load", "with": {"source": "owner/name"}},
     });
     let (layers, _) =
-        Layers::read(Path::new("p.yaml"), json!({"stages": stages}).to_string(), &read_text);
+        FileLayers::read(Path::new("p.yaml"), json!({"stages": stages}).to_string(), &read_text);
     let workflow = Workflow::new(layers.into(), &[], &REGISTRY, &|_, _| false).ok()?;
     Some(KeyInputs::new(&workflow.stages[0], &[], |_| Hash::of_parts(["content"])).key())
 }
@@ -80,7 +80,7 @@ fn parameter_variants(schema: &Value, base: &Value) -> Vec<ParameterVariants> {
             is_in_key: property.get(EXECUTION_ONLY).is_none(),
             with_blocks: candidate_values(property).into_iter().map(set_in_base).collect(),
         });
-        let Some(nested_schema) = schema::nested(property) else { continue };
+        let Some(nested_schema) = schema::nested_struct(property) else { continue };
         for nested in parameter_variants(nested_schema, base.get(name).unwrap_or(&json!({}))) {
             variants.push(ParameterVariants {
                 name: format!("{name}.{}", nested.name),

@@ -10,7 +10,7 @@ use super::matrix::{ArmGrid, MatrixAxis};
 use super::origin::OriginMap;
 use super::overrides::Override;
 use super::params::{PipelineParams, placeholder_names};
-use super::reference::Reference;
+use super::reference::StageRef;
 use crate::table::cell;
 use crate::text::{quoted, suggest};
 
@@ -74,7 +74,7 @@ fn as_list(value: &Value) -> &[Value] {
 }
 
 pub fn too_many_stages(path: &YamlPath) -> Diagnostic {
-    path.wrong_key(format!("with its arms, the pipeline has more than {MAX_STAGES} stages"))
+    path.key_error(format!("with its arms, the pipeline has more than {MAX_STAGES} stages"))
         .hint("every combination of values is an arm; use fewer values or axes")
 }
 
@@ -99,7 +99,7 @@ impl DeclaredStage {
             Value::Null => Map::new(),
             _ => {
                 let hint = "write each axis with its values: `matrix: {lr: [1e-4, 1e-3]}`";
-                diagnostics.push(matrix_path.mistake("`matrix` must be a map").hint(hint));
+                diagnostics.push(matrix_path.value_error("`matrix` must be a map").hint(hint));
                 return None;
             }
         };
@@ -181,7 +181,7 @@ impl DeclaredStage {
     ) -> Result<ArmGrid, Diagnostic> {
         let mut input_axes: IndexMap<&str, InputAxis> = IndexMap::new();
         for dependency in &self.dependencies {
-            let Reference { stage, fixed, .. } = Reference::parse(&dependency.text);
+            let StageRef { stage, fixed, .. } = StageRef::parse(&dependency.text);
             let Some(grid) = grid_of(stage) else { continue };
             for &(axis, value) in &fixed {
                 check_fixed_axis(grid, stage, axis, value, &dependency.yaml_path)?;
@@ -222,7 +222,7 @@ impl DeclaredStage {
             }
             let message = format!("`{stage}` has no arm for some of these values of `{name}`");
             let hint = "keep to its values, or give this axis another name";
-            return Err(own_axis.yaml_path.mistake(message).hint(hint));
+            return Err(own_axis.yaml_path.value_error(message).hint(hint));
         }
         if self.gathers_axis(name)
             || (first.axis.is_subset_of(axis) && axis.is_subset_of(first.axis))
@@ -233,7 +233,7 @@ impl DeclaredStage {
         let hint = format!(
             "rename one of the axes, or give this stage a `matrix` with the values of `{name}` that they share"
         );
-        Err(reference_path.mistake(message).hint(hint))
+        Err(reference_path.value_error(message).hint(hint))
     }
 
     /// Checks that `gather` is in the right place, and names only axes that the inputs have.
@@ -241,7 +241,7 @@ impl DeclaredStage {
         if self.gathers && self.body["with"].get("gather").is_some() {
             let path = self.yaml_path.join("with").join("gather");
             let hint = "move it out of `with`, to stand beside `op`";
-            return Err(path.wrong_key("`gather` is not a parameter").hint(hint));
+            return Err(path.key_error("`gather` is not a parameter").hint(hint));
         }
         let gather = &self.body["gather"];
         if gather.is_null() {
@@ -251,12 +251,12 @@ impl DeclaredStage {
         if !self.gathers {
             let hint =
                 "it runs once for each arm of its inputs; `eval.compare` and `select.best` gather";
-            return Err(path.wrong_key("this operator cannot gather arms").hint(hint));
+            return Err(path.key_error("this operator cannot gather arms").hint(hint));
         }
         for name in as_list(gather).iter().map(cell::display) {
             if !input_axes.contains(&&*name) {
                 let message = format!("no input has the axis `{name}`");
-                return Err(path.mistake(message).hint(suggest(&name, input_axes)));
+                return Err(path.value_error(message).hint(suggest(&name, input_axes)));
             }
         }
         Ok(())
@@ -274,12 +274,14 @@ fn check_fixed_axis(
     const MAX_LISTED_VALUES: usize = 24;
     let Some(axis) = grid.axis(name) else {
         let hint = suggest(name, grid.axes.iter().map(|axis| &axis.name));
-        return Err(reference_path.mistake(format!("`{stage}` has no axis `{name}`")).hint(hint));
+        return Err(reference_path
+            .value_error(format!("`{stage}` has no axis `{name}`"))
+            .hint(hint));
     };
     if axis.index_of(value).is_none() {
         let message = format!("`{stage}` has no arm with `{name}={value}`");
         let labels = quoted(axis.values.keys().take(MAX_LISTED_VALUES));
-        return Err(reference_path.mistake(message).hint(format!("choose from {labels}")));
+        return Err(reference_path.value_error(message).hint(format!("choose from {labels}")));
     }
     Ok(())
 }

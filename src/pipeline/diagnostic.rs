@@ -29,12 +29,12 @@ impl YamlPath {
     }
 
     /// Returns a diagnostic that points at the value at this path.
-    pub fn mistake(&self, message: impl Into<String>) -> Diagnostic {
+    pub fn value_error(&self, message: impl Into<String>) -> Diagnostic {
         Diagnostic { span: Span::Value(self.clone()), message: message.into(), hint: None }
     }
 
     /// Returns a diagnostic that points at the last key of this path.
-    pub fn wrong_key(&self, message: impl Into<String>) -> Diagnostic {
+    pub fn key_error(&self, message: impl Into<String>) -> Diagnostic {
         Diagnostic { span: Span::Key(self.clone()), message: message.into(), hint: None }
     }
 }

@@ -10,13 +10,13 @@ use super::declared::{
     DeclaredStage, DeclaredStages, InputReference, MAX_STAGES, input_references, too_many_stages,
 };
 use super::diagnostic::{Diagnostic, YamlPath};
-use super::graph::Graph;
+use super::graph::DependencyGraph;
 use super::matrix::ArmGrid;
 use super::origin::{OriginMap, ValueOrigin};
 use super::overrides::Override;
 use super::params::{PipelineParams, placeholder_names};
-use super::reference::{Arm, Reference};
-use super::{Link, Stage, schema, written};
+use super::reference::{Arm, StageRef};
+use super::{InputRef, Stage, schema, syntax};
 use crate::text::{quoted, suggest};
 
 /// The file-level values that apply to every stage.
@@ -73,7 +73,7 @@ impl<'a> MatrixExpander<'a> {
             let input_grids: Vec<&ArmGrid> = stage
                 .dependencies
                 .iter()
-                .map(|dependency| Reference::parse(&dependency.text).stage)
+                .map(|dependency| StageRef::parse(&dependency.text).stage)
                 .filter_map(|name| self.grids[self.declared.get_index_of(name)?].as_ref())
                 .collect();
             for axis in &stage.own_grid.axes {
@@ -89,7 +89,7 @@ impl<'a> MatrixExpander<'a> {
                 format!("nothing reads the axis `{name}`, so its arms would all be the same");
             let location = if name == "seed" { "beside `op`" } else { "under `with`" };
             let hint = format!("use it {location}, as in `{name}: ${{{name}}}`");
-            diagnostics.push(axis.yaml_path.wrong_key(message).hint(hint));
+            diagnostics.push(axis.yaml_path.key_error(message).hint(hint));
         }
     }
 
@@ -128,7 +128,7 @@ impl<'a> MatrixExpander<'a> {
         arm_index: usize,
         diagnostics: &mut Vec<Diagnostic>,
     ) -> Option<Stage> {
-        static SCHEMA: LazyLock<Value> = LazyLock::new(schema::schema_of::<written::Stage>);
+        static SCHEMA: LazyLock<Value> = LazyLock::new(schema::schema_of::<syntax::StageSyntax>);
         let path = &declared.yaml_path;
         let arm = grid.arm(arm_index);
 
@@ -138,7 +138,8 @@ impl<'a> MatrixExpander<'a> {
         let is_substituted = diagnostics.len() == errors_before;
         let inputs = self.resolve_inputs(&body["inputs"], declared, &arm);
         // The schema is checked even after a failed substitution, to report its errors too.
-        let syntax: written::Stage = schema::convert(&SCHEMA, body, path, diagnostics)?;
+        let syntax: syntax::StageSyntax =
+            schema::check_and_deserialize(&SCHEMA, body, path, diagnostics)?;
         if !is_substituted {
             return None;
         }
@@ -146,7 +147,7 @@ impl<'a> MatrixExpander<'a> {
             let message = "a stage with arms cannot be pinned";
             let hint =
                 "a pin names one result; keep one arm, as in `inputs: {model: sft@lr=0.001}`";
-            diagnostics.push(path.join("pin").wrong_key(message).hint(hint));
+            diagnostics.push(path.join("pin").key_error(message).hint(hint));
         }
 
         let mut with = syntax.with.unwrap_or_default().into();
@@ -161,7 +162,7 @@ impl<'a> MatrixExpander<'a> {
         Some(Stage {
             name: name.to_owned(),
             arm,
-            place: path.clone(),
+            yaml_path: path.clone(),
             op: syntax.op,
             with,
             inputs,
@@ -204,8 +205,8 @@ impl<'a> MatrixExpander<'a> {
         inputs: &Value,
         consumer: &DeclaredStage,
         arm: &Arm,
-    ) -> IndexMap<String, Vec<Link>> {
-        let mut resolved: IndexMap<String, Vec<Link>> =
+    ) -> IndexMap<String, Vec<InputRef>> {
+        let mut resolved: IndexMap<String, Vec<InputRef>> =
             schema::keys_of(inputs).map(|name| (name.clone(), vec![])).collect();
         for reference in input_references(inputs, &consumer.yaml_path) {
             let InputReference { input, yaml_path, text } = reference;
@@ -224,10 +225,10 @@ impl<'a> MatrixExpander<'a> {
         yaml_path: YamlPath,
         consumer: &DeclaredStage,
         arm: &Arm,
-    ) -> Link {
-        let Reference { stage, output, fixed } = Reference::parse(text);
+    ) -> InputRef {
+        let StageRef { stage, output, fixed } = StageRef::parse(text);
         let output = output.map(str::to_owned);
-        let mut resolved = Link { place: yaml_path, output, fixed: Arm::default(), arms: vec![] };
+        let mut resolved = InputRef { yaml_path, output, fixed: Arm::default(), producers: vec![] };
         let Some(stage_index) = self.declared.get_index_of(stage) else { return resolved };
         let Some(grid) = &self.grids[stage_index] else { return resolved };
 
@@ -238,10 +239,10 @@ impl<'a> MatrixExpander<'a> {
             let own_value = arm.get(&axis.name).map(|setting| setting.label.as_str());
             axis.index_of(fixed_value(&axis.name).or(own_value)?)
         });
-        resolved.fixed = grid.arm(arm_indices[0]).only(|axis| fixed_value(axis).is_some());
+        resolved.fixed = grid.arm(arm_indices[0]).filter_axes(|axis| fixed_value(axis).is_some());
         for arm_index in arm_indices {
-            let gathered = grid.arm(arm_index).only(is_gathered);
-            resolved.arms.push((self.first_arm_indices[stage_index] + arm_index, gathered));
+            let gathered = grid.arm(arm_index).filter_axes(is_gathered);
+            resolved.producers.push((self.first_arm_indices[stage_index] + arm_index, gathered));
         }
         resolved
     }
@@ -272,10 +273,10 @@ fn resolve_grids(
     let has_axes = declared.values().flatten().any(|stage| !stage.own_grid.axes.is_empty());
     let mut grids: Vec<Option<ArmGrid>> = vec![None; declared.len()];
     let mut total_arms = 0usize;
-    for index in graph.order(0..declared.len()) {
+    for index in graph.topological_order(0..declared.len()) {
         let Some(stage) = &declared[index] else { continue };
         // If an input's axes are unknown, every `${axis}` in this stage would be reported too.
-        if has_axes && graph.inputs(index).any(|input| grids[input].is_none()) {
+        if has_axes && graph.dependencies(index).any(|input| grids[input].is_none()) {
             continue;
         }
         match stage.resolve_grid(|name| grids[declared.get_index_of(name)?].as_ref()) {
@@ -302,22 +303,25 @@ struct StageEdge<'a> {
 }
 
 /// Builds the graph of the declared stages. Reports the inputs that name no stage, and each cycle.
-fn build_graph(declared: &DeclaredStages, diagnostics: &mut Vec<Diagnostic>) -> Graph {
+fn build_graph(declared: &DeclaredStages, diagnostics: &mut Vec<Diagnostic>) -> DependencyGraph {
     let mut edges = vec![];
     for (consumer, stage) in declared.values().enumerate() {
         for dependency in stage.iter().flat_map(|stage| &stage.dependencies) {
-            let name = Reference::parse(&dependency.text).stage;
+            let name = StageRef::parse(&dependency.text).stage;
             let reference_path = &dependency.yaml_path;
             if let Some(producer) = declared.get_index_of(name) {
                 edges.push(StageEdge { consumer, producer, reference_path });
             } else {
                 let message = format!("there is no stage `{name}`");
                 let hint = suggest(name, declared.keys());
-                diagnostics.push(reference_path.mistake(message).hint(hint));
+                diagnostics.push(reference_path.value_error(message).hint(hint));
             }
         }
     }
-    let graph = Graph::new(declared.len(), edges.iter().map(|edge| (edge.consumer, edge.producer)));
+    let graph = DependencyGraph::new(
+        declared.len(),
+        edges.iter().map(|edge| (edge.consumer, edge.producer)),
+    );
     for cycle in graph.cycles() {
         let names = quoted(cycle.iter().map(|&index| declared.keys()[index].clone()));
         let message = match cycle.len() {
@@ -328,7 +332,7 @@ fn build_graph(declared: &DeclaredStages, diagnostics: &mut Vec<Diagnostic>) -> 
             edges.iter().find(|edge| edge.consumer == cycle[0] && cycle.contains(&edge.producer));
         if let Some(edge) = first_edge {
             let hint = "a stage cannot depend on its own result; change one of these inputs";
-            diagnostics.push(edge.reference_path.mistake(message).hint(hint));
+            diagnostics.push(edge.reference_path.value_error(message).hint(hint));
         }
     }
     graph

@@ -7,9 +7,9 @@ use petgraph::visit::DfsPostOrder;
 
 /// The dependencies among stages, or among parameters. A node is an index in file order, and an
 /// edge leads from a node to one that it depends on.
-pub struct Graph(DiGraph<(), (), usize>);
+pub struct DependencyGraph(DiGraph<(), (), usize>);
 
-impl Graph {
+impl DependencyGraph {
     /// Builds a graph from edges of the form `(dependent, dependency)`.
     pub fn new(node_count: usize, edges: impl IntoIterator<Item = (usize, usize)>) -> Self {
         let mut graph = DiGraph::default();
@@ -34,7 +34,7 @@ impl Graph {
 
     /// Returns `targets` and their transitive dependencies. Each node comes after its dependencies,
     /// and the targets otherwise keep their order.
-    pub fn order(&self, targets: impl IntoIterator<Item = usize>) -> Vec<usize> {
+    pub fn topological_order(&self, targets: impl IntoIterator<Item = usize>) -> Vec<usize> {
         let mut search = DfsPostOrder::empty(&self.0);
         let mut order = vec![];
         for target in targets {
@@ -47,12 +47,12 @@ impl Graph {
     }
 
     /// Returns the direct dependencies of `node`, once for each edge.
-    pub fn inputs(&self, node: usize) -> impl Iterator<Item = usize> {
+    pub fn dependencies(&self, node: usize) -> impl Iterator<Item = usize> {
         self.0.neighbors(NodeIndex::new(node)).map(NodeIndex::index)
     }
 
     /// Returns the nodes that depend directly on `node`, once for each edge.
-    pub fn readers(&self, node: usize) -> impl Iterator<Item = usize> {
+    pub fn dependents(&self, node: usize) -> impl Iterator<Item = usize> {
         self.0.neighbors_directed(NodeIndex::new(node), Direction::Incoming).map(NodeIndex::index)
     }
 }

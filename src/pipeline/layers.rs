@@ -24,7 +24,7 @@ pub struct PipelineFile {
 }
 
 /// A pipeline file followed by the files that it extends, nearest first. It is never empty.
-pub struct Layers(Vec<PipelineFile>);
+pub struct FileLayers(Vec<PipelineFile>);
 
 /// A function that returns the text of the file at a path.
 pub type ReadFileFn<'a> = &'a dyn Fn(&Path) -> Result<String>;
@@ -49,7 +49,7 @@ pub fn read_text(path: &Path) -> Result<String> {
         .with_context(|| format!("{} is not UTF-8 text; save it as UTF-8", path.display()))
 }
 
-impl Layers {
+impl FileLayers {
     /// Parses `text`, and follows its `extends` chain with `read_file`.
     ///
     /// If there is a diagnostic, the layers hold only the file that it points into.
@@ -67,7 +67,7 @@ impl Layers {
         (Self(files), None)
     }
 
-    pub fn all(&self) -> &[PipelineFile] {
+    pub fn files(&self) -> &[PipelineFile] {
         &self.0
     }
 
@@ -93,7 +93,7 @@ impl Layers {
     }
 
     /// Returns the file that defines the value at `path`, or else the nearest value above it.
-    pub fn writer(&self, path: &YamlPath) -> &PipelineFile {
+    pub fn file_defining(&self, path: &YamlPath) -> &PipelineFile {
         let mut candidates: Vec<(&PipelineFile, &Value)> =
             self.0.iter().map(|file| (file, &file.value)).collect();
         for key in &path.0 {
@@ -133,7 +133,7 @@ impl PipelineFile {
             && !self.value.is_object()
         {
             return Err(YamlPath::root()
-                .mistake("this file is not a pipeline, and cannot be extended")
+                .value_error("this file is not a pipeline, and cannot be extended")
                 .hint(format!("correct `extends` in {}", child.path.display())));
         }
         let extends = YamlPath::root().join("extends");
@@ -141,20 +141,22 @@ impl PipelineFile {
         let path = match &self.value["extends"] {
             Value::Null => return Ok(None),
             Value::String(name) => self.path.with_file_name("").join(name),
-            _ => return Err(extends.mistake("`extends` must be a file's name").hint(hint)),
+            _ => return Err(extends.value_error("`extends` must be a file's name").hint(hint)),
         };
         let text =
-            read_file(&path).map_err(|error| extends.mistake(error.to_string()).hint(hint))?;
+            read_file(&path).map_err(|error| extends.value_error(error.to_string()).hint(hint))?;
         let canonical = path.canonicalize().ok();
         let is_same_file = |file: &PipelineFile| file.path.canonicalize().ok() == canonical;
         if canonical.is_some() && children.iter().chain([self]).any(is_same_file) {
             return Err(extends
-                .mistake(format!("{} would extend itself: a cycle", path.display()))
+                .value_error(format!("{} would extend itself: a cycle", path.display()))
                 .hint("one file must stand alone, with no `extends`"));
         }
         // The chain consists of the children, this file and its parent.
         if children.len() + 2 > MAX_FILES {
-            return Err(extends.mistake(format!("more than {MAX_FILES} files extend one another")));
+            return Err(
+                extends.value_error(format!("more than {MAX_FILES} files extend one another"))
+            );
         }
         Ok(Some(UnparsedFile { path, text }))
     }
@@ -189,7 +191,7 @@ fn drop_removals_of_unknown_stages(
         if removes_nothing {
             let path = YamlPath::root().join("stages").join(name);
             let message = format!("there is no stage `{name}` to remove");
-            diagnostics.push(path.wrong_key(message).hint(suggest(name, keys_of(&base["stages"]))));
+            diagnostics.push(path.key_error(message).hint(suggest(name, keys_of(&base["stages"]))));
         }
         !removes_nothing
     });

@@ -26,7 +26,7 @@ struct LineColumn {
 
 /// Returns the byte range of the token that `span` points at. A path that `text` does not have
 /// falls back to the nearest key above it. A `--set` is not in the text, and gives `None`.
-pub fn span(text: &str, span: &Span) -> Option<Range<usize>> {
+pub fn byte_range(text: &str, span: &Span) -> Option<Range<usize>> {
     let LineColumn { line, column } = match *span {
         Span::Position(line, column) => LineColumn { line, column },
         Span::Key(ref path) => find_nearest(text, &path.0, true),

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::diagnostic::{Diagnostic, YamlPath};
 use super::origin::{OriginMap, ParamBinding};
-use super::reference::{Arm, NAME_RULE, Setting, is_name, spells};
+use super::reference::{Arm, AxisSetting, NAME_RULE, is_valid_name, matches_label};
 use crate::table::cell;
 
 const MAX_LABEL_CHARS: usize = 40;
@@ -38,9 +38,9 @@ impl MatrixAxis {
         yaml_path: YamlPath,
         origins: &OriginMap,
     ) -> Result<Self, Diagnostic> {
-        if !is_name(name) {
+        if !is_valid_name(name) {
             let message = format!("an axis cannot be called `{name}`");
-            return Err(yaml_path.wrong_key(message).hint(NAME_RULE));
+            return Err(yaml_path.key_error(message).hint(NAME_RULE));
         }
         let entries: Vec<(Option<String>, Value)> = match values {
             Value::Object(map) => map.into_iter().map(|(key, value)| (Some(key), value)).collect(),
@@ -63,14 +63,14 @@ impl MatrixAxis {
                 let message = format!("two arms would be called `{name}={label}`");
                 let hint =
                     format!("remove one, or name the values: `{name}: {{first: …, second: …}}`");
-                return Err(value_path.mistake(message).hint(hint));
+                return Err(value_path.value_error(message).hint(hint));
             }
             let binding = ParamBinding { value, origin: origins.origin_of(&value_path) };
             values.insert(label, AxisValue { binding, cell });
         }
         if values.is_empty() {
             let message = format!("the axis `{name}` has no values");
-            return Err(yaml_path.wrong_key(message).hint("list them, as in [1, 2]"));
+            return Err(yaml_path.key_error(message).hint("list them, as in [1, 2]"));
         }
         Ok(Self { name: name.to_owned(), yaml_path, values })
     }
@@ -79,7 +79,7 @@ impl MatrixAxis {
     /// another spelling of the same number.
     pub fn index_of(&self, text: &str) -> Option<usize> {
         let exact = self.values.get_index_of(text);
-        exact.or_else(|| self.values.keys().position(|label| spells(text, label)))
+        exact.or_else(|| self.values.keys().position(|label| matches_label(text, label)))
     }
 
     /// Returns whether `other` has every value of this axis, under the same label.
@@ -155,10 +155,10 @@ impl ArmGrid {
     }
 
     pub fn arm(&self, arm_index: usize) -> Arm {
-        let settings = self.coordinates(arm_index).map(|coordinate| Setting {
+        let settings = self.coordinates(arm_index).map(|coordinate| AxisSetting {
             axis: coordinate.axis.to_owned(),
             label: coordinate.label.to_owned(),
-            shown: coordinate.value.cell.clone(),
+            cell: coordinate.value.cell.clone(),
         });
         Arm(settings.collect())
     }

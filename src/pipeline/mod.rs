@@ -18,7 +18,7 @@ mod params;
 pub mod reference;
 mod resources;
 pub mod schema;
-pub mod written;
+pub mod syntax;
 pub mod yaml;
 
 use std::path::Path;
@@ -30,19 +30,19 @@ use serde_json::{Map, Value};
 use self::declared::{DeclaredStage, DeclaredStages};
 use self::diagnostic::{Diagnostic, Span, YamlPath};
 use self::expand::{FileContext, MatrixExpander};
-use self::layers::Layers;
+use self::layers::FileLayers;
 use self::origin::{OriginMap, ValueOrigin};
 use self::overrides::Override;
 use self::params::PipelineParams;
 use self::reference::Arm;
-pub use self::reference::{NAME_RULE, is_name};
+pub use self::reference::{NAME_RULE, is_valid_name};
 pub use self::resources::Resources;
-pub use self::schema::convert;
+pub use self::schema::check_and_deserialize;
 use crate::text::suggest;
 
 /// A pipeline with its files merged, its parameters substituted and its matrices expanded.
 pub struct Pipeline {
-    pub layers: Arc<Layers>,
+    pub layers: Arc<FileLayers>,
     pub overrides: Vec<Override>,
     /// The stages by full name (`sft@lr=0.001`), in file order. A stage is `None` if errors kept it
     /// from being read.
@@ -56,11 +56,11 @@ pub struct Stage {
     /// The name that the file gives it, without any `@AXIS=VALUE`.
     pub name: String,
     pub arm: Arm,
-    pub place: YamlPath,
+    pub yaml_path: YamlPath,
     pub op: String,
     /// The operator's parameters, which have not yet been checked against its schema.
     pub with: Value,
-    pub inputs: IndexMap<String, Vec<Link>>,
+    pub inputs: IndexMap<String, Vec<InputRef>>,
     pub seed: u64,
     pub resources: Resources,
     pub pin: Option<String>,
@@ -68,24 +68,24 @@ pub struct Stage {
 }
 
 /// One reference under a stage's `inputs`, resolved to the stages that it names.
-pub struct Link {
-    pub place: YamlPath,
+pub struct InputRef {
+    pub yaml_path: YamlPath,
     pub output: Option<String>,
     /// The axis values that the reference itself fixes with `@AXIS=VALUE`.
     pub fixed: Arm,
     /// For each stage that is referred to, its index in `Pipeline::stages` and its values on the
     /// gathered axes. The list is empty if an error kept the reference from being resolved.
-    pub arms: Vec<(usize, Arm)>,
+    pub producers: Vec<(usize, Arm)>,
 }
 
 impl Stage {
     /// Returns whether the value of `parameter`, or the start of its text, comes from this `--set`.
-    pub fn takes(&self, parameter: &str, set: &Override) -> bool {
+    pub fn is_set_by(&self, parameter: &str, set: &Override) -> bool {
         matches!(self.origin_of(parameter), ValueOrigin::Argument(text) if text == set.text)
     }
 
     fn origin_of(&self, parameter: &str) -> ValueOrigin {
-        self.origins.origin_of(&self.place.join("with").join(parameter))
+        self.origins.origin_of(&self.yaml_path.join("with").join(parameter))
     }
 }
 
@@ -94,7 +94,7 @@ impl Pipeline {
     ///
     /// `op_gathers` says whether an operator takes all the arms of an input at once.
     pub fn parse(
-        layers: Arc<Layers>,
+        layers: Arc<FileLayers>,
         overrides: &[Override],
         op_gathers: impl Fn(&str) -> bool,
         diagnostics: &mut Vec<Diagnostic>,
@@ -106,9 +106,9 @@ impl Pipeline {
         let mut declared = DeclaredStages::new();
         for (name, body) in file.stages.unwrap_or_default() {
             let path = YamlPath::root().join("stages").join(&name);
-            if !is_name(&name) {
+            if !is_valid_name(&name) {
                 let message = format!("a stage cannot be called `{name}`");
-                diagnostics.push(path.wrong_key(message).hint(NAME_RULE));
+                diagnostics.push(path.key_error(message).hint(NAME_RULE));
             }
             let gathers = body["op"].as_str().is_some_and(&op_gathers);
             let stage = DeclaredStage::read(path, body, gathers, &params, overrides, diagnostics);
@@ -133,7 +133,7 @@ impl Pipeline {
     }
 
     /// Returns the text of the `--set` that put the offending value or key at `span`, if one did.
-    pub fn blame(&self, span: &Span) -> Option<&str> {
+    pub fn override_at(&self, span: &Span) -> Option<&str> {
         /// The length of `stages.NAME.with`. A `--set` can only add keys below that.
         const WITH_DEPTH: usize = 3;
         let stage_origins = self.stages.values().flatten().map(|stage| &stage.origins);
@@ -151,10 +151,10 @@ impl Pipeline {
 
     /// Returns the folder that a relative path in one of a stage's parameters starts from: the
     /// folder of the file that wrote the value, or the working directory if `--set` gave it.
-    pub fn folder_of(&self, stage: &Stage, parameter: &str) -> &Path {
+    pub fn base_folder_of(&self, stage: &Stage, parameter: &str) -> &Path {
         let folder = match stage.origin_of(parameter) {
             ValueOrigin::Argument(_) => None,
-            ValueOrigin::File(path) => self.layers.writer(&path).path.parent(),
+            ValueOrigin::File(path) => self.layers.file_defining(&path).path.parent(),
         };
         folder.unwrap_or(Path::new(""))
     }
@@ -162,9 +162,12 @@ impl Pipeline {
 
 /// Checks the top-level keys of the merged file. Unknown keys are reported and then dropped, so
 /// that the stages can still be checked.
-fn read_top_level(mut file: Value, diagnostics: &mut Vec<Diagnostic>) -> Option<written::File> {
+fn read_top_level(
+    mut file: Value,
+    diagnostics: &mut Vec<Diagnostic>,
+) -> Option<syntax::FileSyntax> {
     let root = YamlPath::root();
-    let schema = schema::schema_of::<written::File>();
+    let schema = schema::schema_of::<syntax::FileSyntax>();
     let properties = &schema["properties"];
     let mut has_unknown_key = false;
     if let Some(entries) = file.as_object_mut() {
@@ -174,7 +177,7 @@ fn read_top_level(mut file: Value, diagnostics: &mut Vec<Diagnostic>) -> Option<
                 let suggestion = suggest(key, schema::keys_of(properties));
                 let hint = format!("{suggestion} (keys that start with `x-` are free for anchors)");
                 let message = format!("`{key}` is not known here");
-                diagnostics.push(root.join(key).wrong_key(message).hint(hint));
+                diagnostics.push(root.join(key).key_error(message).hint(hint));
             }
         }
         entries.retain(|key, _| properties.get(key).is_some());
@@ -183,10 +186,10 @@ fn read_top_level(mut file: Value, diagnostics: &mut Vec<Diagnostic>) -> Option<
     let stages = &file["stages"];
     if stages.as_object().is_some_and(Map::is_empty) || (stages.is_null() && !has_unknown_key) {
         let hint = "add `stages:`, and under it a name with an `op`";
-        diagnostics.push(root.join("stages").wrong_key("the file has no stages").hint(hint));
+        diagnostics.push(root.join("stages").key_error("the file has no stages").hint(hint));
         return None;
     }
-    convert(&schema, file, &root, diagnostics)
+    check_and_deserialize(&schema, file, &root, diagnostics)
 }
 
 /// Returns the file's `seed`, or `None` if it is unset or invalid.
@@ -197,7 +200,12 @@ fn read_seed(
 ) -> Option<u64> {
     let path = YamlPath::root().join("seed");
     params.scope(vec![]).substitute(&mut seed, &path, diagnostics);
-    convert::<Option<u64>>(&schema::schema_of::<Option<u64>>(), seed, &path, diagnostics)?
+    check_and_deserialize::<Option<u64>>(
+        &schema::schema_of::<Option<u64>>(),
+        seed,
+        &path,
+        diagnostics,
+    )?
 }
 
 /// Checks that a `--set` names a parameter, an axis or a stage.

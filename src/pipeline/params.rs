@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use serde_json::{Map, Value};
 
 use super::diagnostic::{Diagnostic, YamlPath};
-use super::graph::Graph;
+use super::graph::DependencyGraph;
 use super::origin::{OriginMap, ParamBinding, ValueOrigin};
 use super::overrides::Override;
 use crate::table::cell;
@@ -72,14 +72,14 @@ impl PipelineParams {
             }
         }
 
-        let graph = Graph::new(declared.len(), edges);
+        let graph = DependencyGraph::new(declared.len(), edges);
         for cycle in graph.cycles() {
             let names = quoted(cycle.iter().map(|&index| declared.keys()[index].clone()));
             let message = format!("the parameters form a cycle: {names}");
             let hint = "a parameter cannot be built on itself; give one of them a plain value";
-            diagnostics.push(path_of(cycle[0]).mistake(message).hint(hint));
+            diagnostics.push(path_of(cycle[0]).value_error(message).hint(hint));
         }
-        for index in graph.order(0..declared.len()) {
+        for index in graph.topological_order(0..declared.len()) {
             let overridden = Override::last_binding(overrides, &declared.keys()[index]);
             params.bindings[index] = overridden.unwrap_or_else(|| {
                 let path = path_of(index);
@@ -106,7 +106,7 @@ impl PipelineParams {
         let total = self.expanded_bytes.get().saturating_add(bytes);
         self.expanded_bytes.set(total);
         if total > MAX_EXPANDED_BYTES {
-            return Err(path.mistake("the parameters and matrices expand to more than 64 MB"));
+            return Err(path.value_error("the parameters and matrices expand to more than 64 MB"));
         }
         Ok(())
     }
@@ -151,7 +151,7 @@ impl<'a> SubstitutionScope<'a> {
         } else {
             suggest(name, known)
         };
-        Err(path.mistake(format!("there is no parameter `{name}`")).hint(hint))
+        Err(path.value_error(format!("there is no parameter `{name}`")).hint(hint))
     }
 
     /// Substitutes the placeholders of one text. A text that is nothing but one placeholder becomes
@@ -168,7 +168,7 @@ impl<'a> SubstitutionScope<'a> {
                 continue;
             }
             let (name, after) = after.split_once('}').ok_or_else(|| {
-                path.mistake("`${` is never closed").hint("write `$${` for a literal `${`")
+                path.value_error("`${` is never closed").hint("write `$${` for a literal `${`")
             })?;
             let ParamBinding { value, origin } = self.look_up(name.trim(), path)?;
             // Once the limit is passed, fail without formatting another value that may be huge.
@@ -186,7 +186,7 @@ impl<'a> SubstitutionScope<'a> {
             if value.is_null() || value.is_array() || value.is_object() {
                 let message = format!("`{name}` is {value}, which cannot be spliced in");
                 let hint = "only text, numbers and booleans can be part of a longer text";
-                return Err(path.mistake(message).hint(hint));
+                return Err(path.value_error(message).hint(hint));
             }
             expanded.push_str(&value_text);
             rest = after;

@@ -28,7 +28,7 @@ pub fn schema_of<T: JsonSchema>() -> Value {
 }
 
 /// Checks `value`, which is at `path`, against `schema`, and deserialises it if it passes.
-pub fn convert<T: DeserializeOwned>(
+pub fn check_and_deserialize<T: DeserializeOwned>(
     schema: &Value,
     mut value: Value,
     path: &YamlPath,
@@ -42,7 +42,7 @@ pub fn convert<T: DeserializeOwned>(
     match serde_json::from_value(value) {
         Ok(deserialized) => Some(deserialized),
         Err(error) => {
-            diagnostics.push(path.wrong_key(error.to_string()));
+            diagnostics.push(path.key_error(error.to_string()));
             None
         }
     }
@@ -63,7 +63,7 @@ fn check(schema: &Value, value: &mut Value, path: &YamlPath, diagnostics: &mut V
         return;
     }
     if let Some(requirement) = violated_bound(matched, value) {
-        diagnostics.push(path.mistake(format!("{} must {requirement}", path.subject())));
+        diagnostics.push(path.value_error(format!("{} must {requirement}", path.subject())));
     }
     match value {
         Value::Array(items) => {
@@ -95,7 +95,8 @@ fn coerce(alternatives: &[&Value], value: &mut Value) {
 fn type_error(schema: &Value, value: &Value, path: &YamlPath) -> Diagnostic {
     let expected = describe(schema);
     let actual = describe_value(value);
-    let diagnostic = path.mistake(format!("{} must be {expected}, not {actual}", path.subject()));
+    let diagnostic =
+        path.value_error(format!("{} must be {expected}, not {actual}", path.subject()));
     let takes_any_text = alternatives_of(schema).into_iter().any(|alternative| {
         type_names(alternative).contains(&"string") && enum_values(alternative).is_empty()
     });
@@ -115,7 +116,7 @@ fn enum_error(schema: &Value, allowed: &[&Value], value: &Value, path: &YamlPath
     } else {
         format!("it must be {}", describe(schema))
     };
-    path.mistake(format!("{} cannot be {}", path.subject(), describe_value(value))).hint(hint)
+    path.value_error(format!("{} cannot be {}", path.subject(), describe_value(value))).hint(hint)
 }
 
 /// Checks each entry of a map, and reports unknown and missing keys.
@@ -132,7 +133,7 @@ fn check_map(
             Value::Bool(false) => {
                 let suggestion = suggest(key, keys_of(properties));
                 let message = format!("`{key}` is not known here");
-                diagnostics.push(path.join(key).wrong_key(message).hint(&suggestion));
+                diagnostics.push(path.join(key).key_error(message).hint(&suggestion));
                 suggestions.push(suggestion);
             }
             property => check(property, value, &path.join(key), diagnostics),
@@ -143,7 +144,7 @@ fn check_map(
         let is_misspelt = suggestions.contains(&suggest(required, [required]));
         if !map.contains_key(required) && !is_misspelt {
             let hint = format!("add `{required}:` with {}", describe(&properties[required]));
-            diagnostics.push(path.wrong_key(format!("`{required}` is missing")).hint(hint));
+            diagnostics.push(path.key_error(format!("`{required}` is missing")).hint(hint));
         }
     }
 }
@@ -196,7 +197,7 @@ fn alternatives_of(schema: &Value) -> Vec<&Value> {
 }
 
 /// Returns the alternative of `schema`, or of its items, that is a struct with named keys.
-pub fn nested(schema: &Value) -> Option<&Value> {
+pub fn nested_struct(schema: &Value) -> Option<&Value> {
     let schema = schema.get("items").unwrap_or(schema);
     alternatives_of(schema).into_iter().find(|alternative| alternative.get("properties").is_some())
 }

@@ -79,7 +79,7 @@ impl PipelineDiagram {
                 width: widths[index],
                 title: node.title(),
                 op: node.outcome.op,
-                status: node.outcome.word(),
+                status: node.outcome.status_label(),
                 tooltip: node.mixed_statuses.clone().unwrap_or(node.outcome.reason.clone()),
             });
         }

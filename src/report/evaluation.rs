@@ -9,7 +9,7 @@ use super::format;
 use super::results::{ArmResult, ArmTable, StageResults};
 use super::scale::AxisScale;
 use super::section::{ReportItem, ReportSection};
-use crate::statistics::{Estimate, estimate, mean};
+use crate::statistics::{Estimate, estimate_mean, mean};
 use crate::table::{Row, Table, cell, to_row};
 
 /// Where each arm of a stage gets its own figure, only this many are drawn.
@@ -101,12 +101,14 @@ pub fn strategy_section(stages: &[StageResults]) -> Result<ReportSection> {
         let mut points = vec![];
         for ArmTable { stage, table } in &arms {
             for (strategy, scores) in scores_by_strategy(table)? {
-                let accuracy = estimate(&scores.correct);
+                let accuracy = estimate_mean(&scores.correct);
                 let tokens = mean(scores.tokens);
                 let count = scores.correct.len();
                 let mut row =
                     to_row(json!({"stage": stage.name, "strategy": strategy, "n": count}))?;
-                row.extend(accuracy.named("accuracy").map(|(name, value)| (name, value.into())));
+                row.extend(
+                    accuracy.named_values("accuracy").map(|(name, value)| (name, value.into())),
+                );
                 row.insert("tokens".to_owned(), json!(tokens));
                 rows.push(row);
 
@@ -188,7 +190,7 @@ pub fn threshold_section(stages: &[StageResults]) -> Result<ReportSection> {
         }
         for ArmTable { stage, table } in results.tables("choice")? {
             let label = to_row(json!({"stage": stage.name}))?;
-            choices.extend(table.collect(|row| cell::with(&label, row.into()))?);
+            choices.extend(table.collect(|row| cell::with_columns(&label, row.into()))?);
         }
     }
     if !choices.is_empty() {

@@ -95,7 +95,7 @@ pub fn tally(labels: impl IntoIterator<Item = String>) -> String {
 }
 
 pub fn status_tally(outcomes: &[StageOutcome]) -> String {
-    tally(outcomes.iter().map(StageOutcome::word))
+    tally(outcomes.iter().map(StageOutcome::status_label))
 }
 
 /// Returns the leaves of nested maps, each with its dotted path, such as `lora.rank`. A list or an

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::stage_graph::StageNode;
 use crate::engine::{Engine, ResolvedStage};
-use crate::store::Record;
+use crate::store::StageRecord;
 use crate::table::{Row, Table, cell};
 
 /// The up-to-date results of one stage.
@@ -19,7 +19,7 @@ pub struct StageResults<'a> {
 /// One arm of a stage, with its stored result.
 pub struct ArmResult<'a> {
     pub stage: &'a ResolvedStage,
-    pub record: &'a Record,
+    pub record: &'a StageRecord,
 }
 
 /// One arm of a stage, with one of the tables that it output.
@@ -61,8 +61,8 @@ impl<'a> StageResults<'a> {
     pub fn rows(&self, output: &str) -> Result<Vec<Row>> {
         let mut rows = vec![];
         for ArmTable { stage, table } in self.tables(output)? {
-            let axis_values: Row = stage.stage.arm.columns().collect();
-            rows.extend(table.collect(|row| cell::with(&axis_values, row.into()))?);
+            let axis_values: Row = stage.declaration.arm.columns().collect();
+            rows.extend(table.collect(|row| cell::with_columns(&axis_values, row.into()))?);
         }
         Ok(rows)
     }

@@ -69,7 +69,7 @@ pub fn collect_samples(stages: &[StageResults], nodes: &[StageNode]) -> Result<V
             continue;
         };
         let rows: Vec<SampleRow> =
-            table.spread(ROWS_PER_STAGE)?.iter().map(SampleRow::new).collect();
+            table.evenly_spaced_rows(ROWS_PER_STAGE)?.iter().map(SampleRow::new).collect();
         if !rows.is_empty() {
             samples.push(StageSamples {
                 stage: stage.name.clone(),

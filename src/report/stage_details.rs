@@ -37,7 +37,7 @@ impl<'a> StageDetails<'a> {
         Self {
             title: node.title(),
             op: node.outcome.op,
-            status: node.outcome.word(),
+            status: node.outcome.status_label(),
             detail: node.mixed_statuses.as_ref().or(reason),
             time: (!seconds.is_empty()).then(|| format::duration(seconds.iter().sum())),
             parameters: parameter_values(node).into_iter().collect(),
@@ -53,7 +53,7 @@ fn parameter_values(node: &StageNode) -> IndexMap<String, IndexSet<String>> {
     for arm in &node.arms {
         let stage = arm.stage;
         let mut parameters = stage.public_parameters();
-        parameters["seed"] = json!(stage.operator.uses_seed().then_some(stage.stage.seed));
+        parameters["seed"] = json!(stage.operator.uses_seed().then_some(stage.declaration.seed));
         for (name, value) in format::flatten(&parameters) {
             if !value.is_null() && *value != json!([]) && *value != json!({}) {
                 values.entry(name).or_default().insert(cell::display(value).into_owned());

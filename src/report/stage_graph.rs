@@ -4,7 +4,7 @@ use indexmap::{IndexMap, IndexSet};
 
 use super::format;
 use crate::engine::{ResolvedStage, StageOutcome, StageStatus, Workflow};
-use crate::pipeline::graph::Graph;
+use crate::pipeline::graph::DependencyGraph;
 
 /// One node of the displayed graph: a stage with all of its arms, or a single arm.
 pub struct StageNode<'a> {
@@ -34,7 +34,8 @@ impl<'a> StageNode<'a> {
             .or(first_with(StageStatus::Waiting))
             .unwrap_or(arms[0].outcome);
         let is_mixed = outcomes().any(|other| other.status != outcome.status);
-        let mixed_statuses = is_mixed.then(|| format::tally(outcomes().map(StageOutcome::word)));
+        let mixed_statuses =
+            is_mixed.then(|| format::tally(outcomes().map(StageOutcome::status_label)));
         Self { name, arms, outcome, mixed_statuses, inputs }
     }
 
@@ -55,9 +56,9 @@ pub fn build_nodes<'a>(
     split_arms: bool,
 ) -> Vec<StageNode<'a>> {
     let node_name =
-        |stage: &'a ResolvedStage| if split_arms { &*stage.name } else { &*stage.stage.name };
+        |stage: &'a ResolvedStage| if split_arms { &*stage.name } else { &*stage.declaration.name };
     let input_names = |arms: &[PlannedArm<'a>]| -> IndexSet<&'a str> {
-        let edges = arms.iter().flat_map(|arm| arm.stage.wires());
+        let edges = arms.iter().flat_map(|arm| arm.stage.input_edges());
         edges.map(|edge| node_name(&workflow.stages[edge.stage])).collect()
     };
 
@@ -75,7 +76,8 @@ pub fn build_nodes<'a>(
             input_names(arms).into_iter().filter_map(|name| arms_by_node.get_index_of(name));
         edges.extend(inputs.map(|input| (reader, input)));
     }
-    let order = Graph::new(arms_by_node.len(), edges).order(0..arms_by_node.len());
+    let order =
+        DependencyGraph::new(arms_by_node.len(), edges).topological_order(0..arms_by_node.len());
     let sorted_names: IndexSet<&str> =
         order.into_iter().map(|index| arms_by_node.keys()[index]).collect();
 

@@ -57,7 +57,7 @@ impl TrainingLogs {
         let tables = results.tables("log")?;
         let mut arms = vec![];
         for arm in tables.iter().take(MAX_ARMS) {
-            let series_name = arm.stage.stage.arm.parts().next().unwrap_or_default();
+            let series_name = arm.stage.declaration.arm.assignments().next().unwrap_or_default();
             arms.push(ArmLog { series_name, rows: arm.table.collect(Ok)? });
         }
         Ok(Self { arms, has_more_arms: tables.len() > MAX_ARMS })

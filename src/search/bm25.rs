@@ -86,7 +86,7 @@ fn schema() -> Schema {
 }
 
 /// Writes an index in `folder`, and returns how many passages it has.
-pub fn build(
+pub fn build_index(
     passages: impl Iterator<Item = Result<Passage>>,
     language: Language,
     folder: &Path,
@@ -143,7 +143,7 @@ fn move_with_fixed_name(scratch: &Path, folder: &Path) -> Result<()> {
 }
 
 /// An index that is open for searching.
-pub struct Index {
+pub struct Bm25Index {
     searcher: Searcher,
     analyzer: TextAnalyzer,
     /// A folder of symlinks to the stored files. tantivy needs them in one folder, where it can also
@@ -151,7 +151,7 @@ pub struct Index {
     _links: TempDir,
 }
 
-impl Index {
+impl Bm25Index {
     /// Opens an index, given the name and the location of each of its files.
     pub fn open(files: &BTreeMap<String, PathBuf>) -> Result<Self> {
         let links = TempDir::new()?;

@@ -4,25 +4,26 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::Passage;
-use crate::services::endpoint::{Endpoint, Provider};
-use crate::services::requests::{RequestContext, Route, post_all};
+use crate::services::endpoint::{ApiProvider, Endpoint};
+use crate::services::requests::{ApiRoute, RequestContext, post_all};
 
-pub const TAVILY: Provider = Provider {
+pub const TAVILY: ApiProvider = ApiProvider {
     name: "tavily",
     url: "https://api.tavily.com",
     url_env: "TAVILY_BASE_URL",
     key_env: "TAVILY_API_KEY",
 };
 /// Tavily's limit on the results of one query.
-pub const MOST_RESULTS: usize = 20;
+pub const MAX_RESULTS: usize = 20;
 
 /// Tavily's limit on the length of a query. A longer one is truncated.
 const MAX_QUERY_CHARS: usize = 400;
-const ROUTE: Route = Route { path: "/search", required_pointer: "/results", field_alias: None };
+const ROUTE: ApiRoute =
+    ApiRoute { path: "/search", required_pointer: "/results", field_alias: None };
 
 /// The fields of a search request besides its query, under Tavily's names.
 #[derive(serde::Serialize)]
-pub struct Options {
+pub struct TavilyOptions {
     pub max_results: usize,
     pub search_depth: Value,
     pub include_answer: bool,
@@ -30,7 +31,7 @@ pub struct Options {
 
 /// The results of one query.
 #[derive(Default)]
-pub struct Found {
+pub struct SearchResults {
     pub passages: Vec<Passage>,
     /// Tavily's own answer to the query, if `include_answer` asked for one.
     pub answer: Option<String>,
@@ -41,9 +42,9 @@ pub struct Found {
 pub fn search(
     endpoint: &Endpoint,
     queries: &[String],
-    options: &Options,
+    options: &TavilyOptions,
     context: &RequestContext,
-) -> Result<Vec<Found>> {
+) -> Result<Vec<SearchResults>> {
     let queries = queries.iter().map(|query| query.trim());
     let bodies: Vec<Value> = queries
         .clone()
@@ -58,14 +59,14 @@ pub fn search(
     Ok(results.collect())
 }
 
-fn request_body(query: &str, options: &Options) -> Value {
+fn request_body(query: &str, options: &TavilyOptions) -> Value {
     let query: String = query.chars().take(MAX_QUERY_CHARS).collect();
     let mut body = json!(options);
     body["query"] = query.into();
     body
 }
 
-fn parse_reply(reply: &Value, max_results: usize) -> Found {
+fn parse_reply(reply: &Value, max_results: usize) -> SearchResults {
     let text = |value: &Value| value.as_str().map(str::to_owned);
     let results = reply["results"].as_array().into_iter().flatten().take(max_results);
     let passages = results.map(|result| Passage {
@@ -74,5 +75,5 @@ fn parse_reply(reply: &Value, max_results: usize) -> Found {
         score: result["score"].as_f64(),
         url: text(&result["url"]),
     });
-    Found { passages: passages.collect(), answer: text(&reply["answer"]) }
+    SearchResults { passages: passages.collect(), answer: text(&reply["answer"]) }
 }

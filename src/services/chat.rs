@@ -4,10 +4,10 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::endpoint::{Endpoint, Provider};
-use super::requests::{FieldAlias, RequestContext, Route, post_all};
+use super::endpoint::{ApiProvider, Endpoint};
+use super::requests::{ApiRoute, FieldAlias, RequestContext, post_all};
 
-pub const OPENAI: Provider = Provider {
+pub const OPENAI: ApiProvider = ApiProvider {
     name: "openai",
     url: "https://api.openai.com/v1",
     url_env: "OPENAI_BASE_URL",
@@ -18,7 +18,7 @@ pub const OPENAI: Provider = Provider {
 const MAX_TOKENS_FIELD: FieldAlias =
     FieldAlias { name: "max_tokens", alias: "max_completion_tokens" };
 
-const ROUTE: Route = Route {
+const ROUTE: ApiRoute = ApiRoute {
     path: "/chat/completions",
     required_pointer: "/choices/0/message",
     field_alias: Some(MAX_TOKENS_FIELD),
@@ -33,7 +33,7 @@ pub struct ChatModel {
 }
 
 /// The messages and sampling parameters for one completion.
-pub struct Request {
+pub struct ChatRequest {
     pub messages: Vec<Value>,
     pub max_tokens: usize,
     pub temperature: f64,
@@ -44,7 +44,7 @@ pub struct Request {
 }
 
 /// The first choice in a server's reply.
-pub struct Reply {
+pub struct ChatReply {
     /// The message's text, which may still hold a reasoning trace in `<think>` tags.
     pub content: String,
     /// The reasoning trace, if the server gave it in a field of its own.
@@ -54,24 +54,24 @@ pub struct Reply {
     /// The sum of the tokens' log probabilities, if the server gave all of them.
     pub log_prob: Option<f64>,
     /// The number of generated tokens, or 0 if the server did not say.
-    pub tokens: usize,
+    pub completion_tokens: usize,
 }
 
 impl ChatModel {
     /// Returns one reply for each request, in order.
-    pub fn ask(
+    pub fn complete_all(
         &self,
         endpoint: &Endpoint,
-        requests: &[Request],
+        requests: &[ChatRequest],
         context: &RequestContext,
-    ) -> Result<Vec<Reply>> {
+    ) -> Result<Vec<ChatReply>> {
         let bodies: Vec<Value> =
             requests.iter().map(|request| self.request_body(endpoint, request)).collect();
         let replies = post_all(endpoint, &ROUTE, &bodies, context)?;
-        Ok(replies.iter().map(Reply::from_json).collect())
+        Ok(replies.iter().map(ChatReply::from_json).collect())
     }
 
-    fn request_body(&self, endpoint: &Endpoint, request: &Request) -> Value {
+    fn request_body(&self, endpoint: &Endpoint, request: &ChatRequest) -> Value {
         let max_tokens_field =
             if endpoint.is_official { MAX_TOKENS_FIELD.alias } else { MAX_TOKENS_FIELD.name };
         let fields = [
@@ -94,7 +94,7 @@ impl ChatModel {
     }
 }
 
-impl Reply {
+impl ChatReply {
     fn from_json(reply: &Value) -> Self {
         let choice = &reply["choices"][0];
         let message = &choice["message"];
@@ -114,7 +114,7 @@ impl Reply {
             refusal: non_empty_text(&message["refusal"]),
             finish_reason: non_empty_text(&choice["finish_reason"]),
             log_prob,
-            tokens: reply["usage"]["completion_tokens"].as_u64().unwrap_or(0) as usize,
+            completion_tokens: reply["usage"]["completion_tokens"].as_u64().unwrap_or(0) as usize,
         }
     }
 }

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 const KEY_ENV_PREFIX: &str = "TUNEGRAPH_KEY_";
 
 /// A well-known service, such as OpenAI, whose API other servers may also implement.
-pub struct Provider {
+pub struct ApiProvider {
     pub name: &'static str,
     /// The base URL of the official server.
     pub url: &'static str,
@@ -27,7 +27,7 @@ pub struct Provider {
 /// The parameters that say which server to call, and how.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Connection {
+pub struct ConnectionConfig {
     /// The server's base URL. Defaults to `OPENAI_BASE_URL` for chat or `TAVILY_BASE_URL` for search, and then to the official server. Only its host counts in the cache key.
     #[schemars(extend("x-execution-only" = true))]
     url: Option<String>,
@@ -50,7 +50,7 @@ pub struct Connection {
     pub max_requests: Option<usize>,
 }
 
-impl Default for Connection {
+impl Default for ConnectionConfig {
     fn default() -> Self {
         Self {
             url: None,
@@ -77,7 +77,7 @@ pub struct Endpoint {
     /// The environment variable from which the API key is read.
     pub key_env: Option<String>,
     needs_key: bool,
-    pub connection: Connection,
+    pub connection: ConnectionConfig,
 }
 
 /// A connection parameter that is invalid, with a hint on how to correct it.
@@ -107,9 +107,12 @@ fn parse_url(text: &str, source: &str) -> Result<Url, ConnectionParamError> {
     Ok(url)
 }
 
-impl Connection {
+impl ConnectionConfig {
     /// Chooses the server, and fails if the pipeline names a variable that may not be sent to it.
-    pub fn endpoint(&self, provider: &Provider) -> Result<Endpoint, ConnectionParamError> {
+    pub fn resolve_endpoint(
+        &self,
+        provider: &ApiProvider,
+    ) -> Result<Endpoint, ConnectionParamError> {
         let official_url = parse_url(provider.url, provider.name)?;
         let env_url =
             env_var(provider.url_env).map(|url| parse_url(&url, provider.url_env)).transpose()?;
@@ -196,7 +199,7 @@ mod tests {
 
     use super::*;
 
-    const PROVIDER: Provider = Provider {
+    const PROVIDER: ApiProvider = ApiProvider {
         name: "known",
         url: "https://api.known.invalid/v1",
         url_env: "TUNEGRAPH_UNSET_URL",
@@ -204,7 +207,7 @@ mod tests {
     };
 
     fn endpoint(connection: Value) -> Option<Endpoint> {
-        Connection::deserialize(connection).unwrap().endpoint(&PROVIDER).ok()
+        ConnectionConfig::deserialize(connection).unwrap().resolve_endpoint(&PROVIDER).ok()
     }
 
     #[test]

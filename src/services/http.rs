@@ -34,7 +34,7 @@ pub fn client_builder() -> ClientBuilder {
 }
 
 /// A callback that is given the bytes received so far, and the total if the server gave one.
-pub type Watcher<'a> = &'a dyn Fn(u64, Option<u64>);
+pub type DownloadProgressFn<'a> = &'a dyn Fn(u64, Option<u64>);
 
 /// The error for a response whose status is not a success.
 #[derive(Debug)]
@@ -97,10 +97,15 @@ pub fn is_retryable(status: StatusCode) -> bool {
 }
 
 /// Downloads `url` to `path`, which appears only once the file is complete.
-pub fn download(url: &str, token: Option<&str>, path: &Path, on_progress: Watcher) -> Result<()> {
+pub fn download(
+    url: &str,
+    token: Option<&str>,
+    path: &Path,
+    on_progress: DownloadProgressFn,
+) -> Result<()> {
     let folder = path.parent().context("a download needs a folder")?;
     fs_err::create_dir_all(folder)?;
-    let mut file = crate::atomic_file::beside(path)?;
+    let mut file = crate::atomic_file::create_beside(path)?;
     get(url, token, |mut response| {
         // An earlier attempt may have written part of the file.
         file.as_file().set_len(0)?;

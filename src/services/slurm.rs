@@ -18,7 +18,7 @@ const OTHER_FINAL_STATES: [&str; 6] =
 
 /// A job as `squeue` lists it.
 #[derive(Clone)]
-pub struct Listed {
+pub struct SlurmJob {
     pub id: u64,
     pub state: String,
     pub node: String,
@@ -31,11 +31,11 @@ pub struct Listed {
 struct QueueListing {
     requested_at: Instant,
     /// The jobs, or the error as text so that it can be cloned.
-    jobs: Result<Arc<[Listed]>, String>,
+    jobs: Result<Arc<[SlurmJob]>, String>,
 }
 
 /// A client for Slurm's commands, which all the stages of a run share.
-pub struct Slurm {
+pub struct SlurmClient {
     /// The user's flags, which are passed to every `sbatch`.
     sbatch_flags: Vec<String>,
     /// The latest listing is kept, so that one call of `squeue` serves all the waiting stages.
@@ -43,14 +43,14 @@ pub struct Slurm {
     has_answered: AtomicBool,
 }
 
-impl Listed {
+impl SlurmJob {
     /// Returns whether the job ended through a time limit, preemption or a node's failure.
-    pub fn is_cut_short(&self) -> bool {
+    pub fn was_interrupted(&self) -> bool {
         INTERRUPTED_STATES.contains(&self.state.as_str())
     }
 
     pub fn has_ended(&self) -> bool {
-        self.is_cut_short() || OTHER_FINAL_STATES.contains(&self.state.as_str())
+        self.was_interrupted() || OTHER_FINAL_STATES.contains(&self.state.as_str())
     }
 
     /// Parses a line in the `--format` that `QueueListing::request` asks for.
@@ -72,14 +72,14 @@ impl QueueListing {
         let flags = ["--me", "--all", "--states=all", "--noheader", "--format=%i|%T|%N|%r|%j"];
         let requested_at = Instant::now();
         let jobs = match run_command("squeue", flags, "") {
-            Ok(stdout) => Ok(stdout.lines().filter_map(Listed::parse).collect()),
+            Ok(stdout) => Ok(stdout.lines().filter_map(SlurmJob::parse).collect()),
             Err(error) => Err(format!("{error:#}")),
         };
         Self { requested_at, jobs }
     }
 }
 
-impl Slurm {
+impl SlurmClient {
     pub fn new(sbatch_flags: Vec<String>) -> Self {
         Self {
             sbatch_flags,
@@ -105,7 +105,7 @@ impl Slurm {
 
     /// Returns this user's jobs as they were at some time after `since`. Slurm goes on listing a job
     /// for some minutes after it ends.
-    pub fn jobs(&self, since: Instant) -> Result<Arc<[Listed]>> {
+    pub fn jobs(&self, since: Instant) -> Result<Arc<[SlurmJob]>> {
         let mut latest = self.latest_listing.lock().unwrap_or_else(PoisonError::into_inner);
         latest.take_if(|listing| listing.requested_at < since);
         let listing = latest.get_or_insert_with(QueueListing::request);

@@ -7,18 +7,18 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::layout::{BLOBS, FORMAT, LATEST, LOCKS, RECORDS, VIEWS, list_folder};
-use super::{Hash, Record, Store};
+use super::layout::{BLOBS, FORMAT_FOLDER, LATEST, LOCKS, RECORDS, VIEWS, list_folder};
+use super::{Hash, StageRecord, Store};
 
 /// The results and blobs of a store, with reference counts. Evicting a result changes only this
 /// plan, and nothing is deleted before `delete_garbage`.
 pub struct GcPlan<'a> {
     store: &'a Store,
     /// The results that are kept, by cache key.
-    pub results: HashMap<Hash, Record>,
+    pub results: HashMap<Hash, StageRecord>,
     blobs: HashMap<Hash, CountedBlob>,
     /// The total size of the blobs that are kept.
-    pub bytes: u64,
+    pub kept_bytes: u64,
 }
 
 /// The size of a blob, and the number of references that keep it.
@@ -28,24 +28,24 @@ struct CountedBlob {
 }
 
 /// Returns the blobs that a result keeps alive: its outputs, and the downloads that it was made from.
-fn referenced_blobs(record: &Record) -> HashSet<Hash> {
+fn referenced_blobs(record: &StageRecord) -> HashSet<Hash> {
     let inputs = record.facts.values().filter_map(|fact| Hash::try_from(fact.value.clone()).ok());
     record.blobs().chain(inputs).collect()
 }
 
 impl Store {
     /// Returns a plan that keeps every readable result.
-    pub fn inventory(&self) -> GcPlan<'_> {
+    pub fn plan_gc(&self) -> GcPlan<'_> {
         let mut plan =
-            GcPlan { store: self, results: HashMap::new(), blobs: HashMap::new(), bytes: 0 };
+            GcPlan { store: self, results: HashMap::new(), blobs: HashMap::new(), kept_bytes: 0 };
         for hash in self.list_objects(BLOBS) {
-            let size = std::fs::metadata(self.blob(hash)).map_or(0, |metadata| metadata.len());
+            let size = std::fs::metadata(self.blob_path(hash)).map_or(0, |metadata| metadata.len());
             plan.blobs.insert(hash, CountedBlob { size, ref_count: 0 });
         }
-        let results: HashMap<Hash, Record> =
+        let results: HashMap<Hash, StageRecord> =
             self.list_objects(RECORDS).filter_map(|key| Some((key, self.record(key)?))).collect();
         for hash in results.values().flat_map(referenced_blobs) {
-            plan.spare(hash);
+            plan.keep_blob(hash);
         }
         plan.results = results;
         plan
@@ -54,7 +54,7 @@ impl Store {
 
 impl GcPlan<'_> {
     /// Drops a result from the plan. Returns its record, and the bytes that only it referenced.
-    pub fn strike(&mut self, key: Hash) -> Option<(Record, u64)> {
+    pub fn evict(&mut self, key: Hash) -> Option<(StageRecord, u64)> {
         let record = self.results.remove(&key)?;
         let mut freed_bytes = 0;
         for hash in referenced_blobs(&record) {
@@ -65,39 +65,39 @@ impl GcPlan<'_> {
                 }
             }
         }
-        self.bytes -= freed_bytes;
+        self.kept_bytes -= freed_bytes;
         Some((record, freed_bytes))
     }
 
     /// Adds a reference to a blob, so that it is kept even if no result needs it.
-    pub fn spare(&mut self, hash: Hash) {
+    pub fn keep_blob(&mut self, hash: Hash) {
         if let Some(blob) = self.blobs.get_mut(&hash) {
             if blob.ref_count == 0 {
-                self.bytes += blob.size;
+                self.kept_bytes += blob.size;
             }
             blob.ref_count += 1;
         }
     }
 
     /// Returns the bytes that `delete_garbage` would free.
-    pub fn spare_bytes(&self) -> u64 {
-        self.blobs.values().map(|blob| blob.size).sum::<u64>() - self.bytes
+    pub fn garbage_bytes(&self) -> u64 {
+        self.blobs.values().map(|blob| blob.size).sum::<u64>() - self.kept_bytes
     }
 
     /// Deletes the evicted records, and all that no kept result needs. The caller must hold
     /// `Store::lock_exclusive`.
-    pub fn collect(self, evicted_keys: impl IntoIterator<Item = Hash>) -> Result<()> {
+    pub fn delete_garbage(self, evicted_keys: impl IntoIterator<Item = Hash>) -> Result<()> {
         let store = self.store;
         // Records go first, so that an interruption leaves no record without its blobs.
         for key in evicted_keys {
             fs_err::remove_file(store.object_path(RECORDS, key))?;
         }
         for (&hash, _) in self.blobs.iter().filter(|(_, blob)| blob.ref_count == 0) {
-            fs_err::remove_file(store.blob(hash))?;
-            store.forget_hash(&store.blob(hash));
+            fs_err::remove_file(store.blob_path(hash))?;
+            store.forget_hash(&store.blob_path(hash));
         }
         self.delete_unused_views()?;
-        store.sweep();
+        store.remove_stale_scratch();
         list_folder(&store.folder(LOCKS)).try_for_each(fs_err::remove_dir_all)?;
         Ok(())
     }
@@ -111,7 +111,7 @@ impl GcPlan<'_> {
             fs_err::remove_dir_all(view)?;
         }
         // A link that leads anywhere else was made by the user, and is left alone.
-        let own_prefix = Path::new("../..").join(FORMAT);
+        let own_prefix = Path::new("../..").join(FORMAT_FOLDER);
         for link in list_folder(&store.root.join(LATEST)).flat_map(|folder| list_folder(&folder)) {
             let is_ours = link.read_link().is_ok_and(|target| target.starts_with(&own_prefix));
             if is_ours && !link.exists() {

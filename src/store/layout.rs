@@ -23,7 +23,7 @@ use anyhow::{Result, ensure};
 use super::Hash;
 
 /// The folder inside the cache that holds this version of the stored format.
-pub const FORMAT: &str = "v1";
+pub const FORMAT_FOLDER: &str = "v1";
 
 pub const RECORDS: &str = "records";
 pub const BLOBS: &str = "blobs";
@@ -39,7 +39,7 @@ pub const LATEST: &str = "latest";
 /// Returns the path of an object, relative to the root of a cache or of a remote.
 pub fn object_name(namespace: &str, hash: Hash) -> String {
     let hex = hash.to_string();
-    format!("{FORMAT}/{namespace}/{}/{}", &hex[..2], &hex[2..])
+    format!("{FORMAT_FOLDER}/{namespace}/{}/{}", &hex[..2], &hex[2..])
 }
 
 /// Returns the hashes in one shard of a namespace. The shard's name is their first two digits.

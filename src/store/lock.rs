@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::layout::{FORMAT, LOCKS, SCRATCH, list_folder};
+use super::layout::{FORMAT_FOLDER, LOCKS, SCRATCH, list_folder};
 use super::{Hash, Store, create_parent};
 
 /// The exclusive right to build one cache key, with a scratch folder to build it in. Dropping it
@@ -33,7 +33,7 @@ impl Drop for KeyLock {
 
 impl Store {
     /// Locks `key`, and gives it an empty scratch folder. Calls `on_wait` first if it must block.
-    pub fn claim(&self, key: Hash, on_wait: impl FnOnce()) -> Result<KeyLock> {
+    pub fn lock_key(&self, key: Hash, on_wait: impl FnOnce()) -> Result<KeyLock> {
         let file = self.open_key_lock(key).with_context(|| {
             format!(
                 "the cache at {} cannot be written; choose another with --cache-dir",
@@ -51,7 +51,7 @@ impl Store {
 
     /// Keeps garbage collection out until the returned file is dropped. Calls `on_wait` first if it
     /// must block. Returns `None` for a cache that cannot be written, which needs no lock.
-    pub fn attend(&self, on_wait: impl FnOnce()) -> Option<File> {
+    pub fn lock_shared(&self, on_wait: impl FnOnce()) -> Option<File> {
         let file = self.open_store_lock().ok()?;
         if let Err(TryLockError::WouldBlock) = file.try_lock_shared() {
             on_wait();
@@ -62,13 +62,13 @@ impl Store {
 
     /// Waits until no other process uses the store, and keeps all of them out until the returned
     /// file is dropped. Calls `on_wait` first if it must block.
-    pub fn occupy(&self, on_wait: impl FnOnce()) -> Result<File> {
+    pub fn lock_exclusive(&self, on_wait: impl FnOnce()) -> Result<File> {
         acquire_exclusive(self.open_store_lock()?, on_wait)
     }
 
     /// Removes the scratch folders of processes that died. If one died just after it stored its
     /// result, its partial work is removed too.
-    pub fn sweep(&self) {
+    pub fn remove_stale_scratch(&self) {
         for scratch in list_folder(&self.folder(SCRATCH)) {
             let name = scratch.file_name().unwrap_or_default().to_string_lossy();
             // A lock that can be taken shows that the folder's owner is gone.
@@ -76,8 +76,8 @@ impl Store {
                 && let Ok(file) = self.open_key_lock(key)
                 && file.try_lock().is_ok()
             {
-                if self.result(key).is_some() {
-                    self.partial(key).remove();
+                if self.complete_record(key).is_some() {
+                    self.partial_work(key).remove();
                 }
                 drop(KeyLock { scratch, _lock_file: file });
             }
@@ -85,11 +85,11 @@ impl Store {
     }
 
     fn open_store_lock(&self) -> Result<File> {
-        open_lock_file(&self.create_gitignored(FORMAT)?.join("in-use"))
+        open_lock_file(&self.create_gitignored(FORMAT_FOLDER)?.join("in-use"))
     }
 
     fn open_key_lock(&self, key: Hash) -> Result<File> {
-        self.create_gitignored(FORMAT)?;
+        self.create_gitignored(FORMAT_FOLDER)?;
         let path = self.object_path(LOCKS, key);
         create_parent(&path)?;
         open_lock_file(&path)

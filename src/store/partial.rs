@@ -18,13 +18,13 @@ const CHECKPOINT_PREFIX: &str = "checkpoint-";
 const CHECKSUM_DIGITS: usize = 16;
 
 /// The saved progress of the stage with one cache key. Only the holder of the `KeyLock` may write it.
-pub struct Partial {
+pub struct PartialWork {
     key: Hash,
     folder: PathBuf,
 }
 
 /// An append-only file of finished rows. Each line is a checksum followed by `[index, row]` as JSON.
-pub struct Ledger {
+pub struct RowLog {
     /// The cache key and the log's number, which are part of every checksum.
     salt: String,
     path: PathBuf,
@@ -34,20 +34,20 @@ pub struct Ledger {
 
 impl Store {
     /// Returns the partial work of `key`, which may be empty. Nothing is created on disk.
-    pub fn partial(&self, key: Hash) -> Partial {
-        Partial { key, folder: self.folder(PARTIAL).join(key.to_string()) }
+    pub fn partial_work(&self, key: Hash) -> PartialWork {
+        PartialWork { key, folder: self.folder(PARTIAL).join(key.to_string()) }
     }
 
     /// Returns the partial work of every key that has some.
-    pub fn partials(&self) -> impl Iterator<Item = Partial> {
+    pub fn all_partial_work(&self) -> impl Iterator<Item = PartialWork> {
         list_folder(&self.folder(PARTIAL)).filter_map(|folder| {
             let key = Hash::try_from(folder.file_name()?.to_str()?.to_owned()).ok()?;
-            Some(self.partial(key))
+            Some(self.partial_work(key))
         })
     }
 }
 
-impl Partial {
+impl PartialWork {
     pub fn key(&self) -> Hash {
         self.key
     }
@@ -93,8 +93,8 @@ impl Partial {
     }
 
     /// Returns one of the stage's row logs, which `number` tells apart.
-    pub fn ledger(&self, number: usize) -> Ledger {
-        Ledger {
+    pub fn row_log(&self, number: usize) -> RowLog {
+        RowLog {
             salt: format!("{} {number}", self.key),
             path: self.folder.join(format!("rows-{number}")),
             file: None,
@@ -102,7 +102,7 @@ impl Partial {
     }
 }
 
-impl Ledger {
+impl RowLog {
     /// Returns each intact row with its index. A damaged line is skipped.
     pub fn read<T: DeserializeOwned>(&self) -> impl Iterator<Item = (usize, T)> {
         let file = std::fs::File::open(&self.path);
@@ -116,7 +116,7 @@ impl Ledger {
         })
     }
 
-    pub fn add(&mut self, index: usize, row: &impl Serialize) -> Result<()> {
+    pub fn append(&mut self, index: usize, row: &impl Serialize) -> Result<()> {
         let json = serde_json::to_string(&(index, row))?;
         // The newline comes first, to end any line that a killed process left unfinished.
         let line = format!("\n{}{json}", self.checksum(json.as_bytes()));

@@ -17,10 +17,10 @@ const CHECKSUM_FIELD: &str = "seal";
 /// The result of one stage, which is stored under its cache key, like Bazel's `ActionResult`. It
 /// refers to its output files by hash.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Record {
+pub struct StageRecord {
     pub op: String,
     /// Everything that the result was computed from.
-    pub facts: Facts,
+    pub facts: KeyFacts,
     pub outputs: IndexMap<String, Artifact>,
     pub metrics: Metrics,
     /// The stage's messages for the user, such as how many rows it dropped.
@@ -32,13 +32,13 @@ pub struct Record {
 /// The numbers that a stage reports, by name.
 pub type Metrics = IndexMap<String, f64>;
 /// The content hash of each of a stage's outputs, by name.
-pub type Outputs = IndexMap<String, Hash>;
+pub type OutputHashes = IndexMap<String, Hash>;
 /// The facts that a cache key is computed from, by name.
-pub type Facts = BTreeMap<String, Fact>;
+pub type KeyFacts = BTreeMap<String, KeyFact>;
 
 /// One thing that a result depends on, such as a parameter or the content of an input.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Fact {
+pub struct KeyFact {
     /// A parameter as JSON, or a hash.
     pub value: String,
     /// Whether this is a parameter at its default. Such a fact is left out of the cache key, and is
@@ -77,10 +77,10 @@ impl Artifact {
     }
 }
 
-impl Record {
+impl StageRecord {
     /// Returns the JSON that is stored for this record, which includes a checksum. The checksum
     /// catches damage that leaves valid JSON, and a record that is filed under the wrong key.
-    pub fn sealed(&self, key: Hash) -> serde_json::Result<Value> {
+    pub fn to_stored_json(&self, key: Hash) -> serde_json::Result<Value> {
         let mut stored = serde_json::to_value(self)?;
         stored[CHECKSUM_FIELD] = checksum(key, &stored).into();
         Ok(stored)
@@ -88,7 +88,7 @@ impl Record {
 
     /// Reads a stored record. Returns `None` if it is malformed, has a wrong checksum or has an
     /// unsafe name. A record without a checksum is accepted.
-    pub fn unsealed(key: Hash, mut stored: Value) -> Option<Self> {
+    pub fn from_stored_json(key: Hash, mut stored: Value) -> Option<Self> {
         let stored_checksum = stored.as_object_mut()?.shift_remove(CHECKSUM_FIELD);
         if stored_checksum.is_some_and(|expected| expected != checksum(key, &stored)) {
             return None;
@@ -96,7 +96,7 @@ impl Record {
         serde_json::from_value(stored).ok().filter(Self::has_safe_names)
     }
 
-    pub fn output_hashes(&self) -> Outputs {
+    pub fn output_hashes(&self) -> OutputHashes {
         self.outputs.iter().map(|(name, artifact)| (name.clone(), artifact.hash())).collect()
     }
 

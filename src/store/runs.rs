@@ -12,12 +12,12 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::layout::{FORMAT, RUNS, list_folder};
+use super::layout::{FORMAT_FOLDER, RUNS, list_folder};
 use super::{Hash, Metrics, Store, create_parent};
 
 /// The first line of a run's record, which says what was run and how.
 #[derive(Serialize, Deserialize)]
-pub struct Start {
+pub struct RunHeader {
     /// The path of the pipeline file, as `Store::portable_path` gives it.
     pub pipeline: String,
     /// The start time in UTC, as RFC 3339.
@@ -37,7 +37,7 @@ pub struct Start {
 
 /// The line for one stage in a run's record: its resolved configuration and its outcome.
 #[derive(Serialize, Deserialize)]
-pub struct Entry {
+pub struct RunStageEntry {
     pub name: String,
     pub op: String,
     /// The version of the operator.
@@ -68,18 +68,18 @@ enum RunRecordLine<H, E> {
 
 /// The record of one run, as it is read back.
 #[derive(Serialize)]
-pub struct Run {
+pub struct RunRecord {
     pub number: usize,
     #[serde(flatten)]
-    pub start: Start,
+    pub start: RunHeader,
     /// How long the run took, or `None` if it was killed or is still going.
     pub seconds: Option<f64>,
-    pub stages: Vec<Entry>,
+    pub stages: Vec<RunStageEntry>,
 }
 
 /// Appends to the record of a run in progress. A failure to write must not stop the run, so the
 /// first error is kept, and `finish` returns it.
-pub struct Journal(Result<OpenRunFile>);
+pub struct RunRecordWriter(Result<OpenRunFile>);
 
 /// The newly created file of a run's record, and the number that the run got.
 struct OpenRunFile {
@@ -87,18 +87,18 @@ struct OpenRunFile {
     file: fs_err::File,
 }
 
-impl Journal {
-    pub fn add(&mut self, entry: &Entry) {
+impl RunRecordWriter {
+    pub fn append(&mut self, entry: &RunStageEntry) {
         self.write_line(&RunRecordLine::Stage(entry));
     }
 
     /// Writes the last line, and returns the run's number.
-    pub fn end(mut self, seconds: f64) -> Result<usize> {
+    pub fn finish(mut self, seconds: f64) -> Result<usize> {
         self.write_line(&RunRecordLine::End { seconds });
         Ok(self.0?.number)
     }
 
-    fn write_line(&mut self, line: &RunRecordLine<&Start, &Entry>) {
+    fn write_line(&mut self, line: &RunRecordLine<&RunHeader, &RunStageEntry>) {
         let Ok(OpenRunFile { file, .. }) = &mut self.0 else { return };
         let text = serde_json::to_string(line).map_err(io::Error::from);
         if let Err(error) = text.and_then(|text| file.write_all((text + "\n").as_bytes())) {
@@ -109,15 +109,15 @@ impl Journal {
 
 impl Store {
     /// Starts the record of a new run.
-    pub fn begin_run(&self, header: &Start) -> Journal {
-        let mut writer = Journal(self.create_run_file());
+    pub fn begin_run(&self, header: &RunHeader) -> RunRecordWriter {
+        let mut writer = RunRecordWriter(self.create_run_file());
         writer.write_line(&RunRecordLine::Start(header));
         writer
     }
 
     /// Creates the file with the next free number, which another process may be racing for.
     fn create_run_file(&self) -> Result<OpenRunFile> {
-        self.create_gitignored(FORMAT)?;
+        self.create_gitignored(FORMAT_FOLDER)?;
         let mut number = self.run_numbers().last().map_or(1, |last| last.saturating_add(1));
         create_parent(&self.run_path(number))?;
         loop {
@@ -142,18 +142,18 @@ impl Store {
     }
 
     /// Returns every run whose record can be read, newest first.
-    pub fn runs(&self) -> impl Iterator<Item = Run> {
-        self.run_numbers().into_iter().rev().filter_map(|number| self.run(number).ok())
+    pub fn runs(&self) -> impl Iterator<Item = RunRecord> {
+        self.run_numbers().into_iter().rev().filter_map(|number| self.read_run(number).ok())
     }
 
     /// Reads the record of one run.
-    pub fn run(&self, number: usize) -> Result<Run> {
+    pub fn read_run(&self, number: usize) -> Result<RunRecord> {
         let path = self.run_path(number);
         let mut header = None;
         let mut stages = IndexMap::new();
         let mut total_seconds = None;
         for line in BufReader::new(fs_err::File::open(&path)?).split(b'\n') {
-            match serde_json::from_slice::<RunRecordLine<Start, Entry>>(&line?) {
+            match serde_json::from_slice::<RunRecordLine<RunHeader, RunStageEntry>>(&line?) {
                 Ok(RunRecordLine::Start(start)) => header = Some(start),
                 // A stage has a second line if its result was found on a remote, but then had to be
                 // built locally after all. The later line wins.
@@ -166,7 +166,12 @@ impl Store {
             }
         }
         let start = header.with_context(|| format!("{} is damaged", path.display()))?;
-        Ok(Run { number, start, seconds: total_seconds, stages: stages.into_values().collect() })
+        Ok(RunRecord {
+            number,
+            start,
+            seconds: total_seconds,
+            stages: stages.into_values().collect(),
+        })
     }
 
     fn run_path(&self, number: usize) -> PathBuf {

@@ -12,7 +12,7 @@ use super::{Hash, Store};
 
 /// The metadata that changes when a file is written. It is a stored format.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Stamp {
+pub struct FileStamp {
     size: u64,
     /// The mtime, as seconds and nanoseconds.
     modified: (i64, i64),
@@ -24,11 +24,11 @@ pub struct Stamp {
 /// The hash that a file had when it had this stamp. It is a stored format.
 #[derive(Serialize, Deserialize)]
 struct HashMemo {
-    stamp: Stamp,
+    stamp: FileStamp,
     hash: Hash,
 }
 
-impl Stamp {
+impl FileStamp {
     pub fn of(path: &Path) -> Result<Self> {
         let metadata = fs_err::metadata(path)?;
         ensure!(metadata.is_file(), "{} is not a file", path.display());
@@ -60,16 +60,16 @@ impl Stamp {
 
 impl Store {
     /// Returns the hash of a file, and the stamp that the file had with that content.
-    pub fn hash_file(&self, path: &Path) -> Result<(Hash, Stamp)> {
-        let stamp = Stamp::of(path)?;
-        let memo: Option<HashMemo> = self.recall(STAMPS, memo_name(path)?);
+    pub fn hash_file(&self, path: &Path) -> Result<(Hash, FileStamp)> {
+        let stamp = FileStamp::of(path)?;
+        let memo: Option<HashMemo> = self.get_json(STAMPS, memo_name(path)?);
         if let Some(memo) = memo.filter(|memo| memo.stamp == stamp) {
             return Ok((memo.hash, stamp));
         }
         let is_stamp_reliable = stamp.wait_for_next_tick();
         let hash = Hash::of_file(path)?;
         ensure!(
-            Stamp::of(path)? == stamp,
+            FileStamp::of(path)? == stamp,
             "{} is being written; run again when it is complete",
             path.display()
         );
@@ -79,16 +79,16 @@ impl Store {
         Ok((hash, stamp))
     }
 
-    pub(super) fn memoize_hash(&self, path: &Path, stamp: Stamp, hash: Hash) -> Result<()> {
+    pub(super) fn memoize_hash(&self, path: &Path, stamp: FileStamp, hash: Hash) -> Result<()> {
         // A memo only saves time. Ignoring a failure to write it keeps a read-only cache usable.
-        let _ = self.remember(STAMPS, memo_name(path)?, &HashMemo { stamp, hash });
+        let _ = self.put_json(STAMPS, memo_name(path)?, &HashMemo { stamp, hash });
         Ok(())
     }
 
     /// Removes a file's memo, so that the file is read again when its hash is next needed.
     pub(super) fn forget_hash(&self, path: &Path) {
         if let Ok(name) = memo_name(path) {
-            self.forget(STAMPS, name);
+            self.remove_json(STAMPS, name);
         }
     }
 }

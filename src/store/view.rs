@@ -8,11 +8,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::layout::{LATEST, VIEWS, check_file_name};
-use super::{Hash, Record, Store, StoredFile, create_parent};
+use super::{Hash, StageRecord, Store, StoredFile, create_parent};
 
 impl Store {
     /// Returns the path of an output in its view: a file if it has just one, and otherwise a folder.
-    pub fn view(&self, record: &Record, output: &str) -> PathBuf {
+    pub fn output_path(&self, record: &StageRecord, output: &str) -> PathBuf {
         self.view_folder(record).join(output_file_name(record, output))
     }
 
@@ -20,19 +20,19 @@ impl Store {
     ///
     /// `locate_external` finds a file that is kept outside the store. One that it does not find gets
     /// no link.
-    pub fn name(
+    pub fn link_latest(
         &self,
         pipeline: &str,
         stage: &str,
-        record: &Record,
+        record: &StageRecord,
         locate_external: impl Fn(Hash) -> Option<PathBuf>,
     ) -> Result<()> {
         for (output, artifact) in &record.outputs {
-            let view = self.view(record, output);
+            let view = self.output_path(record, output);
             for (name, &StoredFile { hash, external }) in &artifact.files {
                 let link = if artifact.files.len() == 1 { view.clone() } else { view.join(name) };
                 if !external {
-                    set_relative_symlink(&link, &self.blob(hash))?;
+                    set_relative_symlink(&link, &self.blob_path(hash))?;
                 } else if let Some(target) = locate_external(hash) {
                     set_symlink(&link, &target)?;
                 }
@@ -45,7 +45,7 @@ impl Store {
 
     /// Returns the folder of a result's view. It is named by content and not by cache key, so a
     /// rerun that gives different bytes gets a different view.
-    pub(super) fn view_folder(&self, record: &Record) -> PathBuf {
+    pub(super) fn view_folder(&self, record: &StageRecord) -> PathBuf {
         let outputs = record.outputs.iter();
         let parts =
             outputs.flat_map(|(name, artifact)| [name.clone(), artifact.hash().to_string()]);
@@ -54,7 +54,7 @@ impl Store {
 }
 
 /// Returns an output's name in its view. An output with just one file gets that file's extension.
-fn output_file_name(record: &Record, output: &str) -> PathBuf {
+fn output_file_name(record: &StageRecord, output: &str) -> PathBuf {
     let artifact = record.outputs.get(output).filter(|artifact| artifact.files.len() == 1);
     let only_file = artifact.and_then(|artifact| artifact.files.keys().next());
     let extension = only_file.and_then(|name| Path::new(name).extension());

@@ -14,14 +14,14 @@ pub fn optional<'a>(row: &'a Row, column: &str) -> Option<&'a Value> {
 }
 
 /// Returns a column's value, which may be null. It fails if the column is missing.
-pub fn any<'a>(row: &'a Row, column: &str) -> Result<&'a Value> {
+pub fn required<'a>(row: &'a Row, column: &str) -> Result<&'a Value> {
     row.get(column)
         .with_context(|| format!("there is no column `{column}`; {}", suggest(column, row.keys())))
 }
 
 /// Reads a column as text. A number or a boolean gives the text that spells it.
 pub fn text<'a>(row: &'a Row, column: &str) -> Result<Cow<'a, str>> {
-    match any(row, column)? {
+    match required(row, column)? {
         value @ (Value::Null | Value::Array(_) | Value::Object(_)) => {
             type_error(column, value, "text")
         }
@@ -31,45 +31,45 @@ pub fn text<'a>(row: &'a Row, column: &str) -> Result<Cow<'a, str>> {
 
 /// Reads a column as a number. A boolean gives 0 or 1, and text gives the number that it spells.
 pub fn number(row: &Row, column: &str) -> Result<f64> {
-    let value = any(row, column)?;
+    let value = required(row, column)?;
     as_number(value).map_or_else(|| type_error(column, value, "a number"), Ok)
 }
 
 /// Reads a number from a column that must be there, but may be null.
 pub fn nullable_number(row: &Row, column: &str) -> Result<Option<f64>> {
-    match any(row, column)? {
+    match required(row, column)? {
         Value::Null => Ok(None),
         _ => number(row, column).map(Some),
     }
 }
 
 pub fn integer(row: &Row, column: &str) -> Result<i64> {
-    let value = any(row, column)?;
+    let value = required(row, column)?;
     as_integer(value).map_or_else(|| type_error(column, value, "a whole number"), Ok)
 }
 
 pub fn integers(row: &Row, column: &str) -> Result<Vec<i64>> {
-    let value = any(row, column)?;
+    let value = required(row, column)?;
     as_integers(value)
         .map_or_else(|| type_error(column, value, "a list of whole numbers, such as [3, 5, 7]"), Ok)
 }
 
 pub fn list<'a>(row: &'a Row, column: &str) -> Result<&'a [Value]> {
-    match any(row, column)? {
+    match required(row, column)? {
         Value::Array(items) => Ok(items),
         value => type_error(column, value, "a list"),
     }
 }
 
 /// Joins the values of `columns` with `/`, to name the row's group.
-pub fn label(row: &Row, columns: &[String]) -> Result<String> {
+pub fn group_label(row: &Row, columns: &[String]) -> Result<String> {
     let values: Result<Vec<_>> =
-        columns.iter().map(|column| any(row, column).map(display)).collect();
+        columns.iter().map(|column| required(row, column).map(display)).collect();
     Ok(values?.join("/"))
 }
 
 /// Returns a copy of `row` with the columns of `added`, which replace any of the same name.
-pub fn with(row: &Row, added: Value) -> Result<Row> {
+pub fn with_columns(row: &Row, added: Value) -> Result<Row> {
     Ok(row.clone().into_iter().chain(super::to_row(added)?).collect())
 }
 

@@ -2,8 +2,8 @@
 
 pub mod cell;
 pub mod export;
-pub mod identity;
 pub mod read;
+pub mod row_key;
 pub mod split;
 pub mod template;
 
@@ -50,7 +50,7 @@ impl Table {
         Ok(self
             .rows()?
             .enumerate()
-            .map(move |(index, row)| read(row?).with_context(|| self.place(index))))
+            .map(move |(index, row)| read(row?).with_context(|| self.describe_row(index))))
     }
 
     /// Collects the results of `map`, and stops at the first error.
@@ -59,7 +59,7 @@ impl Table {
     }
 
     /// Names the row at `index` for a message, as in "row 3 of `data`".
-    pub fn place(&self, index: usize) -> String {
+    pub fn describe_row(&self, index: usize) -> String {
         format!("row {} of `{}`", index + 1, self.name)
     }
 
@@ -68,7 +68,7 @@ impl Table {
     }
 
     /// Returns up to `max_rows` rows, evenly spaced from the first to the last.
-    pub fn spread(&self, max_rows: usize) -> Result<Vec<Row>> {
+    pub fn evenly_spaced_rows(&self, max_rows: usize) -> Result<Vec<Row>> {
         let total = self.count()?;
         let taken = max_rows.min(total);
         let indices: Vec<usize> =

@@ -8,7 +8,7 @@ use indexmap::IndexSet;
 use rand::seq::SliceRandom;
 
 use super::Table;
-use super::identity::RowKey;
+use super::row_key::RowKey;
 use crate::random::Seed;
 
 /// Returns the index of each row's part. `shares` are the parts' relative sizes.
@@ -25,7 +25,9 @@ pub fn assign_parts(
     let mut keyed_rows = vec![];
     let mut strata = IndexSet::new();
     let mut stratum_of_row = vec![];
-    for keys in data.map(|row| Ok((RowKey::of(&row, group_by)?, RowKey::of(&row, stratify)?)))? {
+    for keys in
+        data.map(|row| Ok((RowKey::from_row(&row, group_by)?, RowKey::from_row(&row, stratify)?)))?
+    {
         let (group_key, stratum_key) = keys?;
         let row =
             u32::try_from(stratum_of_row.len()).context("there are too many rows to split")?;

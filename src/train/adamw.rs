@@ -277,12 +277,12 @@ fn to_flat_vec(tensor: &Tensor) -> Result<Vec<f32>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::tests::{assert_close, random};
+    use crate::model::tests::{assert_close, random_tensor};
 
     fn random_tensors(seed: usize) -> Tensors {
         Tensors::from([
-            ("gain".to_owned(), random(&format!("gain{seed}"), &[5])),
-            ("matrix".to_owned(), random(&format!("matrix{seed}"), &[3, 4])),
+            ("gain".to_owned(), random_tensor(&format!("gain{seed}"), &[5])),
+            ("matrix".to_owned(), random_tensor(&format!("matrix{seed}"), &[3, 4])),
         ])
     }
 

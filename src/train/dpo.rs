@@ -10,10 +10,10 @@ use anyhow::Result;
 
 use super::StepMetrics;
 use super::epochs::{Objective, StepOutput};
-use super::learner::{ReferenceModel, TrainableModel, sum_log_probs};
 use super::losses::preference_loss;
-use crate::model::network::{Dropout, LossGrad};
-use crate::model::pack::Sequence;
+use super::trainable_model::{ReferenceModel, TrainableModel, sum_log_probs};
+use crate::model::network::{LoraDropout, LossGrad};
+use crate::model::pack::TokenSequence;
 use crate::model::score::{ScoreOutput, score};
 use crate::statistics::mean;
 
@@ -40,7 +40,7 @@ impl Dpo {
     fn pair_rewards(
         &self,
         learner: &mut TrainableModel,
-        sequences: &[&Sequence],
+        sequences: &[&TokenSequence],
     ) -> Result<Vec<PairRewards>> {
         let reference =
             learner.score_reference(&self.reference, sequences, 1.0, ScoreOutput::LogProbs)?;
@@ -61,15 +61,15 @@ fn mean_loss(pairs: &[PairRewards]) -> f64 {
 }
 
 impl Objective for Dpo {
-    fn loss(&self, learner: &mut TrainableModel, sequences: &[&Sequence]) -> Result<f64> {
+    fn loss(&self, learner: &mut TrainableModel, sequences: &[&TokenSequence]) -> Result<f64> {
         Ok(mean_loss(&self.pair_rewards(learner, sequences)?))
     }
 
     fn loss_and_grads(
         &self,
         learner: &mut TrainableModel,
-        sequences: &[&Sequence],
-        _: Option<Dropout>,
+        sequences: &[&TokenSequence],
+        _: Option<LoraDropout>,
     ) -> Result<StepOutput> {
         // A token's gradient depends on its whole pair, so all pairs are scored first.
         let pairs = self.pair_rewards(learner, sequences)?;

@@ -5,27 +5,27 @@ use rand::seq::SliceRandom;
 use serde::Serialize;
 
 use super::StepMetrics;
-use super::learner::{TrainableModel, count_targets};
 use super::schedule::LrScheduler;
-use super::state::{ResumePoint, Snapshot};
-use crate::model::network::Dropout;
-use crate::model::pack::Sequence;
+use super::state::{ResumePoint, SnapshotFn};
+use super::trainable_model::{TrainableModel, count_targets};
+use crate::model::network::LoraDropout;
+use crate::model::pack::TokenSequence;
 use crate::model::safetensors::Tensors;
 use crate::random::Seed;
 
 /// The sequences of one row of the data: one for SFT, and the chosen and the rejected for DPO.
-pub type Sequences = Vec<Sequence>;
+pub type RowSequences = Vec<TokenSequence>;
 
 /// A loss on rows of a fixed data set. `sequences` holds the sequences of whole rows, end to end.
 pub trait Objective {
     /// Returns the loss, without a backward pass.
-    fn loss(&self, learner: &mut TrainableModel, sequences: &[&Sequence]) -> Result<f64>;
+    fn loss(&self, learner: &mut TrainableModel, sequences: &[&TokenSequence]) -> Result<f64>;
     /// Returns the loss and its gradients. It does not update the weights.
     fn loss_and_grads(
         &self,
         learner: &mut TrainableModel,
-        sequences: &[&Sequence],
-        dropout: Option<Dropout>,
+        sequences: &[&TokenSequence],
+        dropout: Option<LoraDropout>,
     ) -> Result<StepOutput>;
 }
 
@@ -39,7 +39,7 @@ pub struct StepOutput {
 
 /// The hyperparameters of the loop.
 pub struct EpochSettings {
-    pub rate: LrScheduler,
+    pub lr_scheduler: LrScheduler,
     pub epochs: usize,
     /// The rows in one optimiser step: the batch size times the gradient accumulation.
     pub rows_per_step: usize,
@@ -67,7 +67,7 @@ pub struct StepLog {
 
 impl EpochSettings {
     /// Returns the number of optimiser steps in a whole run on `rows` rows.
-    pub fn steps(&self, rows: usize) -> usize {
+    pub fn total_steps(&self, rows: usize) -> usize {
         self.epochs.saturating_mul(rows.div_ceil(self.rows_per_step))
     }
 }
@@ -76,15 +76,15 @@ impl EpochSettings {
 pub fn train(
     learner: &mut TrainableModel,
     objective: &dyn Objective,
-    rows: &[Sequences],
-    validation: &[Sequences],
+    rows: &[RowSequences],
+    validation: &[RowSequences],
     settings: &EpochSettings,
     resume: Option<ResumePoint>,
-    on_step: &mut dyn FnMut(&StepLog, Snapshot) -> Result<()>,
+    on_step: &mut dyn FnMut(&StepLog, SnapshotFn) -> Result<()>,
 ) -> Result<()> {
-    let total_steps = settings.steps(rows.len());
+    let total_steps = settings.total_steps(rows.len());
     let steps_per_epoch = rows.len().div_ceil(settings.rows_per_step);
-    let validation: Vec<&Sequence> = validation.iter().flatten().collect();
+    let validation: Vec<&TokenSequence> = validation.iter().flatten().collect();
     let mut steps_done = 0;
     if let Some(ResumePoint { finished: finished_steps, mut state }) = resume {
         learner.restore(&mut state)?;
@@ -92,19 +92,19 @@ pub fn train(
     }
 
     for epoch in steps_done / steps_per_epoch + 1..=settings.epochs {
-        let mut order: Vec<&Sequences> = rows.iter().collect();
+        let mut order: Vec<&RowSequences> = rows.iter().collect();
         if settings.shuffle {
             order.shuffle(&mut settings.seed.derive("order").at(epoch).rng());
         }
         // A resumed run skips the batches of this epoch that it has already trained on.
         for batch_rows in order.chunks(settings.rows_per_step).skip(steps_done % steps_per_epoch) {
             let step = steps_done + 1;
-            let lr = settings.rate.lr_at(steps_done, total_steps);
+            let lr = settings.lr_scheduler.lr_at(steps_done, total_steps);
             let seed = settings.seed.derive("dropout").at(step);
-            let dropout =
-                (settings.dropout > 0.0).then_some(Dropout { rate: settings.dropout as f32, seed });
+            let dropout = (settings.dropout > 0.0)
+                .then_some(LoraDropout { rate: settings.dropout as f32, seed });
 
-            let batch: Vec<&Sequence> = batch_rows.iter().copied().flatten().collect();
+            let batch: Vec<&TokenSequence> = batch_rows.iter().copied().flatten().collect();
             let StepOutput { loss, grads, metrics } =
                 objective.loss_and_grads(learner, &batch, dropout)?;
             ensure!(
@@ -135,7 +135,7 @@ pub fn train(
     }
 
     // No later step would notice if the last update ruined the weights.
-    let first_row: Vec<&Sequence> = rows[0].iter().collect();
+    let first_row: Vec<&TokenSequence> = rows[0].iter().collect();
     let loss = objective.loss(learner, &first_row)?;
     ensure!(
         loss.is_finite(),

@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use candle_core::{DType, Device, Tensor, Var};
 use rand::Rng;
 
-use crate::model::network::Dropout;
+use crate::model::network::LoraDropout;
 use crate::model::safetensors::Tensors;
 use crate::random::Seed;
 
@@ -71,7 +71,7 @@ impl ScalarHead {
     pub fn forward_backward(
         &self,
         hidden_states: &[f32],
-        dropout: Option<Dropout>,
+        dropout: Option<LoraDropout>,
         prediction_grad: impl Fn(usize, f32) -> f32,
     ) -> Result<HeadBackwardOutput> {
         let mut variables = Tensors::new();
@@ -96,7 +96,11 @@ impl ScalarHead {
     }
 }
 
-fn forward(weights: &Tensors, hidden_states: &[f32], dropout: Option<Dropout>) -> Result<Tensor> {
+fn forward(
+    weights: &Tensors,
+    hidden_states: &[f32],
+    dropout: Option<LoraDropout>,
+) -> Result<Tensor> {
     let get = |name: &str| weights.get(name).with_context(|| format!("the head has no `{name}`"));
     let norm_weight = get(NORM_WEIGHT)?;
     let hidden_size = norm_weight.dim(0)?;
@@ -116,7 +120,7 @@ fn forward(weights: &Tensors, hidden_states: &[f32], dropout: Option<Dropout>) -
         if layer > 0 {
             x = x.relu()?;
         }
-        if let Some(Dropout { rate, seed }) = dropout {
+        if let Some(LoraDropout { rate, seed }) = dropout {
             let mut rng = seed.at(layer).rng();
             let mask =
                 (0..x.elem_count()).map(|_| f32::from(rng.random::<f32>() >= rate) / (1.0 - rate));

@@ -9,7 +9,6 @@ pub mod adamw;
 pub mod dpo;
 pub mod epochs;
 pub mod head;
-pub mod learner;
 pub mod losses;
 pub mod reward;
 pub mod ridge;
@@ -17,6 +16,7 @@ pub mod rl;
 pub mod schedule;
 pub mod sft;
 pub mod state;
+pub mod trainable_model;
 
 /// The columns that an algorithm adds to one line of the training log, in order.
 pub type StepMetrics = indexmap::IndexMap<&'static str, f64>;

@@ -15,11 +15,11 @@ use serde::{Deserialize, Serialize};
 
 use super::adamw::{AdamW, AdamWConfig, ParamGroup};
 use super::head::{HeadBackwardOutput, ScalarHead};
-use super::state::{ResumePoint, Snapshot, TrainingState};
+use super::state::{ResumePoint, SnapshotFn, TrainingState};
 use crate::model::Model;
 use crate::model::files::{ModelFiles, REWARD_HEAD};
-use crate::model::network::Dropout;
-use crate::model::pack::Sequence;
+use crate::model::network::LoraDropout;
+use crate::model::pack::TokenSequence;
 use crate::model::safetensors::{self, SafetensorsReader, Tensors};
 use crate::model::score::{ScoreOutput, score};
 use crate::model::text::prompt::Prompt;
@@ -49,13 +49,13 @@ struct RewardConfig {
 }
 
 /// One row to train on: the encoder's hidden state for it, and the score to predict.
-pub struct Scored {
-    pub state: Vec<f32>,
+pub struct ScoredHiddenState {
+    pub hidden_state: Vec<f32>,
     pub score: f64,
 }
 
 /// The hyperparameters for training a reward model's head.
-pub struct Settings<'a> {
+pub struct RewardTrainingSettings<'a> {
     pub lr: f64,
     pub optimiser: AdamWConfig,
     pub epochs: usize,
@@ -63,7 +63,7 @@ pub struct Settings<'a> {
     /// Training stops after this many epochs with no better held-out RMSE.
     pub patience: usize,
     /// The sizes of the head's hidden layers.
-    pub hidden: &'a [usize],
+    pub hidden_sizes: &'a [usize],
     pub dropout: f64,
     /// The limit with which the rows were encoded. It is stored with the model.
     pub max_length: usize,
@@ -83,7 +83,7 @@ pub struct RewardEpochLog {
 }
 
 /// A reward model with the head of its best epoch, and how its training went.
-pub struct Fitted {
+pub struct TrainedRewardModel {
     pub model: RewardModel,
     pub best_epoch: usize,
     /// The held-out RMSE of always predicting the training rows' mean.
@@ -99,7 +99,7 @@ struct BestEpoch {
 }
 
 /// Returns the encoder's hidden state at the last token of each prompt with its completion.
-pub fn states(
+pub fn last_hidden_states(
     encoder: &Model,
     pairs: &[(&Prompt, &str)],
     max_length: usize,
@@ -109,24 +109,24 @@ pub fn states(
     for (prompt, completion) in pairs {
         sequences.push(encoder.tokenizer.encode_for_reward(prompt, completion, max_length)?);
     }
-    let sequences: Vec<&Sequence> = sequences.iter().collect();
+    let sequences: Vec<&TokenSequence> = sequences.iter().collect();
     let scores = score(&*encoder.network, &sequences, 1.0, ScoreOutput::HiddenStates)?;
     Ok(scores.into_iter().map(|scores| scores.hidden_states).collect())
 }
 
-fn concat_hidden_states<'a>(rows: impl IntoIterator<Item = &'a Scored>) -> Vec<f32> {
-    rows.into_iter().flat_map(|row| &row.state).copied().collect()
+fn concat_hidden_states<'a>(rows: impl IntoIterator<Item = &'a ScoredHiddenState>) -> Vec<f32> {
+    rows.into_iter().flat_map(|row| &row.hidden_state).copied().collect()
 }
 
 /// Trains a head on `rows`, with early stopping on `held_out`, and calls `on_epoch` after each epoch.
 pub fn train(
     encoder: Model,
-    rows: &[Scored],
-    held_out: &[Scored],
-    settings: &Settings,
+    rows: &[ScoredHiddenState],
+    held_out: &[ScoredHiddenState],
+    settings: &RewardTrainingSettings,
     resume: Option<ResumePoint>,
-    on_epoch: &mut dyn FnMut(&RewardEpochLog, Snapshot) -> Result<()>,
-) -> Result<Fitted> {
+    on_epoch: &mut dyn FnMut(&RewardEpochLog, SnapshotFn) -> Result<()>,
+) -> Result<TrainedRewardModel> {
     let scores: Vec<f64> = rows.iter().map(|row| row.score).collect();
     let held_out_scores: Vec<f64> = held_out.iter().map(|row| row.score).collect();
     ensure!(
@@ -138,8 +138,11 @@ pub fn train(
         deviation: variance(&scores).sqrt(),
         max_length: settings.max_length,
     };
-    let head =
-        ScalarHead::new(encoder.config.hidden_size, settings.hidden, settings.seed.derive("head"))?;
+    let head = ScalarHead::new(
+        encoder.config.hidden_size,
+        settings.hidden_sizes,
+        settings.seed.derive("head"),
+    )?;
     let mut model = RewardModel { encoder, head, config };
     let mut optimiser = AdamW::on_host(settings.optimiser);
     let mut best = BestEpoch { epoch: 0, rmse: f64::INFINITY, head: model.head.clone() };
@@ -173,7 +176,7 @@ pub fn train(
     ensure!(best.epoch > 0, "the head's predictions are not numbers; lower `lr`");
     let baseline_rmse = regression_fit(&vec![config.mean; held_out.len()], &held_out_scores).rmse;
     let model = RewardModel { head: best.head, ..model };
-    Ok(Fitted { model, best_epoch: best.epoch, baseline_rmse })
+    Ok(TrainedRewardModel { model, best_epoch: best.epoch, baseline_rmse })
 }
 
 impl BestEpoch {
@@ -212,7 +215,7 @@ impl RewardModel {
     pub fn score(&self, pairs: &[(&Prompt, &str)]) -> Result<Vec<f64>> {
         let mut rewards = Vec::with_capacity(pairs.len());
         // The head takes one row at a time, since candle's rounding depends on the number of rows.
-        for hidden_state in states(&self.encoder, pairs, self.config.max_length)? {
+        for hidden_state in last_hidden_states(&self.encoder, pairs, self.config.max_length)? {
             rewards.extend(self.predict(&hidden_state)?);
         }
         Ok(rewards)
@@ -229,12 +232,12 @@ impl RewardModel {
     fn train_epoch(
         &mut self,
         optimiser: &mut AdamW,
-        rows: &[Scored],
-        settings: &Settings,
+        rows: &[ScoredHiddenState],
+        settings: &RewardTrainingSettings,
         epoch: usize,
     ) -> Result<f64> {
         let config = self.config;
-        let mut order: Vec<&Scored> = rows.iter().collect();
+        let mut order: Vec<&ScoredHiddenState> = rows.iter().collect();
         order.shuffle(&mut settings.seed.derive("order").at(epoch).rng());
         let mut squared_errors = vec![];
         for (index, batch) in order.chunks(settings.batch_size).enumerate() {
@@ -244,7 +247,7 @@ impl RewardModel {
             };
             let prediction_grad =
                 |row, prediction| (2.0 * error(row, prediction) / batch.len() as f64) as f32;
-            let dropout = Dropout {
+            let dropout = LoraDropout {
                 rate: settings.dropout as f32,
                 seed: settings.seed.derive("dropout").at(epoch).at(index),
             };

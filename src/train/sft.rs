@@ -10,16 +10,16 @@ use anyhow::Result;
 
 use super::StepMetrics;
 use super::epochs::{Objective, StepOutput};
-use super::learner::{BackwardOutput, TrainableModel, count_targets, sum_log_probs};
-use crate::model::network::{Dropout, LossGrad};
-use crate::model::pack::Sequence;
+use super::trainable_model::{BackwardOutput, TrainableModel, count_targets, sum_log_probs};
+use crate::model::network::{LoraDropout, LossGrad};
+use crate::model::pack::TokenSequence;
 use crate::model::score::{ScoreOutput, score};
 
 /// The objective of supervised fine-tuning.
 pub struct Sft;
 
 impl Objective for Sft {
-    fn loss(&self, learner: &mut TrainableModel, sequences: &[&Sequence]) -> Result<f64> {
+    fn loss(&self, learner: &mut TrainableModel, sequences: &[&TokenSequence]) -> Result<f64> {
         let scores = score(&*learner.model.network, sequences, 1.0, ScoreOutput::LogProbs)?;
         let log_likelihood: f64 =
             scores.iter().map(|scores| sum_log_probs(&scores.log_probs)).sum();
@@ -29,8 +29,8 @@ impl Objective for Sft {
     fn loss_and_grads(
         &self,
         learner: &mut TrainableModel,
-        sequences: &[&Sequence],
-        dropout: Option<Dropout>,
+        sequences: &[&TokenSequence],
+        dropout: Option<LoraDropout>,
     ) -> Result<StepOutput> {
         let token_grad = -1.0 / count_targets(sequences) as f64;
         let loss_grad = LossGrad {

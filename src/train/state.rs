@@ -20,7 +20,7 @@ pub struct ResumePoint {
 }
 
 /// Builds the present state. It is a function because most steps save no checkpoint.
-pub type Snapshot<'a> = &'a dyn Fn() -> Result<TrainingState>;
+pub type SnapshotFn<'a> = &'a dyn Fn() -> Result<TrainingState>;
 
 impl TrainingState {
     /// Adds `tensors` under the prefix `part/`.

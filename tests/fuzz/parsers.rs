@@ -35,7 +35,7 @@ mod table {
 use std::path::Path;
 use std::sync::LazyLock;
 
-use self::pipeline::layers::Layers;
+use self::pipeline::layers::FileLayers;
 use self::pipeline::overrides::Override;
 use self::pipeline::{Pipeline, locate};
 
@@ -47,13 +47,13 @@ stages:
   t: {op: gathers, inputs: {i: s, j: 's@m=${a}'}}";
 
 fn read(text: &str, overrides: &[Override]) {
-    let (layers, mistake) =
-        Layers::read(Path::new("p.yaml"), text.to_owned(), &|_| Ok(FIXED.to_owned()));
-    let mut mistakes = Vec::from_iter(mistake);
-    if mistakes.is_empty() {
-        Pipeline::parse(layers.into(), overrides, |op| op == "gathers", &mut mistakes);
+    let (layers, diagnostic) =
+        FileLayers::read(Path::new("p.yaml"), text.to_owned(), &|_| Ok(FIXED.to_owned()));
+    let mut diagnostics = Vec::from_iter(diagnostic);
+    if diagnostics.is_empty() {
+        Pipeline::parse(layers.into(), overrides, |op| op == "gathers", &mut diagnostics);
     }
-    for span in mistakes.iter().take(3).filter_map(|mistake| locate::span(text, &mistake.span)) {
+    for span in diagnostics.iter().take(3).filter_map(|diagnostic| locate::byte_range(text, &diagnostic.span)) {
         assert!(text.get(span).is_some());
     }
 }

@@ -11,7 +11,9 @@ use crate::model::Precision;
 use crate::model::classifier::SentimentClassifier;
 use crate::model::files::ModelFiles;
 use crate::model::score::{ScoreOutput, score};
-use crate::model::tests::{Tiny, device, files_in, open, sequence, values};
+use crate::model::tests::{
+    TinyModel, completion_sequence, files_in, flat_values, open_model, test_device,
+};
 use crate::model::text::prompt::{Prompt, TrainingExample};
 use crate::model::text::tokenizer::Tokenizer;
 
@@ -26,15 +28,20 @@ const PIPELINE: &str = "stages:
 
 /// Returns the logits at every position of `TEXT`, from the model that `folders` make together.
 fn logits(folders: &[&Path]) -> Vec<f32> {
-    let model = open(folders).load(device(), Precision::F32).unwrap();
+    let model = open_model(folders).load(test_device(), Precision::F32).unwrap();
     let mut tokens = model.tokenizer.encode_prompt(&Prompt::Plain(TEXT.to_owned())).unwrap();
     let shape = (tokens.len(), model.config.hidden_size);
     // The last position is scored only if it has a token to predict.
     tokens.push(0);
-    let scores = score(&*model.network, &[&sequence(&[], &tokens)], 1.0, ScoreOutput::HiddenStates);
+    let scores = score(
+        &*model.network,
+        &[&completion_sequence(&[], &tokens)],
+        1.0,
+        ScoreOutput::HiddenStates,
+    );
     let states = scores.unwrap().remove(0).hidden_states;
     let states = Tensor::from_vec(states, shape, &candle_core::Device::Cpu).unwrap();
-    values(&model.network.logits(&states).unwrap())
+    flat_values(&model.network.logits(&states).unwrap())
 }
 
 /// Runs a tunegraph command on the pipeline and the cache in `folder`, and asserts that it
@@ -108,7 +115,7 @@ fn smollm2_agrees_with_transformers_and_peft() {
 #[test]
 #[ignore = "needs Python"]
 fn a_random_qwen2_agrees_with_transformers_and_peft() {
-    let tiny = Tiny::new("qwen2");
+    let tiny = TinyModel::new("qwen2");
     let real = std::env::var("TUNEGRAPH_DATA").map(|data| format!("{data}/qwen2.5-0.5b"));
     assert_agrees_with_transformers(&real.unwrap_or(tiny.folder().display().to_string()), true);
 }
@@ -117,7 +124,7 @@ fn a_random_qwen2_agrees_with_transformers_and_peft() {
 #[ignore = "needs Python"]
 fn a_random_qwen3_and_llama_3_2_agree_with_transformers_and_peft() {
     for family in ["qwen3", "llama3.2"] {
-        assert_agrees_with_transformers(Tiny::new(family).folder().to_str().unwrap(), true);
+        assert_agrees_with_transformers(TinyModel::new(family).folder().to_str().unwrap(), true);
     }
 }
 
@@ -173,7 +180,7 @@ fn the_sentiment_classifier_agrees_with_transformers() {
     let source = "distilbert/distilbert-base-uncased-finetuned-sst-2-english";
     let theirs = python("models.py", &json!({"job": "classify", "folder": source, "texts": texts}));
     let files = serde_json::from_value(theirs["files"].clone()).unwrap();
-    let classifier = SentimentClassifier::load(&ModelFiles(files), device()).unwrap();
+    let classifier = SentimentClassifier::load(&ModelFiles(files), test_device()).unwrap();
     let ours = texts.map(|text| classifier.positive_probability(text).unwrap());
     assert_within("sentiments", ours, &theirs["positive"], 1e-3);
 }

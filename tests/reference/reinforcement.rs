@@ -7,9 +7,11 @@ use serde_json::{Value, json};
 use super::{assert_within, python};
 use crate::model::generate::{Completion, TokenStats};
 use crate::model::network::Network;
-use crate::model::pack::Sequence;
+use crate::model::pack::TokenSequence;
 use crate::model::score::{ScoreOutput, score};
-use crate::model::tests::{Tiny, device, random, sequence, tokens};
+use crate::model::tests::{
+    TinyModel, completion_sequence, random_tensor, random_tokens, test_device,
+};
 use crate::model::{Precision, safetensors};
 use crate::random::Seed;
 use crate::statistics::mean;
@@ -17,11 +19,11 @@ use crate::train::StepMetrics;
 use crate::train::adamw::AdamWConfig;
 use crate::train::dpo::Dpo;
 use crate::train::epochs::Objective;
-use crate::train::learner::{ReferenceModel, TrainableModel};
 use crate::train::losses::policy_loss;
-use crate::train::rl::grpo::{self, Average, Grpo};
+use crate::train::rl::grpo::{self, Grpo, LossAveraging};
 use crate::train::rl::tests::{tiny_ppo, tiny_settings};
 use crate::train::rl::{Episode, RlAlgorithm, RlSettings, Rollout, ppo::Ppo, rloo};
+use crate::train::trainable_model::{ReferenceModel, TrainableModel};
 
 const SCORES: [f64; 8] = [1.0, 0.1, 0.1, 0.0, 0.0, 1.0, 1.0, 0.1];
 const LR: f64 = 5e-3;
@@ -31,7 +33,7 @@ const TEMPERATURE: f32 = 0.8;
 /// A rollout of two prompts with four completions each, and the models to train on it. The policy
 /// has an adapter, and the reference has none.
 struct FixedBatch {
-    tiny: Tiny,
+    tiny: TinyModel,
     learner: TrainableModel,
     reference: ReferenceModel,
     episodes: Vec<Episode>,
@@ -41,9 +43,9 @@ struct FixedBatch {
 /// Makes up the episode at `index`, as if `policy` had sampled it.
 fn fixed_episode(index: usize, policy: &dyn Network, reference: &dyn Network) -> Episode {
     let prompt_index = index / 4;
-    let prompt = tokens(prompt_index as u64, 3 + prompt_index);
-    let completion = [tokens(9 + index as u64, 1 + index), vec![0]].concat();
-    let sequence = sequence(&prompt, &completion);
+    let prompt = random_tokens(prompt_index as u64, 3 + prompt_index);
+    let completion = [random_tokens(9 + index as u64, 1 + index), vec![0]].concat();
+    let sequence = completion_sequence(&prompt, &completion);
     let score_under = |network: &dyn Network| {
         score(network, &[&sequence], TEMPERATURE, ScoreOutput::HiddenStates).unwrap().remove(0)
     };
@@ -59,17 +61,17 @@ fn fixed_episode(index: usize, policy: &dyn Network, reference: &dyn Network) ->
 
 impl FixedBatch {
     fn new() -> Self {
-        let tiny = Tiny::new("llama");
+        let tiny = TinyModel::new("llama");
         let adamw = AdamWConfig { betas: [0.9, 0.999], weight_decay: 0.01, max_grad_norm: 0.5 };
         let learner = TrainableModel::with_adapter(
             tiny.stored(),
             tiny.adapter(),
-            device(),
+            test_device(),
             Precision::F32,
             adamw,
         )
         .unwrap();
-        let reference = tiny.stored().load(device(), Precision::F32).unwrap().network;
+        let reference = tiny.stored().load(test_device(), Precision::F32).unwrap().network;
         let episodes = (0..SCORES.len())
             .map(|index| fixed_episode(index, &*learner.model.network, &*reference))
             .collect();
@@ -78,7 +80,7 @@ impl FixedBatch {
             learner,
             reference: ReferenceModel::Network(reference),
             episodes,
-            settings: RlSettings { kl: 0.05, ..tiny_settings(1, LR) },
+            settings: RlSettings { kl_coef: 0.05, ..tiny_settings(1, LR) },
         }
     }
 
@@ -110,7 +112,7 @@ impl FixedBatch {
 
     /// Returns the policy's present log-probability of every completion token.
     fn log_probs(&self) -> Vec<f32> {
-        let sequences: Vec<&Sequence> =
+        let sequences: Vec<&TokenSequence> =
             self.episodes.iter().map(|episode| &episode.sequence).collect();
         score(&*self.learner.model.network, &sequences, TEMPERATURE, ScoreOutput::LogProbs)
             .unwrap()
@@ -152,7 +154,9 @@ fn rloo_agrees_with_trl() {
 #[test]
 #[ignore = "needs Python"]
 fn grpo_agrees_with_trl() {
-    for (average, loss_type) in [(Average::Tokens, "dapo"), (Average::Completions, "grpo")] {
+    for (average, loss_type) in
+        [(LossAveraging::Tokens, "dapo"), (LossAveraging::Completions, "grpo")]
+    {
         let mut batch = FixedBatch::new();
         let expected = batch.run_python(json!({"job": "grpo", "loss_type": loss_type}));
         let advantages = grpo::advantages(&batch.episodes, &batch.settings);
@@ -176,7 +180,8 @@ fn dpo_agrees_with_trl() {
     let mut batch = FixedBatch::new();
     let expected = batch.run_python(json!({"job": "dpo"}));
     let reference = std::mem::replace(&mut batch.reference, batch.learner.freeze().unwrap());
-    let pairs: Vec<&Sequence> = batch.episodes.iter().map(|episode| &episode.sequence).collect();
+    let pairs: Vec<&TokenSequence> =
+        batch.episodes.iter().map(|episode| &episode.sequence).collect();
     let step =
         Dpo { beta: 0.1, reference }.loss_and_grads(&mut batch.learner, &pairs, None).unwrap();
     let compared = [step.loss, batch.learner.optimiser_step(step.grads, LR, None).unwrap()];
@@ -190,12 +195,12 @@ fn ppo_agrees_with_pytorch() {
     let mut batch = FixedBatch::new();
     let mut ppo = Ppo { epochs: 3, minibatches: 1, ..tiny_ppo() };
     for (name, tensor) in &mut ppo.critic.weights {
-        *tensor = (random(name, tensor.dims()) * 0.4).unwrap();
+        *tensor = (random_tensor(name, tensor.dims()) * 0.4).unwrap();
     }
     safetensors::save(&ppo.critic.weights, &batch.tiny.folder().join("critic.weights")).unwrap();
     let expected = batch.run_python(json!({"job": "ppo"}));
     let advantages = ppo
-        .estimate_advantages(&batch.episodes, batch.settings.kl)
+        .estimate_advantages(&batch.episodes, batch.settings.kl_coef)
         .unwrap()
         .into_iter()
         .flat_map(|estimate| estimate.advantages);

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use crate::cli::command_error::CommandError;
 use crate::cli::git::project_root;
-use crate::store::{FORMAT, Store};
+use crate::store::{FORMAT_FOLDER, Store};
 
 /// The argument that locates the cache.
 #[derive(clap::Args)]
@@ -31,7 +31,7 @@ impl CacheArgs {
     /// cache use this, so that a wrong folder is not mistaken for an empty cache.
     pub fn existing_store(&self, pipeline_file: Option<&Path>) -> Result<Store, CommandError> {
         let store = self.store(pipeline_file)?;
-        if !store.root().join(FORMAT).is_dir() {
+        if !store.root().join(FORMAT_FOLDER).is_dir() {
             return Err(CommandError::Usage(format!(
                 "nothing has been stored in {}; run a pipeline first, go to its folder, or give \
                  --cache-dir",

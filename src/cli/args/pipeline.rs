@@ -10,13 +10,13 @@ use clap::error::ErrorKind;
 use super::cache::CacheArgs;
 use crate::cli::command_error::CommandError;
 use crate::cli::lock_file;
-use crate::engine::lock::Locked;
+use crate::engine::lock::ActiveLock;
 use crate::engine::{Engine, RemoteCache, RunOptions, Workflow};
 use crate::ops::REGISTRY;
-use crate::pipeline::layers::{Layers, read_text};
+use crate::pipeline::layers::{FileLayers, read_text};
 use crate::pipeline::overrides::Override;
 use crate::store::Store;
-use crate::store::remote::Address;
+use crate::store::remote::RemoteAddress;
 
 /// The arguments of every command that reads a pipeline.
 #[derive(clap::Args)]
@@ -40,7 +40,7 @@ pub struct PipelineArgs {
         value_parser = AddressParser,
         hide_env_values = true
     )]
-    pub remote: Option<Address>,
+    pub remote: Option<RemoteAddress>,
     #[command(flatten)]
     cache: CacheArgs,
 }
@@ -81,7 +81,7 @@ impl PipelineArgs {
             let depth = parents_read.replace(parents_read.get() + 1);
             lock_file::read_parent(locked.as_ref(), &remote_cache, path, depth)
         };
-        let (layers, diagnostic) = Layers::read(&self.file, text, &read_parent);
+        let (layers, diagnostic) = FileLayers::read(&self.file, text, &read_parent);
         let layers = Arc::new(layers);
         if let Some(diagnostic) = diagnostic {
             return Err(CommandError::InvalidPipeline { layers, diagnostics: vec![diagnostic] });
@@ -94,19 +94,19 @@ impl PipelineArgs {
             locked.as_ref().is_some_and(|locked| locked.has_sources(stage, location))
         };
         match Workflow::new(layers.clone(), &overrides, &REGISTRY, &lock_has_sources) {
-            Ok(workflow) => Ok(Workflow { locked, ..workflow }),
+            Ok(workflow) => Ok(Workflow { lock: locked, ..workflow }),
             Err(diagnostics) => Err(CommandError::InvalidPipeline { layers, diagnostics }),
         }
     }
 
     /// Returns the `--set` values to apply. With `--locked`, those of the lock file come first,
     /// except where the command line sets the same path.
-    fn merged_overrides(&self, locked: Option<&Locked>) -> Result<Vec<Override>, CommandError> {
+    fn merged_overrides(&self, locked: Option<&ActiveLock>) -> Result<Vec<Override>, CommandError> {
         let mut overrides: Vec<Override> = vec![];
         if self.locked
             && let Some(locked) = locked
         {
-            for text in &locked.lock.set {
+            for text in &locked.file.set {
                 let from_lock: Override = text.parse().map_err(|reason| {
                     CommandError::Usage(format!("`set` in {}: {reason}", locked.path.display()))
                 })?;
@@ -132,14 +132,14 @@ impl PipelineArgs {
 struct AddressParser;
 
 impl clap::builder::TypedValueParser for AddressParser {
-    type Value = Address;
+    type Value = RemoteAddress;
 
     fn parse_ref(
         &self,
         _: &clap::Command,
         _: Option<&clap::Arg>,
         text: &OsStr,
-    ) -> Result<Address, clap::Error> {
+    ) -> Result<RemoteAddress, clap::Error> {
         text.to_string_lossy().parse().map_err(|reason| {
             clap::Error::raw(ErrorKind::InvalidValue, format!("--remote: {reason}\n"))
         })

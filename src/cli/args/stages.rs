@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::cli::command_error::CommandError;
 use crate::engine::Workflow;
-use crate::pipeline::reference::Reference;
+use crate::pipeline::reference::StageRef;
 
 /// The arguments with which `run` and `plan` select stages.
 #[derive(clap::Args)]
@@ -32,7 +32,7 @@ impl StageSelectionArgs {
         let forced = matching_stages(workflow, &self.force)?;
         for &index in &forced {
             let stage = &workflow.stages[index];
-            if stage.stage.pin.is_some() {
+            if stage.declaration.pin.is_some() {
                 return Err(CommandError::Usage(format!(
                     "`{}` is pinned; remove its `pin` to run it",
                     stage.name
@@ -56,7 +56,7 @@ pub fn resolve_targets(workflow: &Workflow, names: &[String]) -> Result<Vec<usiz
 fn matching_stages(workflow: &Workflow, names: &[String]) -> Result<Vec<usize>, CommandError> {
     let mut indices = vec![];
     for name in names {
-        indices.extend(workflow.select(&Reference::parse(name)).map_err(CommandError::Usage)?);
+        indices.extend(workflow.select(&StageRef::parse(name)).map_err(CommandError::Usage)?);
     }
     Ok(indices)
 }

@@ -19,7 +19,7 @@ use crate::inference::language_model::LanguageModel;
 use crate::inference::load::{MODEL, REMOTE_MODEL};
 use crate::model::files::ModelFiles;
 use crate::model::text::prompt::Prompt;
-use crate::ops::{Answer, SYSTEM, System};
+use crate::ops::{QA_SYSTEM, QaAnswer, QaSystem};
 use crate::random::Seed;
 use crate::report::format;
 use crate::table::cell;
@@ -65,15 +65,15 @@ pub fn cmd_ask(args: &AskArgs) -> Result<(), CommandError> {
     let stage = &workflow.stages[output.stage_index];
     let artifact = output.artifact();
 
-    if artifact.kind == SYSTEM.0 {
-        if stage.stage.pin.is_some() {
+    if artifact.kind == QA_SYSTEM.0 {
+        if stage.declaration.pin.is_some() {
             return Err(CommandError::Usage(format!(
                 "`{}` is pinned, but a QA system answers with its inputs; pin those stages instead",
                 args.stage
             )));
         }
-        let system = System::deserialize(&stage.parameters)?;
-        engine.visit(output.stage_index, |job| {
+        let system = QaSystem::deserialize(&stage.parameters)?;
+        engine.with_job(output.stage_index, |job| {
             let answerer = system.open(job)?;
             answer_questions(args, |question| {
                 let answer = answerer.answer(question)?;
@@ -82,7 +82,7 @@ pub fn cmd_ask(args: &AskArgs) -> Result<(), CommandError> {
         })?;
     } else if artifact.kind == MODEL.0 || artifact.kind == REMOTE_MODEL.0 {
         let files = ModelFiles(engine.files(output.stage_index, artifact)?);
-        engine.visit(output.stage_index, |job| {
+        engine.with_job(output.stage_index, |job| {
             let model = LanguageModel::load(job, &files, stage.operator.endpoint())?;
             answer_questions(args, |question| generate_answer(args, job, &model, question))
         })?;
@@ -150,7 +150,7 @@ fn generate_answer(
 }
 
 /// Returns labelled lines that show how a QA system came to its answer.
-fn explain_answer(answer: &Answer) -> String {
+fn explain_answer(answer: &QaAnswer) -> String {
     let threshold = match answer.threshold {
         Some(threshold) => format!("the threshold is {}", format::number(threshold)),
         None => "the system always searches".to_owned(),

@@ -13,7 +13,7 @@ use crate::cli::history;
 use crate::cli::terminal::{self, short_hash};
 use crate::report::format;
 use crate::store::Store;
-use crate::store::runs::{Entry, Run};
+use crate::store::runs::{RunRecord, RunStageEntry};
 use crate::table::{Row, cell, to_row};
 use crate::text::counted;
 
@@ -46,7 +46,7 @@ pub fn cmd_diff(args: &DiffArgs) -> Result<(), CommandError> {
     let diff = pair.diff();
     let text = if args.json {
         let numbers = to_row(json!({"a": a.number, "b": b.number}))?;
-        format!("{:#}", Value::from(cell::with(&numbers, json!(diff))?))
+        format!("{:#}", Value::from(cell::with_columns(&numbers, json!(diff))?))
     } else {
         pair.describe(&diff)?
     };
@@ -55,7 +55,7 @@ pub fn cmd_diff(args: &DiffArgs) -> Result<(), CommandError> {
 }
 
 /// Returns runs A and B, with the defaults for those that were not given.
-fn select_runs(args: &DiffArgs, store: &Store) -> Result<[Run; 2], CommandError> {
+fn select_runs(args: &DiffArgs, store: &Store) -> Result<[RunRecord; 2], CommandError> {
     let too_few_runs = || {
         CommandError::Usage(
             "there is no earlier run of this pipeline to compare with; name two runs".to_owned(),
@@ -65,7 +65,8 @@ fn select_runs(args: &DiffArgs, store: &Store) -> Result<[Run; 2], CommandError>
         Some(number) => history::find_run(store, number)?,
         None => store.runs().next().ok_or_else(too_few_runs)?,
     };
-    let precedes_b = |run: &Run| run.number < b.number && run.start.pipeline == b.start.pipeline;
+    let precedes_b =
+        |run: &RunRecord| run.number < b.number && run.start.pipeline == b.start.pipeline;
     let a = match args.a {
         Some(number) => history::find_run(store, number)?,
         None => store.runs().find(precedes_b).ok_or_else(too_few_runs)?,
@@ -96,15 +97,16 @@ struct ChangedValue<'a> {
 
 /// The earlier run A and the later run B, with the stages of each by name.
 struct RunPair<'a> {
-    a: &'a Run,
-    b: &'a Run,
-    stages_a: IndexMap<&'a str, &'a Entry>,
-    stages_b: IndexMap<&'a str, &'a Entry>,
+    a: &'a RunRecord,
+    b: &'a RunRecord,
+    stages_a: IndexMap<&'a str, &'a RunStageEntry>,
+    stages_b: IndexMap<&'a str, &'a RunStageEntry>,
 }
 
 impl<'a> RunPair<'a> {
-    fn new(a: &'a Run, b: &'a Run) -> Self {
-        let by_name = |run: &'a Run| run.stages.iter().map(|stage| (&*stage.name, stage)).collect();
+    fn new(a: &'a RunRecord, b: &'a RunRecord) -> Self {
+        let by_name =
+            |run: &'a RunRecord| run.stages.iter().map(|stage| (&*stage.name, stage)).collect();
         Self { a, b, stages_a: by_name(a), stages_b: by_name(b) }
     }
 
@@ -183,7 +185,7 @@ impl<'a> RunPair<'a> {
         let mut rows = vec![];
         for change in &diff.metrics {
             let formatted =
-                |stage: &Entry| json!(format::metrics(&stage.metrics).get(&change.name));
+                |stage: &RunStageEntry| json!(format::metrics(&stage.metrics).get(&change.name));
             let old = formatted(self.stages_a[change.stage]);
             let new = formatted(self.stages_b[change.stage]);
             // The bounds of an interval are shown beside their metric, and get no row of their own.
@@ -192,7 +194,7 @@ impl<'a> RunPair<'a> {
             }
             let delta = change.a.as_f64().zip(change.b.as_f64()).map(|(a, b)| format::change(a, b));
             let row = self.row(json!({"stage": change.stage, "metric": change.name}), old, new)?;
-            rows.push(cell::with(&row, json!({"change": delta}))?);
+            rows.push(cell::with_columns(&row, json!({"change": delta}))?);
         }
         Ok(rows)
     }
@@ -207,7 +209,7 @@ impl<'a> RunPair<'a> {
 }
 
 /// Returns a line that names the stages that only `run` has, if there are any.
-fn only_in_line(run: &Run, stages: &[&str]) -> Option<String> {
+fn only_in_line(run: &RunRecord, stages: &[&str]) -> Option<String> {
     if stages.is_empty() {
         return None;
     }
@@ -219,7 +221,7 @@ fn only_in_line(run: &Run, stages: &[&str]) -> Option<String> {
 
 /// Returns everything that configures a stage, as one flat map: its operator, parameters and
 /// inputs, and optionally the hashes of its sources.
-fn stage_config(stage: &Entry, include_sources: bool) -> Row {
+fn stage_config(stage: &RunStageEntry, include_sources: bool) -> Row {
     let pin = stage.key.filter(|_| stage.pinned).map(|key| short_hash(&key.to_string()));
     let mut config = Row::new();
     config.insert("op".to_owned(), json!(stage.op));
@@ -241,7 +243,7 @@ fn stage_config(stage: &Entry, include_sources: bool) -> Row {
     config
 }
 
-fn raw_metrics(stage: &Entry) -> Row {
+fn raw_metrics(stage: &RunStageEntry) -> Row {
     stage.metrics.iter().map(|(name, &value)| (name.clone(), value.into())).collect()
 }
 

@@ -157,8 +157,9 @@ fn write_model(
                 .files
                 .iter()
                 .find(|(name, file)| files::is_base_weights(name) && file.external);
-            let base_model =
-                base_weights.and_then(|(_, file)| engine.source(file.hash)?.home()).context(
+            let base_model = base_weights
+                .and_then(|(_, file)| engine.source_by_hash(file.hash)?.model_location())
+                .context(
                     "the adapter's base model was trained here, so the adapter alone is of no use; \
                      add --merge",
                 )?;

@@ -75,7 +75,7 @@ fn mermaid_lines(nodes: &[StageNode]) -> Vec<String> {
     let mut lines = vec!["flowchart TD".to_owned()];
     for (index, node) in nodes.iter().enumerate() {
         let label = node_label(node, "<br>");
-        lines.push(format!("  n{index}[\"{label}\"]:::{}", node.outcome.word()));
+        lines.push(format!("  n{index}[\"{label}\"]:::{}", node.outcome.status_label()));
     }
     lines.extend(edge_lines(nodes, "-->"));
     for (status, colour) in STATUS_COLOURS {
@@ -93,7 +93,7 @@ fn dot_lines(nodes: &[StageNode]) -> Vec<String> {
         let label = node_label(node, "\\n");
         let colour = STATUS_COLOURS
             .iter()
-            .find(|(status, _)| *status == node.outcome.word())
+            .find(|(status, _)| *status == node.outcome.status_label())
             .map_or("white", |(_, colour)| colour);
         lines.push(format!("  n{index} [label=\"{label}\" fillcolor=\"{colour}\"]"));
     }
@@ -115,6 +115,6 @@ fn edge_lines(nodes: &[StageNode], arrow: &str) -> Vec<String> {
 /// Returns a node's title, operator and status. It needs no escaping, because a stage's name cannot
 /// hold anything that Mermaid or DOT would read as syntax inside quotes.
 fn node_label(node: &StageNode, line_break: &str) -> String {
-    let status = node.mixed_statuses.clone().unwrap_or(node.outcome.word());
+    let status = node.mixed_statuses.clone().unwrap_or(node.outcome.status_label());
     [node.title(), node.outcome.op.to_owned(), status].join(line_break)
 }

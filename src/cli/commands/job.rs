@@ -33,8 +33,12 @@ pub fn cmd_job(args: &JobArgs) -> Result<(), CommandError> {
     let progress = ProgressPrinter::new(&workflow);
     let interrupt = options.interrupt.clone();
     progress.exit_on_interrupt(interrupt.clone())?;
-    let _gc_guard = store.attend(|| progress.print_line(WAITING_FOR_GC));
-    match Engine::new(&workflow, &store, &progress, options).fulfil(spec, args.id, args.threads) {
+    let _gc_guard = store.lock_shared(|| progress.print_line(WAITING_FOR_GC));
+    match Engine::new(&workflow, &store, &progress, options).run_job_spec(
+        spec,
+        args.id,
+        args.threads,
+    ) {
         Err(_) if interrupt.is_requested() => Err(CommandError::Interrupted),
         result => Ok(result?),
     }

@@ -9,7 +9,7 @@ use crate::cli::args::{PipelineArgs, all_stages};
 use crate::cli::command_error::CommandError;
 use crate::cli::git::project_root;
 use crate::cli::progress::ProgressPrinter;
-use crate::engine::lock::{HEADING, Lock};
+use crate::engine::lock::{LOCK_FILE_HEADER, LockFile};
 use crate::engine::{Engine, StageOutcome};
 use crate::model::cpu_description;
 use crate::ops::REGISTRY;
@@ -30,7 +30,7 @@ pub struct LockArgs {
 pub fn cmd_lock(args: &LockArgs) -> Result<(), CommandError> {
     let workflow = args.pipeline.load_workflow()?;
     let store = args.pipeline.store()?;
-    let path = Lock::beside(&args.pipeline.file);
+    let path = LockFile::path_for(&args.pipeline.file);
     if path.exists() && !may_overwrite(&path) {
         return Err(CommandError::Usage(format!(
             "{} is there already, and is not tunegraph's lock file; move it, or rename the pipeline",
@@ -39,12 +39,12 @@ pub fn cmd_lock(args: &LockArgs) -> Result<(), CommandError> {
     }
     let progress = ProgressPrinter::new(&workflow);
     let engine = Engine::new(&workflow, &store, &progress, args.pipeline.run_options());
-    let outcomes = engine.look_up(&all_stages(&workflow));
+    let outcomes = engine.plan_with_downloads(&all_stages(&workflow));
     let root = project_root(Some(&args.pipeline.file))?;
     let lock = engine.lock(&outcomes, &root, cpu_description(), &REGISTRY)?;
 
-    let mut temp_file = crate::atomic_file::beside(&path)?;
-    temp_file.write_all(lock.text()?.as_bytes())?;
+    let mut temp_file = crate::atomic_file::create_beside(&path)?;
+    temp_file.write_all(lock.to_yaml()?.as_bytes())?;
     temp_file.persist(&path)?;
 
     print_summary(&progress, &lock, &outcomes);
@@ -55,12 +55,12 @@ pub fn cmd_lock(args: &LockArgs) -> Result<(), CommandError> {
 /// Returns whether the file is empty or is one of tunegraph's lock files, even a damaged one.
 /// Other tools also name their files `*.lock`.
 fn may_overwrite(path: &Path) -> bool {
-    read_text(path).is_ok_and(|text| text.trim().is_empty() || text.contains(HEADING))
-        || Lock::read(path).is_ok()
+    read_text(path).is_ok_and(|text| text.trim().is_empty() || text.contains(LOCK_FILE_HEADER))
+        || LockFile::read(path).is_ok()
 }
 
 /// Says which stages the lock has no result for, and which local files it refers to.
-fn print_summary(progress: &ProgressPrinter, lock: &Lock, outcomes: &[StageOutcome]) {
+fn print_summary(progress: &ProgressPrinter, lock: &LockFile, outcomes: &[StageOutcome]) {
     let missing: Vec<&String> = outcomes
         .iter()
         .filter(|outcome| outcome.record.is_none())

@@ -99,8 +99,8 @@ fn first_sentence(text: &str) -> &str {
 
 fn inputs_line(definition: &OperatorDefinition) -> String {
     let inputs = definition.spec.inputs.iter().map(|input| match input.arity {
-        Arity::One => format!("`{}` ({})", input.name, input.kinds()),
-        Arity::Optional => format!("`{}` ({}, optional)", input.name, input.kinds()),
+        Arity::One => format!("`{}` ({})", input.name, input.describe_kinds()),
+        Arity::Optional => format!("`{}` ({}, optional)", input.name, input.describe_kinds()),
         Arity::List => format!("`{}` (one or more {}s)", input.name, input.kind.0),
     });
     format!("Inputs: {}", join_or(inputs.collect(), "none"))
@@ -152,7 +152,7 @@ fn document_parameters(schema: &Value, prefix: &str) -> Vec<ParameterDoc> {
             takes: schema::describe(property),
             meaning,
         });
-        if let Some(nested) = schema::nested(property) {
+        if let Some(nested) = schema::nested_struct(property) {
             let list_index = if property.get("items").is_some() { ".N" } else { "" };
             docs.extend(document_parameters(nested, &format!("{prefix}{name}{list_index}.")));
         }

@@ -92,7 +92,7 @@ fn files_and_hosts(outcomes: &[StageOutcome]) -> IndexSet<String> {
     let mut file_lines = IndexSet::new();
     let mut host_lines = IndexSet::new();
     for outcome in uncached(outcomes) {
-        let Some(touches) = &outcome.touches else { continue };
+        let Some(touches) = &outcome.external_access else { continue };
         // A model's files are listed once, as the folder that holds them.
         let is_model = outcome.op == "model.load" && touches.files.len() > 1;
         for file in &touches.files {

@@ -15,8 +15,8 @@ use crate::cli::progress::{ProgressPrinter, WAITING_FOR_GC};
 use crate::cli::{history, lock_comparison, lock_file, terminal};
 use crate::engine::{Engine, RunOptions, StageOutcome, StageStatus, Workflow};
 use crate::report::format;
-use crate::services::slurm::Slurm;
-use crate::store::runs::Start;
+use crate::services::slurm::SlurmClient;
+use crate::store::runs::RunHeader;
 use crate::table::{Row, to_row};
 
 /// Run a pipeline, reusing the cached result of every stage that has not changed
@@ -92,7 +92,7 @@ pub fn cmd_run(args: &RunArgs) -> Result<(), CommandError> {
     let progress = ProgressPrinter::new(&workflow);
     let options = RunOptions {
         force: selected.forced,
-        wanted: stages_needed_locally(args, &workflow, &selected.targets),
+        needed_locally: stages_needed_locally(args, &workflow, &selected.targets),
         slurm: args.cluster.slurm()?,
         jobs: args.jobs,
         threads: args.threads,
@@ -104,11 +104,11 @@ pub fn cmd_run(args: &RunArgs) -> Result<(), CommandError> {
     let interrupt = options.interrupt.clone();
     progress.exit_on_interrupt(interrupt.clone())?;
 
-    let _gc_guard = store.attend(|| progress.print_line(WAITING_FOR_GC));
+    let _gc_guard = store.lock_shared(|| progress.print_line(WAITING_FOR_GC));
     let engine = Engine::new(&workflow, &store, &progress, options);
     lock_file::ensure_no_drift(&engine, &selected.targets)?;
     args.pipeline.adopt_lock(&engine, &store);
-    let mut journal = store.begin_run(&Start {
+    let mut journal = store.begin_run(&RunHeader {
         force: args.selection.force.clone(),
         device,
         ..history::run_header(&args.pipeline.file, &workflow, &store, &args.selection.stages)
@@ -120,7 +120,7 @@ pub fn cmd_run(args: &RunArgs) -> Result<(), CommandError> {
 
     let seconds = start.elapsed().as_secs_f64();
     let run_number = journal
-        .end(seconds)
+        .finish(seconds)
         .inspect_err(|error| progress.print_line(&format!("this run left no record: {error:#}")))
         .ok();
     let summary = summary_line(&outcomes, seconds, run_number);
@@ -128,11 +128,11 @@ pub fn cmd_run(args: &RunArgs) -> Result<(), CommandError> {
     if !has_failed {
         progress.print_line(&summary);
     }
-    if let Some(locked) = &workflow.locked
+    if let Some(locked) = &workflow.lock
         && locked.is_binding()
         && outcomes.iter().any(|outcome| outcome.record.is_some())
     {
-        locked.judge(&workflow, &mut outcomes);
+        locked.add_verdicts(&workflow, &mut outcomes);
         progress.print_line(&lock_comparison::describe(locked, &outcomes)?);
     }
 
@@ -149,7 +149,7 @@ pub fn cmd_run(args: &RunArgs) -> Result<(), CommandError> {
 
 impl ClusterArgs {
     /// Returns the Slurm client with its flags for `sbatch`, or `None` for a local run.
-    fn slurm(&self) -> Result<Option<Slurm>, CommandError> {
+    fn slurm(&self) -> Result<Option<SlurmClient>, CommandError> {
         let mut flags = vec![];
         if let Some(partition) = &self.partition {
             flags.push(format!("--partition={partition}"));
@@ -166,7 +166,7 @@ impl ClusterArgs {
                  from --sbatch, and run this on that cluster"
                     .to_owned(),
             )),
-            Executor::Slurm => Ok(Some(Slurm::new(flags))),
+            Executor::Slurm => Ok(Some(SlurmClient::new(flags))),
             Executor::Local if flags.is_empty() => Ok(None),
             Executor::Local => Err(CommandError::Usage(
                 "--partition, --account and --sbatch need --executor slurm".to_owned(),
@@ -183,7 +183,7 @@ fn stages_needed_locally(
     targets: &[usize],
 ) -> BTreeSet<usize> {
     let are_named = !args.selection.stages.is_empty();
-    let is_last = |index: usize| workflow.graph.readers(index).next().is_none();
+    let is_last = |index: usize| workflow.graph.dependents(index).next().is_none();
     targets.iter().copied().filter(|&index| are_named || is_last(index)).collect()
 }
 

@@ -12,7 +12,7 @@ use crate::cli::history;
 use crate::cli::terminal::{self, short_hash};
 use crate::report::format;
 use crate::store::Store;
-use crate::store::runs::Run;
+use crate::store::runs::RunRecord;
 use crate::table::to_row;
 
 /// List past runs, or describe one of them
@@ -47,15 +47,16 @@ pub fn cmd_runs(args: &RunsArgs) -> Result<(), CommandError> {
 }
 
 /// Returns the last `limit` runs of one pipeline or of all pipelines, oldest first.
-fn recent_runs(store: &Store, pipeline_file: Option<&Path>, limit: usize) -> Vec<Run> {
-    let pipeline = pipeline_file.map(|file| store.path_from_here(file));
-    let is_wanted = |run: &Run| pipeline.as_ref().is_none_or(|path| *path == *run.start.pipeline);
-    let mut runs: Vec<Run> = store.runs().filter(is_wanted).take(limit).collect();
+fn recent_runs(store: &Store, pipeline_file: Option<&Path>, limit: usize) -> Vec<RunRecord> {
+    let pipeline = pipeline_file.map(|file| store.portable_path(file));
+    let is_wanted =
+        |run: &RunRecord| pipeline.as_ref().is_none_or(|path| *path == *run.start.pipeline);
+    let mut runs: Vec<RunRecord> = store.runs().filter(is_wanted).take(limit).collect();
     runs.reverse();
     runs
 }
 
-fn list_runs(runs: &[Run]) -> Result<String> {
+fn list_runs(runs: &[RunRecord]) -> Result<String> {
     if runs.is_empty() {
         return Ok("no runs".to_owned());
     }
@@ -72,7 +73,7 @@ fn list_runs(runs: &[Run]) -> Result<String> {
 }
 
 /// Returns the run's overview, followed by a table of its stages.
-fn describe_run(run: &Run) -> Result<String> {
+fn describe_run(run: &RunRecord) -> Result<String> {
     let mut rows = vec![];
     for stage in &run.stages {
         let has_run = stage.status != "cached";

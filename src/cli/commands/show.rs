@@ -11,7 +11,7 @@ use crate::cli::progress::WarningPrinter;
 use crate::cli::stored_output::StoredOutput;
 use crate::cli::terminal;
 use crate::engine::{ArtifactKind, Engine, Workflow};
-use crate::pipeline::reference::Reference;
+use crate::pipeline::reference::StageRef;
 use crate::report::format;
 use crate::table::export::{write_csv, write_jsonl};
 use crate::table::{Row, Table, cell};
@@ -55,7 +55,7 @@ pub fn cmd_show(args: &ShowArgs) -> Result<(), CommandError> {
     let engine = Engine::new(&workflow, &store, &WarningPrinter, args.pipeline.run_options());
     let outputs = StoredOutput::find_all(&workflow, &engine, &args.stage)?;
     let match_count =
-        workflow.select(&Reference::parse(&args.stage)).map_err(CommandError::Usage)?.len();
+        workflow.select(&StageRef::parse(&args.stage)).map_err(CommandError::Usage)?.len();
     if outputs.len() < match_count {
         let missing = match_count - outputs.len();
         writeln!(
@@ -88,7 +88,7 @@ pub fn cmd_show(args: &ShowArgs) -> Result<(), CommandError> {
 /// Returns, for each output, the columns that tell it from the others: its arm's values, after its
 /// stage's name if the stages differ.
 fn label_columns(workflow: &Workflow, outputs: &[StoredOutput]) -> Vec<Row> {
-    let stage_of = |output: &StoredOutput| &workflow.stages[output.stage_index].stage;
+    let stage_of = |output: &StoredOutput| &workflow.stages[output.stage_index].declaration;
     let stages_differ =
         outputs.iter().any(|output| stage_of(output).name != stage_of(&outputs[0]).name);
     let mut labels = vec![];
@@ -118,7 +118,7 @@ fn open_table(
     engine.table(&output.outcome.name, output.artifact()).map_err(|error| {
         let mut message = error.to_string();
         if output.record.outputs.contains_key("log") {
-            let stage = &workflow.stages[output.stage_index].stage.name;
+            let stage = &workflow.stages[output.stage_index].declaration.name;
             message += &format!("; its log is `{stage}.log`");
         }
         CommandError::Usage(message)
@@ -148,7 +148,7 @@ fn write_concatenated(
 impl LabelledTable {
     fn rows(&self) -> Box<dyn Iterator<Item = Result<Row>> + '_> {
         match self.table.rows() {
-            Ok(rows) => Box::new(rows.map(|row| cell::with(&self.labels, row?.into()))),
+            Ok(rows) => Box::new(rows.map(|row| cell::with_columns(&self.labels, row?.into()))),
             Err(error) => Box::new(std::iter::once(Err(error))),
         }
     }
@@ -161,7 +161,7 @@ fn print_metrics_side_by_side(
 ) -> Result<()> {
     let mut rows = vec![];
     for (output, labels) in outputs.iter().zip(labels) {
-        rows.push(cell::with(labels, format::metrics_row(&output.outcome.metrics).into())?);
+        rows.push(cell::with_columns(labels, format::metrics_row(&output.outcome.metrics).into())?);
     }
     writeln!(out, "{}", terminal::table(&rows))?;
     writeln!(
@@ -193,7 +193,8 @@ fn print_result(
         writeln!(out, "{} is {kind}, in {path}", stage.name)?;
         for (name, artifact) in &output.record.outputs {
             if artifact.kind == ArtifactKind::TABLE.0 {
-                let reference = format!("{}.{name}{}", stage.stage.name, stage.stage.arm);
+                let reference =
+                    format!("{}.{name}{}", stage.declaration.name, stage.declaration.arm);
                 let table = engine.table(&reference, artifact)?;
                 writeln!(out, "\n{}", table.name)?;
                 print_rows(out, &table, limit, RowSampling::EvenlySpaced)?;
@@ -227,7 +228,7 @@ fn print_rows(
     let shown = limit.min(total);
     let rows = match sampling {
         RowSampling::First => table.rows()?.take(limit).collect::<Result<_>>()?,
-        RowSampling::EvenlySpaced => table.spread(limit)?,
+        RowSampling::EvenlySpaced => table.evenly_spaced_rows(limit)?,
     };
     if shown > 0 {
         writeln!(out, "{}", terminal::table(&rows))?;

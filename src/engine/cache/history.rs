@@ -8,7 +8,7 @@ use crate::engine::Engine;
 use crate::engine::key::KeyedStage;
 use crate::engine::outcome::StageOutcome;
 use crate::engine::workflow::ResolvedStage;
-use crate::store::{Hash, Record};
+use crate::store::{Hash, StageRecord};
 
 /// The store's namespace for the latest key of each stage of each pipeline.
 const HISTORY_NAMESPACE: &str = "history";
@@ -17,7 +17,7 @@ const HISTORY_NAMESPACE: &str = "history";
 pub struct PreviousResult {
     pub key: Hash,
     /// The record, unless it has been deleted since.
-    pub record: Option<Record>,
+    pub record: Option<StageRecord>,
 }
 
 impl Engine<'_> {
@@ -27,10 +27,10 @@ impl Engine<'_> {
         stage: &ResolvedStage,
     ) -> Option<PreviousResult> {
         let key = self.pipeline_ids.iter().find_map(|pipeline| {
-            self.store.recall(HISTORY_NAMESPACE, history_name(pipeline, stage))
+            self.store.get_json(HISTORY_NAMESPACE, history_name(pipeline, stage))
         })?;
         let record = self.store.record(key).or_else(|| {
-            let (_remote, record) = self.supply.remembered(key)?;
+            let (_remote, record) = self.remote_cache.lazy_result(key)?;
             Some(record)
         });
         Some(PreviousResult { key, record })
@@ -49,13 +49,13 @@ impl Engine<'_> {
         } else {
             "not run before".to_owned()
         };
-        let can_resume = self.store.partial(keyed.key).files().next().is_some();
+        let can_resume = self.store.partial_work(keyed.key).files().next().is_some();
         if can_resume { format!("{reason}; it goes on from where it stopped") } else { reason }
     }
 
     /// Records `outcome` as the stage's latest result, and links it under `latest` in the cache. A
     /// failure is only reported, since the result itself is still good.
-    pub fn name(&self, stage: &ResolvedStage, outcome: &StageOutcome) {
+    pub fn mark_latest(&self, stage: &ResolvedStage, outcome: &StageOutcome) {
         if let Err(error) = self.try_mark_latest(stage, outcome) {
             self.observer
                 .info(&stage.name, &format!("could not link it under `latest`: {error:#}"));
@@ -65,13 +65,13 @@ impl Engine<'_> {
     fn try_mark_latest(&self, stage: &ResolvedStage, outcome: &StageOutcome) -> Result<()> {
         let Some(record) = &outcome.record else { return Ok(()) };
         let name = history_name(&self.pipeline_ids[0], stage);
-        if self.store.recall(HISTORY_NAMESPACE, name) != outcome.key {
-            self.store.remember(HISTORY_NAMESPACE, name, &outcome.key)?;
+        if self.store.get_json(HISTORY_NAMESPACE, name) != outcome.key {
+            self.store.put_json(HISTORY_NAMESPACE, name, &outcome.key)?;
         }
         let pipeline =
             self.workflow.pipeline.path().file_stem().unwrap_or_default().to_string_lossy();
         let external_path = |hash| self.known_sources.get(hash)?.external_path();
-        self.store.name(&pipeline, &stage.name, record, external_path)
+        self.store.link_latest(&pipeline, &stage.name, record, external_path)
     }
 }
 

@@ -9,7 +9,7 @@ use crate::engine::Engine;
 use crate::engine::key::KeyedStage;
 use crate::engine::outcome::{StageOutcome, StageStatus};
 use crate::engine::workflow::ResolvedStage;
-use crate::store::{Hash, Record};
+use crate::store::{Hash, StageRecord};
 
 impl Engine<'_> {
     pub(in crate::engine) fn find_cached_unless_forced(
@@ -22,20 +22,20 @@ impl Engine<'_> {
     /// Returns the result under `key`, if one has all of the stage's outputs. The blobs of a remote
     /// result are not fetched yet.
     pub(super) fn find_cached(&self, stage: &ResolvedStage, key: Hash) -> Option<StageOutcome> {
-        let has_all_outputs = |record: &Record| {
+        let has_all_outputs = |record: &StageRecord| {
             stage.outputs.iter().all(|output| record.outputs.contains_key(&*output.name))
         };
         let cached = |reason, record| {
             self.outcome_with_record(stage, key, StageStatus::Cached, reason, record)
         };
         let locked_outputs =
-            self.workflow.locked.as_ref().and_then(|lock| lock.required_outputs(key));
-        let local = self.store.result(key).filter(has_all_outputs);
+            self.workflow.lock.as_ref().and_then(|lock| lock.required_outputs(key));
+        let local = self.store.complete_record(key).filter(has_all_outputs);
         // The bytes that the lock file names are preferred to other bytes that happen to be here.
         let is_local_enough =
             local.as_ref().is_some_and(|record| matches_lock(record, locked_outputs));
         if !is_local_enough
-            && let Some(record) = self.supply.find_result(&stage.name, key, locked_outputs)
+            && let Some(record) = self.remote_cache.find_result(&stage.name, key, locked_outputs)
             && has_all_outputs(&record)
         {
             return Some(StageOutcome { remote: true, ..cached("from the remote", record) });
@@ -44,12 +44,12 @@ impl Engine<'_> {
     }
 
     /// Fetches every blob of a remote result that is not here yet.
-    pub fn bring(&self, outcome: &StageOutcome) -> Result<()> {
+    pub fn fetch_outputs(&self, outcome: &StageOutcome) -> Result<()> {
         if outcome.remote
             && let Some(record) = &outcome.record
         {
             for hash in record.blobs() {
-                self.supply.require_blob(&outcome.name, hash)?;
+                self.remote_cache.require_blob(&outcome.name, hash)?;
             }
         }
         Ok(())
@@ -57,7 +57,7 @@ impl Engine<'_> {
 
     /// Saves a remote result in the store for later commands. It also removes from `outcome` the
     /// paths of the outputs that were never fetched.
-    pub fn settle(&self, outcome: &mut StageOutcome) -> Result<()> {
+    pub fn save_remote_result(&self, outcome: &mut StageOutcome) -> Result<()> {
         if outcome.remote
             && let Some(key) = outcome.key
             && let Some(record) = &outcome.record
@@ -65,7 +65,7 @@ impl Engine<'_> {
             outcome.outputs.retain(|name, _| {
                 record.outputs[name].blobs().all(|hash| self.store.has_blob(hash))
             });
-            self.supply.save_result(key)?;
+            self.remote_cache.save_result(key)?;
         }
         Ok(())
     }
@@ -77,11 +77,12 @@ impl Engine<'_> {
         key: Hash,
         status: StageStatus,
         reason: &str,
-        record: Record,
+        record: StageRecord,
     ) -> StageOutcome {
         let output_names = record.outputs.keys();
-        let outputs =
-            output_names.map(|name| (name.clone(), self.store.view(&record, name))).collect();
+        let outputs = output_names
+            .map(|name| (name.clone(), self.store.output_path(&record, name)))
+            .collect();
         StageOutcome {
             key: Some(key),
             metrics: record.metrics.clone(),

@@ -7,7 +7,7 @@ use crate::engine::Engine;
 use crate::engine::outcome::StageOutcome;
 use crate::engine::source::FetchPolicy;
 use crate::engine::workflow::ResolvedStage;
-use crate::store::{Hash, Record};
+use crate::store::{Hash, StageRecord};
 
 impl Engine<'_> {
     /// Returns the result whose key starts with `pin`. It is an error if there is none, or if it
@@ -20,7 +20,7 @@ impl Engine<'_> {
                 "the cache has no whole result under the pinned key {pin}; correct `pin`, or remove it"
             )
         };
-        let key = match self.store.keys_from(pin)[..] {
+        let key = match self.store.keys_with_prefix(pin)[..] {
             [key] => key,
             [] => self.complete_key_for_remote(pin).with_context(not_found)?,
             _ => bail!("several keys start with {pin}; give `pin` more of the key"),
@@ -30,7 +30,7 @@ impl Engine<'_> {
         let record = cached
             .as_ref()
             .and_then(|cached| cached.record.clone())
-            .or_else(|| Some(self.store.result(key)?.into()))
+            .or_else(|| Some(self.store.complete_record(key)?.into()))
             .with_context(not_found)?;
         ensure!(
             fits_stage(&record, stage),
@@ -53,7 +53,7 @@ impl Engine<'_> {
     /// Returns the full key, since a remote cannot be searched by prefix. Either the lock file has
     /// a key that starts with `pin`, or `pin` is a full key itself.
     fn complete_key_for_remote(&self, pin: &str) -> Option<Hash> {
-        let locked_stages = self.workflow.locked.iter().flat_map(|lock| lock.lock.stages.values());
+        let locked_stages = self.workflow.lock.iter().flat_map(|lock| lock.file.stages.values());
         locked_stages
             .filter_map(|stage| stage.key)
             .find(|key| key.to_string().starts_with(pin))
@@ -62,7 +62,7 @@ impl Engine<'_> {
 }
 
 /// Returns whether a result is from the stage's operator, and has each of its outputs with the right kind.
-fn fits_stage(record: &Record, stage: &ResolvedStage) -> bool {
+fn fits_stage(record: &StageRecord, stage: &ResolvedStage) -> bool {
     record.op == stage.definition.spec.name
         && stage.outputs.iter().all(|output| {
             record.outputs.get(&*output.name).is_some_and(|stored| stored.kind == output.kind.0)

@@ -18,7 +18,7 @@ impl Engine<'_> {
             .files
             .get(ROWS_FILE)
             .with_context(|| format!("`{name}` is a {}, not a table", artifact.kind))?;
-        Ok(Table { name: name.to_owned(), path: self.supply.require_blob(name, rows.hash)? })
+        Ok(Table { name: name.to_owned(), path: self.remote_cache.require_blob(name, rows.hash)? })
     }
 
     /// Returns the path at which each file of a stage's artifact can be read. The stage must have
@@ -28,12 +28,12 @@ impl Engine<'_> {
     }
 
     /// Returns the source that has this hash, among those of the stages that were planned or run.
-    pub fn source(&self, hash: Hash) -> Option<Source> {
+    pub fn source_by_hash(&self, hash: Hash) -> Option<Source> {
         self.known_sources.get(hash)
     }
 
     /// Returns the hash and the path of each source of a stage that is not on the hub.
-    pub fn own_sources(&self, index: usize) -> Result<Vec<(Hash, PathBuf)>> {
+    pub fn non_hub_sources(&self, index: usize) -> Result<Vec<(Hash, PathBuf)>> {
         let fetch = self.default_fetch_policy();
         let resolver = self.source_resolver(index, fetch);
         self.stage_sources(index, fetch)?
@@ -44,8 +44,8 @@ impl Engine<'_> {
     }
 
     /// Calls `work` with a job that has the inputs of an up-to-date stage. Nothing that it writes is kept.
-    pub fn visit<T>(&self, index: usize, work: impl FnOnce(&Job) -> Result<T>) -> Result<T> {
-        let order = self.workflow.graph.order([index]);
+    pub fn with_job<T>(&self, index: usize, work: impl FnOnce(&Job) -> Result<T>) -> Result<T> {
+        let order = self.workflow.graph.topological_order([index]);
         let records = std::iter::zip(order, self.plan(&[index]))
             .filter_map(|(upstream, outcome)| Some((upstream, outcome.record?)))
             .collect();

@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::engine::observer::{Observer, ProgressUpdate};
-use crate::store::remote::{Address, Found, Remote};
-use crate::store::{Hash, Outputs, Record, Store};
+use crate::store::remote::{RemoteAddress, RemoteLookup, RemoteStore};
+use crate::store::{Hash, OutputHashes, StageRecord, Store};
 
 /// The store's namespace for each `LazyResult`.
 const LAZY_RESULTS_NAMESPACE: &str = "promises";
@@ -22,7 +22,7 @@ const LAZY_RESULTS_NAMESPACE: &str = "promises";
 /// The stored form of a remote result whose blobs are not all here.
 #[derive(Serialize, Deserialize)]
 struct LazyResult {
-    remote: Address,
+    remote: RemoteAddress,
     /// The record, as `Record::sealed` writes it.
     record: Value,
 }
@@ -48,7 +48,7 @@ pub struct RemoteCache<'a> {
     store: &'a Store,
     observer: &'a dyn Observer,
     /// The remote that the user named. Only this one is asked for results, and others only for blobs.
-    primary: Option<Address>,
+    primary: Option<RemoteAddress>,
     is_offline: bool,
     state: Mutex<RemoteCacheState>,
 }
@@ -57,7 +57,7 @@ pub struct RemoteCache<'a> {
 #[derive(Default)]
 struct RemoteCacheState {
     /// The remotes, in the order in which they are asked for a blob.
-    remotes: IndexMap<Address, RemoteConnection>,
+    remotes: IndexMap<RemoteAddress, RemoteConnection>,
     /// The results that were taken from a remote, by key.
     accepted: HashMap<Hash, RemoteResult>,
     /// The blobs that could not be fetched.
@@ -69,7 +69,7 @@ struct RemoteCacheState {
 enum RemoteConnection {
     /// The remote has not been needed yet.
     Unopened,
-    Open(Arc<Remote>),
+    Open(Arc<RemoteStore>),
     /// The remote cannot be used for this reason, and is not asked again.
     Failed(String),
 }
@@ -77,27 +77,27 @@ enum RemoteConnection {
 /// A record, and the remote that should have its blobs.
 #[derive(Clone)]
 struct RemoteResult {
-    remote: Address,
-    record: Record,
+    remote: RemoteAddress,
+    record: StageRecord,
 }
 
 impl<'a> RemoteCache<'a> {
     pub fn new(
         store: &'a Store,
         observer: &'a dyn Observer,
-        primary: Option<Address>,
+        primary: Option<RemoteAddress>,
         is_offline: bool,
     ) -> Self {
         let cache = Self { store, observer, primary, is_offline, state: Mutex::default() };
         if let Some(address) = &cache.primary {
-            cache.meet(address);
+            cache.add_remote(address);
         }
         cache
     }
 
     /// Adds a remote to those that are asked for blobs.
-    pub fn meet(&self, address: &Address) {
-        let connection = if self.is_offline && matches!(address, Address::Url(_)) {
+    pub fn add_remote(&self, address: &RemoteAddress) {
+        let connection = if self.is_offline && matches!(address, RemoteAddress::Url(_)) {
             RemoteConnection::Failed("the run is offline".to_owned())
         } else {
             RemoteConnection::Unopened
@@ -106,7 +106,7 @@ impl<'a> RemoteCache<'a> {
     }
 
     /// Returns why the primary remote cannot be used, if it has failed.
-    pub fn failure(&self) -> Option<String> {
+    pub fn primary_failure(&self) -> Option<String> {
         match self.state().remotes.get(self.primary.as_ref()?)? {
             RemoteConnection::Failed(why) => Some(why.clone()),
             RemoteConnection::Unopened | RemoteConnection::Open(_) => None,
@@ -115,9 +115,9 @@ impl<'a> RemoteCache<'a> {
 
     /// Returns the record that an earlier command took from a remote, with that remote. Its blobs
     /// may no longer be available.
-    pub fn remembered(&self, key: Hash) -> Option<(Address, Record)> {
-        let LazyResult { remote, record } = self.store.recall(LAZY_RESULTS_NAMESPACE, key)?;
-        Some((remote, Record::unsealed(key, record)?))
+    pub fn lazy_result(&self, key: Hash) -> Option<(RemoteAddress, StageRecord)> {
+        let LazyResult { remote, record } = self.store.get_json(LAZY_RESULTS_NAMESPACE, key)?;
+        Some((remote, StageRecord::from_stored_json(key, record)?))
     }
 
     /// Finds a remote result for `key`: one that an earlier command took, or else one on the primary
@@ -126,10 +126,10 @@ impl<'a> RemoteCache<'a> {
         &self,
         stage: &str,
         key: Hash,
-        locked_outputs: Option<&Outputs>,
-    ) -> Option<Record> {
+        locked_outputs: Option<&OutputHashes>,
+    ) -> Option<StageRecord> {
         let saved = self
-            .remembered(key)
+            .lazy_result(key)
             .map(|(remote, record)| RemoteResult { remote, record })
             .filter(|saved| matches_lock(&saved.record, locked_outputs));
         if let Some(record) = saved.and_then(|saved| self.accept(key, saved)) {
@@ -139,8 +139,8 @@ impl<'a> RemoteCache<'a> {
     }
 
     /// Takes `result` as the result of `key`, unless one of its blobs is known to be lost.
-    fn accept(&self, key: Hash, result: RemoteResult) -> Option<Record> {
-        self.meet(&result.remote);
+    fn accept(&self, key: Hash, result: RemoteResult) -> Option<StageRecord> {
+        self.add_remote(&result.remote);
         let mut state = self.state();
         let is_lost = |hash| state.lost_blobs.contains(&hash) && !self.store.has_blob(hash);
         if result.record.blobs().any(is_lost) {
@@ -154,17 +154,17 @@ impl<'a> RemoteCache<'a> {
         &self,
         stage: &str,
         key: Hash,
-        locked_outputs: Option<&Outputs>,
+        locked_outputs: Option<&OutputHashes>,
     ) -> Option<RemoteResult> {
         let address = self.primary.as_ref()?;
         let reply = self.request(stage, address, |remote| remote.record(key, locked_outputs));
         let problem = match reply.ok()? {
-            Found::Whole(record) if matches_lock(&record, locked_outputs) => {
+            RemoteLookup::Found(record) if matches_lock(&record, locked_outputs) => {
                 return Some(RemoteResult { remote: address.clone(), record });
             }
-            Found::Whole(_) => "has other bytes than the lock file says",
-            Found::Damaged => "is damaged",
-            Found::Absent => return None,
+            RemoteLookup::Found(_) => "has other bytes than the lock file says",
+            RemoteLookup::Damaged => "is damaged",
+            RemoteLookup::Missing => return None,
         };
         self.observer.warn(stage, &format!("its result on {address} {problem}, and is not used"));
         None
@@ -178,15 +178,15 @@ impl<'a> RemoteCache<'a> {
         };
         if record.blobs().all(|hash| self.store.has_blob(hash)) {
             self.store.put_record(key, &record)?;
-            self.store.forget(LAZY_RESULTS_NAMESPACE, key);
+            self.store.remove_json(LAZY_RESULTS_NAMESPACE, key);
             return Ok(());
         }
-        let is_saved = self.remembered(key).is_some_and(|(saved_remote, saved_record)| {
+        let is_saved = self.lazy_result(key).is_some_and(|(saved_remote, saved_record)| {
             saved_remote == remote && saved_record.outputs == record.outputs
         });
         if !is_saved {
-            let lazy = LazyResult { remote, record: record.sealed(key)? };
-            self.store.remember(LAZY_RESULTS_NAMESPACE, key, &lazy)?;
+            let lazy = LazyResult { remote, record: record.to_stored_json(key)? };
+            self.store.put_json(LAZY_RESULTS_NAMESPACE, key, &lazy)?;
         }
         Ok(())
     }
@@ -195,9 +195,9 @@ impl<'a> RemoteCache<'a> {
     /// cannot be fetched, the error is `LostBlob`.
     pub(in crate::engine) fn require_blob(&self, stage: &str, hash: Hash) -> Result<PathBuf> {
         if self.state().accepted.is_empty() {
-            return Ok(self.store.blob(hash));
+            return Ok(self.store.blob_path(hash));
         }
-        self.fetch(stage, hash).map_err(|why| {
+        self.fetch_blob(stage, hash).map_err(|why| {
             self.mark_lost(stage, hash, &why);
             LostBlob.into()
         })
@@ -215,7 +215,7 @@ impl<'a> RemoteCache<'a> {
         }
         for (key, result) in &state.accepted {
             if result.record.blobs().any(|blob| blob == hash) {
-                self.store.forget(LAZY_RESULTS_NAMESPACE, *key);
+                self.store.remove_json(LAZY_RESULTS_NAMESPACE, *key);
             }
         }
     }
@@ -225,29 +225,30 @@ impl<'a> RemoteCache<'a> {
     }
 
     /// Returns the path of a blob, if it is in the local store.
-    pub fn here(&self, hash: Hash) -> Option<PathBuf> {
-        self.store.has_blob(hash).then(|| self.store.blob(hash))
+    pub fn local_blob(&self, hash: Hash) -> Option<PathBuf> {
+        self.store.has_blob(hash).then(|| self.store.blob_path(hash))
     }
 
     /// Returns the path of a blob, after fetching it from the first remote that has it if it is not
     /// here. The error says what went wrong with each remote.
-    pub fn fetch(&self, stage: &str, hash: Hash) -> Result<PathBuf, String> {
-        if let Some(path) = self.here(hash) {
+    pub fn fetch_blob(&self, stage: &str, hash: Hash) -> Result<PathBuf, String> {
+        if let Some(path) = self.local_blob(hash) {
             return Ok(path);
         }
         let on_progress =
             |done, total| self.observer.progress(stage, ProgressUpdate::bytes(done, total));
-        let addresses: Vec<Address> = self.state().remotes.keys().cloned().collect();
+        let addresses: Vec<RemoteAddress> = self.state().remotes.keys().cloned().collect();
         let mut problems = vec![];
         for address in addresses {
-            let reply = self
-                .request(stage, &address, |remote| remote.fetch(hash, self.store, &on_progress));
+            let reply = self.request(stage, &address, |remote| {
+                remote.fetch_blob(hash, self.store, &on_progress)
+            });
             problems.push(match reply {
-                Ok(Found::Whole(())) => return Ok(self.store.blob(hash)),
-                Ok(Found::Damaged) => {
+                Ok(RemoteLookup::Found(())) => return Ok(self.store.blob_path(hash)),
+                Ok(RemoteLookup::Damaged) => {
                     format!("it is damaged on {address}, which `cache push --overwrite` repairs")
                 }
-                Ok(Found::Absent) => format!("it is not on {address}"),
+                Ok(RemoteLookup::Missing) => format!("it is not on {address}"),
                 Err(why) => format!("{address} cannot be used: {why}"),
             });
         }
@@ -261,8 +262,8 @@ impl<'a> RemoteCache<'a> {
     fn request<T>(
         &self,
         stage: &str,
-        address: &Address,
-        send: impl FnOnce(&Remote) -> Result<T>,
+        address: &RemoteAddress,
+        send: impl FnOnce(&RemoteStore) -> Result<T>,
     ) -> Result<T, String> {
         let connection = self.state().remotes[address].clone();
         let remote = match connection {
@@ -281,8 +282,8 @@ impl<'a> RemoteCache<'a> {
         })
     }
 
-    fn open(&self, address: &Address) -> Result<Arc<Remote>> {
-        let remote = Arc::new(Remote::open(address)?);
+    fn open(&self, address: &RemoteAddress) -> Result<Arc<RemoteStore>> {
+        let remote = Arc::new(RemoteStore::open(address)?);
         // Another thread may have opened this remote, or seen it fail, in the meantime.
         let connection = &mut self.state().remotes[address];
         if matches!(connection, RemoteConnection::Unopened) {
@@ -303,6 +304,6 @@ impl RemoteConnection {
 }
 
 /// Returns whether a record has the outputs that the lock file requires, if it requires any.
-pub(super) fn matches_lock(record: &Record, locked_outputs: Option<&Outputs>) -> bool {
+pub(super) fn matches_lock(record: &StageRecord, locked_outputs: Option<&OutputHashes>) -> bool {
     locked_outputs.is_none_or(|outputs| record.output_hashes() == *outputs)
 }

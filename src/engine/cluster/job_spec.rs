@@ -12,9 +12,9 @@ use crate::engine::operator::{InputRecords, OperatorDefinition};
 use crate::engine::options::RunOptions;
 use crate::engine::source::Source;
 use crate::engine::workflow::Workflow;
-use crate::pipeline::layers::Layers;
+use crate::pipeline::layers::FileLayers;
 use crate::pipeline::overrides::Override;
-use crate::store::{Hash, Record};
+use crate::store::{Hash, StageRecord};
 
 /// The error message for a spec that makes no sense to the job. The submitter checked it, so the
 /// binary must have been replaced since.
@@ -39,7 +39,7 @@ pub struct JobSpec {
     pub(super) reason: String,
     is_forced: bool,
     /// The index and the result of each stage that this one reads.
-    pub(super) inputs: Vec<(usize, Record)>,
+    pub(super) inputs: Vec<(usize, StageRecord)>,
     pub(super) sources: Vec<Source>,
     /// The sources of earlier stages that the inputs refer to, such as the files of a base model.
     pub(super) known: Vec<Source>,
@@ -57,7 +57,7 @@ impl JobSpec {
             file.map(|(_, text)| text.clone()).context(VERSION_MISMATCH)
         };
         let (path, text) = self.files.first().context(VERSION_MISMATCH)?;
-        let (layers, _) = Layers::read(path, text.clone(), &read_file);
+        let (layers, _) = FileLayers::read(path, text.clone(), &read_file);
         let overrides: Option<Vec<Override>> =
             self.set.iter().map(|argument| argument.parse().ok()).collect();
         let overrides = overrides.context(VERSION_MISMATCH)?;
@@ -90,7 +90,7 @@ impl Engine<'_> {
     ) -> Result<JobSpec> {
         let resolver = self.source_resolver(keyed.index, self.default_fetch_policy());
         let mut known = vec![];
-        for edge in keyed.stage.wires() {
+        for edge in keyed.stage.input_edges() {
             let artifact = inputs.artifact(edge);
             resolver.locate_artifact(artifact)?;
             let external_files = artifact.files.values().filter(|file| file.external);
@@ -100,7 +100,7 @@ impl Engine<'_> {
             resolver.locate(source)?;
         }
         let pipeline = &self.workflow.pipeline;
-        let files = pipeline.layers.all().iter();
+        let files = pipeline.layers.files().iter();
         let records = inputs.0.iter();
         Ok(JobSpec {
             cache: self.store.root().to_owned(),
@@ -110,7 +110,7 @@ impl Engine<'_> {
             key: keyed.key,
             reason: reason.to_owned(),
             is_forced: self.is_forced(keyed.index),
-            inputs: records.map(|(index, record)| (*index, Record::clone(record))).collect(),
+            inputs: records.map(|(index, record)| (*index, StageRecord::clone(record))).collect(),
             sources: keyed.sources.clone(),
             known,
             device: self.options.device.clone(),

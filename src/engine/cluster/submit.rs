@@ -14,7 +14,7 @@ use crate::engine::operator::InputRecords;
 use crate::engine::outcome::{ClusterJob, StageOutcome, StageStatus};
 use crate::engine::workflow::ResolvedStage;
 use crate::pipeline::Resources;
-use crate::services::slurm::{Listed, Slurm};
+use crate::services::slurm::{SlurmClient, SlurmJob};
 use crate::store::Hash;
 use crate::text::shorten;
 
@@ -26,7 +26,7 @@ const MAX_JOB_NAME_CHARS: usize = 80;
 impl Engine<'_> {
     /// Returns whether a stage is worth a job: it asks for resources, or does real work on a model.
     pub(in crate::engine) fn needs_cluster_job(&self, stage: &ResolvedStage) -> bool {
-        stage.stage.resources != Resources::default()
+        stage.declaration.resources != Resources::default()
             || (self.workflow.is_heavy(stage) && !stage.operator.is_trivial())
     }
 
@@ -34,7 +34,7 @@ impl Engine<'_> {
     /// to `attempt`, which is the outcome that is reported if this fails.
     pub(in crate::engine) fn run_on_cluster(
         &self,
-        slurm: &Slurm,
+        slurm: &SlurmClient,
         keyed: &KeyedStage,
         inputs: &InputRecords,
         attempt: &mut StageOutcome,
@@ -43,7 +43,7 @@ impl Engine<'_> {
         let key = keyed.key;
         let script = batch_script(&self.prepare_job_spec(keyed, inputs, &attempt.reason)?)?;
         // A forced stage may have a record already, which must not be taken for the job's.
-        let old_record_time = self.store.made_at(key).filter(|_| self.is_forced(keyed.index));
+        let old_record_time = self.store.record_time(key).filter(|_| self.is_forced(keyed.index));
         let _exit_guard = self.options.interrupt.delay_exit_for_cluster_job();
         let mut jobs_without_progress = 0;
         self.observer.started(&stage.name, &attempt.reason);
@@ -81,7 +81,7 @@ impl Engine<'_> {
 
     /// Returns when a checkpoint or a result log was last written under `key`.
     fn last_progress_time(&self, key: Hash) -> Option<SystemTime> {
-        self.store.partial(key).files().filter_map(|file| file.modified().ok()).max()
+        self.store.partial_work(key).files().filter_map(|file| file.modified().ok()).max()
     }
 
     /// Returns the job that is already working on this key in this cache, or else submits one.
@@ -90,12 +90,12 @@ impl Engine<'_> {
     /// that submitted the job died before it could write anything down.
     fn attach_or_submit(
         &self,
-        slurm: &Slurm,
+        slurm: &SlurmClient,
         keyed: &KeyedStage,
         script: &str,
     ) -> Result<ClusterJob> {
         let stage = keyed.stage;
-        let log_folder = self.store.logs()?;
+        let log_folder = self.store.create_logs_folder()?;
         let absolute_log_folder = fs_err::canonicalize(&log_folder)?;
         let identity = Hash::of_parts([
             absolute_log_folder.as_os_str().as_encoded_bytes(),
@@ -103,8 +103,8 @@ impl Engine<'_> {
         ]);
         let tag = format!(":{}", &identity.to_string()[..16]);
         // The claim keeps two runs from both finding no job, and both submitting one.
-        let _claim = self.store.claim(identity, || ())?;
-        let is_live_match = |job: &&Listed| {
+        let _claim = self.store.lock_key(identity, || ())?;
+        let is_live_match = |job: &&SlurmJob| {
             job.name.ends_with(&tag) && !job.has_ended() && job.state != "COMPLETING"
         };
         let (id, action) = match self.list_jobs_with_retries(slurm)?.iter().find(is_live_match) {
@@ -112,7 +112,8 @@ impl Engine<'_> {
             None => {
                 let short_name = shorten(&stage.name, MAX_JOB_NAME_CHARS);
                 let name = short_name.replace(|c: char| !c.is_ascii_graphic(), "_") + &tag;
-                let flags = sbatch_flags(&name, &absolute_log_folder, &stage.stage.resources)?;
+                let flags =
+                    sbatch_flags(&name, &absolute_log_folder, &stage.declaration.resources)?;
                 (slurm.submit(&flags, script)?, "submitted")
             }
         };

@@ -10,8 +10,8 @@ use crate::engine::Engine;
 use crate::engine::interrupt::INTERRUPTED;
 use crate::engine::key::KeyedStage;
 use crate::engine::outcome::ClusterJob;
-use crate::services::slurm::{Listed, Slurm};
-use crate::store::Record;
+use crate::services::slurm::{SlurmClient, SlurmJob};
+use crate::store::StageRecord;
 
 const STORE_POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// The longer a job takes, the less often the queue is polled. The interval stays within these bounds.
@@ -25,14 +25,14 @@ const MAX_CONTROLLER_SILENCE: Duration = Duration::from_secs(15 * 60);
 /// The ways in which a job can end without failing its stage.
 pub enum JobEnd {
     /// The job stored the stage's result.
-    Stored(Record),
+    Stored(StageRecord),
     /// Slurm ended the job early, for example at its time limit. Another job can resume the work.
     CutShort { state: String },
 }
 
 /// Follows one job in Slurm's queue.
 struct QueuePoller<'a> {
-    slurm: &'a Slurm,
+    slurm: &'a SlurmClient,
     started: Instant,
     /// When the controller last answered.
     last_answer: Instant,
@@ -44,7 +44,7 @@ struct QueuePoller<'a> {
 struct EndedJob {
     noticed: Instant,
     /// The job's entry, or `None` if the queue has already forgotten the job.
-    listing: Option<Listed>,
+    listing: Option<SlurmJob>,
 }
 
 impl Engine<'_> {
@@ -52,7 +52,7 @@ impl Engine<'_> {
     /// `old_record_time` is from before the job, and is ignored.
     pub(super) fn watch_job(
         &self,
-        slurm: &Slurm,
+        slurm: &SlurmClient,
         keyed: &KeyedStage,
         job: &mut ClusterJob,
         old_record_time: Option<SystemTime>,
@@ -78,8 +78,8 @@ impl Engine<'_> {
                 self.observer.info(stage_name, &status);
                 last_status = status;
             }
-            if self.store.made_at(keyed.key) != old_record_time
-                && let Some(record) = self.store.result(keyed.key)
+            if self.store.record_time(keyed.key) != old_record_time
+                && let Some(record) = self.store.complete_record(keyed.key)
             {
                 return Ok(JobEnd::Stored(record));
             }
@@ -97,7 +97,7 @@ impl Engine<'_> {
 
     /// Lists the jobs that are in the queue now. If the controller has answered before and does
     /// not answer now, this waits for it to come back.
-    pub(super) fn list_jobs_with_retries(&self, slurm: &Slurm) -> Result<Arc<[Listed]>> {
+    pub(super) fn list_jobs_with_retries(&self, slurm: &SlurmClient) -> Result<Arc<[SlurmJob]>> {
         let start = Instant::now();
         loop {
             ensure!(!self.options.interrupt.is_requested(), INTERRUPTED);
@@ -112,7 +112,7 @@ impl Engine<'_> {
 }
 
 impl<'a> QueuePoller<'a> {
-    fn new(slurm: &'a Slurm) -> Self {
+    fn new(slurm: &'a SlurmClient) -> Self {
         let now = Instant::now();
         Self { slurm, started: now, last_answer: now, ended: None }
     }
@@ -142,7 +142,7 @@ impl<'a> QueuePoller<'a> {
         {
             job.node = Some(listing.node.clone());
         }
-        if listing.is_none_or(Listed::has_ended) {
+        if listing.is_none_or(SlurmJob::has_ended) {
             self.ended = Some(EndedJob { noticed: self.last_answer, listing: listing.cloned() });
         }
         Ok(listing.and_then(status_line))
@@ -163,7 +163,7 @@ impl EndedJob {
     /// Decides what it means that the job left neither a result nor an error message.
     fn conclude_without_result(&self, job: &ClusterJob) -> Result<JobEnd> {
         let state = self.state();
-        if self.listing.as_ref().is_none_or(Listed::is_cut_short) {
+        if self.listing.as_ref().is_none_or(SlurmJob::was_interrupted) {
             return Ok(JobEnd::CutShort { state: state.to_owned() });
         }
         let id = job.id;
@@ -184,7 +184,7 @@ impl EndedJob {
 }
 
 /// Describes a job that is running, or that is waiting for an unusual reason.
-fn status_line(job: &Listed) -> Option<String> {
+fn status_line(job: &SlurmJob) -> Option<String> {
     match &*job.state {
         "RUNNING" => Some(format!("job {} runs on {}", job.id, job.node)),
         "PENDING" if !["None", "Priority", "Resources"].contains(&&*job.reason) => {

@@ -19,7 +19,7 @@ const FAILURES_NAMESPACE: &str = "failures";
 impl Engine<'_> {
     /// Runs the stage that `spec` describes. The submitter learns how it went from the record or
     /// the error message that this leaves in the store.
-    pub fn fulfil(&self, spec: JobSpec, job_id: u64, threads: NonZeroUsize) -> Result<()> {
+    pub fn run_job_spec(&self, spec: JobSpec, job_id: u64, threads: NonZeroUsize) -> Result<()> {
         self.known_sources.add(&spec.known);
         let records = spec.inputs.into_iter().map(|(index, record)| (index, Arc::new(record)));
         let inputs = InputRecords(records.collect());
@@ -38,7 +38,7 @@ impl Engine<'_> {
                 // An interrupted job has not failed, since another one can resume its work.
                 if message != INTERRUPTED {
                     let name = failure_name(spec.key, job_id);
-                    self.store.preserve(FAILURES_NAMESPACE, name, &message)?;
+                    self.store.put_json_durably(FAILURES_NAMESPACE, name, &message)?;
                 }
                 Err(anyhow!(message))
             }
@@ -48,7 +48,7 @@ impl Engine<'_> {
 
 /// Returns the error message that a job left in the store, if it failed.
 pub fn reported_failure(store: &Store, key: Hash, job_id: u64) -> Option<String> {
-    store.recall(FAILURES_NAMESPACE, failure_name(key, job_id))
+    store.get_json(FAILURES_NAMESPACE, failure_name(key, job_id))
 }
 
 fn failure_name(key: Hash, job_id: u64) -> Hash {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use indexmap::IndexSet;
 
 use super::inputs::{ARMS_PREFIX, INPUT_PREFIX, KeyInputs, METRIC_PREFIX, OPERATOR, SOURCE_PREFIX};
-use crate::store::Facts;
+use crate::store::KeyFacts;
 use crate::text::shorten;
 
 /// An explanation has at most this many parts. If there are more changes, the last part counts them.
@@ -15,7 +15,7 @@ const MAX_SHOWN_CHARS: usize = 48;
 
 impl KeyInputs {
     /// Describes how these facts differ from those of an earlier result.
-    pub fn explain_changes(&self, earlier: &Facts) -> String {
+    pub fn explain_changes(&self, earlier: &KeyFacts) -> String {
         if self.facts.get(OPERATOR) != earlier.get(OPERATOR) {
             return self.explain_change(OPERATOR, earlier);
         }
@@ -39,7 +39,7 @@ impl KeyInputs {
     }
 
     /// Describes the change in the fact called `name`.
-    fn explain_change(&self, name: &str, earlier: &Facts) -> String {
+    fn explain_change(&self, name: &str, earlier: &KeyFacts) -> String {
         let old = earlier.get(name);
         let new = self.facts.get(name);
         if let Some(label) = self.labels.get(name) {
@@ -70,7 +70,7 @@ impl KeyInputs {
 }
 
 /// Returns the value that a fact contributes to the key, which is none if it is absent or a default.
-fn hashed_value<'a>(facts: &'a Facts, name: &str) -> Option<&'a str> {
+fn hashed_value<'a>(facts: &'a KeyFacts, name: &str) -> Option<&'a str> {
     facts.get(name).filter(|fact| !fact.is_default).map(|fact| fact.value.as_str())
 }
 

@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::engine::operator::{EXECUTION_ONLY, InputEdge, InputRecords};
 use crate::engine::source::Source;
 use crate::engine::workflow::ResolvedStage;
-use crate::store::{Fact, Facts, Hash};
+use crate::store::{Hash, KeyFact, KeyFacts};
 
 // These are the names of the facts that are not parameters, or the starts of those names. They are
 // hashed into keys, so they must never change. Each has a space, which a parameter's name has only
@@ -23,7 +23,7 @@ pub const SOURCE_PREFIX: &str = "source ";
 
 /// Everything that a stage's result depends on, as named facts.
 pub struct KeyInputs {
-    pub facts: Facts,
+    pub facts: KeyFacts,
     /// For each fact about an input or a source, the name by which the user knows that.
     pub(super) labels: BTreeMap<String, String>,
 }
@@ -35,7 +35,7 @@ impl KeyInputs {
         sources: &[Source],
         content_hash: impl Fn(&InputEdge) -> Hash,
     ) -> Self {
-        let mut inputs = Self { facts: Facts::new(), labels: BTreeMap::new() };
+        let mut inputs = Self { facts: KeyFacts::new(), labels: BTreeMap::new() };
         let spec = &stage.definition.spec;
         inputs.add(OPERATOR, format!("{} version {}", spec.name, spec.version));
         for (name, value) in stage.parameters.as_object().into_iter().flatten() {
@@ -79,7 +79,7 @@ impl KeyInputs {
     }
 
     fn add(&mut self, name: &str, value: impl ToString) {
-        self.facts.insert(name.to_owned(), Fact { value: value.to_string(), is_default: false });
+        self.facts.insert(name.to_owned(), KeyFact { value: value.to_string(), is_default: false });
     }
 
     fn add_labelled(&mut self, name: String, value: impl ToString, label: String) {
@@ -116,7 +116,7 @@ impl KeyInputs {
         let Some(map) = value.as_object().filter(|map| !map.is_empty()) else {
             let mut sorted = value.clone();
             sorted.sort_all_objects();
-            let fact = Fact { value: sorted.to_string(), is_default: Some(value) == default };
+            let fact = KeyFact { value: sorted.to_string(), is_default: Some(value) == default };
             self.facts.insert(name.to_owned(), fact);
             return;
         };

@@ -6,17 +6,17 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::format::{
-    FORMAT_VERSION, Lock, LockedParent, LockedSource, LockedStage, reproducible_metrics,
+    FORMAT_VERSION, LockFile, LockedParent, LockedSource, LockedStage, reproducible_metrics,
 };
 use crate::engine::Engine;
 use crate::engine::key::KeyInputs;
 use crate::engine::operator::OperatorDefinition;
 use crate::engine::outcome::StageOutcome;
 use crate::engine::secrets::hide_secrets;
-use crate::engine::source::{Origin, Source, Whence};
+use crate::engine::source::{Origin, PortableOrigin, Source};
 use crate::engine::workflow::{ResolvedStage, Workflow};
 use crate::pipeline::overrides::Override;
-use crate::store::{Hash, Metrics, Outputs};
+use crate::store::{Hash, Metrics, OutputHashes};
 
 /// The end of the error message for a `--set` that cannot be made portable.
 const CANNOT_HOLD: &str = "which a lock file cannot hold; use a path inside the project, or write the value in the pipeline";
@@ -30,7 +30,7 @@ impl Engine<'_> {
         project: &Path,
         cpu: String,
         registry: &'static [OperatorDefinition],
-    ) -> Result<Lock> {
+    ) -> Result<LockFile> {
         let Workflow { stages, pipeline, .. } = self.workflow;
         let mut sources = vec![];
         for (index, stage) in stages.iter().enumerate() {
@@ -56,7 +56,7 @@ impl Engine<'_> {
             locked.outputs = record.output_hashes();
             locked.metrics = reproducible_metrics(&record.metrics);
         }
-        Ok(Lock {
+        Ok(LockFile {
             version: FORMAT_VERSION,
             tunegraph: env!("CARGO_PKG_VERSION").to_owned(),
             cpu,
@@ -95,12 +95,12 @@ impl Engine<'_> {
         for parent in self.workflow.pipeline.layers.parents() {
             let hash = Hash::of_bytes(parent.text.as_bytes());
             // A parent that is not on this machine keeps the origin that the old lock file gave it.
-            let mut old_files = self.workflow.locked.iter().flat_map(|old| old.lock.files());
+            let mut old_files = self.workflow.lock.iter().flat_map(|old| old.file.files());
             let origin = match old_files.find(|(_, old_hash)| *old_hash == hash) {
                 Some((origin, _)) if !parent.path.exists() => origin.clone(),
                 _ => folders.origin_of_file(&parent.path),
             };
-            parents.push(LockedParent { whence: origin, hash });
+            parents.push(LockedParent { origin, hash });
         }
         parents
     }
@@ -113,7 +113,7 @@ fn lock_stage_sources(
     folders: &ProjectFolders,
 ) -> LockedStage {
     let lock_source = |source: &Source| LockedSource {
-        whence: folders.origin_of_source(source),
+        origin: folders.origin_of_source(source),
         part: source.name.clone(),
         hash: source.hash,
     };
@@ -122,7 +122,7 @@ fn lock_stage_sources(
         key: None,
         location: (!sources.is_empty()).then(|| stage.definition.location_hash(&stage.parameters)),
         sources: sources.iter().map(lock_source).collect(),
-        outputs: Outputs::default(),
+        outputs: OutputHashes::default(),
         metrics: Metrics::default(),
     }
 }
@@ -138,7 +138,7 @@ fn portable_override(
         std::iter::zip(stages, sources).any(|(stage, sources)| {
             let mut parameters = stage.definition.execution_only_parameters(&stage.parameters);
             sources.iter().any(Source::is_local_file)
-                && parameters.any(|(name, _)| stage.stage.takes(name, set))
+                && parameters.any(|(name, _)| stage.declaration.is_set_by(name, set))
         })
     };
     let mut value = set.value.clone();
@@ -173,14 +173,14 @@ struct ProjectFolders<'a> {
 }
 
 impl ProjectFolders<'_> {
-    fn origin_of_source(&self, source: &Source) -> Whence {
+    fn origin_of_source(&self, source: &Source) -> PortableOrigin {
         match &source.origin {
             Origin::File(path, _) => self.origin_of_file(path),
             Origin::Absent(origin) => origin.clone(),
-            Origin::Url(_) => Whence::Url { url: source.label() },
+            Origin::Url(_) => PortableOrigin::Url { url: source.label() },
             Origin::Hub(snapshot, file) => {
                 let prefix = if snapshot.repo.is_dataset { "datasets/" } else { "" };
-                Whence::Hub {
+                PortableOrigin::Hub {
                     hub: format!("{prefix}{}", snapshot.repo.id),
                     commit: snapshot.commit.clone(),
                     file: file.clone(),
@@ -190,10 +190,10 @@ impl ProjectFolders<'_> {
         }
     }
 
-    fn origin_of_file(&self, path: &Path) -> Whence {
+    fn origin_of_file(&self, path: &Path) -> PortableOrigin {
         match self.relative_if_in_project(path).or_else(|| self.relative_as_written(path)) {
-            Some(file) => Whence::File { file },
-            None => Whence::Outside { outside: file_name(path) },
+            Some(file) => PortableOrigin::File { file },
+            None => PortableOrigin::Outside { outside: file_name(path) },
         }
     }
 

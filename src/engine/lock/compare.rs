@@ -2,33 +2,35 @@
 
 use indexmap::IndexMap;
 
-use super::active::Locked;
+use super::active::ActiveLock;
 use super::format::{LockedStage, reproducible_metrics};
-use super::verdict::{Agreement, Verdict};
+use super::verdict::{LockAgreement, LockVerdict};
 use crate::engine::outcome::StageOutcome;
 use crate::engine::workflow::Workflow;
 use crate::store::Metrics;
 
-impl Locked {
+impl ActiveLock {
     /// Adds a verdict to each outcome that has a result. Each outcome must come after those of its inputs.
-    pub fn judge(&self, workflow: &Workflow, outcomes: &mut [StageOutcome]) {
+    pub fn add_verdicts(&self, workflow: &Workflow, outcomes: &mut [StageOutcome]) {
         let mut agreements = vec![None; workflow.stages.len()];
         for outcome in outcomes {
             let Some(index) = workflow.index_of(&outcome.name) else { continue };
             let Some(record) = &outcome.record else { continue };
             let any_input = |agreement| {
-                workflow.graph.inputs(index).any(|input| agreements[input] == Some(agreement))
+                workflow.graph.dependencies(index).any(|input| agreements[input] == Some(agreement))
             };
             let locked = self.counterpart_of(outcome);
             let agreement = match locked {
-                None => Agreement::Unlocked,
-                Some(locked) if locked.outputs == record.output_hashes() => Agreement::Same,
-                Some(locked) if locked.key == outcome.key => Agreement::Differs,
+                None => LockAgreement::Unlocked,
+                Some(locked) if locked.outputs == record.output_hashes() => LockAgreement::Same,
+                Some(locked) if locked.key == outcome.key => LockAgreement::Differs,
                 // The key changed only because an input was not reproduced.
-                Some(_) if any_input(Agreement::Differs) && !any_input(Agreement::Edited) => {
-                    Agreement::Differs
+                Some(_)
+                    if any_input(LockAgreement::Differs) && !any_input(LockAgreement::Edited) =>
+                {
+                    LockAgreement::Differs
                 }
-                Some(_) => Agreement::Edited,
+                Some(_) => LockAgreement::Edited,
             };
             let moved = match locked {
                 Some(locked) => {
@@ -37,14 +39,14 @@ impl Locked {
                 None => IndexMap::new(),
             };
             agreements[index] = Some(agreement);
-            outcome.locked = Some(Verdict { bytes: agreement, moved });
+            outcome.locked = Some(LockVerdict { bytes: agreement, moved });
         }
     }
 
     /// Finds the locked result to compare with. The best has the same name and key. The next best
     /// has the same key, since a stage may have been renamed, and the last has only the same name.
     fn counterpart_of(&self, outcome: &StageOutcome) -> Option<&LockedStage> {
-        let by_name = self.lock.stages.get(&outcome.name).filter(|stage| stage.key.is_some());
+        let by_name = self.file.stages.get(&outcome.name).filter(|stage| stage.key.is_some());
         let by_key = outcome.key.and_then(|key| self.stage_with_key(key));
         by_name.filter(|stage| stage.key == outcome.key).or(by_key).or(by_name)
     }

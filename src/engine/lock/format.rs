@@ -6,19 +6,19 @@ use anyhow::{Result, anyhow, bail, ensure};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use crate::engine::source::Whence;
+use crate::engine::source::PortableOrigin;
 use crate::pipeline::diagnostic::Span;
 use crate::pipeline::layers::read_text;
 use crate::pipeline::yaml;
-use crate::store::{Hash, Metrics, Outputs};
+use crate::store::{Hash, Metrics, OutputHashes};
 
 pub const FORMAT_VERSION: u64 = 1;
 /// The first line of every lock file.
-pub const HEADING: &str = "# Written by `tunegraph lock`, for `tunegraph run --locked`.";
+pub const LOCK_FILE_HEADER: &str = "# Written by `tunegraph lock`, for `tunegraph run --locked`.";
 
 /// The contents of a lock file. They include no secret, and no path that is special to one machine.
 #[derive(Serialize, Deserialize)]
-pub struct Lock {
+pub struct LockFile {
     pub(super) version: u64,
     /// The release of tunegraph that wrote the file.
     pub tunegraph: String,
@@ -38,7 +38,7 @@ pub struct Lock {
 #[derive(Serialize, Deserialize)]
 pub struct LockedParent {
     #[serde(flatten)]
-    pub whence: Whence,
+    pub origin: PortableOrigin,
     /// The hash of the file's text.
     pub hash: Hash,
 }
@@ -56,7 +56,7 @@ pub struct LockedStage {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sources: Vec<LockedSource>,
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
-    pub(super) outputs: Outputs,
+    pub(super) outputs: OutputHashes,
     /// The stage's `reproducible_metrics`.
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     pub(super) metrics: Metrics,
@@ -66,15 +66,15 @@ pub struct LockedStage {
 #[derive(Serialize, Deserialize)]
 pub struct LockedSource {
     #[serde(flatten)]
-    pub whence: Whence,
+    pub origin: PortableOrigin,
     /// The file's role in the stage, which is `Source::name`.
     pub(super) part: String,
     pub hash: Hash,
 }
 
-impl Lock {
+impl LockFile {
     /// Returns the path of a pipeline's lock file.
-    pub fn beside(pipeline: &Path) -> PathBuf {
+    pub fn path_for(pipeline: &Path) -> PathBuf {
         pipeline.with_extension("lock")
     }
 
@@ -102,14 +102,14 @@ impl Lock {
     }
 
     /// Returns the text of the lock file.
-    pub fn text(&self) -> Result<String> {
-        Ok(format!("{HEADING}\n{}", serde_yaml::to_string(self)?))
+    pub fn to_yaml(&self) -> Result<String> {
+        Ok(format!("{LOCK_FILE_HEADER}\n{}", serde_yaml::to_string(self)?))
     }
 
     /// Returns the origin and the hash of every source, and then of every parent file.
-    pub fn files(&self) -> impl Iterator<Item = (&Whence, Hash)> {
-        let sources = self.sources().map(|source| (&source.whence, source.hash));
-        sources.chain(self.parents.iter().map(|parent| (&parent.whence, parent.hash)))
+    pub fn files(&self) -> impl Iterator<Item = (&PortableOrigin, Hash)> {
+        let sources = self.sources().map(|source| (&source.origin, source.hash));
+        sources.chain(self.parents.iter().map(|parent| (&parent.origin, parent.hash)))
     }
 
     /// Returns the sources of all stages.

@@ -10,7 +10,7 @@ mod format;
 mod sources;
 mod verdict;
 
-pub use self::active::{Adoption, Locked};
-pub use self::format::{HEADING, Lock};
-pub use self::verdict::{Agreement, Verdict};
-pub use super::source::Whence;
+pub use self::active::{ActiveLock, LockAdoption};
+pub use self::format::{LOCK_FILE_HEADER, LockFile};
+pub use self::verdict::{LockAgreement, LockVerdict};
+pub use super::source::PortableOrigin;

@@ -4,24 +4,26 @@
 use anyhow::{Context, Result, bail, ensure};
 use indexmap::IndexSet;
 
-use super::active::Locked;
+use super::active::ActiveLock;
 use super::format::LockedSource;
 use crate::engine::Engine;
-use crate::engine::source::{FetchPolicy, NotDownloaded, Origin, Source, SourceResolver, Whence};
+use crate::engine::source::{
+    FetchPolicy, NotDownloaded, Origin, PortableOrigin, Source, SourceResolver,
+};
 use crate::engine::workflow::ResolvedStage;
-use crate::pipeline::layers::Layers;
+use crate::pipeline::layers::FileLayers;
 use crate::services::http::without_secrets;
-use crate::services::hub::{Repo, Snapshot};
+use crate::services::hub::{HubRepo, HubSnapshot};
 use crate::store::Hash;
 
-impl Locked {
+impl ActiveLock {
     /// Returns a stage's sources, in place of `Operator::sources`.
     pub(in crate::engine) fn stage_sources(
         &self,
         stage: &ResolvedStage,
         resolver: &SourceResolver,
     ) -> Result<Vec<Source>> {
-        let locked = self.lock.stages.get(&stage.name).map_or(&[][..], |stage| &stage.sources);
+        let locked = self.file.stages.get(&stage.name).map_or(&[][..], |stage| &stage.sources);
         let is_covered = !locked.is_empty()
             && self.has_sources(&stage.name, stage.definition.location_hash(&stage.parameters));
         let is_refreshed = resolver.fetch == FetchPolicy::Refresh && !self.is_binding();
@@ -30,7 +32,7 @@ impl Locked {
             if self.is_binding() {
                 // The stage is new or names its sources differently, so any locked file will do.
                 for source in &found {
-                    self.ensure_locked(source, self.lock.sources())?;
+                    self.ensure_locked(source, self.file.sources())?;
                 }
             }
             return Ok(found);
@@ -52,14 +54,14 @@ impl Locked {
     }
 
     /// Fails if the lock is binding, and a file that the pipeline extends has drifted.
-    pub fn check_parents(&self, layers: &Layers) -> Result<()> {
+    pub fn check_parents(&self, layers: &FileLayers) -> Result<()> {
         if !self.is_binding() {
             return Ok(());
         }
         for parent in layers.parents() {
             let hash = Hash::of_bytes(parent.text.as_bytes());
             ensure!(
-                self.lock.parents.iter().any(|locked| locked.hash == hash),
+                self.file.parents.iter().any(|locked| locked.hash == hash),
                 self.drift_message(&parent.path.display().to_string())
             );
         }
@@ -103,14 +105,16 @@ impl Locked {
         stage: &ResolvedStage,
         resolver: &SourceResolver,
     ) -> Result<Source> {
-        let origin = match &locked.whence {
-            Whence::File { file } if self.place_of(file).is_file() => {
-                let source = resolver.file(locked.part.clone(), &self.place_of(file))?;
+        let origin = match &locked.origin {
+            PortableOrigin::File { file } if self.local_path(file).is_file() => {
+                let source = resolver.file(locked.part.clone(), &self.local_path(file))?;
                 ensure!(source.hash == locked.hash, self.drift_message(&source.label()));
                 return Ok(source);
             }
-            Whence::File { .. } | Whence::Outside { .. } => Origin::Absent(locked.whence.clone()),
-            Whence::Url { url } => {
+            PortableOrigin::File { .. } | PortableOrigin::Outside { .. } => {
+                Origin::Absent(locked.origin.clone())
+            }
+            PortableOrigin::Url { url } => {
                 // The lock's URL has had its secrets removed, so the one in the pipeline is used.
                 let full_url = stage
                     .definition
@@ -120,13 +124,15 @@ impl Locked {
                     .with_context(|| self.drift_message(url))?;
                 Origin::Url(full_url.to_owned())
             }
-            Whence::Hub { hub, commit, file, blob } => {
+            PortableOrigin::Hub { hub, commit, file, blob } => {
                 let dataset = hub.strip_prefix("datasets/").filter(|id| id.contains('/'));
-                let repo =
-                    Repo { is_dataset: dataset.is_some(), id: dataset.unwrap_or(hub).to_owned() };
-                ensure!(Repo::is_id(&repo.id), self.drift_message(hub));
+                let repo = HubRepo {
+                    is_dataset: dataset.is_some(),
+                    id: dataset.unwrap_or(hub).to_owned(),
+                };
+                ensure!(HubRepo::is_valid_id(&repo.id), self.drift_message(hub));
                 let files = [(file.clone(), blob.clone())].into();
-                Origin::Hub(Snapshot { repo, commit: commit.clone(), files }, file.clone())
+                Origin::Hub(HubSnapshot { repo, commit: commit.clone(), files }, file.clone())
             }
         };
         Ok(Source { name: locked.part.clone(), hash: locked.hash, origin })
@@ -136,11 +142,11 @@ impl Locked {
 impl Engine<'_> {
     /// Returns a message for each drift that can be seen without a download, so that a run with
     /// `--locked` can be refused before it starts.
-    pub fn drifts(&self, targets: &[usize]) -> Vec<String> {
-        if !self.workflow.locked.as_ref().is_some_and(Locked::is_binding) {
+    pub fn drift_messages(&self, targets: &[usize]) -> Vec<String> {
+        if !self.workflow.lock.as_ref().is_some_and(ActiveLock::is_binding) {
             return vec![];
         }
-        let order = self.workflow.graph.order(targets.iter().copied());
+        let order = self.workflow.graph.topological_order(targets.iter().copied());
         let messages: IndexSet<String> = order
             .into_iter()
             .filter_map(|index| self.stage_sources(index, FetchPolicy::Never).err())
@@ -152,7 +158,7 @@ impl Engine<'_> {
 
     /// Returns the hashes of the sources and parent files that are not on this machine, and for
     /// which the lock stands in.
-    pub fn lacked(&self) -> Vec<Hash> {
+    pub fn absent_locked_files(&self) -> Vec<Hash> {
         let sources = (0..self.workflow.stages.len())
             .flat_map(|index| self.stage_sources(index, FetchPolicy::Never).unwrap_or_default())
             .filter(Source::is_absent)

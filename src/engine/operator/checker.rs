@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use crate::engine::source::resolve_path;
 use crate::pipeline::diagnostic::Diagnostic;
-use crate::pipeline::{Link, Pipeline, Stage};
+use crate::pipeline::{InputRef, Pipeline, Stage};
 
 /// The argument of `Operator::check`. It describes the stage, and ties each error to its place in the YAML.
 pub struct ParamChecker<'a> {
@@ -18,15 +18,15 @@ pub struct ParamChecker<'a> {
 
 impl ParamChecker<'_> {
     /// Returns how many stages the pipeline names for `input`.
-    pub fn connected(&self, input: &str) -> usize {
+    pub fn input_count(&self, input: &str) -> usize {
         self.declaration.inputs.get(input).map_or(0, Vec::len)
     }
 
     /// Returns the matrix axes that are gathered from each stage that feeds `input`. Returns `None`
     /// if the input is not given, or has an error of its own.
-    pub fn axes(&self, input: &str) -> Option<Vec<Vec<String>>> {
-        let axes_of = |link: &Link| {
-            let (_, gathered) = link.arms.first()?;
+    pub fn gathered_axes(&self, input: &str) -> Option<Vec<Vec<String>>> {
+        let axes_of = |link: &InputRef| {
+            let (_, gathered) = link.producers.first()?;
             Some(gathered.0.iter().map(|setting| setting.axis.clone()).collect())
         };
         self.declaration.inputs.get(input)?.iter().map(axes_of).collect()
@@ -39,14 +39,14 @@ impl ParamChecker<'_> {
 
     /// Reports an error in `parameter`, which is a key under `with`, or several joined by dots.
     pub fn fail(&mut self, parameter: &str, message: impl Into<String>, hint: impl Into<String>) {
-        let with = self.declaration.place.join("with");
+        let with = self.declaration.yaml_path.join("with");
         let yaml_path = parameter.split('.').fold(with, |path, key| path.join(key));
-        self.diagnostics.push(yaml_path.mistake(message).hint(hint));
+        self.diagnostics.push(yaml_path.value_error(message).hint(hint));
     }
 
     /// Reports an error in what feeds `input`.
     pub fn fail_input(&mut self, input: &str, message: impl Into<String>, hint: impl Into<String>) {
-        let yaml_path = self.declaration.place.join("inputs").join(input);
-        self.diagnostics.push(yaml_path.mistake(message).hint(hint));
+        let yaml_path = self.declaration.yaml_path.join("inputs").join(input);
+        self.diagnostics.push(yaml_path.value_error(message).hint(hint));
     }
 }

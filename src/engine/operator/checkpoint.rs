@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 
 use super::job::Job;
 use crate::engine::interrupt::{ExitGuard, INTERRUPTED};
-use crate::store::partial::Partial;
+use crate::store::partial::PartialWork;
 
 /// The interval between checkpoints is at least this many times as long as saving one took. Saving
 /// thus takes at most about 5% of a stage's time, however large the model is.
@@ -24,7 +24,7 @@ pub struct Checkpointer<'a> {
 }
 
 impl Job<'_> {
-    pub fn checkpoints(&self) -> Checkpointer<'_> {
+    pub fn checkpointer(&self) -> Checkpointer<'_> {
         Checkpointer {
             job: self,
             _exit_guard: self.options.interrupt.delay_exit_for_checkpoint(),
@@ -36,8 +36,8 @@ impl Job<'_> {
 
 impl Checkpointer<'_> {
     /// Returns the path of the checkpoint to resume from, if there is one.
-    pub fn last(&self) -> Option<PathBuf> {
-        self.job.partial.and_then(Partial::checkpoint)
+    pub fn latest(&self) -> Option<PathBuf> {
+        self.job.partial.and_then(PartialWork::checkpoint)
     }
 
     /// Calls `write` if a checkpoint is due. After an interrupt, it saves one at once and then

@@ -80,11 +80,11 @@ fn parse<T: Operator + Serialize + DeserializeOwned + 'static>(
     yaml_path: &YamlPath,
     diagnostics: &mut Vec<Diagnostic>,
 ) -> Option<ParsedOperator> {
-    let operator: T = pipeline::convert(schema, with, yaml_path, diagnostics)?;
+    let operator: T = pipeline::check_and_deserialize(schema, with, yaml_path, diagnostics)?;
     match serde_json::to_value(&operator) {
         Ok(parameters) => Some(ParsedOperator { operator: Box::new(operator), parameters }),
         Err(error) => {
-            diagnostics.push(yaml_path.wrong_key(error.to_string()));
+            diagnostics.push(yaml_path.key_error(error.to_string()));
             None
         }
     }

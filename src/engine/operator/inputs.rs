@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::spec::ArtifactKind;
 use crate::pipeline::reference::Arm;
-use crate::store::{Artifact, Metrics, Record};
+use crate::store::{Artifact, Metrics, StageRecord};
 
 /// The edges that feed each input of a stage, by the input's name. An optional input may have none.
 pub type InputEdges = BTreeMap<&'static str, Vec<InputEdge>>;
@@ -27,7 +27,7 @@ pub struct InputEdge {
 }
 
 /// The results of the stages that one stage reads, by stage index. Each of its edges must have one.
-pub struct InputRecords(pub HashMap<usize, Arc<Record>>);
+pub struct InputRecords(pub HashMap<usize, Arc<StageRecord>>);
 
 impl InputRecords {
     /// Returns the metrics of the stage that `edge` comes from.

@@ -15,9 +15,9 @@ use crate::engine::options::RunOptions;
 use crate::engine::source::{Source, SourceResolver};
 use crate::random::Seed;
 use crate::services::endpoint::Endpoint;
-use crate::services::requests::{Replies, RequestContext};
-use crate::store::partial::Partial;
-use crate::store::{Artifact, Facts, Hash, Metrics, Record, Store, StoredFile};
+use crate::services::requests::{ReplyCache, RequestContext};
+use crate::store::partial::PartialWork;
+use crate::store::{Artifact, Hash, KeyFacts, Metrics, StageRecord, Store, StoredFile};
 use crate::table::{Row, Table, TableWriter};
 use crate::text::counted;
 
@@ -34,7 +34,7 @@ pub struct Job<'a> {
     /// The device that models run on.
     pub device: &'a str,
     /// Where unfinished work is saved, or `None` if this job saves nothing.
-    pub(in crate::engine) partial: Option<&'a Partial>,
+    pub(in crate::engine) partial: Option<&'a PartialWork>,
     pub(super) options: &'a RunOptions,
     pub(super) scratch: &'a Path,
     /// The number of result logs that have been opened.
@@ -74,7 +74,7 @@ impl<'a> Job<'a> {
     }
 
     /// Returns whether any stage feeds `input`.
-    pub fn has(&self, input: &str) -> bool {
+    pub fn has_input(&self, input: &str) -> bool {
         !self.edges(input).is_empty()
     }
 
@@ -86,7 +86,7 @@ impl<'a> Job<'a> {
     pub fn tables(&self, input: &str) -> Vec<Table> {
         let table_of = |edge: &InputEdge| {
             let rows = self.inputs.artifact(edge).files.get(ROWS_FILE)?;
-            Some(Table { name: edge.name.clone(), path: self.resolver.store.blob(rows.hash) })
+            Some(Table { name: edge.name.clone(), path: self.resolver.store.blob_path(rows.hash) })
         };
         self.edges(input).iter().filter_map(table_of).collect()
     }
@@ -117,9 +117,11 @@ impl<'a> Job<'a> {
         RequestContext {
             allowed_hosts: &self.options.allowed_hosts,
             is_offline: self.options.offline,
-            replies: self.resolver.store,
-            asked: &self.request_count,
-            report: Box::new(|done, total, detail| self.progress(done, total, "replies", detail)),
+            reply_cache: self.resolver.store,
+            requests_sent: &self.request_count,
+            on_progress: Box::new(|done, total, detail| {
+                self.progress(done, total, "replies", detail)
+            }),
         }
     }
 
@@ -137,15 +139,15 @@ impl<'a> Job<'a> {
 // Writing outputs.
 impl Job<'_> {
     /// Creates the folder of `output`. Every file that is written there becomes part of the output.
-    pub fn folder(&self, output: &str) -> Result<PathBuf> {
+    pub fn output_folder(&self, output: &str) -> Result<PathBuf> {
         let folder = self.scratch.join(output);
         fs_err::create_dir_all(&folder)?;
         Ok(folder)
     }
 
     /// Opens the table `output`, to be written row by row.
-    pub fn writer(&self, output: &str) -> Result<TableWriter> {
-        TableWriter::create(&self.folder(output)?.join(ROWS_FILE))
+    pub fn table_writer(&self, output: &str) -> Result<TableWriter> {
+        TableWriter::create(&self.output_folder(output)?.join(ROWS_FILE))
     }
 
     /// Writes a table and returns its number of rows. For the main output, that becomes the metric `rows`.
@@ -154,13 +156,13 @@ impl Job<'_> {
         output: &str,
         rows: impl IntoIterator<Item = Result<Row>>,
     ) -> Result<usize> {
-        let mut writer = self.writer(output)?;
+        let mut writer = self.table_writer(output)?;
         for row in rows {
             writer.write(&row?)?;
         }
         let count = writer.finish()?;
         if self.stage.outputs[0].name == output {
-            self.metric("rows", count as f64);
+            self.record_metric("rows", count as f64);
         }
         Ok(count)
     }
@@ -178,7 +180,7 @@ impl Job<'_> {
 
     /// Adds to `output` the files of `input` whose names `keep` accepts. A file that the operator
     /// writes under the same name takes precedence.
-    pub fn inherit(
+    pub fn inherit_files(
         &mut self,
         output: &str,
         input: &str,
@@ -194,21 +196,21 @@ impl Job<'_> {
 // Reporting metrics, notes and progress.
 impl Job<'_> {
     /// Records a metric. A value that is not finite, such as the mean of no rows, is left out.
-    pub fn metric(&mut self, name: impl Into<String>, value: f64) {
+    pub fn record_metric(&mut self, name: impl Into<String>, value: f64) {
         if value.is_finite() {
             self.metrics.insert(name.into(), value);
         }
     }
 
     /// Records the metrics `tokens` and `tokens_per_second`.
-    pub fn tokens(&mut self, tokens: usize, per_second: f64) {
-        self.metric("tokens", tokens as f64);
-        self.metric("tokens_per_second", per_second);
+    pub fn record_tokens(&mut self, tokens: usize, per_second: f64) {
+        self.record_metric("tokens", tokens as f64);
+        self.record_metric("tokens_per_second", per_second);
     }
 
     /// Records the metric `dropped`. If any rows were dropped, it adds a note in which `which` describes them.
-    pub fn dropped(&mut self, rows: usize, which: &str) {
-        self.metric("dropped", rows as f64);
+    pub fn record_dropped(&mut self, rows: usize, which: &str) {
+        self.record_metric("dropped", rows as f64);
         if rows > 0 {
             self.note(format!("{} {which} left out", counted(rows, "row")));
         }
@@ -276,7 +278,11 @@ impl<'a> Job<'a> {
     }
 
     /// Moves the outputs into the store, and returns the record of the result.
-    pub(in crate::engine) fn finish(mut self, facts: Facts, seconds: f64) -> Result<Record> {
+    pub(in crate::engine) fn finish(
+        mut self,
+        facts: KeyFacts,
+        seconds: f64,
+    ) -> Result<StageRecord> {
         self.verify_sources()?;
         let mut outputs = IndexMap::new();
         for output in self.stage.outputs {
@@ -286,7 +292,7 @@ impl<'a> Job<'a> {
         if requests > 0 {
             self.metrics.insert("requests".to_owned(), requests as f64);
         }
-        Ok(Record {
+        Ok(StageRecord {
             op: self.stage.op.to_owned(),
             facts,
             outputs,
@@ -299,7 +305,7 @@ impl<'a> Job<'a> {
     fn store_output(&mut self, output: &OutputPort) -> Result<Artifact> {
         let mut files = self.reused_files.remove(&*output.name).unwrap_or_default();
         let written: Vec<_> =
-            fs_err::read_dir(self.folder(&output.name)?)?.collect::<Result<_, _>>()?;
+            fs_err::read_dir(self.output_folder(&output.name)?)?.collect::<Result<_, _>>()?;
         for entry in written {
             let hash = self.resolver.store.put_blob(&entry.path())?;
             let name = entry.file_name().to_string_lossy().into_owned();
@@ -320,12 +326,12 @@ impl<'a> Job<'a> {
 }
 
 /// The store caches the replies of services, so that no request is paid for twice.
-impl Replies for Store {
+impl ReplyCache for Store {
     fn get(&self, request: [&str; 3]) -> Option<Value> {
-        self.recall(REPLIES_NAMESPACE, Hash::of_parts(request))
+        self.get_json(REPLIES_NAMESPACE, Hash::of_parts(request))
     }
 
     fn put(&self, request: [&str; 3], reply: &Value) -> Result<()> {
-        self.preserve(REPLIES_NAMESPACE, Hash::of_parts(request), reply)
+        self.put_json_durably(REPLIES_NAMESPACE, Hash::of_parts(request), reply)
     }
 }

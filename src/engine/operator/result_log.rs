@@ -8,13 +8,13 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::job::Job;
-use crate::store::partial::Ledger;
+use crate::store::partial::RowLog;
 
 /// An append-only log of results, each known by its index. No result may depend on another.
 pub struct ResultLog<'a, T> {
     job: &'a Job<'a>,
     /// The log's file, or `None` if the job saves nothing or a write has failed.
-    file: Option<Ledger>,
+    file: Option<RowLog>,
     /// The results that an earlier run finished.
     pub finished: HashMap<usize, T>,
 }
@@ -25,8 +25,8 @@ impl Job<'_> {
     pub fn result_log<T: DeserializeOwned>(&self) -> ResultLog<'_, T> {
         let file = self
             .partial
-            .map(|partial| partial.ledger(self.result_log_count.fetch_add(1, Ordering::Relaxed)));
-        let finished = file.iter().flat_map(Ledger::read).collect();
+            .map(|partial| partial.row_log(self.result_log_count.fetch_add(1, Ordering::Relaxed)));
+        let finished = file.iter().flat_map(RowLog::read).collect();
         ResultLog { job: self, file, finished }
     }
 
@@ -43,7 +43,7 @@ impl Job<'_> {
         let mut results = vec![];
         for chunk in items.chunks(chunk_size) {
             let start = results.len();
-            results.extend(log.get_or(start, || work(start, chunk))?);
+            results.extend(log.get_or_compute(start, || work(start, chunk))?);
             self.progress(results.len(), items.len(), unit, "");
         }
         Ok(results)
@@ -58,7 +58,7 @@ impl<T: Serialize> ResultLog<'_, T> {
     {
         let Some(file) = &mut self.file else { return };
         let saved = self.job.verify_sources().and_then(|()| {
-            results.into_iter().try_for_each(|(index, result)| file.add(index, result))
+            results.into_iter().try_for_each(|(index, result)| file.append(index, result))
         });
         if let Err(error) = saved {
             self.job.report_save_failure(&error);
@@ -67,7 +67,11 @@ impl<T: Serialize> ResultLog<'_, T> {
     }
 
     /// Returns the result that an earlier run logged at `index`, or else computes and logs it.
-    pub fn get_or(&mut self, index: usize, compute: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn get_or_compute(
+        &mut self,
+        index: usize,
+        compute: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
         if let Some(result) = self.finished.remove(&index) {
             return Ok(result);
         }

@@ -87,7 +87,7 @@ impl InputPort {
     }
 
     /// Lists the accepted kinds in words, such as `model or remote model`.
-    pub fn kinds(&self) -> String {
+    pub fn describe_kinds(&self) -> String {
         let names: Vec<&str> =
             [self.kind].iter().chain(self.other_kinds).map(|kind| kind.0).collect();
         names.join(" or ")

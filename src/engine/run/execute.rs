@@ -27,7 +27,7 @@ impl Engine<'_> {
     ) -> StageOutcome {
         let stage = &self.workflow.stages[index];
         let mut attempt = stage.outcome(StageStatus::Failed, "its sources could not be read");
-        let result = match &stage.stage.pin {
+        let result = match &stage.declaration.pin {
             Some(pin) => {
                 attempt.reason = "pinned".to_owned();
                 self.use_pinned(index, pin)
@@ -36,7 +36,7 @@ impl Engine<'_> {
         };
         match result {
             Ok(outcome) => {
-                self.name(stage, &outcome);
+                self.mark_latest(stage, &outcome);
                 outcome
             }
             Err(error) => StageOutcome {
@@ -49,8 +49,8 @@ impl Engine<'_> {
 
     fn use_pinned(&self, index: usize, pin: &str) -> Result<StageOutcome> {
         let outcome = self.find_pinned(index, pin)?;
-        if self.options.wanted.contains(&index) {
-            self.bring(&outcome)?;
+        if self.options.needed_locally.contains(&index) {
+            self.fetch_outputs(&outcome)?;
         }
         Ok(outcome)
     }
@@ -89,9 +89,9 @@ impl Engine<'_> {
     /// Returns the cached result, unless its outputs are needed on this machine and cannot be fetched.
     fn find_usable(&self, keyed: &KeyedStage) -> Option<StageOutcome> {
         let cached = self.find_cached_unless_forced(keyed)?;
-        let is_needed_locally = self.options.wanted.contains(&keyed.index)
+        let is_needed_locally = self.options.needed_locally.contains(&keyed.index)
             || keyed.stage.outputs.iter().any(|output| output.is_summary);
-        (!is_needed_locally || self.bring(&cached).is_ok()).then_some(cached)
+        (!is_needed_locally || self.fetch_outputs(&cached).is_ok()).then_some(cached)
     }
 
     /// Fetches the input tables that are only on a remote. An operator reads every table, whereas
@@ -101,7 +101,7 @@ impl Engine<'_> {
         stage: &ResolvedStage,
         inputs: &InputRecords,
     ) -> Result<()> {
-        for edge in stage.wires().filter(|edge| edge.kind == ArtifactKind::TABLE) {
+        for edge in stage.input_edges().filter(|edge| edge.kind == ArtifactKind::TABLE) {
             self.table(&stage.name, inputs.artifact(edge))?;
         }
         Ok(())
@@ -117,7 +117,7 @@ impl Engine<'_> {
         attempt: &mut StageOutcome,
     ) -> Result<StageOutcome> {
         let stage = keyed.stage;
-        let claim = self.store.claim(keyed.key, || {
+        let claim = self.store.lock_key(keyed.key, || {
             self.observer.info(&stage.name, "waiting for another run of the same stage")
         })?;
         if self.store.record(keyed.key).is_some()
@@ -129,18 +129,19 @@ impl Engine<'_> {
                 ..cached
             });
         }
-        let partial = self.store.partial(keyed.key);
-        let record = lease.run(&stage.stage.resources, self.workflow.is_heavy(stage), |gpu| {
-            self.observer.started(&stage.name, &attempt.reason);
-            let start = Instant::now();
-            let mut job = self.new_job(keyed.index, inputs, &keyed.sources, claim.scratch());
-            job.partial = Some(&partial);
-            job.device = gpu.unwrap_or(job.device);
-            let result = stage.operator.run(&mut job);
-            attempt.seconds = start.elapsed().as_secs_f64();
-            result?;
-            job.finish(keyed.key_inputs.facts.clone(), attempt.seconds)
-        })?;
+        let partial = self.store.partial_work(keyed.key);
+        let record =
+            lease.run(&stage.declaration.resources, self.workflow.is_heavy(stage), |gpu| {
+                self.observer.started(&stage.name, &attempt.reason);
+                let start = Instant::now();
+                let mut job = self.new_job(keyed.index, inputs, &keyed.sources, claim.scratch());
+                job.partial = Some(&partial);
+                job.device = gpu.unwrap_or(job.device);
+                let result = stage.operator.run(&mut job);
+                attempt.seconds = start.elapsed().as_secs_f64();
+                result?;
+                job.finish(keyed.key_inputs.facts.clone(), attempt.seconds)
+            })?;
         self.store.put_record(keyed.key, &record)?;
         partial.remove();
         Ok(StageOutcome {
@@ -181,7 +182,7 @@ impl Engine<'_> {
     /// name of that file is added.
     fn describe_error(&self, stage: &ResolvedStage, error: &anyhow::Error) -> String {
         let mut message = format!("{error:#}");
-        for edge in stage.wires() {
+        for edge in stage.input_edges() {
             let mention = format!(" of `{}`:", edge.name);
             if !message.contains(&mention) {
                 continue;

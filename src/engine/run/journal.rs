@@ -3,12 +3,12 @@
 use crate::engine::Engine;
 use crate::engine::key::SOURCE_PREFIX;
 use crate::engine::outcome::StageOutcome;
-use crate::store::runs::Entry;
-use crate::store::{Hash, Record};
+use crate::store::runs::RunStageEntry;
+use crate::store::{Hash, StageRecord};
 
 impl Engine<'_> {
     /// Builds the journal's entry for one stage. It holds no secrets.
-    pub fn entry(&self, index: usize, outcome: &StageOutcome) -> Entry {
+    pub fn journal_entry(&self, index: usize, outcome: &StageOutcome) -> RunStageEntry {
         let stage = &self.workflow.stages[index];
         let record = outcome.record.as_deref();
         let inputs = stage
@@ -27,7 +27,7 @@ impl Engine<'_> {
                 Some((source.to_owned(), Hash::try_from(fact.value.clone()).ok()?))
             })
             .collect();
-        Entry {
+        RunStageEntry {
             name: stage.name.clone(),
             op: outcome.op.to_owned(),
             version: stage.definition.spec.version,
@@ -42,7 +42,7 @@ impl Engine<'_> {
             error: outcome.error.clone(),
             seconds: outcome.seconds,
             metrics: outcome.metrics.clone(),
-            outputs: record.map(Record::output_hashes).unwrap_or_default(),
+            outputs: record.map(StageRecord::output_hashes).unwrap_or_default(),
         }
     }
 }

@@ -17,17 +17,21 @@ use crate::engine::Engine;
 use crate::engine::interrupt::INTERRUPTED;
 use crate::engine::operator::InputRecords;
 use crate::engine::outcome::{StageOutcome, StageStatus};
-use crate::pipeline::graph::Graph;
-use crate::store::runs::Journal;
+use crate::pipeline::graph::DependencyGraph;
+use crate::store::runs::RunRecordWriter;
 
 /// This many jobs are submitted to Slurm at once, unless `--jobs` says otherwise.
 const DEFAULT_CLUSTER_JOBS: usize = 64;
 
 impl Engine<'_> {
     /// Runs `targets` and all that they need. The outcomes come in the same order as in a plan.
-    pub fn run(&self, targets: &[usize], journal: &mut Journal) -> Result<Vec<StageOutcome>> {
-        self.store.sweep();
-        let order = self.workflow.graph.order(targets.iter().copied());
+    pub fn run(
+        &self,
+        targets: &[usize],
+        journal: &mut RunRecordWriter,
+    ) -> Result<Vec<StageOutcome>> {
+        self.store.remove_stale_scratch();
+        let order = self.workflow.graph.topological_order(targets.iter().copied());
         let mut by_index = vec![None; self.workflow.stages.len()];
         loop {
             by_index = SchedulerPass::new(self, &by_index).run(&order, journal)?;
@@ -38,7 +42,7 @@ impl Engine<'_> {
         let mut outcomes: Vec<StageOutcome> =
             order.into_iter().filter_map(|index| by_index[index].take()).collect();
         for outcome in &mut outcomes {
-            if let Err(error) = self.settle(outcome) {
+            if let Err(error) = self.save_remote_result(outcome) {
                 let warning = format!("could not save the result from the remote: {error:#}");
                 self.observer.warn(&outcome.name, &warning);
             }
@@ -71,12 +75,16 @@ impl<'a> SchedulerPass<'a> {
             pool: ResourcePool::new(threads, jobs, &options.gpus),
             max_running: jobs.unwrap_or(default_jobs),
             previous,
-            lost_blobs_at_start: engine.supply.lost_blob_count(),
+            lost_blobs_at_start: engine.remote_cache.lost_blob_count(),
         }
     }
 
     /// Runs the stages in `order`, and returns their outcomes by stage index.
-    fn run(&self, order: &[usize], journal: &mut Journal) -> Result<Vec<Option<StageOutcome>>> {
+    fn run(
+        &self,
+        order: &[usize],
+        journal: &mut RunRecordWriter,
+    ) -> Result<Vec<Option<StageOutcome>>> {
         let workflow = self.engine.workflow;
         let workers = self.max_running.min(order.len()).max(1);
         let mut queue = ReadyQueue::new(&workflow.graph, workflow.stages.len(), order);
@@ -101,7 +109,7 @@ impl<'a> SchedulerPass<'a> {
                 }
                 let (index, outcome) = receiver.recv()?;
                 running -= 1;
-                journal.add(&self.engine.entry(index, &outcome));
+                journal.append(&self.engine.journal_entry(index, &outcome));
                 outcomes[index] = Some(outcome);
                 queue.mark_done(index);
             }
@@ -119,7 +127,7 @@ impl<'a> SchedulerPass<'a> {
         let previous = self.previous[index].as_ref()?;
         let was_executed = matches!(previous.status, StageStatus::Ran | StageStatus::Failed);
         let is_unchanged = |input: usize| self.has_previous_result(input, outcomes[input].as_ref());
-        let mut inputs = self.engine.workflow.graph.inputs(index);
+        let mut inputs = self.engine.workflow.graph.dependencies(index);
         (was_executed && inputs.all(is_unchanged)).then_some(previous)
     }
 
@@ -184,7 +192,7 @@ impl<'a> SchedulerPass<'a> {
     }
 
     fn has_newly_lost_blobs(&self) -> bool {
-        self.engine.supply.lost_blob_count() > self.lost_blobs_at_start
+        self.engine.remote_cache.lost_blob_count() > self.lost_blobs_at_start
     }
 
     /// Returns whether `outcome` has a result, and it is the one that the stage had in the previous pass.
@@ -199,7 +207,7 @@ impl<'a> SchedulerPass<'a> {
 
 /// Hands out the stages whose inputs have all finished, earliest in the plan's order first.
 struct ReadyQueue<'a> {
-    graph: &'a Graph,
+    graph: &'a DependencyGraph,
     /// By stage index, the state of each stage that is part of the run.
     wanted: Vec<Option<WantedStage>>,
     /// The indices of the stages that may start, by their position in the plan's order.
@@ -215,11 +223,11 @@ struct WantedStage {
 }
 
 impl<'a> ReadyQueue<'a> {
-    fn new(graph: &'a Graph, stage_count: usize, order: &[usize]) -> Self {
+    fn new(graph: &'a DependencyGraph, stage_count: usize, order: &[usize]) -> Self {
         let mut wanted = vec![None; stage_count];
         let mut ready = BTreeMap::new();
         for (position, &index) in order.iter().enumerate() {
-            let unfinished_inputs = graph.inputs(index).count();
+            let unfinished_inputs = graph.dependencies(index).count();
             wanted[index] = Some(WantedStage { position, unfinished_inputs });
             if unfinished_inputs == 0 {
                 ready.insert(position, index);
@@ -234,7 +242,7 @@ impl<'a> ReadyQueue<'a> {
 
     /// Notes that a stage has an outcome, which may make its readers ready.
     fn mark_done(&mut self, index: usize) {
-        for reader in self.graph.readers(index) {
+        for reader in self.graph.dependents(index) {
             let Some(stage) = &mut self.wanted[reader] else { continue };
             stage.unfinished_inputs -= 1;
             if stage.unfinished_inputs == 0 {

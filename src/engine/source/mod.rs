@@ -11,11 +11,11 @@ use std::sync::{Mutex, PoisonError};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-pub use self::origin::{Origin, Whence};
+pub use self::origin::{Origin, PortableOrigin};
 pub use self::resolver::{FetchPolicy, NotDownloaded, SourceResolver, resolve_path};
 use crate::model::files::ModelLocation;
 use crate::services::http;
-use crate::store::{Hash, Stamp};
+use crate::store::{FileStamp, Hash};
 use crate::text::quoted_few;
 
 /// One file from outside the pipeline, with the hash of its bytes.
@@ -39,7 +39,7 @@ impl Source {
     }
 
     /// Returns where another program would find the model that this file is part of.
-    pub fn home(&self) -> Option<ModelLocation> {
+    pub fn model_location(&self) -> Option<ModelLocation> {
         match &self.origin {
             Origin::File(path, _) => {
                 let folder = std::fs::canonicalize(path.parent()?).ok()?;
@@ -70,7 +70,7 @@ impl Source {
     pub(super) fn verify_unchanged(&self) -> Result<()> {
         if let Origin::File(path, stamp) = &self.origin {
             ensure!(
-                Stamp::of(path)? == *stamp,
+                FileStamp::of(path)? == *stamp,
                 "{} changed while the stage ran, so nothing was kept; run again",
                 path.display()
             );
@@ -82,7 +82,7 @@ impl Source {
     pub(super) fn external_path(&self) -> Option<PathBuf> {
         match &self.origin {
             Origin::File(path, _) => std::path::absolute(path).ok(),
-            Origin::Hub(snapshot, file) => snapshot.path(file).ok(),
+            Origin::Hub(snapshot, file) => snapshot.local_path(file).ok(),
             Origin::Url(_) | Origin::Absent(_) => None,
         }
     }

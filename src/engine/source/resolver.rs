@@ -10,13 +10,13 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::origin::{Origin, Whence};
+use super::origin::{Origin, PortableOrigin};
 use super::{KnownSources, Source};
 use crate::engine::cache::RemoteCache;
 use crate::engine::observer::{Observer, ProgressUpdate};
 use crate::pipeline::{Pipeline, Stage};
 use crate::services::http;
-use crate::services::hub::{self, Repo, Snapshot};
+use crate::services::hub::{self, HubRepo, HubSnapshot};
 use crate::store::{Artifact, Hash, Store, StoredFile};
 
 /// The store's namespace for what each URL and hub revision held when it was first fetched.
@@ -56,7 +56,7 @@ impl std::error::Error for NotDownloaded {}
 pub fn resolve_path(pipeline: &Pipeline, stage: &Stage, parameter: &str, text: &str) -> PathBuf {
     match text.strip_prefix("~/").zip(std::env::home_dir()) {
         Some((rest, home)) => home.join(rest),
-        None => pipeline.folder_of(stage, parameter).join(text),
+        None => pipeline.base_folder_of(stage, parameter).join(text),
     }
 }
 
@@ -92,7 +92,7 @@ impl SourceResolver<'_> {
     }
 
     /// Resolves a revision of a repository on the hub to a commit and its list of files.
-    pub fn snapshot(&self, repo: &Repo, revision: &str) -> Result<Snapshot> {
+    pub fn snapshot(&self, repo: &HubRepo, revision: &str) -> Result<HubSnapshot> {
         let kind = if repo.is_dataset { "dataset" } else { "model" };
         let pinned = self.pinned_or_fetch(&[kind, &repo.id, revision], || {
             self.ensure_may_download(&repo.id, hub::is_offline())?;
@@ -100,17 +100,21 @@ impl SourceResolver<'_> {
         });
         // What other tools have downloaded may be only part of a repository, so it is not pinned.
         let is_offline = self.fetch == FetchPolicy::Offline || hub::is_offline();
-        pinned.or_else(|error| repo.cached(revision).filter(|_| is_offline).ok_or(error))
+        pinned.or_else(|error| repo.cached_snapshot(revision).filter(|_| is_offline).ok_or(error))
     }
 
     /// Returns one file of `snapshot` as the source called `name`.
-    pub fn hub_file(&self, name: String, snapshot: &Snapshot, file: &str) -> Result<Source> {
+    pub fn hub_file(&self, name: String, snapshot: &HubSnapshot, file: &str) -> Result<Source> {
         let id = ["file", &snapshot.repo.id, &snapshot.commit, file];
         let hash = self.pinned_or_fetch(&id, || {
-            let path = snapshot.path(file)?;
+            let path = snapshot.local_path(file)?;
             if path.exists() { self.hash_of(&path) } else { self.download_from_hub(snapshot, file) }
         })?;
-        Ok(Source { name, hash, origin: Origin::Hub(snapshot.only(file), file.to_owned()) })
+        Ok(Source {
+            name,
+            hash,
+            origin: Origin::Hub(snapshot.with_only_file(file), file.to_owned()),
+        })
     }
 
     /// Returns the path at which a source can be read. A download that has been deleted is fetched again.
@@ -119,13 +123,13 @@ impl SourceResolver<'_> {
             Origin::File(path, _) => Ok(path.clone()),
             Origin::Absent(origin) => self.fetch_absent(origin, source.hash),
             Origin::Url(url) => {
-                if self.remote_cache.fetch(self.stage_name, source.hash).is_err() {
+                if self.remote_cache.fetch_blob(self.stage_name, source.hash).is_err() {
                     ensure_same_bytes(source, self.download_url(url)?)?;
                 }
-                Ok(self.store.blob(source.hash))
+                Ok(self.store.blob_path(source.hash))
             }
             Origin::Hub(snapshot, file) => {
-                let path = snapshot.path(file)?;
+                let path = snapshot.local_path(file)?;
                 if self.hash_of(&path).ok() != Some(source.hash) {
                     ensure_same_bytes(source, self.download_from_hub(snapshot, file)?)?;
                 }
@@ -154,12 +158,12 @@ impl SourceResolver<'_> {
     }
 
     /// Fetches from a remote a local file that the lock file names, and this machine lacks.
-    fn fetch_absent(&self, origin: &Whence, hash: Hash) -> Result<PathBuf> {
+    fn fetch_absent(&self, origin: &PortableOrigin, hash: Hash) -> Result<PathBuf> {
         let fix = match origin {
-            Whence::Outside { .. } => "give the --set that names it",
+            PortableOrigin::Outside { .. } => "give the --set that names it",
             _ => "put it back",
         };
-        self.remote_cache.fetch(self.stage_name, hash).map_err(|why| {
+        self.remote_cache.fetch_blob(self.stage_name, hash).map_err(|why| {
             anyhow!(
                 "{origin} is not here, and {why}; {fix}, or have it pushed with `cache push --sources`"
             )
@@ -174,7 +178,7 @@ impl SourceResolver<'_> {
         fetch: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         let name = Hash::of_parts(id.iter().copied());
-        if let Some(pinned) = self.store.recall(PINS_NAMESPACE, name) {
+        if let Some(pinned) = self.store.get_json(PINS_NAMESPACE, name) {
             let is_on_hub = id[0] != "url";
             if self.fetch != FetchPolicy::Refresh || (is_on_hub && hub::is_offline()) {
                 return Ok(pinned);
@@ -182,7 +186,7 @@ impl SourceResolver<'_> {
         }
         let fetched = fetch()?;
         if self.fetch != FetchPolicy::Never {
-            self.store.remember(PINS_NAMESPACE, name, &fetched)?;
+            self.store.put_json(PINS_NAMESPACE, name, &fetched)?;
         }
         Ok(fetched)
     }
@@ -197,20 +201,20 @@ impl SourceResolver<'_> {
     fn download_url(&self, url: &str) -> Result<Hash> {
         let label = http::without_secrets(url);
         self.ensure_may_download(&label, false)?;
-        let claim = self.store.claim(Hash::of_parts(["url", url]), || ())?;
+        let claim = self.store.lock_key(Hash::of_parts(["url", url]), || ())?;
         let path = claim.scratch().join("download");
         http::download(url, None, &path, &self.announce_download(&label))?;
         self.store.put_blob(&path)
     }
 
     /// Downloads a file into the hub's cache, and returns the hash of its bytes.
-    fn download_from_hub(&self, snapshot: &Snapshot, file: &str) -> Result<Hash> {
+    fn download_from_hub(&self, snapshot: &HubSnapshot, file: &str) -> Result<Hash> {
         let label = format!("{}/{file}", snapshot.repo.id);
         self.ensure_may_download(&label, hub::is_offline())?;
         snapshot
             .download(file, &self.announce_download(&label))
             .with_context(|| format!("could not download {label}"))?;
-        self.hash_of(&snapshot.path(file)?)
+        self.hash_of(&snapshot.local_path(file)?)
     }
 
     /// Tells the user that a download starts, and returns the callback for its progress.

@@ -7,11 +7,11 @@ use serde_json::{Map, Value, json};
 
 use crate::engine::operator::OperatorDefinition;
 use crate::pipeline::schema::schema_of;
-use crate::pipeline::written;
+use crate::pipeline::syntax;
 
 /// Builds the schema of a pipeline file that may use the operators in `registry`.
 pub fn editor_schema(registry: &[OperatorDefinition]) -> Value {
-    let mut stage = loosen(schema_of::<written::Stage>());
+    let mut stage = loosen(schema_of::<syntax::StageSyntax>());
     let operator_names: Vec<Value> = registry
         .iter()
         .map(|definition| {
@@ -22,7 +22,7 @@ pub fn editor_schema(registry: &[OperatorDefinition]) -> Value {
     stage["properties"]["op"] = json!({"description": "The operator.", "anyOf": operator_names});
     stage["allOf"] = registry.iter().map(operator_rule).collect();
 
-    let mut file = schema_of::<written::File>();
+    let mut file = schema_of::<syntax::FileSyntax>();
     file["$schema"] = "http://json-schema.org/draft-07/schema#".into();
     file["title"] = "A tunegraph pipeline".into();
     file["patternProperties"] = json!({"^x-": true});
@@ -41,8 +41,9 @@ pub fn editor_schema(registry: &[OperatorDefinition]) -> Value {
 /// Returns the rule for the `inputs` and `with` of a stage that uses this operator.
 fn operator_rule(definition: &OperatorDefinition) -> Value {
     let ports = definition.spec.inputs.iter();
-    let inputs: Map<String, Value> =
-        ports.map(|port| (port.name.to_owned(), json!({"description": port.kinds()}))).collect();
+    let inputs: Map<String, Value> = ports
+        .map(|port| (port.name.to_owned(), json!({"description": port.describe_kinds()})))
+        .collect();
     json!({
         "if": {"properties": {"op": {"const": definition.spec.name}}, "required": ["op"]},
         "then": {"properties": {

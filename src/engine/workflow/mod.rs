@@ -13,13 +13,13 @@ use indexmap::IndexSet;
 pub use self::json_schema::editor_schema;
 use self::resolve::{HasKnownSources, resolve_stages};
 pub use self::stage::ResolvedStage;
-use super::lock::Locked;
+use super::lock::ActiveLock;
 use super::operator::{ArtifactKind, InputEdge, InputRecords, OperatorDefinition};
 use super::outcome::StageOutcome;
 use crate::pipeline::Pipeline;
 use crate::pipeline::diagnostic::{Diagnostic, Span};
-use crate::pipeline::graph::Graph;
-use crate::pipeline::layers::Layers;
+use crate::pipeline::graph::DependencyGraph;
+use crate::pipeline::layers::FileLayers;
 use crate::pipeline::overrides::Override;
 use crate::text::quoted_few;
 
@@ -32,15 +32,15 @@ pub struct Workflow {
     /// The stages, in the same order as in `pipeline`.
     pub stages: Vec<ResolvedStage>,
     /// Which stages must have a result before each stage can run.
-    pub graph: Graph,
+    pub graph: DependencyGraph,
     /// The lock file, if this command uses one.
-    pub locked: Option<Locked>,
+    pub lock: Option<ActiveLock>,
 }
 
 impl Workflow {
     /// Parses and checks a pipeline. On failure, it returns all the errors that it could find.
     pub fn new(
-        layers: Arc<Layers>,
+        layers: Arc<FileLayers>,
         overrides: &[Override],
         registry: &'static [OperatorDefinition],
         has_known_sources: HasKnownSources,
@@ -61,7 +61,7 @@ impl Workflow {
             .map(|((name, declaration), draft)| draft?.finish(name.clone(), declaration.take()?))
             .collect();
         let stages = stages.ok_or(diagnostics)?;
-        Ok(Self { pipeline, graph: dependency_graph(&stages), stages, locked: None })
+        Ok(Self { pipeline, graph: dependency_graph(&stages), stages, lock: None })
     }
 
     /// Returns the stage that has this full name.
@@ -82,7 +82,7 @@ impl Workflow {
     ) -> Result<InputRecords, String> {
         let mut records = HashMap::new();
         let mut missing = BTreeSet::new();
-        for input in self.graph.inputs(index) {
+        for input in self.graph.dependencies(index) {
             if let Some(record) = outcomes[input].as_ref().and_then(|input| input.record.clone()) {
                 records.insert(input, record);
             } else {
@@ -99,7 +99,7 @@ impl Workflow {
     /// local model. Only such a stage has a use for a GPU, or for more than one thread.
     pub(super) fn is_heavy(&self, stage: &ResolvedStage) -> bool {
         let is_service = |edge: &InputEdge| self.stages[edge.stage].operator.endpoint().is_some();
-        stage.wires().any(|edge| edge.kind != ArtifactKind::TABLE && !is_service(edge))
+        stage.input_edges().any(|edge| edge.kind != ArtifactKind::TABLE && !is_service(edge))
     }
 }
 
@@ -109,7 +109,7 @@ fn deduplicate_and_blame(pipeline: &Pipeline, diagnostics: Vec<Diagnostic>) -> V
     let unique: IndexSet<Diagnostic> = diagnostics.into_iter().collect();
     let mut diagnostics: Vec<Diagnostic> = unique.into_iter().collect();
     for diagnostic in diagnostics.iter_mut().take(MAX_BLAMED_DIAGNOSTICS) {
-        if let Some(argument) = pipeline.blame(&diagnostic.span) {
+        if let Some(argument) = pipeline.override_at(&diagnostic.span) {
             diagnostic.span = Span::Argument(argument.to_owned());
         }
     }
@@ -120,25 +120,25 @@ fn deduplicate_and_blame(pipeline: &Pipeline, diagnostics: Vec<Diagnostic>) -> V
 ///
 /// A pinned stage does not depend on its inputs. It depends only on the stages upstream of it that
 /// load a model, since its result may refer to their files.
-fn dependency_graph(stages: &[ResolvedStage]) -> Graph {
-    let is_pinned = |index: usize| stages[index].stage.pin.is_some();
+fn dependency_graph(stages: &[ResolvedStage]) -> DependencyGraph {
+    let is_pinned = |index: usize| stages[index].declaration.pin.is_some();
     let loads_model = |stage: &ResolvedStage| {
         stage.inputs.is_empty()
             && stage.outputs.iter().any(|output| output.kind != ArtifactKind::TABLE)
     };
     let mut dependencies = vec![];
     for (index, stage) in stages.iter().enumerate() {
-        dependencies.extend(stage.wires().map(|edge| (index, edge.stage)));
+        dependencies.extend(stage.input_edges().map(|edge| (index, edge.stage)));
     }
-    let declared = Graph::new(stages.len(), dependencies.iter().copied());
+    let declared = DependencyGraph::new(stages.len(), dependencies.iter().copied());
 
     dependencies.retain(|&(reader, _)| !is_pinned(reader));
     for pinned in (0..stages.len()).filter(|&index| is_pinned(index)) {
-        for upstream in declared.order([pinned]) {
+        for upstream in declared.topological_order([pinned]) {
             if upstream != pinned && loads_model(&stages[upstream]) {
                 dependencies.push((pinned, upstream));
             }
         }
     }
-    Graph::new(stages.len(), dependencies)
+    DependencyGraph::new(stages.len(), dependencies)
 }

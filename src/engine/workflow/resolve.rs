@@ -11,8 +11,8 @@ use crate::engine::operator::{
     ParamChecker, ParsedOperator,
 };
 use crate::pipeline::diagnostic::Diagnostic;
-use crate::pipeline::graph::Graph;
-use crate::pipeline::{Link, Pipeline, Stage};
+use crate::pipeline::graph::DependencyGraph;
+use crate::pipeline::{InputRef, Pipeline, Stage};
 use crate::store::Hash;
 use crate::text::{quoted, suggest, with_article};
 
@@ -69,11 +69,11 @@ fn topological_order(pipeline: &Pipeline) -> Vec<usize> {
     for (index, stage) in pipeline.stages.values().enumerate() {
         let Some(stage) = stage else { continue };
         for link in stage.inputs.values().flatten() {
-            dependencies.extend(link.arms.iter().map(|(input, _)| (index, *input)));
+            dependencies.extend(link.producers.iter().map(|(input, _)| (index, *input)));
         }
     }
     let count = pipeline.stages.len();
-    Graph::new(count, dependencies).order(0..count)
+    DependencyGraph::new(count, dependencies).topological_order(0..count)
 }
 
 impl StageDraft {
@@ -89,12 +89,13 @@ impl StageDraft {
         else {
             let message = format!("there is no operator `{}`", stage.op);
             let hint = suggest(&stage.op, registry.iter().map(|definition| definition.spec.name));
-            diagnostics.push(stage.place.join("op").mistake(message).hint(hint));
+            diagnostics.push(stage.yaml_path.join("op").value_error(message).hint(hint));
             return None;
         };
         check_pin(stage, diagnostics);
 
-        let parsed = definition.parse(stage.with.clone(), &stage.place.join("with"), diagnostics);
+        let parsed =
+            definition.parse(stage.with.clone(), &stage.yaml_path.join("with"), diagnostics);
         let mut outputs = None;
         if let Some(ParsedOperator { operator, parameters }) = &parsed {
             let needs_files = !has_known_sources(definition.location_hash(parameters));
@@ -134,8 +135,8 @@ impl StageDraft {
                 other.title,
                 with_article(other.kind.0)
             );
-            let yaml_path = stage.place.join("inputs").join(input);
-            diagnostics.push(yaml_path.mistake(message).hint("list results of one kind"));
+            let yaml_path = stage.yaml_path.join("inputs").join(input);
+            diagnostics.push(yaml_path.value_error(message).hint("list results of one kind"));
         }
     }
 
@@ -144,7 +145,7 @@ impl StageDraft {
         let ParsedOperator { operator, parameters } = self.parsed?;
         Some(ResolvedStage {
             name,
-            stage: declaration,
+            declaration,
             definition: self.definition,
             operator,
             parameters,
@@ -162,7 +163,7 @@ fn check_pin(stage: &Stage, diagnostics: &mut Vec<Diagnostic>) {
         let message =
             format!("`pin` must be a key, or its first {MIN_PIN_DIGITS} characters or more");
         let hint = "`tunegraph runs NUMBER` lists a run's keys";
-        diagnostics.push(stage.place.join("pin").mistake(message).hint(hint));
+        diagnostics.push(stage.yaml_path.join("pin").value_error(message).hint(hint));
     }
 }
 
@@ -188,7 +189,7 @@ impl InputConnector<'_> {
         diagnostics: &mut Vec<Diagnostic>,
     ) -> InputEdges {
         let op = definition.spec.name;
-        let inputs_path = stage.place.join("inputs");
+        let inputs_path = stage.yaml_path.join("inputs");
         // An unknown input is probably a required one misspelt, which is not reported a second time.
         let has_unknown_input = report_unknown_inputs(stage, definition, diagnostics);
         let mut inputs = InputEdges::new();
@@ -201,18 +202,18 @@ impl InputConnector<'_> {
                 let wanted = with_article(kind);
                 let hint =
                     format!("under `inputs`, add `{name}:` with a stage that gives {wanted}");
-                diagnostics.push(inputs_path.wrong_key(message).hint(hint));
+                diagnostics.push(inputs_path.key_error(message).hint(hint));
             } else if links.len() > 1 && port.arity != Arity::List {
                 let message = format!("`{name}` takes one {kind}, not a list");
                 let hint = "name one stage; `data.mix` joins tables";
-                diagnostics.push(inputs_path.join(name).mistake(message).hint(hint));
+                diagnostics.push(inputs_path.join(name).value_error(message).hint(hint));
             }
             let mut edges = vec![];
             for (position, link) in links.iter().enumerate() {
                 match self.edges_of_link(port, position, link) {
                     Ok(link_edges) => edges.extend(link_edges),
                     Err(error) => {
-                        diagnostics.push(link.place.mistake(error.message).hint(error.hint))
+                        diagnostics.push(link.yaml_path.value_error(error.message).hint(error.hint))
                     }
                 }
             }
@@ -226,10 +227,10 @@ impl InputConnector<'_> {
         &self,
         port: &InputPort,
         position: usize,
-        link: &Link,
+        link: &InputRef,
     ) -> Result<Vec<InputEdge>, ReferenceError> {
         let mut edges = vec![];
-        for (index, gathered) in link.arms.iter().cloned() {
+        for (index, gathered) in link.producers.iter().cloned() {
             let Some(UpstreamStage { declaration, definition, outputs }) = self.upstream(index)
             else {
                 continue;
@@ -269,7 +270,7 @@ impl InputConnector<'_> {
             .map(|stage| &stage.declaration.name)
             .take(MAX_SCANNED_STAGES)
             .collect();
-        let wanted = with_article(&port.kinds());
+        let wanted = with_article(&port.describe_kinds());
         let given = with_article(kind.0);
         let hint = if candidates.is_empty() {
             format!("add a stage that gives {wanted}")
@@ -306,7 +307,7 @@ fn report_unknown_inputs(
         } else {
             suggest(name, ports.iter().map(|port| port.name))
         };
-        diagnostics.push(stage.place.join("inputs").join(name).wrong_key(message).hint(hint));
+        diagnostics.push(stage.yaml_path.join("inputs").join(name).key_error(message).hint(hint));
     }
     !unknown.is_empty()
 }

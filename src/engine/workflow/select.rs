@@ -3,7 +3,7 @@
 use indexmap::IndexSet;
 
 use super::Workflow;
-use crate::pipeline::reference::{Arm, Reference, spells};
+use crate::pipeline::reference::{Arm, StageRef, matches_label};
 use crate::text::{quoted, suggest};
 
 /// An error message lists at most this many values of an axis.
@@ -12,15 +12,15 @@ const MAX_LISTED_VALUES: usize = 24;
 impl Workflow {
     /// Returns the indices of the stages that match the name or glob in `reference`, and that have
     /// the axis values that it fixes. It is an error if there are none.
-    pub fn select(&self, reference: &Reference) -> Result<Vec<usize>, String> {
+    pub fn select(&self, reference: &StageRef) -> Result<Vec<usize>, String> {
         let names_only_an_arm = reference.stage.is_empty() && !reference.fixed.is_empty();
         let pattern = if names_only_an_arm { "*" } else { reference.stage };
         let mut selected = self.select_by_name(pattern)?;
-        let arm_of = |index: &usize| &self.stages[*index].stage.arm;
+        let arm_of = |index: &usize| &self.stages[*index].declaration.arm;
         for &(axis, value) in &reference.fixed {
             let candidates: Vec<&Arm> = selected.iter().map(arm_of).collect();
             selected.retain(|index| {
-                arm_of(index).get(axis).is_some_and(|setting| spells(value, &setting.label))
+                arm_of(index).get(axis).is_some_and(|setting| matches_label(value, &setting.label))
             });
             if selected.is_empty() {
                 return Err(no_such_arm_message(pattern, &candidates, axis, value));
@@ -33,11 +33,11 @@ impl Workflow {
         let glob = glob::Pattern::new(pattern)
             .map_err(|error| format!("`{pattern}` is not a glob: {error}"))?;
         let selected: Vec<usize> = (0..self.stages.len())
-            .filter(|&index| glob.matches(&self.stages[index].stage.name))
+            .filter(|&index| glob.matches(&self.stages[index].declaration.name))
             .collect();
         if selected.is_empty() {
             let names: IndexSet<&String> =
-                self.stages.iter().map(|stage| &stage.stage.name).collect();
+                self.stages.iter().map(|stage| &stage.declaration.name).collect();
             let path = self.pipeline.path().display();
             return Err(format!("{path} has no stage `{pattern}`; {}", suggest(pattern, names)));
         }
@@ -58,7 +58,7 @@ fn no_such_arm_message(pattern: &str, arms: &[&Arm], axis: &str, value: &str) ->
     // The user may have typed `sft@lr=0.001.log` for `sft.log@lr=0.001`.
     if let Some((value, output)) = value.rsplit_once('.')
         && output.starts_with(char::is_alphabetic)
-        && labels.iter().any(|label| spells(value, label))
+        && labels.iter().any(|label| matches_label(value, label))
     {
         return format!(
             "{problem}; an output goes before the arm, as in `{pattern}.{output}@{axis}={value}`"

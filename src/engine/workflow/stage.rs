@@ -14,7 +14,7 @@ pub struct ResolvedStage {
     /// The full name, which includes the matrix arm, as in `sft@lr=0.001`.
     pub name: String,
     /// The stage as the pipeline declares it.
-    pub stage: Stage,
+    pub declaration: Stage,
     pub definition: &'static OperatorDefinition,
     pub operator: Box<dyn Operator>,
     /// The operator's parameters, with every default filled in.
@@ -31,13 +31,13 @@ pub struct ReferenceError {
 
 impl ResolvedStage {
     /// Returns the edges that feed any of the stage's inputs.
-    pub fn wires(&self) -> impl Iterator<Item = &InputEdge> {
+    pub fn input_edges(&self) -> impl Iterator<Item = &InputEdge> {
         self.inputs.values().flatten()
     }
 
     /// Returns the output called `name`, or else the main one.
     pub fn output(&self, name: Option<&str>) -> Result<&OutputPort, ReferenceError> {
-        find_output(&self.stage.name, self.definition, &self.outputs, name)
+        find_output(&self.declaration.name, self.definition, &self.outputs, name)
     }
 
     /// Returns the parameters without their secrets, so that they may be stored or shown to others.
@@ -49,7 +49,7 @@ impl ResolvedStage {
 
     /// Returns the stage's seed, if its operator uses one.
     pub(in crate::engine) fn seed(&self) -> Option<u64> {
-        self.operator.uses_seed().then_some(self.stage.seed)
+        self.operator.uses_seed().then_some(self.declaration.seed)
     }
 
     /// Creates an outcome of this stage that has no key and no result.

@@ -11,12 +11,12 @@ pub struct RewardModelGrader(pub RewardModel);
 
 impl Grader for RewardModelGrader {
     fn check_row(&self, row: &Row) -> Result<()> {
-        rows::prompt(row).map(drop)
+        rows::prompt_from_row(row).map(drop)
     }
 
     fn grade(&self, inputs: &[GraderInput]) -> Result<Vec<Grade>> {
         let prompts: Vec<_> =
-            inputs.iter().map(|input| rows::prompt(input.row)).collect::<Result<_>>()?;
+            inputs.iter().map(|input| rows::prompt_from_row(input.row)).collect::<Result<_>>()?;
         let pairs: Vec<_> =
             prompts.iter().zip(inputs).map(|(prompt, input)| (prompt, input.completion)).collect();
         let scores = self.0.score(&pairs)?;

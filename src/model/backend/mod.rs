@@ -26,7 +26,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::dropout::DropoutMask;
 use self::sampling::{SampleRequests, SampledToken};
-use crate::model::batch::Batch;
+use crate::model::batch::TokenBatch;
 use crate::model::config::AttentionConfig;
 
 /// How frozen weights are held. Sums, activations and whatever is trained are always f32.
@@ -155,15 +155,19 @@ pub trait Backend: Send + Sync + Sized + 'static {
 /// `[tokens, num_kv_heads * head_dim]`. `model/batch.rs` explains slots and segments.
 pub trait KvCache<Matrix> {
     /// Lays out a batch. It must be called once for each batch, before the other methods.
-    fn prepare(&mut self, batch: &Batch) -> Result<()>;
+    fn prepare(&mut self, batch: &TokenBatch) -> Result<()>;
     /// Rotates each head by its token's position (RoPE). `direction` is `1.0` in the forward pass
     /// and `-1.0` in the backward pass.
     fn apply_rope(&self, x: Matrix, direction: f32) -> Result<Matrix>;
     /// Appends `k` and `v` to the layer's cache, and returns `softmax(q · kᵀ / √head_dim) · v`.
-    fn attend(&mut self, batch: &Batch, layer: usize, qkv: &[Matrix; 3]) -> Result<Matrix>;
+    fn attend(&mut self, batch: &TokenBatch, layer: usize, qkv: &[Matrix; 3]) -> Result<Matrix>;
     /// Returns `[dq, dk, dv]`. Segment `n` of the batch must fill slot `n`, as it does in training.
-    fn attend_backward(&self, batch: &Batch, qkv: &[Matrix; 3], dy: &Matrix)
-    -> Result<[Matrix; 3]>;
+    fn attend_backward(
+        &self,
+        batch: &TokenBatch,
+        qkv: &[Matrix; 3],
+        dy: &Matrix,
+    ) -> Result<[Matrix; 3]>;
 }
 
 /// The batch sizes at which a back end is fast without wasting memory.

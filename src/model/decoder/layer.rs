@@ -22,7 +22,7 @@ use super::linear::Linear;
 use super::loader::WeightLoader;
 use super::norm::{PerHeadNorm, RmsNorm};
 use super::pass::PassContext;
-use crate::model::adapter::Adapter;
+use crate::model::adapter::LoraAdapter;
 use crate::model::backend::{Backend, KvCache};
 use crate::model::config::ModelConfig;
 use crate::model::safetensors::Tensors;
@@ -116,7 +116,7 @@ impl<B: Backend> DecoderLayer<B> {
         })
     }
 
-    pub fn set_adapter(&mut self, backend: &B, adapter: &Adapter) -> Result<()> {
+    pub fn set_adapter(&mut self, backend: &B, adapter: &LoraAdapter) -> Result<()> {
         let attention = [&mut self.q_proj, &mut self.k_proj, &mut self.v_proj, &mut self.o_proj];
         let mlp = [&mut self.gate_proj, &mut self.up_proj, &mut self.down_proj];
         attention.into_iter().chain(mlp).try_for_each(|linear| linear.set_adapter(backend, adapter))

@@ -20,7 +20,7 @@ use anyhow::{Context, Result};
 
 use super::loader::WeightLoader;
 use super::pass::{PassContext, accumulate_grad};
-use crate::model::adapter::{Adapter, LoraPair, lora_tensor_names};
+use crate::model::adapter::{LoraAdapter, LoraPair, lora_tensor_names};
 use crate::model::backend::{Backend, DropoutMask, Precision};
 use crate::model::config::ProjectionSpec;
 use crate::model::safetensors::Tensors;
@@ -53,7 +53,7 @@ impl<B: Backend> Linear<B> {
 
     /// Replaces the LoRA matrices with those of `adapter`, or removes them if it has none for this
     /// projection.
-    pub fn set_adapter(&mut self, backend: &B, adapter: &Adapter) -> Result<()> {
+    pub fn set_adapter(&mut self, backend: &B, adapter: &LoraAdapter) -> Result<()> {
         let scale = adapter.scale();
         self.lora = match adapter.pair(&self.name) {
             Some(LoraPair { a, b }) => Some(LoraWeights {
@@ -143,7 +143,7 @@ impl<B: Backend> Linear<B> {
     fn dropout_mask(&self, pass: &PassContext<B>) -> Option<DropoutMask> {
         pass.dropout.map(|dropout| DropoutMask {
             rate: dropout.rate,
-            seed: dropout.seed.derive(&self.name).bits(),
+            seed: dropout.seed.derive(&self.name).to_u64(),
         })
     }
 

@@ -40,7 +40,7 @@ use self::loader::WeightLoader;
 use self::norm::RmsNorm;
 use self::pass::PassContext;
 use self::session::CachedDecoder;
-use super::adapter::Adapter;
+use super::adapter::LoraAdapter;
 use super::backend::{Backend, BatchLimits, KvCache, Precision};
 use super::config::{EMBEDDING, FINAL_NORM, LM_HEAD, ModelConfig};
 use super::network::{BackwardOptions, DecodeSession, Network, TensorSource};
@@ -110,7 +110,7 @@ impl<B: Backend> Network for Decoder<B> {
         self.backend.free_bytes()
     }
 
-    fn set_adapter(&mut self, adapter: &Adapter) -> Result<()> {
+    fn set_adapter(&mut self, adapter: &LoraAdapter) -> Result<()> {
         self.layers.iter_mut().try_for_each(|layer| layer.set_adapter(&self.backend, adapter))
     }
 

@@ -5,21 +5,21 @@ use std::collections::btree_map::Entry;
 use anyhow::Result;
 use candle_core::Tensor;
 
-use crate::model::batch::Batch;
-use crate::model::network::Dropout;
+use crate::model::batch::TokenBatch;
+use crate::model::network::LoraDropout;
 use crate::model::safetensors::Tensors;
 
 /// The inputs and settings that stay the same for every layer during one pass over a batch.
 pub struct PassContext<'a, B> {
     pub backend: &'a B,
-    pub batch: &'a Batch,
+    pub batch: &'a TokenBatch,
     /// Whether the base weights get gradients. An adapter's weights always do.
     pub train_all_weights: bool,
-    pub dropout: Option<Dropout>,
+    pub dropout: Option<LoraDropout>,
 }
 
 impl<'a, B> PassContext<'a, B> {
-    pub fn for_inference(backend: &'a B, batch: &'a Batch) -> Self {
+    pub fn for_inference(backend: &'a B, batch: &'a TokenBatch) -> Self {
         Self { backend, batch, train_all_weights: false, dropout: None }
     }
 }

@@ -6,7 +6,7 @@ use super::Decoder;
 use super::pass::PassContext;
 use crate::model::backend::Backend;
 use crate::model::backend::sampling::{SampleRequests, SampledToken};
-use crate::model::batch::Batch;
+use crate::model::batch::TokenBatch;
 use crate::model::network::DecodeSession;
 
 /// A decoder together with the KV cache of one generation.
@@ -22,7 +22,7 @@ impl<'a, B: Backend> CachedDecoder<'a, B> {
 
     /// Runs `batch`, which adds its tokens to the cache, and returns the logits of `rows`,
     /// `[rows, V]`.
-    fn forward(&mut self, batch: &Batch, rows: &[usize]) -> Result<B::Matrix> {
+    fn forward(&mut self, batch: &TokenBatch, rows: &[usize]) -> Result<B::Matrix> {
         let decoder = self.decoder;
         let pass = PassContext::for_inference(&decoder.backend, batch);
         let hidden = decoder.forward_no_grad(&pass, &mut self.kv_cache, &decoder.layers)?;
@@ -34,7 +34,7 @@ impl<'a, B: Backend> CachedDecoder<'a, B> {
 impl<B: Backend> DecodeSession for CachedDecoder<'_, B> {
     fn step(
         &mut self,
-        batch: &Batch,
+        batch: &TokenBatch,
         rows: &[usize],
         requests: &SampleRequests,
     ) -> Result<Option<Vec<SampledToken>>> {
@@ -43,7 +43,7 @@ impl<B: Backend> DecodeSession for CachedDecoder<'_, B> {
     }
 
     #[cfg(test)]
-    fn logits(&mut self, batch: &Batch, rows: &[usize]) -> Result<candle_core::Tensor> {
+    fn logits(&mut self, batch: &TokenBatch, rows: &[usize]) -> Result<candle_core::Tensor> {
         let logits = self.forward(batch, rows)?;
         self.decoder.backend.to_tensor(&logits)
     }

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::GenerationRequest;
-use crate::model::batch::{Batch, KvSlots};
+use crate::model::batch::{KvSlots, TokenBatch};
 use crate::model::prefix_tree::PrefixTree;
 
 /// A queue of groups of requests. The requests in a group have the same prompt, and start together.
@@ -67,7 +67,7 @@ impl<'a> RequestQueue<'a> {
 
     /// Removes the next group, and adds to `batch` the part of its prompt that is not cached yet.
     /// Returns a new slot that continues the prompt, for the group to decode into.
-    pub fn prefill_group(&mut self, batch: &mut Batch, slots: &mut KvSlots) -> usize {
+    pub fn prefill_group(&mut self, batch: &mut TokenBatch, slots: &mut KvSlots) -> usize {
         let path = self.tree.path(self.next_group);
         self.next_group += 1;
 

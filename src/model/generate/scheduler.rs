@@ -10,7 +10,7 @@ use super::{BatchSettings, Completion, GenerationRequest};
 use crate::model::Model;
 use crate::model::backend::BatchLimits;
 use crate::model::backend::sampling::{SampleRequest, SampleRequests};
-use crate::model::batch::{Batch, KvSlots};
+use crate::model::batch::{KvSlots, TokenBatch};
 use crate::model::config::ModelConfig;
 use crate::model::network::DecodeSession;
 
@@ -39,7 +39,7 @@ pub struct BatchScheduler<'a> {
     reserved_kv_tokens: usize,
 
     // These buffers are refilled at every step, and are kept only to reuse their memory.
-    batch: Batch,
+    batch: TokenBatch,
     logit_rows: Vec<usize>,
     sample_requests: Vec<SampleRequest>,
     next_branches: Vec<SampleBranch>,
@@ -65,7 +65,7 @@ impl<'a> BatchScheduler<'a> {
             branches: vec![],
             num_running: 0,
             reserved_kv_tokens: 0,
-            batch: Batch::default(),
+            batch: TokenBatch::default(),
             logit_rows: vec![],
             sample_requests: vec![],
             next_branches: vec![],

@@ -26,13 +26,16 @@ fn generate(
 /// Returns more prompts than fit in one batch, with shared prefixes and many different lengths.
 fn prompts() -> Vec<Vec<u32>> {
     (0..60)
-        .map(|index| [tokens(0, index % 4 * 9), tokens(index as u64 + 1, 1 + index % 7)].concat())
+        .map(|index| {
+            [random_tokens(0, index % 4 * 9), random_tokens(index as u64 + 1, 1 + index % 7)]
+                .concat()
+        })
         .collect()
 }
 
 #[test]
 fn samples_depend_on_neither_their_batch_nor_the_threads() {
-    let model = Tiny::new("qwen2").cpu_model();
+    let model = TinyModel::new("qwen2").cpu_model();
     let prompts = prompts();
     let together = on_threads(2, || generate(&model, &prompts, 3, 0.4, &[]));
     assert!(together == on_threads(1, || generate(&model, &prompts, 3, 0.4, &[])));
@@ -44,13 +47,13 @@ fn samples_depend_on_neither_their_batch_nor_the_threads() {
 
 #[test]
 fn scoring_a_sample_gives_the_log_probabilities_that_it_was_drawn_with() {
-    let tiny = Tiny::new("llama");
+    let tiny = TinyModel::new("llama");
     let prompts = prompts();
     for network in tiny.f32_networks() {
         let model = Model { network, ..tiny.model() };
         let completions = generate(&model, &prompts, 2, 0.6, &[]);
         for (index, completion) in completions.iter().enumerate().step_by(11) {
-            let sequence = sequence(&prompts[index / 2], &completion.tokens);
+            let sequence = completion_sequence(&prompts[index / 2], &completion.tokens);
             let log_probs_at = |temperature| {
                 let scores =
                     score(&*model.network, &[&sequence], temperature, ScoreOutput::LogProbs);
@@ -66,7 +69,7 @@ fn scoring_a_sample_gives_the_log_probabilities_that_it_was_drawn_with() {
 
 #[test]
 fn a_completion_ends_after_its_stop_string_and_never_holds_an_id_without_a_token() {
-    let model = Tiny::new("llama").model();
+    let model = TinyModel::new("llama").model();
     let prompts = prompts();
     let unstopped = generate(&model, &prompts, 1, 2.0, &[]);
     let mut all_tokens = unstopped.iter().flat_map(|completion| &completion.tokens);

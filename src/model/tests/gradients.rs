@@ -2,7 +2,7 @@
 //! threads.
 
 use super::*;
-use crate::model::network::{BackwardOptions, Dropout, LossGrad};
+use crate::model::network::{BackwardOptions, LoraDropout, LossGrad};
 use crate::model::pack::{TargetToken, pack_sequences};
 
 /// All of `sequences` fit in one batch of this many tokens, and so share their prefixes.
@@ -29,20 +29,20 @@ struct LossAndGrads {
 
 impl LossAndGrads {
     fn grad_values(&self) -> Vec<Vec<f32>> {
-        self.grads.values().map(values).collect()
+        self.grads.values().map(flat_values).collect()
     }
 }
 
 /// Returns sequences that share prefixes to several depths. One is a prefix of another, and one is
 /// long.
-fn sequences() -> [Sequence; 4] {
-    let prompt = tokens(1, 9);
-    let long = tokens(2, 150);
+fn sequences() -> [TokenSequence; 4] {
+    let prompt = random_tokens(1, 9);
+    let long = random_tokens(2, 150);
     [
-        sequence(&prompt, &long),
-        sequence(&prompt, &long[..5]),
-        sequence(&prompt[..4], &tokens(3, 21)),
-        sequence(&[3], &[8]),
+        completion_sequence(&prompt, &long),
+        completion_sequence(&prompt, &long[..5]),
+        completion_sequence(&prompt[..4], &random_tokens(3, 21)),
+        completion_sequence(&[3], &[8]),
     ]
 }
 
@@ -50,8 +50,8 @@ fn loss_weight(target: &TargetToken) -> f32 {
     [0.05, -1.0, 0.3, 2.0][target.sequence]
 }
 
-fn dropout() -> Dropout {
-    Dropout { rate: 0.3, seed: Seed::new(1) }
+fn dropout() -> LoraDropout {
+    LoraDropout { rate: 0.3, seed: Seed::new(1) }
 }
 
 fn forward_backward(
@@ -80,7 +80,8 @@ fn assert_matches_finite_differences(
     const STEP: f64 = 5e-3;
     for (name, tensor) in weights {
         let grad = grads[name].to_device(tensor.device()).unwrap();
-        let norm = values(&grad).iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
+        let norm =
+            flat_values(&grad).iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
         let [up, down] = [STEP, -STEP].map(|step| {
             let mut moved = weights.clone();
             moved.insert(name.clone(), (tensor + (&grad * (step / norm)).unwrap()).unwrap());
@@ -96,7 +97,7 @@ fn assert_matches_finite_differences(
 
 #[test]
 fn adapter_gradients_agree_with_finite_differences_with_and_without_dropout() {
-    let tiny = Tiny::new("qwen2");
+    let tiny = TinyModel::new("qwen2");
     let adapter = tiny.adapter();
     for mut network in tiny.f32_networks() {
         for dropout in [None, Some(dropout())] {
@@ -105,7 +106,7 @@ fn adapter_gradients_agree_with_finite_differences_with_and_without_dropout() {
             let grads = forward_backward(&*network, options, ONE_BATCH).grads;
             assert!(grads.keys().eq(adapter.tensors.keys()));
             assert_matches_finite_differences(&adapter.tensors, &grads, |tensors| {
-                network.set_adapter(&Adapter { tensors, ..adapter }).unwrap();
+                network.set_adapter(&LoraAdapter { tensors, ..adapter }).unwrap();
                 forward_backward(&*network, options, ONE_BATCH).loss
             });
         }
@@ -115,12 +116,13 @@ fn adapter_gradients_agree_with_finite_differences_with_and_without_dropout() {
 #[test]
 fn base_gradients_agree_with_finite_differences() {
     for family in ["llama", "qwen2", "qwen3"] {
-        let tiny = Tiny::new(family);
+        let tiny = TinyModel::new(family);
         let config = tiny.stored().config;
         let weights = tiny.stored().merged_weights().unwrap();
         let run = |weights: Tensors| {
-            let network =
-                device().load(&config, Precision::F32, &|name| Ok(weights[name].clone())).unwrap();
+            let network = test_device()
+                .load(&config, Precision::F32, &|name| Ok(weights[name].clone()))
+                .unwrap();
             forward_backward(&*network, ALL_WEIGHTS, ONE_BATCH)
         };
         let grads = run(weights.clone()).grads;
@@ -135,7 +137,7 @@ fn every_back_end_gives_the_portable_gradients_whether_or_not_prefixes_are_share
         ("qwen2", Precision::Bf16, 0.05),
         ("qwen3", Precision::F32, 1e-4),
     ] {
-        let tiny = Tiny::new(family);
+        let tiny = TinyModel::new(family);
         let mut networks = tiny.networks(&tiny.stored().merged_weights().unwrap(), precision);
         for network in &mut networks {
             network.set_adapter(&tiny.adapter()).unwrap();
@@ -145,7 +147,7 @@ fn every_back_end_gives_the_portable_gradients_whether_or_not_prefixes_are_share
         for network in networks {
             let actual = forward_backward(&*network, ALL_WEIGHTS, ONE_BATCH).grads;
             for (name, expected) in &expected {
-                assert_close(&values(&actual[name]), &values(expected), tolerance);
+                assert_close(&flat_values(&actual[name]), &flat_values(expected), tolerance);
             }
         }
     }
@@ -153,7 +155,7 @@ fn every_back_end_gives_the_portable_gradients_whether_or_not_prefixes_are_share
 
 #[test]
 fn gradients_are_the_same_bytes_on_any_number_of_threads() {
-    let tiny = Tiny::new("llama");
+    let tiny = TinyModel::new("llama");
     let mut network = tiny.cpu_model().network;
     network.set_adapter(&tiny.adapter()).unwrap();
     let grads_on = |threads| {
@@ -164,7 +166,7 @@ fn gradients_are_the_same_bytes_on_any_number_of_threads() {
 
 #[test]
 fn activation_checkpointing_gives_the_very_same_gradients() {
-    let tiny = Tiny::new("qwen3");
+    let tiny = TinyModel::new("qwen3");
     for mut network in tiny.f32_networks() {
         network.set_adapter(&tiny.adapter()).unwrap();
         for base_options in [ADAPTER_ONLY, ALL_WEIGHTS] {

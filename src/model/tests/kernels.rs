@@ -2,7 +2,7 @@
 
 use candle_core::Tensor;
 
-use super::{assert_close, random, sequence, tokens, values};
+use super::{assert_close, completion_sequence, flat_values, random_tensor, random_tokens};
 use crate::model::backend::candle::CandleBackend;
 use crate::model::backend::cpu::CpuBackend;
 use crate::model::backend::{Backend, DropoutMask, KvCache, Precision};
@@ -37,16 +37,17 @@ fn candle_on_cpu() -> CandleBackend {
 fn assert_all_close(actual: &[Tensor], expected: &[Tensor], tolerance: f32) {
     assert_eq!(actual.len(), expected.len());
     for (actual, expected) in actual.iter().zip(expected) {
-        assert_close(&values(actual), &values(expected), tolerance);
+        assert_close(&flat_values(actual), &flat_values(expected), tolerance);
     }
 }
 
 /// Runs every operation that uses a weight or the GEMM, and returns their results.
 fn run_gemms<B: Backend>(backend: &B, shape: GemmShape, precision: Precision) -> Vec<Tensor> {
     let GemmShape { rows, in_features, out_features } = shape;
-    let matrix = |name, columns| backend.to_matrix(&random(name, &[rows, columns])).unwrap();
-    let weight =
-        backend.pack_weight(&random("weight", &[out_features, in_features]), precision).unwrap();
+    let matrix = |name, columns| backend.to_matrix(&random_tensor(name, &[rows, columns])).unwrap();
+    let weight = backend
+        .pack_weight(&random_tensor("weight", &[out_features, in_features]), precision)
+        .unwrap();
     let x = matrix("x", in_features);
     let dy = matrix("dy", out_features);
     let results = [
@@ -66,7 +67,7 @@ fn gemms_match() {
     for (precision, tolerance) in [(Precision::F32, 1e-5), (Precision::Bf16, 5e-3)] {
         for shape in SHAPES {
             let expected = run_gemms(&candle_on_cpu(), shape, precision);
-            for cpu in CpuBackend::every() {
+            for cpu in CpuBackend::all_supported() {
                 assert_all_close(&run_gemms(&cpu, shape, precision), &expected, tolerance);
             }
         }
@@ -75,13 +76,13 @@ fn gemms_match() {
 
 #[test]
 fn a_row_of_a_gemm_is_the_same_bytes_in_any_batch() {
-    let x = random("x", &[205, 1601]);
-    for cpu in CpuBackend::every() {
+    let x = random_tensor("x", &[205, 1601]);
+    for cpu in CpuBackend::all_supported() {
         for precision in [Precision::F32, Precision::Bf16] {
-            let weight = cpu.pack_weight(&random("weight", &[83, 1601]), precision).unwrap();
+            let weight = cpu.pack_weight(&random_tensor("weight", &[83, 1601]), precision).unwrap();
             let multiply_first = |rows| {
                 let x = cpu.to_matrix(&x.narrow(0, 0, rows).unwrap()).unwrap();
-                values(&cpu.to_tensor(&cpu.linear(&x, &weight, None).unwrap()).unwrap())
+                flat_values(&cpu.to_tensor(&cpu.linear(&x, &weight, None).unwrap()).unwrap())
             };
             let whole_batch = multiply_first(205);
             for rows in [1, 2, 3, 6, 7, 9, 32, 97] {
@@ -93,8 +94,9 @@ fn a_row_of_a_gemm_is_the_same_bytes_in_any_batch() {
 
 /// Runs every operation that works row by row, and returns their results.
 fn run_rowwise<B: Backend>(backend: &B, rows: usize, columns: usize) -> Vec<Tensor> {
-    let matrix =
-        |name, rows| backend.to_matrix(&(random(name, &[rows, columns]) * 6.0).unwrap()).unwrap();
+    let matrix = |name, rows| {
+        backend.to_matrix(&(random_tensor(name, &[rows, columns]) * 6.0).unwrap()).unwrap()
+    };
     let x = matrix("x", rows);
     let y = matrix("y", rows);
     let dy = matrix("dy", rows);
@@ -108,7 +110,11 @@ fn run_rowwise<B: Backend>(backend: &B, rows: usize, columns: usize) -> Vec<Tens
         backend.swiglu(&x, &y),
         Ok(d_gate),
         Ok(d_up),
-        backend.log_probs_backward(probabilities, &tokens, &values(&random("slopes", &[rows]))),
+        backend.log_probs_backward(
+            probabilities,
+            &tokens,
+            &flat_values(&random_tensor("slopes", &[rows])),
+        ),
         backend.add_bias(x.clone(), &weight),
         backend.dropout(&x, DropoutMask { rate: 0.4, seed: 3 }, Some(y.clone())),
         backend.select_rows(&x, &[rows - 1, 0, 0]),
@@ -123,7 +129,7 @@ fn run_rowwise<B: Backend>(backend: &B, rows: usize, columns: usize) -> Vec<Tens
 fn rowwise_kernels_match() {
     for GemmShape { rows, out_features: columns, .. } in SHAPES {
         let expected = run_rowwise(&candle_on_cpu(), rows, columns);
-        for cpu in CpuBackend::every() {
+        for cpu in CpuBackend::all_supported() {
             assert_all_close(&run_rowwise(&cpu, rows, columns), &expected, 2e-5);
         }
     }
@@ -131,16 +137,16 @@ fn rowwise_kernels_match() {
 
 /// Returns `dq`, `dk`, `dv` and the output, for a batch whose sequences share prefixes.
 fn run_attention<B: Backend>(backend: &B, config: &AttentionConfig) -> Vec<Tensor> {
-    let prefix = tokens(1, 19);
+    let prefix = random_tokens(1, 19);
     let sequences = [
-        sequence(&prefix, &tokens(2, 300)),
-        sequence(&prefix, &tokens(3, 34)),
-        sequence(&prefix[..3], &[5, 6]),
-        sequence(&[1], &[2]),
+        completion_sequence(&prefix, &random_tokens(2, 300)),
+        completion_sequence(&prefix, &random_tokens(3, 34)),
+        completion_sequence(&prefix[..3], &[5, 6]),
+        completion_sequence(&[1], &[2]),
     ];
     let batch = pack_sequences(&sequences.each_ref(), 1024).remove(0).batch;
     let matrix = |name, heads| {
-        let tensor = random(name, &[batch.tokens.len(), heads * config.head_dim]);
+        let tensor = random_tensor(name, &[batch.tokens.len(), heads * config.head_dim]);
         backend.to_matrix(&(tensor * 2.0).unwrap()).unwrap()
     };
     let mut kv_cache = backend.new_kv_cache(config, 1);
@@ -161,7 +167,7 @@ fn attention_matches() {
         let inv_freq = (0..head_dim / 2).map(|pair| 0.7f32.powi(pair as i32)).collect();
         let config = AttentionConfig { num_heads, num_kv_heads, head_dim, inv_freq };
         let expected = run_attention(&candle_on_cpu(), &config);
-        for cpu in CpuBackend::every() {
+        for cpu in CpuBackend::all_supported() {
             assert_all_close(&run_attention(&cpu, &config), &expected, 1e-4);
         }
     }

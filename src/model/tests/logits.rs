@@ -5,7 +5,7 @@ use candle_nn::VarBuilder;
 use candle_transformers::models::{llama, qwen2, qwen3};
 
 use super::*;
-use crate::model::batch::{Batch, KvSlots};
+use crate::model::batch::{KvSlots, TokenBatch};
 use crate::model::score::{ScoreOutput, score};
 
 /// Returns candle-transformers' logits after the last of `tokens`.
@@ -17,17 +17,19 @@ fn reference_logits(family: &str, tokens: &[u32]) -> Vec<f32> {
         let mut model =
             qwen3::ModelForCausalLM::new(&serde_json::from_value(config).unwrap(), weights)
                 .unwrap();
-        return values(&model.forward(&input, 0).unwrap());
+        return flat_values(&model.forward(&input, 0).unwrap());
     }
     if family == "qwen2" {
         let mut model =
             qwen2::ModelForCausalLM::new(&serde_json::from_value(config).unwrap(), weights)
                 .unwrap();
-        return values(&model.forward(&input, 0).unwrap());
+        return flat_values(&model.forward(&input, 0).unwrap());
     }
     let config = serde_json::from_value::<llama::LlamaConfig>(config).unwrap().into_config(false);
     let mut cache = llama::Cache::new(false, DType::F32, &config, &Device::Cpu).unwrap();
-    values(&llama::Llama::load(weights, &config).unwrap().forward(&input, 0, &mut cache).unwrap())
+    flat_values(
+        &llama::Llama::load(weights, &config).unwrap().forward(&input, 0, &mut cache).unwrap(),
+    )
 }
 
 /// Returns the logits after each prompt. The prompts share batches, with `stride` tokens of each in
@@ -38,7 +40,7 @@ fn logits(network: &dyn Network, prompts: &[&[u32]], stride: usize) -> Vec<Vec<f
     let prompt_slots: Vec<usize> = prompts.iter().map(|_| slots.open(None)).collect();
     let mut last_logits = vec![vec![]; prompts.len()];
     for step in 0.. {
-        let mut batch = Batch::default();
+        let mut batch = TokenBatch::default();
         let mut prompts_in_batch = vec![];
         let mut last_rows = vec![];
         for (index, prompt) in prompts.iter().enumerate() {
@@ -60,10 +62,10 @@ fn logits(network: &dyn Network, prompts: &[&[u32]], stride: usize) -> Vec<Vec<f
 
 #[test]
 fn prompts_in_one_batch_get_candle_transformers_logits_with_and_without_the_cache() {
-    let prompts = [tokens(1, 2), tokens(2, 9), tokens(3, 70)];
+    let prompts = [random_tokens(1, 2), random_tokens(2, 9), random_tokens(3, 70)];
     for family in ["llama", "qwen2", "qwen3"] {
         let expected = prompts.each_ref().map(|prompt| reference_logits(family, prompt));
-        for network in Tiny::new(family).f32_networks() {
+        for network in TinyModel::new(family).f32_networks() {
             for stride in [100, 7, 1] {
                 let actual = logits(&*network, &prompts.each_ref().map(Vec::as_slice), stride);
                 assert_close(&actual.concat(), &expected.concat(), 1e-4);
@@ -74,8 +76,8 @@ fn prompts_in_one_batch_get_candle_transformers_logits_with_and_without_the_cach
 
 #[test]
 fn an_adapter_gives_the_logits_of_its_merged_weights() {
-    let tiny = Tiny::new("qwen2");
-    let prompt = tokens(1, 11);
+    let tiny = TinyModel::new("qwen2");
+    let prompt = random_tokens(1, 11);
     let mut stored = tiny.stored();
     stored.adapter = Some(tiny.adapter());
     let merged = logits(
@@ -92,11 +94,11 @@ fn an_adapter_gives_the_logits_of_its_merged_weights() {
 
 #[test]
 fn changing_a_last_token_moves_nothing_earlier_and_no_other_row() {
-    let network = Tiny::new("llama").cpu_model().network;
+    let network = TinyModel::new("llama").cpu_model().network;
     let scored = |last: u32| {
         let rows = [
-            sequence(&[7], &[tokens(1, 20), vec![last, 9]].concat()),
-            sequence(&[7], &tokens(2, 30)),
+            completion_sequence(&[7], &[random_tokens(1, 20), vec![last, 9]].concat()),
+            completion_sequence(&[7], &random_tokens(2, 30)),
         ];
         let scores = score(&*network, &rows.each_ref(), 1.0, ScoreOutput::LogProbs).unwrap();
         [0, 1].map(|row| scores[row].log_probs.clone())

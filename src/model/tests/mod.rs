@@ -16,21 +16,21 @@ use candle_core::Tensor;
 use rand::Rng;
 use tempfile::TempDir;
 
-use super::adapter::Adapter;
+use super::adapter::LoraAdapter;
 use super::backend::candle::CandleBackend;
 use super::backend::cpu::CpuBackend;
 use super::decoder::Decoder;
 use super::files::ModelFiles;
 use super::network::Network;
-use super::pack::Sequence;
+use super::pack::TokenSequence;
 use super::safetensors::Tensors;
 use super::{Device, Model, Precision, StoredModel};
 use crate::random::Seed;
 
 /// A tiny model with random weights, stored in a temporary folder.
-pub struct Tiny(TempDir);
+pub struct TinyModel(TempDir);
 
-impl Tiny {
+impl TinyModel {
     pub fn new(family: &str) -> Self {
         let folder = TempDir::new().unwrap();
         tiny::write(folder.path(), &tiny::config(family));
@@ -42,11 +42,11 @@ impl Tiny {
     }
 
     pub fn stored(&self) -> StoredModel {
-        open(&[self.folder()])
+        open_model(&[self.folder()])
     }
 
     pub fn model(&self) -> Model {
-        self.stored().load(device(), Precision::Bf16).unwrap()
+        self.stored().load(test_device(), Precision::Bf16).unwrap()
     }
 
     /// Loads the model on tunegraph's own CPU kernels, which alone promise byte-identical results.
@@ -55,12 +55,17 @@ impl Tiny {
     }
 
     /// Returns an adapter on every projection. Its B is not zero, so it changes the model.
-    pub fn adapter(&self) -> Adapter {
-        let mut adapter =
-            Adapter::new(&self.stored().config, 3, 6.0, &["all-linear".to_owned()], Seed::new(0))
-                .unwrap();
+    pub fn adapter(&self) -> LoraAdapter {
+        let mut adapter = LoraAdapter::new(
+            &self.stored().config,
+            3,
+            6.0,
+            &["all-linear".to_owned()],
+            Seed::new(0),
+        )
+        .unwrap();
         for (name, tensor) in &mut adapter.tensors {
-            *tensor = (random(name, tensor.dims()) * 0.1).unwrap();
+            *tensor = (random_tensor(name, tensor.dims()) * 0.1).unwrap();
         }
         adapter
     }
@@ -70,14 +75,15 @@ impl Tiny {
     fn networks(&self, weights: &Tensors, precision: Precision) -> Vec<Box<dyn Network>> {
         let config = self.stored().config;
         let source = |name: &str| Ok(weights[name].clone());
-        let devices = [Device::Portable, Device::Auto].map(|device| device.candle().unwrap());
+        let devices =
+            [Device::Portable, Device::Auto].map(|device| device.open_in_candle().unwrap());
         let mut networks: Vec<Box<dyn Network>> = vec![];
         for device in devices.into_iter().flatten() {
             networks.push(Box::new(
                 Decoder::load(CandleBackend::new(device), &config, precision, &source).unwrap(),
             ));
         }
-        for cpu in CpuBackend::every() {
+        for cpu in CpuBackend::all_supported() {
             networks.push(Box::new(Decoder::load(cpu, &config, precision, &source).unwrap()));
         }
         networks
@@ -90,12 +96,12 @@ impl Tiny {
 
 /// Returns the device that `TUNEGRAPH_DEVICE` names, or the CPU, so that the tests can run on any
 /// device.
-pub fn device() -> Device {
+pub fn test_device() -> Device {
     std::env::var("TUNEGRAPH_DEVICE").map_or(Device::Cpu, |name| name.parse().unwrap())
 }
 
 /// Opens the model that the files of these folders make together.
-pub fn open(folders: &[&Path]) -> StoredModel {
+pub fn open_model(folders: &[&Path]) -> StoredModel {
     StoredModel::open(&files_in(folders)).unwrap()
 }
 
@@ -107,27 +113,27 @@ pub fn files_in(folders: &[&Path]) -> ModelFiles {
 }
 
 /// Returns a tensor that is uniform from -1 to 1, and is seeded by `name`.
-pub fn random(name: &str, shape: &[usize]) -> Tensor {
+pub fn random_tensor(name: &str, shape: &[usize]) -> Tensor {
     let mut rng = Seed::new(0).derive(name).rng();
     let values = (0..shape.iter().product()).map(|_| rng.random_range(-1.0..1.0f32));
     Tensor::from_iter(values, &candle_core::Device::Cpu).unwrap().reshape(shape).unwrap()
 }
 
 /// Returns random tokens of the tiny vocabulary, none of which is a special token.
-pub fn tokens(seed: u64, length: usize) -> Vec<u32> {
+pub fn random_tokens(seed: u64, length: usize) -> Vec<u32> {
     let mut rng = Seed::new(seed).rng();
     (0..length).map(|_| rng.random_range(4..100)).collect()
 }
 
 /// Returns a sequence whose targets are the tokens of `completion`.
-pub fn sequence(prompt: &[u32], completion: &[u32]) -> Sequence {
-    let mut sequence = Sequence::default();
+pub fn completion_sequence(prompt: &[u32], completion: &[u32]) -> TokenSequence {
+    let mut sequence = TokenSequence::default();
     sequence.push(prompt, false);
     sequence.push(completion, true);
     sequence
 }
 
-pub fn values(tensor: &Tensor) -> Vec<f32> {
+pub fn flat_values(tensor: &Tensor) -> Vec<f32> {
     tensor.flatten_all().unwrap().to_vec1().unwrap()
 }
 

@@ -3,7 +3,7 @@
 use candle_core::Tensor;
 use rand::Rng;
 
-use super::{assert_close, random, values};
+use super::{assert_close, flat_values, random_tensor};
 use crate::model::Device;
 use crate::model::backend::candle::CandleBackend;
 use crate::model::backend::cpu::CpuBackend;
@@ -20,7 +20,7 @@ const VOCAB_SIZE: usize = 2900;
 fn candle_backends() -> impl Iterator<Item = CandleBackend> {
     [Device::Portable, Device::Auto]
         .into_iter()
-        .filter_map(|device| device.candle().unwrap())
+        .filter_map(|device| device.open_in_candle().unwrap())
         .map(CandleBackend::new)
 }
 
@@ -64,7 +64,7 @@ fn recorded_numbers(sampled: &[SampledToken]) -> Vec<f32> {
 
 #[test]
 fn candle_samples_the_tokens_that_the_cpu_samples() {
-    let logits = (random("logits", &[5, 3000]).powf(9.0).unwrap() * 12.0).unwrap();
+    let logits = (random_tensor("logits", &[5, 3000]).powf(9.0).unwrap() * 12.0).unwrap();
     let never_greedy =
         [params(0.6, 20, 0.95), params(1.0, 3, 1.0), params(1.5, 5000, 0.5), params(0.8, 0, 1.0)];
     let partly_greedy = [params(0.0, 0, 1.0), params(0.7, 0, 1.0)];
@@ -102,7 +102,7 @@ fn top_p_alone_keeps_the_nucleus_in_its_own_proportions() {
 #[test]
 fn nan_logits_give_no_token() {
     // The logarithm of each negative value is NaN.
-    let logits = random("logits", &[1, 3000]).log().unwrap();
+    let logits = random_tensor("logits", &[1, 3000]).log().unwrap();
     let requests = make_requests(1, 1, &[params(1.0, 0, 0.9)]);
     assert!(sample(&CpuBackend::fastest(), &logits, &requests, false).is_none());
     assert!(candle_backends().all(|backend| sample(&backend, &logits, &requests, false).is_none()));
@@ -114,11 +114,11 @@ fn dropout_keeps_the_mean_of_each_row_and_column_and_treats_neighbours_independe
         let ones = (backend.zeros(600, 500).unwrap() + 1.0).unwrap();
         let factors = backend.dropout(&ones, DropoutMask { rate: 0.25, seed: 7 }, None).unwrap();
         for dim in [0, 1] {
-            let means = values(&factors.mean(dim).unwrap());
+            let means = flat_values(&factors.mean(dim).unwrap());
             assert!(means.iter().filter(|mean| (**mean - 1.0).abs() > 0.1).count() <= 3);
             let shifted = |by| factors.narrow(dim, by, 499).unwrap();
             let neighbour_products = (shifted(0) * shifted(1)).unwrap();
-            assert_close(&values(&neighbour_products.mean_all().unwrap()), &[1.0], 0.01);
+            assert_close(&flat_values(&neighbour_products.mean_all().unwrap()), &[1.0], 0.01);
         }
     }
 }

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::prompt::{Prompt, TrainingExample};
 use super::tokenizer::Tokenizer;
-use crate::model::pack::Sequence;
+use crate::model::pack::TokenSequence;
 
 /// These are the values of the `are_targets` argument of `TokenSequence::push`.
 const TARGETS: bool = true;
@@ -16,10 +16,10 @@ const CONTEXT: bool = false;
 
 impl Tokenizer {
     /// Encodes a training example, with the tokens that the loss covers as its targets.
-    pub fn encode_example(&self, example: &TrainingExample) -> Result<Sequence> {
+    pub fn encode_example(&self, example: &TrainingExample) -> Result<TokenSequence> {
         match example {
             TrainingExample::Plain { prompt, completion } => {
-                let mut sequence = Sequence::default();
+                let mut sequence = TokenSequence::default();
                 sequence.push(&self.encode_start(prompt)?, CONTEXT);
                 sequence.push(&self.encode_fragment(completion)?, TARGETS);
                 self.push_eos_target(&mut sequence);
@@ -32,8 +32,8 @@ impl Tokenizer {
     }
 
     /// Encodes a prompt followed by `text`, whose tokens are the targets. No EOS token is added.
-    pub fn encode_continuation(&self, prompt: &Prompt, text: &str) -> Result<Sequence> {
-        let mut sequence = Sequence::default();
+    pub fn encode_continuation(&self, prompt: &Prompt, text: &str) -> Result<TokenSequence> {
+        let mut sequence = TokenSequence::default();
         sequence.push(&self.encode_prompt(prompt)?, CONTEXT);
         sequence.push(&self.encode_fragment(text)?, TARGETS);
         Ok(sequence)
@@ -46,11 +46,11 @@ impl Tokenizer {
         prompt: &Prompt,
         completion: &str,
         max_length: usize,
-    ) -> Result<Sequence> {
+    ) -> Result<TokenSequence> {
         let mut tokens = self.encode_prompt(prompt)?;
         tokens.extend(self.encode_fragment(completion)?);
         ensure!(!tokens.is_empty(), "the prompt and the completion are both empty");
-        let mut sequence = Sequence::default();
+        let mut sequence = TokenSequence::default();
         // The answer comes last, so a text that is too long loses its start.
         sequence.push(&tokens[tokens.len().saturating_sub(max_length)..], CONTEXT);
         self.push_eos_target(&mut sequence);
@@ -62,9 +62,9 @@ impl Tokenizer {
         &self,
         messages: &[Value],
         num_prompt_messages: usize,
-    ) -> Result<Sequence> {
+    ) -> Result<TokenSequence> {
         let is_assistant = |message: &Value| message["role"] == "assistant";
-        let mut sequence = Sequence::default();
+        let mut sequence = TokenSequence::default();
         let mut encoded_text = String::new();
         for turn in num_prompt_messages..messages.len() {
             if !is_assistant(&messages[turn]) {
@@ -83,7 +83,7 @@ impl Tokenizer {
     }
 
     /// Appends an assistant's turn. `reply` includes whatever the template closes the turn with.
-    fn push_reply(&self, sequence: &mut Sequence, reply: &[u32], is_last_reply: bool) {
+    fn push_reply(&self, sequence: &mut TokenSequence, reply: &[u32], is_last_reply: bool) {
         let Some(end) = reply.iter().rposition(|token| self.chat_eos_tokens.contains(token)) else {
             sequence.push(reply, TARGETS);
             return;
@@ -106,7 +106,7 @@ impl Tokenizer {
         }
     }
 
-    fn push_eos_target(&self, sequence: &mut Sequence) {
+    fn push_eos_target(&self, sequence: &mut TokenSequence) {
         sequence.push(&self.plain_eos_tokens[..1], TARGETS);
     }
 }

@@ -10,7 +10,7 @@ use crate::text::quoted;
 
 /// Reads a row's prompt. A final assistant's turn is left out, since that is what the model is to
 /// write.
-pub fn prompt(row: &Row) -> Result<Prompt> {
+pub fn prompt_from_row(row: &Row) -> Result<Prompt> {
     let column = first_present_column(row, &["prompt", "messages", "text"])?;
     if column != "messages" && !row[column].is_array() {
         return Ok(Prompt::Plain(cell::text(row, column)?.into_owned()));
@@ -21,7 +21,7 @@ pub fn prompt(row: &Row) -> Result<Prompt> {
 }
 
 /// Reads a row as an example for supervised training. The loss covers the whole of a `text` column.
-pub fn example(row: &Row) -> Result<TrainingExample> {
+pub fn example_from_row(row: &Row) -> Result<TrainingExample> {
     match first_present_column(row, &["completion", "messages", "text"])? {
         "completion" => example_from_column(row, "completion"),
         "messages" => Ok(TrainingExample::Chat {
@@ -49,15 +49,15 @@ pub fn example_from_prompt(prompt: Prompt, completion: &str) -> TrainingExample 
 /// Builds an example from the row's prompt, with `column` as the reply.
 /// If `column` is a list of messages, it may hold either the reply alone or the whole conversation.
 pub fn example_from_column(row: &Row, column: &str) -> Result<TrainingExample> {
-    if !cell::any(row, column)?.is_array() {
-        return Ok(example_from_prompt(prompt(row)?, &cell::text(row, column)?));
+    if !cell::required(row, column)?.is_array() {
+        return Ok(example_from_prompt(prompt_from_row(row)?, &cell::text(row, column)?));
     }
     let reply = read_messages(row, column)?;
     let is_whole_conversation = reply.first().is_some_and(|first| first["role"] != "assistant");
     let prompt_messages = match row.get("prompt") {
         Some(Value::Array(_)) => read_messages(row, "prompt")?,
         _ if is_whole_conversation => vec![],
-        _ => prompt(row)?.to_messages(),
+        _ => prompt_from_row(row)?.to_messages(),
     };
     let num_prompt_messages = prompt_messages.len();
     let messages =
@@ -79,7 +79,7 @@ fn read_messages(row: &Row, column: &str) -> Result<Vec<Value>> {
 fn read_message(message: &Value) -> Result<Value> {
     let message = message.as_object().context("it must be a map with `role` and `content`")?;
     cell::text(message, "role")?;
-    Ok(cell::with(message, json!({"content": cell::text(message, "content")?}))?.into())
+    Ok(cell::with_columns(message, json!({"content": cell::text(message, "content")?}))?.into())
 }
 
 /// Returns the first of `columns` in which the row has a value.

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use crate::ops::prelude::*;
-use crate::tasks::countdown::generator::{Ranges, problems};
+use crate::tasks::countdown::generator::{ProblemRanges, generate_problems};
 
 /// Generates distinct Countdown problems, with the columns `nums` and `target`.
 ///
@@ -46,18 +46,18 @@ impl Operator for CountdownGenerate {
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
-        let ranges = Ranges {
+        let ranges = ProblemRanges {
             sizes: &self.numbers,
             numbers: inclusive_range(self.number_range),
             targets: inclusive_range(self.target_range),
         };
-        let problems = problems(ranges, job.seed("problems")?);
-        let mut writer = job.writer("data")?;
+        let problems = generate_problems(ranges, job.seed("problems")?);
+        let mut writer = job.table_writer("data")?;
         for (done, problem) in (1..=self.count).zip(problems) {
             writer.write(&to_row(problem?)?)?;
             job.progress(done, self.count, "problems", "");
         }
-        job.metric("rows", writer.finish()? as f64);
+        job.record_metric("rows", writer.finish()? as f64);
         Ok(())
     }
 }

@@ -3,7 +3,7 @@
 use crate::ops::prelude::*;
 use crate::random::Seed;
 use crate::tasks::countdown::Problem;
-use crate::tasks::countdown::traces::{Order, Style, Trace, trace};
+use crate::tasks::countdown::traces::{AttemptOrder, SolutionTrace, TraceStyle, build_trace};
 
 /// Adds a `completion` that searches for a solution, with checks and backtracking, and then answers.
 ///
@@ -15,7 +15,7 @@ pub struct CountdownTraces {
     /// The search order. `sums_first` tries + and − in a fixed order before × and ÷. `varied` tries
     /// near misses with all four, in random order. `greedy` first adds each number if the target is
     /// still higher, and otherwise subtracts it.
-    order: Order,
+    order: AttemptOrder,
     /// The maximum number of failed attempts before the solution.
     dead_ends: usize,
     /// For `varied` and `greedy`: the probability that each further attempt is a near miss.
@@ -30,7 +30,7 @@ pub struct CountdownTraces {
 
 impl Default for CountdownTraces {
     fn default() -> Self {
-        Self { order: Order::SumsFirst, dead_ends: 4, miss_rate: 0.5, revision_rate: 0.0 }
+        Self { order: AttemptOrder::SumsFirst, dead_ends: 4, miss_rate: 0.5, revision_rate: 0.0 }
     }
 }
 
@@ -42,7 +42,7 @@ impl Operator for CountdownTraces {
     }
 
     fn uses_seed(&self) -> bool {
-        self.order != Order::SumsFirst || self.revision_rate > 0.0
+        self.order != AttemptOrder::SumsFirst || self.revision_rate > 0.0
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
@@ -50,7 +50,7 @@ impl Operator for CountdownTraces {
         let seed = if self.uses_seed() { job.seed("traces")? } else { Seed::new(0) };
         let rows = data.map(|row| self.add_trace(&row, seed))?;
         let num_solved = job.write("data", rows.filter_map(Result::transpose))?;
-        job.dropped(data.count()? - num_solved, "with no solution");
+        job.record_dropped(data.count()? - num_solved, "with no solution");
         Ok(())
     }
 }
@@ -59,15 +59,17 @@ impl CountdownTraces {
     /// Returns the row with its trace, or `None` if its problem has no solution.
     fn add_trace(&self, row: &Row, seed: Seed) -> Result<Option<Row>> {
         let Self { order, dead_ends, miss_rate, revision_rate } = *self;
-        let style = Style { order, dead_ends, miss_rate, revision_rate };
-        let problem = Problem::of(row)?;
-        let Some(Trace { rejected, completion }) = trace(&problem, style, seed)? else {
+        let style = TraceStyle { order, dead_ends, miss_rate, revision_rate };
+        let problem = Problem::from_row(row)?;
+        let Some(SolutionTrace { rejected, completion }) = build_trace(&problem, style, seed)?
+        else {
             return Ok(None);
         };
-        let mut added = json!({"completion": completion, "operations": problem.operations()});
+        let mut added =
+            json!({"completion": completion, "operations": problem.required_operations()});
         if revision_rate > 0.0 {
             added["prompt"] = format!("{}{rejected}", cell::text(row, "prompt")?).into();
         }
-        cell::with(row, added).map(Some)
+        cell::with_columns(row, added).map(Some)
     }
 }

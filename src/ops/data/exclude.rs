@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use crate::ops::prelude::*;
-use crate::table::identity::{self, RowKey};
+use crate::table::row_key::{self, RowKey};
 
 /// Drops the rows that are also in `other`, to keep test problems out of training.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
@@ -26,15 +26,15 @@ impl Operator for DataExclude {
     fn run(&self, job: &mut Job) -> Result<()> {
         let data = job.table("data")?;
         let other = job.table("other")?;
-        let key_columns = identity::columns(&self.on, &[&data, &other])?;
+        let key_columns = row_key::key_columns(&self.on, &[&data, &other])?;
         let excluded_keys: HashSet<RowKey> =
-            other.map(|row| RowKey::of(&row, &key_columns))?.collect::<Result<_>>()?;
+            other.map(|row| RowKey::from_row(&row, &key_columns))?.collect::<Result<_>>()?;
         let rows = data.map(|row| {
-            let is_kept = !excluded_keys.contains(&RowKey::of(&row, &key_columns)?);
+            let is_kept = !excluded_keys.contains(&RowKey::from_row(&row, &key_columns)?);
             Ok(is_kept.then_some(row))
         })?;
         let num_kept = job.write("data", rows.filter_map(Result::transpose))?;
-        job.metric("excluded", (data.count()? - num_kept) as f64);
+        job.record_metric("excluded", (data.count()? - num_kept) as f64);
         Ok(())
     }
 }

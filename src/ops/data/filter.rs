@@ -28,7 +28,7 @@ impl Operator for DataFilter {
     fn run(&self, job: &mut Job) -> Result<()> {
         let data = job.table("data")?;
         let condition = Template::expression(&self.r#where)?;
-        let rows = data.map(|row| Ok(condition.holds(&row)?.then_some(row)))?;
+        let rows = data.map(|row| Ok(condition.is_true_for(&row)?.then_some(row)))?;
         let num_kept = job.write("data", rows.filter_map(Result::transpose))?;
         if num_kept == 0 {
             job.note("no row meets the condition");

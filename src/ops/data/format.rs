@@ -28,7 +28,7 @@ impl Operator for DataFormat {
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
-        let convert = |row: Row| cell::with(&row, self.from.standard_columns(&row)?);
+        let convert = |row: Row| cell::with_columns(&row, self.from.standard_columns(&row)?);
         job.write("data", job.table("data")?.map(convert)?)?;
         Ok(())
     }

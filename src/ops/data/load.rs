@@ -9,8 +9,8 @@ use indexmap::IndexSet;
 use crate::engine::{Source, SourceResolver};
 use crate::ops::prelude::*;
 use crate::services::http::without_secrets;
-use crate::services::hub::Repo;
-use crate::table::read::{self, File, Format, Options};
+use crate::services::hub::HubRepo;
+use crate::table::read::{self, DataFile, FileFormat, ReadOptions};
 use crate::text::{quoted, suggest};
 
 /// Globs match as they do in a shell: `*` matches neither a `/` nor a leading dot.
@@ -57,7 +57,7 @@ pub struct DataLoad {
     source: Option<String>,
     /// The file format. By default, each file's extension decides.
     #[schemars(extend("x-execution-only" = true))]
-    format: Option<Format>,
+    format: Option<FileFormat>,
     /// Whether the files are compressed with gzip. Defaults to true for names that end in `.gz`.
     #[schemars(extend("x-execution-only" = true))]
     gzip: Option<bool>,
@@ -92,7 +92,7 @@ impl Operator for DataLoad {
         }
         match self.source.as_deref() {
             Some(source) => check_source(checker, source),
-            None if checker.connected("fallback") == 0 => checker.fail(
+            None if checker.input_count("fallback") == 0 => checker.fail(
                 "source",
                 "`source` is missing",
                 "add `source:` with a file, a glob or a URL",
@@ -114,7 +114,7 @@ impl Operator for DataLoad {
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
-        let mut writer = job.writer("data")?;
+        let mut writer = job.table_writer("data")?;
         // The input's columns are collected only if there is a `rename` to check against them.
         let mut input_columns = IndexSet::new();
         let mut last_row_is_nested = false;
@@ -138,7 +138,7 @@ impl Operator for DataLoad {
                  with orient=\"records\"",
             );
         }
-        job.metric("rows", num_rows as f64);
+        job.record_metric("rows", num_rows as f64);
         Ok(())
     }
 }
@@ -177,10 +177,10 @@ impl DataLoad {
         let uncompressed_path = if ends_in_gz { &path[..path.len() - ".gz".len()] } else { path };
         let format = match self.format {
             Some(format) => format,
-            None => Format::of(uncompressed_path)?,
+            None => FileFormat::from_file_name(uncompressed_path)?,
         };
         let compression = if self.gzip.unwrap_or(ends_in_gz) { GZIP_SUFFIX } else { "" };
-        Ok(format!("{index} {}{compression}", format.reader()))
+        Ok(format!("{index} {}{compression}", format.reader_name()))
     }
 
     /// Passes each row of the sources to `on_row`, or each row of `fallback` if there are no sources.
@@ -188,7 +188,7 @@ impl DataLoad {
         if job.sources.is_empty() {
             return job.table("fallback")?.rows()?.try_for_each(|row| on_row(row?));
         }
-        let options = Options {
+        let options = ReadOptions {
             separator: self.separator,
             header_row: self.header_row,
             text_columns: &self.text_columns,
@@ -198,10 +198,12 @@ impl DataLoad {
         };
         for source in job.sources {
             // This undoes `source_name`: `0 csv gzip` becomes `0.csv`, whose extension is the format.
-            let format = Format::of(&source.name.trim_end_matches(GZIP_SUFFIX).replace(' ', "."))?;
+            let format = FileFormat::from_file_name(
+                &source.name.trim_end_matches(GZIP_SUFFIX).replace(' ', "."),
+            )?;
             let is_gzip = source.name.ends_with(GZIP_SUFFIX);
-            let file = File { path: &job.locate(source)?, is_gzip };
-            read::read(file, format, options, &mut on_row).with_context(|| source.label())?;
+            let file = DataFile { path: &job.locate(source)?, is_gzip };
+            read::read_rows(file, format, options, &mut on_row).with_context(|| source.label())?;
         }
         Ok(())
     }
@@ -308,7 +310,7 @@ fn matching_files(source: &str, resolve: impl Fn(&str) -> PathBuf) -> Result<Vec
 
 /// A glob over the files of a data set on the Hub: `hf://datasets/OWNER/NAME[@REVISION]/FILES`.
 struct HubGlob<'a> {
-    repo: Repo,
+    repo: HubRepo,
     revision: &'a str,
     pattern: Pattern,
 }
@@ -319,10 +321,10 @@ impl<'a> HubGlob<'a> {
         let (name, files) = rest.split_once('/')?;
         let (name, revision) = name.split_once('@').unwrap_or((name, "main"));
         let id = format!("{owner}/{name}");
-        if !Repo::is_id(&id) {
+        if !HubRepo::is_valid_id(&id) {
             return None;
         }
         let pattern = Pattern::new(files).ok()?;
-        Some(Self { repo: Repo { is_dataset: true, id }, revision, pattern })
+        Some(Self { repo: HubRepo { is_dataset: true, id }, revision, pattern })
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::ops::prelude::*;
-use crate::table::template::Shape;
+use crate::table::template::NestedTemplate;
 
 /// Adds columns that are computed from each row.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
@@ -24,7 +24,7 @@ impl Operator for DataMap {
     fn check(&self, checker: &mut ParamChecker) {
         for (name, value) in &self.columns {
             let parameter = format!("columns.{name}");
-            if let Err(error) = Shape::new(value) {
+            if let Err(error) = NestedTemplate::new(value) {
                 let hint = "a template looks like \"Make {{ target }}\"";
                 checker.fail(&parameter, error.to_string(), hint);
             }
@@ -35,7 +35,8 @@ impl Operator for DataMap {
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
-        let templates = self.columns.values().map(Shape::new).collect::<Result<Vec<_>>>()?;
+        let templates =
+            self.columns.values().map(NestedTemplate::new).collect::<Result<Vec<_>>>()?;
         job.write("data", job.table("data")?.map(|row| self.map_row(row, &templates))?)?;
         Ok(())
     }
@@ -43,19 +44,19 @@ impl Operator for DataMap {
 
 impl DataMap {
     /// Adds the new columns to `row`, and applies `keep`. `templates` is in the order of `columns`.
-    fn map_row(&self, mut row: Row, templates: &[Shape]) -> Result<Row> {
+    fn map_row(&self, mut row: Row, templates: &[NestedTemplate]) -> Result<Row> {
         // The new columns are set aside until all are rendered, so that no template sees another's.
         let mut added = Row::new();
         for (name, template) in self.columns.keys().zip(templates) {
             let value =
-                template.value(&row).with_context(|| format!("the template of `{name}`"))?;
+                template.evaluate(&row).with_context(|| format!("the template of `{name}`"))?;
             added.insert(name.clone(), value);
         }
         row.extend(added);
         if let Some(keep) = &self.keep {
             // A name in `keep` that is not a column is an error.
             for name in keep {
-                cell::any(&row, name)?;
+                cell::required(&row, name)?;
             }
             row.retain(|name, _| keep.contains(name) || self.columns.contains_key(name));
         }

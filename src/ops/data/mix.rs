@@ -46,7 +46,7 @@ impl Operator for DataMix {
     }
 
     fn check(&self, checker: &mut ParamChecker) {
-        let num_inputs = checker.connected("data");
+        let num_inputs = checker.input_count("data");
         let weights = match (&self.weights, &self.by) {
             (None, _) => return,
             (Some(MixWeights::ByValue(weights)), Some(_)) => weights.values().copied().collect(),
@@ -166,7 +166,7 @@ impl DataMix {
         let mut index = 0;
         for table in tables {
             for value in
-                table.map(|row| Ok(cell::display(cell::any(&row, column)?).into_owned()))?
+                table.map(|row| Ok(cell::display(cell::required(&row, column)?).into_owned()))?
             {
                 rows_by_value.entry(value?).or_default().push(index);
                 index += 1;

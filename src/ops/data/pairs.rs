@@ -2,7 +2,7 @@
 
 use indexmap::IndexMap;
 
-use crate::model::text::rows::prompt;
+use crate::model::text::rows::prompt_from_row;
 use crate::ops::prelude::*;
 
 /// These columns describe a single sample, so a pair does not keep them.
@@ -37,7 +37,7 @@ impl Operator for DataPairs {
             };
             // The completion is checked here, where an error can still name its row.
             cell::text(&row, "completion")?;
-            let prompt = json!(prompt(&row)?).to_string();
+            let prompt = json!(prompt_from_row(&row)?).to_string();
             let sample = GradedSample { row, score };
             by_prompt.entry(prompt).or_insert_with(|| BestAndWorst::new(&sample)).update(sample);
             Ok(())
@@ -50,8 +50,8 @@ impl Operator for DataPairs {
             .map(BestAndWorst::into_row);
         let num_pairs = job.write("data", pairs)?;
 
-        job.metric("unpaired", (num_prompts - num_pairs) as f64);
-        job.dropped(num_unscored, "with no score");
+        job.record_metric("unpaired", (num_prompts - num_pairs) as f64);
+        job.record_dropped(num_unscored, "with no score");
         if num_pairs == 0 {
             job.note("no prompt has two samples whose scores differ by more than `margin`");
         }
@@ -94,6 +94,6 @@ impl BestAndWorst {
             "rejected_score": worst.score,
         });
         best.row.retain(|name, _| !SAMPLE_COLUMNS.contains(&name.as_str()));
-        cell::with(&best.row, added)
+        cell::with_columns(&best.row, added)
     }
 }

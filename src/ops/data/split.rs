@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::engine::OutputPort;
 use crate::ops::prelude::*;
-use crate::pipeline::{NAME_RULE, is_name};
+use crate::pipeline::{NAME_RULE, is_valid_name};
 use crate::table::split::assign_parts;
 
 /// Fractions may miss a total of 1 by this much, so that three parts of 0.33 are accepted.
@@ -36,7 +36,7 @@ impl Operator for DataSplit {
     }
 
     fn check(&self, checker: &mut ParamChecker) {
-        if let Some(name) = self.parts.keys().find(|name| !is_name(name)) {
+        if let Some(name) = self.parts.keys().find(|name| !is_valid_name(name)) {
             checker.fail("parts", format!("a part cannot be called `{name}`"), NAME_RULE);
         }
         let total: f64 = self.parts.values().sum();
@@ -67,15 +67,15 @@ impl Operator for DataSplit {
             assign_parts(&data, &shares, &self.group_by, &self.stratify, job.seed("split")?)?;
 
         let mut writers =
-            self.parts.keys().map(|name| job.writer(name)).collect::<Result<Vec<_>>>()?;
+            self.parts.keys().map(|name| job.table_writer(name)).collect::<Result<Vec<_>>>()?;
         for (row, &part) in data.rows()?.zip(&part_of_row) {
             writers[part].write(&row?)?;
         }
 
-        job.metric("rows", part_of_row.len() as f64);
+        job.record_metric("rows", part_of_row.len() as f64);
         for (name, writer) in self.parts.keys().zip(writers) {
             let num_rows = writer.finish()?;
-            job.metric(format!("{name}/rows"), num_rows as f64);
+            job.record_metric(format!("{name}/rows"), num_rows as f64);
             if num_rows == 0 {
                 job.note(format!("the part `{name}` got no rows"));
             }

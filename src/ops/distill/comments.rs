@@ -4,7 +4,7 @@ use crate::grading::reference_answers;
 use crate::inference::generation_config::GenerationConfig;
 use crate::inference::language_model::LanguageModel;
 use crate::inference::prompt_template::{self, PromptTemplate};
-use crate::inference::unusable::{count_unusable, value_or_error_columns};
+use crate::inference::unusable::{report_unusable, value_or_error_columns};
 use crate::model::text::prompt::Prompt;
 use crate::ops::prelude::*;
 use crate::table::Table;
@@ -61,7 +61,7 @@ impl Operator for DistillComments {
 
     fn run(&self, job: &mut Job) -> Result<()> {
         let data = job.table("data")?;
-        let has_teacher = job.has("teacher");
+        let has_teacher = job.has_input("teacher");
         let comments = if has_teacher {
             self.ask_teacher(job, &data)?
         } else {
@@ -71,19 +71,20 @@ impl Operator for DistillComments {
 
         let author = if has_teacher { "teacher" } else { "rule" };
         let rows = data.rows()?.zip(&comments).map(|(row, comment)| {
-            let row = cell::with(&row?, value_or_error_columns("comment", &comment.text).into())?;
-            cell::with(&row, json!({"trace": comment.trace, "comment_by": author}))
+            let row =
+                cell::with_columns(&row?, value_or_error_columns("comment", &comment.text).into())?;
+            cell::with_columns(&row, json!({"trace": comment.trace, "comment_by": author}))
         });
         job.write("data", rows)?;
-        count_unusable(job, "comment", comments.iter().map(|comment| comment.text.as_ref().err()));
+        report_unusable(job, "comment", comments.iter().map(|comment| comment.text.as_ref().err()));
         Ok(())
     }
 }
 
 impl DistillComments {
     fn ask_teacher(&self, job: &mut Job, data: &Table) -> Result<Vec<TracedComment>> {
-        let teacher = LanguageModel::open(job, "teacher")?;
-        let template = PromptTemplate::or_default(&self.prompt, prompts::TEACHER);
+        let teacher = LanguageModel::from_input(job, "teacher")?;
+        let template = PromptTemplate::or_default(&self.prompt, prompts::TEACHER_PROMPT);
         let prompts = data.collect(|row| {
             // The default prompt is sent as a user message. A custom one is sent as it was written.
             Ok(match template.render(&row)? {
@@ -101,8 +102,11 @@ impl DistillComments {
 
         let num_cut_off =
             responses.iter().filter(|response| response.cut_off && response.text.is_ok()).count();
-        job.metric("tokens", responses.iter().map(|response| response.tokens as f64).sum());
-        job.metric("cut_off", num_cut_off as f64);
+        job.record_metric(
+            "tokens",
+            responses.iter().map(|response| response.num_tokens as f64).sum(),
+        );
+        job.record_metric("cut_off", num_cut_off as f64);
         if num_cut_off > 0 {
             job.note(format!("`max_new_tokens` cut {} short", counted(num_cut_off, "comment")));
         }
@@ -120,13 +124,14 @@ fn comment_by_rule(row: Row) -> Result<TracedComment> {
     let score = cell::nullable_number(&row, "score")
         .context("with no `teacher`, comments come from the grades of `eval.grade`")?;
     let text = match score {
-        Some(score) => Ok(comments::comment(score).into()),
+        Some(score) => Ok(comments::comment_for_score(score).into()),
         None => Err("it has no `score`".into()),
     };
     let gold_answers = match cell::optional(&row, "answer") {
         Some(_) => reference_answers(&row)?,
         None => vec![],
     };
-    let trace = gold_answers.first().map(|gold| comments::trace(gold)).unwrap_or_default();
+    let trace =
+        gold_answers.first().map(|gold| comments::gold_answer_trace(gold)).unwrap_or_default();
     Ok(TracedComment { text, trace })
 }

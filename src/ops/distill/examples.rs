@@ -7,8 +7,8 @@ use crate::model::text::rows::example_from_prompt;
 use crate::model::text::thinking::{THINK_CLOSE, THINK_OPEN};
 use crate::model::text::tokenizer::Tokenizer;
 use crate::ops::prelude::*;
-use crate::tasks::qa::confidence::GOLD;
-use crate::tasks::qa::prompts::EVALUATOR;
+use crate::tasks::qa::confidence::GOLD_COLUMNS;
+use crate::tasks::qa::prompts::EVALUATOR_PROMPT;
 use crate::text::counted;
 
 /// Turns commented rows into the `prompt` and `completion` that an evaluator is trained on.
@@ -46,7 +46,7 @@ impl Operator for DistillExamples {
     }
 
     fn check(&self, checker: &mut ParamChecker) {
-        prompt_template::check(checker, "prompt", &self.prompt, &GOLD);
+        prompt_template::check(checker, "prompt", &self.prompt, &GOLD_COLUMNS);
     }
 
     fn is_trivial(&self) -> bool {
@@ -56,12 +56,12 @@ impl Operator for DistillExamples {
     fn run(&self, job: &mut Job) -> Result<()> {
         let data = job.table("data")?;
         let tokenizer = Tokenizer::load(&ModelFiles(job.files("model")?))?;
-        let template = PromptTemplate::or_default(&self.prompt, EVALUATOR);
+        let template = PromptTemplate::or_default(&self.prompt, EVALUATOR_PROMPT);
 
         let mut num_shortened = 0;
         let mut num_with_trace = 0;
         let rows = data.map(|row| {
-            let comment = cell::display(cell::any(&row, "comment")?);
+            let comment = cell::display(cell::required(&row, "comment")?);
             let comment = comment.trim();
             if comment.is_empty() {
                 return Ok(None);
@@ -74,7 +74,8 @@ impl Operator for DistillExamples {
             };
             num_shortened += usize::from(completion.is_shortened);
             num_with_trace += usize::from(!trace.is_empty());
-            cell::with(&row, json!({"prompt": prompt, "completion": completion.text})).map(Some)
+            cell::with_columns(&row, json!({"prompt": prompt, "completion": completion.text}))
+                .map(Some)
         })?;
         let num_kept = job.write("data", rows.filter_map(Result::transpose))?;
         ensure!(
@@ -85,8 +86,8 @@ impl Operator for DistillExamples {
             self.max_length
         );
 
-        job.metric("shortened", num_shortened as f64);
-        job.dropped(data.count()? - num_kept, "with no comment that fits");
+        job.record_metric("shortened", num_shortened as f64);
+        job.record_dropped(data.count()? - num_kept, "with no comment that fits");
         if self.thinking && num_with_trace < num_kept {
             job.note(format!("{} had no trace", counted(num_kept - num_with_trace, "row")));
         }

@@ -28,9 +28,9 @@ impl GroupLabel {
             label.columns.insert("results".to_owned(), edge.title.clone().into());
             label.parts.push(edge.title.clone());
         }
-        let arm = edge.gathered.only(|axis| over.iter().all(|name| name != axis));
+        let arm = edge.gathered.filter_axes(|axis| over.iter().all(|name| name != axis));
         label.columns.extend(arm.columns());
-        label.parts.extend(arm.parts());
+        label.parts.extend(arm.assignments());
         label
     }
 
@@ -42,7 +42,7 @@ impl GroupLabel {
 /// Reports an axis in `over` that `results` does not have, and an axis whose column would clash with
 /// one of the operator's `output_columns`.
 pub fn check_axes(checker: &mut ParamChecker, over: &[String], output_columns: &[&str]) {
-    let Some(axes) = checker.axes("results").map(|axes| axes.concat()) else { return };
+    let Some(axes) = checker.gathered_axes("results").map(|axes| axes.concat()) else { return };
     for name in over.iter().filter(|name| !axes.contains(name)) {
         let hint = if axes.is_empty() {
             "it averages an axis of a `matrix`, and none is gathered here".to_owned()

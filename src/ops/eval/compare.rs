@@ -5,10 +5,12 @@ use indexmap::IndexMap;
 use crate::engine::{InputEdge, OutputPort};
 use crate::ops::eval::arm_groups::{self, GroupLabel};
 use crate::ops::prelude::*;
-use crate::pipeline::reference::spells;
-use crate::statistics::{Estimate, across_runs, estimate, mean, student_interval, variance};
+use crate::pipeline::reference::matches_label;
+use crate::statistics::{
+    Estimate, estimate_across_runs, estimate_mean, mean, student_interval, variance,
+};
 use crate::table::Table;
-use crate::table::identity::{self, RowKey};
+use crate::table::row_key::{self, RowKey};
 use crate::text::{counted, suggest};
 
 /// Compares the means of groups, with 95% intervals and paired differences from a baseline.
@@ -66,18 +68,20 @@ impl EvalCompare {
         let edges: Vec<&InputEdge> =
             job.input_edges("results").into_iter().map(|(edge, _)| edge).collect();
         let score_column = self.score_column(&tables)?;
-        let key_columns = identity::columns(&self.on, &tables.iter().collect::<Vec<_>>())?;
+        let key_columns = row_key::key_columns(&self.on, &tables.iter().collect::<Vec<_>>())?;
 
         let mut groups: IndexMap<String, ScoreGroup> = IndexMap::new();
         for (table, edge) in tables.iter().zip(&edges) {
             let group_columns = self.group_columns(table, edge)?;
             let arm_label = GroupLabel::new(edge, &edges, &self.over);
-            let run =
-                edge.gathered.only(|axis| self.over.iter().any(|name| name == axis)).to_string();
+            let run = edge
+                .gathered
+                .filter_axes(|axis| self.over.iter().any(|name| name == axis))
+                .to_string();
             table.collect(|row| {
                 let mut label = arm_label.clone();
                 for name in &group_columns {
-                    let value = cell::any(&row, name)?;
+                    let value = cell::required(&row, name)?;
                     label.columns.insert(name.clone(), value.clone());
                     label.parts.push(cell::display(value).into_owned());
                 }
@@ -87,7 +91,9 @@ impl EvalCompare {
                     ..ScoreGroup::default()
                 });
                 match cell::nullable_number(&row, score_column)? {
-                    Some(score) => group.add_score(RowKey::of(&row, &key_columns)?, &run, score),
+                    Some(score) => {
+                        group.add_score(RowKey::from_row(&row, &key_columns)?, &run, score)
+                    }
                     None => group.num_unscored += 1,
                 }
                 group.tokens.extend(cell::number(&row, "tokens").ok());
@@ -153,13 +159,14 @@ impl EvalCompare {
             self.note_partial_overlap(job, name, group, baseline, paired.differences.len());
         }
 
-        let mut row = cell::with(&group.label_columns, json!({"n": group.by_problem.len()}))?;
-        let mut statistics = Vec::from(group.estimate_mean().named("mean"));
+        let mut row =
+            cell::with_columns(&group.label_columns, json!({"n": group.by_problem.len()}))?;
+        let mut statistics = Vec::from(group.estimate_mean().named_values("mean"));
         if !self.over.is_empty() {
             row.insert("runs".to_owned(), group.by_run.len().into());
             statistics.push(("spread".to_owned(), variance(&averages(&group.by_run)).sqrt()));
         }
-        statistics.extend(difference.named("difference"));
+        statistics.extend(difference.named_values("difference"));
         let relative = difference.mean / average(&paired.baseline_scores).abs();
         statistics.push(("relative".to_owned(), relative));
         if !group.tokens.is_empty() {
@@ -168,7 +175,7 @@ impl EvalCompare {
 
         for (statistic, value) in statistics {
             // A lone group has an empty name, so its metrics have no prefix.
-            job.metric(format!("{name}/{statistic}").trim_start_matches('/'), value);
+            job.record_metric(format!("{name}/{statistic}").trim_start_matches('/'), value);
             row.insert(statistic, value.into());
         }
         if let Some(uses_verifier) = &group.uses_verifier {
@@ -205,7 +212,7 @@ impl EvalCompare {
 fn name_has_part(name: &str, wanted: &str) -> bool {
     name.split('/').any(|part| match (wanted.split_once('='), part.split_once('=')) {
         (Some((wanted_axis, wanted_value)), Some((axis, value))) => {
-            wanted_axis == axis && spells(wanted_value, value)
+            wanted_axis == axis && matches_label(wanted_value, value)
         }
         _ => part == wanted,
     })
@@ -253,14 +260,14 @@ impl ScoreGroup {
     fn estimate_mean(&self) -> Estimate {
         let problem_means = averages(&self.by_problem);
         let run_means = averages(&self.by_run);
-        let over_problems = estimate(&problem_means);
+        let over_problems = estimate_mean(&problem_means);
         if run_means.len() < 2 {
             return over_problems;
         }
-        let over_runs = across_runs(&problem_means, &[&run_means]);
+        let over_runs = estimate_across_runs(&problem_means, &[&run_means]);
         let low = over_problems.low.min(over_runs.low);
         let high = over_problems.high.max(over_runs.high);
-        Estimate { low, high, ..over_problems }.within_range_of(&problem_means)
+        Estimate { low, high, ..over_problems }.clamp_if_proportions(&problem_means)
     }
 
     fn pair_with(&self, baseline: &Self) -> PairedScores {
@@ -281,8 +288,13 @@ impl ScoreGroup {
             .map(|(run, scores)| Some(average(scores) - average(baseline.by_run.get(run)?)))
             .collect();
         match run_differences {
-            Some(runs) if runs.len() == baseline.by_run.len() => across_runs(differences, &[&runs]),
-            _ => across_runs(differences, &[&averages(&self.by_run), &averages(&baseline.by_run)]),
+            Some(runs) if runs.len() == baseline.by_run.len() => {
+                estimate_across_runs(differences, &[&runs])
+            }
+            _ => estimate_across_runs(
+                differences,
+                &[&averages(&self.by_run), &averages(&baseline.by_run)],
+            ),
         }
     }
 }

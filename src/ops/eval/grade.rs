@@ -6,12 +6,12 @@ use crate::grading::rating::Rater;
 use crate::grading::{self, GraderInput};
 use crate::inference::language_model::LanguageModel;
 use crate::inference::prompt_template::{self, PromptTemplate};
-use crate::inference::unusable::{count_unusable, value_or_error_columns};
+use crate::inference::unusable::{report_unusable, value_or_error_columns};
 use crate::ops::grader_config::GraderConfig;
 use crate::ops::prelude::*;
-use crate::statistics::estimate;
+use crate::statistics::estimate_mean;
 use crate::table::{Table, TableWriter};
-use crate::tasks::qa::prompts::JUDGE;
+use crate::tasks::qa::prompts::JUDGE_RUBRIC;
 
 const CHUNK_SIZE: usize = 128;
 
@@ -22,7 +22,7 @@ const CHUNK_SIZE: usize = 128;
 /// `score` is null and `score_error` says why; the row is counted in `unusable`, and left out of the means.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Grade {
+pub struct EvalGrade {
     #[serde(flatten)]
     grading: GraderConfig,
     /// Also report the metrics for each value of these columns, as `VALUE/score`.
@@ -37,7 +37,7 @@ pub struct Grade {
     max_new_tokens: usize,
 }
 
-impl Default for Grade {
+impl Default for EvalGrade {
     fn default() -> Self {
         Self {
             grading: GraderConfig::default(),
@@ -58,7 +58,7 @@ struct GradeWriter<'a> {
 
 impl GradeWriter<'_> {
     fn add(&mut self, mut row: Row, added: Row) -> Result<()> {
-        let group = (!self.by.is_empty()).then(|| cell::label(&row, self.by)).transpose()?;
+        let group = (!self.by.is_empty()).then(|| cell::group_label(&row, self.by)).transpose()?;
         for prefix in [String::new()].into_iter().chain(group.map(|group| group + "/")) {
             for (name, column) in [("score", "score"), ("accuracy", "correct")] {
                 if let Ok(value) = cell::number(&added, column) {
@@ -75,12 +75,12 @@ impl GradeWriter<'_> {
     }
 }
 
-impl Grade {
+impl EvalGrade {
     fn grade_with_grader(&self, job: &Job, data: &Table, results: &mut GradeWriter) -> Result<()> {
         let grader = self.grading.open(job)?;
         let total = data.count()?;
         let mut rows = data.map(|row| {
-            cell::label(&row, &self.by)?;
+            cell::group_label(&row, &self.by)?;
             grader.check_row(&row)?;
             Ok((cell::text(&row, "completion")?.into_owned(), row))
         })?;
@@ -90,7 +90,11 @@ impl Grade {
             let inputs = chunk.iter().map(|(completion, row)| GraderInput { row, completion });
             let grade = || grader.grade(&inputs.collect::<Vec<_>>());
             // Only a reward model's grades are slow enough to be worth saving for a resumed run.
-            let grades = if job.has("reward") { result_log.get_or(done, grade)? } else { grade()? };
+            let grades = if job.has_input("reward") {
+                result_log.get_or_compute(done, grade)?
+            } else {
+                grade()?
+            };
             job.progress(done + chunk.len(), total, "rows", "");
             for ((.., row), grading::Grade { score, correct }) in chunk.into_iter().zip(grades) {
                 let mut added = to_row(json!({"score": score}))?;
@@ -107,15 +111,16 @@ impl Grade {
         data: &Table,
         results: &mut GradeWriter,
     ) -> Result<Vec<Option<String>>> {
-        let judge = LanguageModel::open(job, "judge")?;
+        let judge = LanguageModel::from_input(job, "judge")?;
         let rater = Rater::new(
             &judge,
-            &JUDGE,
+            &JUDGE_RUBRIC,
             self.prompt.as_ref(),
             self.labels.as_ref(),
             self.max_new_tokens,
         );
-        let prompts = data.collect(|row| cell::label(&row, &self.by).and(rater.prompt(&row)))?;
+        let prompts =
+            data.collect(|row| cell::group_label(&row, &self.by).and(rater.prompt(&row)))?;
         let ratings = rater.rate(job, &prompts)?;
         for (row, rating) in data.rows()?.zip(&ratings) {
             results.add(row?, value_or_error_columns("score", &rating.value))?;
@@ -124,7 +129,7 @@ impl Grade {
     }
 }
 
-impl Operator for Grade {
+impl Operator for EvalGrade {
     fn spec() -> OperatorSpec {
         let inputs = [
             TABLE.input("data"),
@@ -142,23 +147,23 @@ impl Operator for Grade {
     fn run(&self, job: &mut Job) -> Result<()> {
         let data = job.table("data")?;
         let mut results = GradeWriter {
-            writer: job.writer("data")?,
+            writer: job.table_writer("data")?,
             by: &self.by,
             values_by_metric: IndexMap::new(),
         };
-        let errors = match job.has("judge") {
+        let errors = match job.has_input("judge") {
             true => Some(self.grade_with_judge(job, &data, &mut results)?),
             false => self.grade_with_grader(job, &data, &mut results).map(|()| None)?,
         };
-        job.metric("rows", results.writer.finish()? as f64);
+        job.record_metric("rows", results.writer.finish()? as f64);
         for (name, values) in results.values_by_metric {
-            estimate(&values)
-                .named(&name)
+            estimate_mean(&values)
+                .named_values(&name)
                 .into_iter()
-                .for_each(|(name, value)| job.metric(name, value));
+                .for_each(|(name, value)| job.record_metric(name, value));
         }
         if let Some(errors) = errors {
-            count_unusable(job, "score", errors.iter().map(Option::as_ref));
+            report_unusable(job, "score", errors.iter().map(Option::as_ref));
         }
         Ok(())
     }

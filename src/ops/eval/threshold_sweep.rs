@@ -2,12 +2,12 @@
 
 use crate::engine::OutputPort;
 use crate::ops::prelude::*;
-use crate::statistics::{Estimate, estimate, student_interval};
+use crate::statistics::{Estimate, estimate_mean, student_interval};
 use crate::table::Table;
-use crate::table::identity;
+use crate::table::row_key;
 use crate::table::split::assign_parts;
-use crate::tasks::qa::benefit::{PairedScores, both_scores};
-use crate::tasks::qa::threshold::{self, ALWAYS, Case, Point};
+use crate::tasks::qa::benefit::{PairedScores, paired_scores};
+use crate::tasks::qa::threshold::{self, ALWAYS_SEARCH, OperatingPoint, ScoredQuestion};
 use crate::text::counted;
 
 /// Trades accuracy against search rate, for a gate that searches below a `confidence` threshold.
@@ -50,9 +50,9 @@ impl Default for EvalThresholdSweep {
 /// test it. Neither part is empty.
 #[derive(Default)]
 struct QuestionSplit {
-    all: Vec<Case>,
-    validation: Vec<Case>,
-    test: Vec<Case>,
+    all: Vec<ScoredQuestion>,
+    validation: Vec<ScoredQuestion>,
+    test: Vec<ScoredQuestion>,
     /// This counts the questions that were left out because a score is missing.
     num_unscored: usize,
 }
@@ -75,8 +75,8 @@ impl Operator for EvalThresholdSweep {
         let thresholds = self.thresholds_to_try(&questions.validation);
 
         let validation_curve = sweep(&questions.validation, &thresholds);
-        let chosen =
-            threshold::choose(&validation_curve, self.max_search_rate).unwrap_or_else(|| {
+        let chosen = threshold::best_within_budget(&validation_curve, self.max_search_rate)
+            .unwrap_or_else(|| {
                 job.note(
                 "every threshold searches more than `max_search_rate`, so the lowest was chosen",
             );
@@ -86,9 +86,9 @@ impl Operator for EvalThresholdSweep {
 
         job.write("data", curve_rows(&sweep(&questions.all, &thresholds)))?;
         job.write("choice", [Ok(choice)])?;
-        job.dropped(questions.num_unscored, "with no score");
+        job.record_dropped(questions.num_unscored, "with no score");
         let num_unusable = questions.all.iter().filter(|case| case.confidence.is_none()).count();
-        job.metric("unusable", num_unusable as f64);
+        job.record_metric("unusable", num_unusable as f64);
         if num_unusable > 0 {
             let questions = counted(num_unusable, "question");
             job.note(format!("{questions} had no confidence, which counts as a search"));
@@ -101,7 +101,7 @@ impl EvalThresholdSweep {
     fn split_questions(&self, job: &Job) -> Result<QuestionSplit> {
         let direct = job.table("direct")?;
         let searched = job.table("searched")?;
-        let key_columns = identity::columns(&self.on, &[&direct, &searched])?;
+        let key_columns = row_key::key_columns(&self.on, &[&direct, &searched])?;
         let cases = read_questions(&direct, &searched, &key_columns)?;
         let shares = [self.validation, 1.0 - self.validation];
         let parts = assign_parts(&direct, &shares, &key_columns, &[], job.seed("validation")?)?;
@@ -128,13 +128,13 @@ impl EvalThresholdSweep {
     }
 
     /// Returns distinct thresholds in rising order. The last one always searches.
-    fn thresholds_to_try(&self, validation: &[Case]) -> Vec<f64> {
+    fn thresholds_to_try(&self, validation: &[ScoredQuestion]) -> Vec<f64> {
         let mut thresholds = if self.thresholds.is_empty() {
             threshold::even_thresholds(validation)
         } else {
             self.thresholds.clone()
         };
-        thresholds.push(ALWAYS);
+        thresholds.push(ALWAYS_SEARCH);
         thresholds.sort_by(f64::total_cmp);
         thresholds.dedup();
         thresholds
@@ -146,11 +146,11 @@ impl EvalThresholdSweep {
         &self,
         job: &mut Job,
         questions: &QuestionSplit,
-        chosen: &Point,
+        chosen: &OperatingPoint,
     ) -> Result<Row> {
         let test = &questions.test;
-        let Point { threshold, search_rate, accuracy, random, oracle, gain } =
-            threshold::point(test, chosen.threshold);
+        let OperatingPoint { threshold, search_rate, accuracy, random, oracle, gain } =
+            threshold::evaluate_threshold(test, chosen.threshold);
         let auroc = threshold::auroc(test, self.right_from);
         let choice = row_with_estimates(
             json!({"threshold": threshold, "n": test.len(), "search_rate": search_rate}),
@@ -159,7 +159,7 @@ impl EvalThresholdSweep {
 
         let direct_scores: Vec<f64> = test.iter().map(|case| case.direct).collect();
         let searched_scores: Vec<f64> = test.iter().map(|case| case.searched).collect();
-        let benefits: Vec<f64> = test.iter().map(Case::benefit).collect();
+        let benefits: Vec<f64> = test.iter().map(ScoredQuestion::benefit).collect();
         let other_metrics = row_with_estimates(
             json!({
                 "efficiency": 1.0 - search_rate,
@@ -170,13 +170,13 @@ impl EvalThresholdSweep {
             [
                 ("random/accuracy", random),
                 ("oracle/accuracy", oracle),
-                ("never/accuracy", estimate(&direct_scores)),
-                ("always/accuracy", estimate(&searched_scores)),
+                ("never/accuracy", estimate_mean(&direct_scores)),
+                ("always/accuracy", estimate_mean(&searched_scores)),
                 ("always/gain", student_interval(&benefits)),
             ],
         )?;
         for (name, value) in choice.iter().chain(&other_metrics) {
-            job.metric(name, value.as_f64().unwrap_or(f64::NAN));
+            job.record_metric(name, value.as_f64().unwrap_or(f64::NAN));
         }
         Ok(choice)
     }
@@ -187,23 +187,26 @@ fn read_questions(
     direct: &Table,
     searched: &Table,
     key_columns: &[String],
-) -> Result<Vec<Option<Case>>> {
-    let scores = both_scores(direct, searched, key_columns)?;
+) -> Result<Vec<Option<ScoredQuestion>>> {
+    let scores = paired_scores(direct, searched, key_columns)?;
     let confidences = direct.collect(|row| cell::nullable_number(&row, "confidence"))?;
     let cases = scores.into_iter().zip(confidences).map(|(scores, confidence)| {
         let PairedScores { direct, searched } = scores?;
-        Some(Case { confidence, direct, searched })
+        Some(ScoredQuestion { confidence, direct, searched })
     });
     Ok(cases.collect())
 }
 
-fn sweep(questions: &[Case], thresholds: &[f64]) -> Vec<Point> {
-    thresholds.iter().map(|&threshold| threshold::point(questions, threshold)).collect()
+fn sweep(questions: &[ScoredQuestion], thresholds: &[f64]) -> Vec<OperatingPoint> {
+    thresholds
+        .iter()
+        .map(|&threshold| threshold::evaluate_threshold(questions, threshold))
+        .collect()
 }
 
 /// Returns the rows of the output `data`: the curves of the given, random and oracle gates.
-fn curve_rows(points: &[Point]) -> Vec<Result<Row>> {
-    let row = |gate: &str, point: &Point, accuracy: Estimate| {
+fn curve_rows(points: &[OperatingPoint]) -> Vec<Result<Row>> {
+    let row = |gate: &str, point: &OperatingPoint, accuracy: Estimate| {
         let columns = json!({
             "gate": gate,
             "threshold": point.threshold,
@@ -225,7 +228,7 @@ fn row_with_estimates<const N: usize>(
 ) -> Result<Row> {
     let mut row = to_row(columns)?;
     for (name, estimate) in estimates {
-        row.extend(estimate.named(name).map(|(column, value)| (column, value.into())));
+        row.extend(estimate.named_values(name).map(|(column, value)| (column, value.into())));
     }
     Ok(row)
 }

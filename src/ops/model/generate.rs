@@ -6,10 +6,10 @@ use crate::inference::generation::{encode_prompts, generate_resumable};
 use crate::inference::generation_config::GenerationConfig;
 use crate::inference::language_model::LanguageModel;
 use crate::inference::remote::RemoteModel;
-use crate::inference::unusable::{count_unusable, value_or_error_columns};
+use crate::inference::unusable::{report_unusable, value_or_error_columns};
 use crate::model::Model;
 use crate::model::generate::{BatchSettings, SamplingParams};
-use crate::model::text::rows::prompt;
+use crate::model::text::rows::prompt_from_row;
 use crate::ops::prelude::*;
 
 /// Generates completions for each row's `prompt` or `messages`, and writes one row per sample.
@@ -71,8 +71,9 @@ impl Operator for ModelGenerate {
         let Self { samples, max_new_tokens, temperature, top_k, top_p, ref stop } = *self;
         let sampling = SamplingParams { temperature, top_k, top_p };
         let seed = job.seed("samples")?;
-        let config = GenerationConfig { samples, sampling, max_new_tokens, stop, seed };
-        match LanguageModel::open(job, "model")? {
+        let config =
+            GenerationConfig { num_samples: samples, sampling, max_new_tokens, stop, seed };
+        match LanguageModel::from_input(job, "model")? {
             LanguageModel::Local(model) => generate_locally(job, &model, &config),
             LanguageModel::Remote(model) => generate_remotely(job, &model, &config),
         }
@@ -80,7 +81,7 @@ impl Operator for ModelGenerate {
 }
 
 fn generate_locally(job: &mut Job, model: &Model, config: &GenerationConfig) -> Result<()> {
-    let GenerationConfig { samples, sampling, max_new_tokens, stop, seed } = *config;
+    let GenerationConfig { num_samples: samples, sampling, max_new_tokens, stop, seed } = *config;
     let prompts = encode_prompts(model, &job.table("data")?)?;
     let each_sample =
         || prompts.iter().flat_map(|prompt| (0..samples).map(move |sample| (prompt, sample)));
@@ -96,40 +97,43 @@ fn generate_locally(job: &mut Job, model: &Model, config: &GenerationConfig) -> 
             "logprob": completion.log_prob,
             "finish_reason": finish_reason(completion.cut_off),
         });
-        cell::with(&prompt.row, added)
+        cell::with_columns(&prompt.row, added)
     });
     job.write("data", rows)?;
 
     let new_tokens = output.completions.iter().map(|completion| completion.tokens.len()).sum();
-    job.tokens(new_tokens, output.tokens_per_second);
-    job.metric("prompt_tokens", prompts.iter().map(|prompt| prompt.tokens.len() as f64).sum());
-    job.metric("decoding_tokens_per_second", output.decode_tokens_per_second);
+    job.record_tokens(new_tokens, output.tokens_per_second);
+    job.record_metric(
+        "prompt_tokens",
+        prompts.iter().map(|prompt| prompt.tokens.len() as f64).sum(),
+    );
+    job.record_metric("decoding_tokens_per_second", output.decode_tokens_per_second);
     Ok(())
 }
 
 fn generate_remotely(job: &mut Job, model: &RemoteModel, config: &GenerationConfig) -> Result<()> {
     let data = job.table("data")?;
     let start = Instant::now();
-    let responses = model.generate(job, &data.collect(|row| prompt(&row))?, config)?;
+    let responses = model.generate(job, &data.collect(|row| prompt_from_row(&row))?, config)?;
 
     let input_rows = data.collect(Ok)?;
     let rows = responses.iter().enumerate().map(|(index, response)| {
-        let mut row = input_rows[index / config.samples].clone();
-        row.insert("sample".to_owned(), (index % config.samples).into());
+        let mut row = input_rows[index / config.num_samples].clone();
+        row.insert("sample".to_owned(), (index % config.num_samples).into());
         row.extend(value_or_error_columns("completion", &response.text));
         let added = json!({
             "trace": response.trace,
             "logprob": response.log_prob,
             "finish_reason": finish_reason(response.cut_off),
         });
-        cell::with(&row, added)
+        cell::with_columns(&row, added)
     });
     job.write("data", rows)?;
 
-    let new_tokens = responses.iter().map(|response| response.tokens).sum();
-    job.tokens(new_tokens, new_tokens as f64 / start.elapsed().as_secs_f64());
+    let new_tokens = responses.iter().map(|response| response.num_tokens).sum();
+    job.record_tokens(new_tokens, new_tokens as f64 / start.elapsed().as_secs_f64());
     let errors = responses.iter().map(|response| response.text.as_ref().err());
-    count_unusable(job, "completion", errors);
+    report_unusable(job, "completion", errors);
     Ok(())
 }
 

@@ -12,7 +12,7 @@ use crate::model::files::{
 };
 use crate::model::{Device, Precision, StoredModel};
 use crate::ops::prelude::*;
-use crate::services::hub::{Repo, Snapshot};
+use crate::services::hub::{HubRepo, HubSnapshot};
 
 /// Loads a Llama, Qwen2 or Qwen3 model from safetensors, or a PEFT adapter with its base model.
 ///
@@ -44,7 +44,7 @@ impl Operator for ModelLoad {
         let folder = checker.path("source", &self.source);
         if checker.needs_files
             && !folder.is_dir()
-            && (folder.exists() || !Repo::is_id(&self.source))
+            && (folder.exists() || !HubRepo::is_valid_id(&self.source))
         {
             checker.fail(
                 "source",
@@ -100,13 +100,13 @@ impl Operator for ModelLoad {
         } else {
             let shapes = StoredModel::open(&files).with_context(context)?.config.tensor_shapes();
             let sizes = shapes.iter().map(|(_, shape)| shape.iter().product::<usize>() as f64);
-            job.metric("parameters", sizes.sum());
+            job.record_metric("parameters", sizes.sum());
         }
 
         for source in job.sources {
             job.add_source("model", source);
         }
-        load::write_precision(&job.folder("model")?, self.precision)
+        load::write_precision(&job.output_folder("model")?, self.precision)
     }
 }
 
@@ -133,7 +133,7 @@ impl ModelLoad {
 /// The folder, or the commit on the Hub, that holds the files of a model or an adapter.
 enum ModelLocation {
     Folder(PathBuf),
-    Hub(Snapshot),
+    Hub(HubSnapshot),
 }
 
 impl ModelLocation {
@@ -147,8 +147,8 @@ impl ModelLocation {
         if folder.is_dir() {
             return Ok(Self::Folder(folder));
         }
-        ensure!(Repo::is_id(name), "`{name}` is neither a folder nor a hub id");
-        let repo = Repo { is_dataset: false, id: name.to_owned() };
+        ensure!(HubRepo::is_valid_id(name), "`{name}` is neither a folder nor a hub id");
+        let repo = HubRepo { is_dataset: false, id: name.to_owned() };
         Ok(Self::Hub(resolver.snapshot(&repo, revision.unwrap_or("main"))?))
     }
 

@@ -3,7 +3,7 @@
 use crate::inference::remote;
 use crate::ops::prelude::*;
 use crate::services::chat::{ChatModel, OPENAI};
-use crate::services::endpoint::{Connection, Endpoint};
+use crate::services::endpoint::{ConnectionConfig, Endpoint};
 
 /// tunegraph decides these fields of a request, so `options` may not set them.
 const RESERVED_FIELDS: [&str; 4] = ["model", "messages", "stream", "n"];
@@ -21,7 +21,7 @@ pub struct ModelRemote {
     #[serde(default)]
     options: Row,
     #[serde(flatten)]
-    connection: Connection,
+    connection: ConnectionConfig,
 }
 
 impl Operator for ModelRemote {
@@ -40,12 +40,12 @@ impl Operator for ModelRemote {
     }
 
     fn endpoint(&self) -> Option<Endpoint> {
-        self.connection.endpoint(&OPENAI).ok()
+        self.connection.resolve_endpoint(&OPENAI).ok()
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
         let model = ChatModel { model: self.model.clone(), options: self.options.clone() };
         let endpoint = self.endpoint().context("`url` is not valid")?;
-        remote::RemoteModel::write(&model, &endpoint, &job.folder("model")?)
+        remote::RemoteModel::write(&model, &endpoint, &job.output_folder("model")?)
     }
 }

@@ -1,10 +1,10 @@
 //! `qa.confidence` scores how far each answer can be trusted, which is what a gate decides by.
 
-use crate::inference::unusable::{count_unusable, value_or_error_columns};
+use crate::inference::unusable::{report_unusable, value_or_error_columns};
 use crate::ops::prelude::*;
 use crate::statistics::mean;
 use crate::tasks::qa::benefit::GATE;
-use crate::tasks::qa::confidence::{Assessment, Gating};
+use crate::tasks::qa::confidence::{ConfidenceAssessment, GateConfig};
 
 /// Estimates how far each row's `completion` can be trusted.
 ///
@@ -15,14 +15,14 @@ use crate::tasks::qa::confidence::{Assessment, Gating};
 #[serde(default)]
 pub struct QaConfidence {
     #[serde(flatten)]
-    gating: Gating,
+    gating: GateConfig,
     /// For `prior`: the columns that group questions. It sees nothing else of a question.
     by: Vec<String>,
 }
 
 impl Default for QaConfidence {
     fn default() -> Self {
-        Self { gating: Gating::default(), by: vec!["type".to_owned()] }
+        Self { gating: GateConfig::default(), by: vec!["type".to_owned()] }
     }
 }
 
@@ -49,19 +49,21 @@ impl Operator for QaConfidence {
     fn run(&self, job: &mut Job) -> Result<()> {
         let data = job.table("data")?;
         let input_rows = data.collect(Ok)?;
-        let assessments =
-            self.gating.open(job, &self.by)?.assess(job, &input_rows, |index| data.place(index))?;
+        let assessments = self
+            .gating
+            .open(job, &self.by)?
+            .assess(job, &input_rows, |index| data.describe_row(index))?;
 
         let rows = input_rows.iter().zip(&assessments).map(|(row, assessment)| {
-            let Assessment { confidence, comment, trace } = assessment;
-            let row = cell::with(row, json!({"comment": comment, "trace": trace}))?;
-            cell::with(&row, value_or_error_columns("confidence", confidence).into())
+            let ConfidenceAssessment { confidence, comment, trace } = assessment;
+            let row = cell::with_columns(row, json!({"comment": comment, "trace": trace}))?;
+            cell::with_columns(&row, value_or_error_columns("confidence", confidence).into())
         });
         job.write("data", rows)?;
 
         let confidences = || assessments.iter().map(|assessment| assessment.confidence.as_ref());
-        job.metric("confidence", mean(confidences().filter_map(Result::ok).copied()));
-        count_unusable(job, "confidence", confidences().map(Result::err));
+        job.record_metric("confidence", mean(confidences().filter_map(Result::ok).copied()));
+        report_unusable(job, "confidence", confidences().map(Result::err));
         Ok(())
     }
 }

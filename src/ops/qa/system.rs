@@ -13,12 +13,14 @@ use crate::ops::search::searcher::{INDEX, SearchParams, Searcher};
 use crate::random::Seed;
 use crate::services::endpoint::Endpoint;
 use crate::tasks::qa::benefit::GATE;
-use crate::tasks::qa::confidence::{Assessment, GOLD, GOLD_COLUMNS_EXCEPT_COMMENT, Gate, Gating};
-use crate::tasks::qa::prompts::{ANSWER, ANSWER_AGAIN, ANSWER_FROM_PASSAGES};
-use crate::tasks::qa::threshold::{ALWAYS, searches};
+use crate::tasks::qa::confidence::{
+    ConfidenceAssessment, ConfidenceGate, GOLD_COLUMNS, GOLD_COLUMNS_EXCEPT_COMMENT, GateConfig,
+};
+use crate::tasks::qa::prompts::{ANSWER_FROM_PASSAGES_PROMPT, ANSWER_PROMPT, REVISE_PROMPT};
+use crate::tasks::qa::threshold::{ALWAYS_SEARCH, should_search};
 
 /// This is the kind of artifact that `qa.system` writes.
-pub const SYSTEM: ArtifactKind = ArtifactKind("QA system");
+pub const QA_SYSTEM: ArtifactKind = ArtifactKind("QA system");
 
 /// Combines a generator, a gate and a search into a system that `tunegraph ask` can run.
 ///
@@ -27,7 +29,7 @@ pub const SYSTEM: ArtifactKind = ArtifactKind("QA system");
 /// `reviser` and the gate does not search, that model reads the evaluator's comment and answers again.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct System {
+pub struct QaSystem {
     /// The prompt for the generator's first answer. It can use `question`.
     prompt: Option<PromptTemplate>,
     /// The generator's prompt after a search. It can use `question` and `passages`.
@@ -41,7 +43,7 @@ pub struct System {
     #[schemars(inner(length(min = 1)))]
     stop: Vec<String>,
     /// The gate's parameters, as in `qa.confidence`.
-    gate: Gating,
+    gate: GateConfig,
     /// `answer` generates a new answer from the passages. `retrieval` returns Tavily's own answer, or
     /// else the best passage.
     after_search: AfterSearch,
@@ -57,7 +59,7 @@ enum AfterSearch {
     Retrieval,
 }
 
-impl Default for System {
+impl Default for QaSystem {
     fn default() -> Self {
         Self {
             prompt: None,
@@ -65,14 +67,14 @@ impl Default for System {
             revise_prompt: None,
             max_new_tokens: 100,
             stop: vec![],
-            gate: Gating::default(),
+            gate: GateConfig::default(),
             after_search: AfterSearch::Answer,
             search: SearchParams::default(),
         }
     }
 }
 
-impl Operator for System {
+impl Operator for QaSystem {
     fn spec() -> OperatorSpec {
         let inputs = [
             MODEL.input("generator").or(&[REMOTE_MODEL]),
@@ -83,16 +85,16 @@ impl Operator for System {
             GATE.optional("gate"),
             MODEL.optional("reviser").or(&[REMOTE_MODEL]),
         ];
-        OperatorSpec::new("qa.system", inputs, [SYSTEM.output("system")])
+        OperatorSpec::new("qa.system", inputs, [QA_SYSTEM.output("system")])
     }
 
     fn check(&self, checker: &mut ParamChecker) {
-        prompt_template::check(checker, "prompt", &self.prompt, &GOLD);
+        prompt_template::check(checker, "prompt", &self.prompt, &GOLD_COLUMNS);
         // The later prompts may read the evaluator's comment.
         let gold_columns = GOLD_COLUMNS_EXCEPT_COMMENT;
         prompt_template::check(checker, "search_prompt", &self.search_prompt, gold_columns);
         prompt_template::check(checker, "revise_prompt", &self.revise_prompt, gold_columns);
-        if checker.connected("reviser") > 0 && checker.connected("evaluator") == 0 {
+        if checker.input_count("reviser") > 0 && checker.input_count("evaluator") == 0 {
             let message = "`reviser` reads a comment, and nothing here writes one";
             checker.fail_input("reviser", message, "under `inputs`, add `evaluator:`");
         }
@@ -121,20 +123,23 @@ impl Operator for System {
 
     fn run(&self, job: &mut Job) -> Result<()> {
         let threshold = read_threshold(job)?;
-        job.metric("threshold", threshold);
+        job.record_metric("threshold", threshold);
         let description = format!("{}\n", json!({"threshold": threshold}));
-        Ok(fs_err::write(job.folder("system")?.join("system.json"), description)?)
+        Ok(fs_err::write(job.output_folder("system")?.join("system.json"), description)?)
     }
 }
 
-impl System {
+impl QaSystem {
     /// Loads the models and the index that the stage's inputs name.
     pub fn open<'a>(&'a self, job: &'a Job<'a>) -> Result<QaAnswerer<'a>> {
         Ok(QaAnswerer {
             system: self,
             job,
-            generator: LanguageModel::open(job, "generator")?,
-            reviser: job.has("reviser").then(|| LanguageModel::open(job, "reviser")).transpose()?,
+            generator: LanguageModel::from_input(job, "generator")?,
+            reviser: job
+                .has_input("reviser")
+                .then(|| LanguageModel::from_input(job, "reviser"))
+                .transpose()?,
             gate: self.gate.open(job, &[])?,
             searcher: self.search.open(job)?,
             threshold: read_threshold(job)?,
@@ -147,7 +152,7 @@ fn read_threshold(job: &Job) -> Result<f64> {
     let choice = job.table("choice")?;
     let thresholds = choice.collect(|row| cell::nullable_number(&row, "threshold"))?;
     match thresholds[..] {
-        [only] => Ok(only.unwrap_or(ALWAYS)),
+        [only] => Ok(only.unwrap_or(ALWAYS_SEARCH)),
         _ => bail!(
             "`{0}` must be one row with a `threshold`; did you mean `{0}.choice`?",
             choice.name
@@ -157,18 +162,18 @@ fn read_threshold(job: &Job) -> Result<f64> {
 
 /// A QA system whose models are loaded, so that it can answer questions.
 pub struct QaAnswerer<'a> {
-    system: &'a System,
+    system: &'a QaSystem,
     job: &'a Job<'a>,
     generator: LanguageModel,
     reviser: Option<LanguageModel>,
-    gate: Gate<'a>,
+    gate: ConfidenceGate<'a>,
     searcher: Searcher<'a>,
     threshold: f64,
 }
 
 /// A QA system's answer, with the steps that led to it. `tunegraph ask --json` prints this.
 #[derive(Serialize)]
-pub struct Answer {
+pub struct QaAnswer {
     pub question: String,
     pub first_answer: String,
     pub comment: Option<String>,
@@ -184,16 +189,17 @@ pub struct Answer {
 impl QaAnswerer<'_> {
     /// Answers once, asks the gate, and then either searches or lets the reviser try again. The first
     /// answer stands if that gives no second one.
-    pub fn answer(&self, question: &str) -> Result<Answer> {
+    pub fn answer(&self, question: &str) -> Result<QaAnswer> {
         let row = to_row(json!({"question": question}))?;
-        let prompt = PromptTemplate::or_default(&self.system.prompt, ANSWER).render(&row)?;
+        let prompt = PromptTemplate::or_default(&self.system.prompt, ANSWER_PROMPT).render(&row)?;
         let first = self.generate(&self.generator, prompt)?;
         let completion = first.text.unwrap_or_default();
-        let row = cell::with(&row, json!({"completion": completion, "logprob": first.log_prob}))?;
+        let row =
+            cell::with_columns(&row, json!({"completion": completion, "logprob": first.log_prob}))?;
 
         let assessment = self.assess(&row)?;
         let confidence = assessment.confidence.ok();
-        let searched = searches(confidence, self.threshold);
+        let searched = should_search(confidence, self.threshold);
 
         let mut sources = vec![];
         let second_answer = if searched {
@@ -204,12 +210,12 @@ impl QaAnswerer<'_> {
             self.revise(&row, assessment.comment.as_deref())?
         };
 
-        Ok(Answer {
+        Ok(QaAnswer {
             question: question.to_owned(),
             first_answer: completion.trim().to_owned(),
             comment: assessment.comment,
             confidence,
-            threshold: (self.threshold != ALWAYS).then_some(self.threshold),
+            threshold: (self.threshold != ALWAYS_SEARCH).then_some(self.threshold),
             searched,
             sources,
             answer: second_answer.as_deref().unwrap_or(&completion).trim().to_owned(),
@@ -227,7 +233,7 @@ impl QaAnswerer<'_> {
         model.generate(self.job, &[prompt], &greedy)?.pop().context("there is no answer")
     }
 
-    fn assess(&self, row: &Row) -> Result<Assessment> {
+    fn assess(&self, row: &Row) -> Result<ConfidenceAssessment> {
         let rows = std::slice::from_ref(row);
         let assessments = self.gate.assess(self.job, rows, |_| "the gate".into())?;
         assessments.into_iter().next().context("there is no confidence")
@@ -242,9 +248,11 @@ impl QaAnswerer<'_> {
     fn answer_from_search(&self, row: &Row, search_columns: Value) -> Result<Option<String>> {
         match self.system.after_search {
             AfterSearch::Answer => {
-                let template =
-                    PromptTemplate::or_default(&self.system.search_prompt, ANSWER_FROM_PASSAGES);
-                let prompt = template.render(&cell::with(row, search_columns)?)?;
+                let template = PromptTemplate::or_default(
+                    &self.system.search_prompt,
+                    ANSWER_FROM_PASSAGES_PROMPT,
+                );
+                let prompt = template.render(&cell::with_columns(row, search_columns)?)?;
                 Ok(self.generate(&self.generator, prompt)?.text.ok())
             }
             AfterSearch::Retrieval => {
@@ -258,8 +266,8 @@ impl QaAnswerer<'_> {
     fn revise(&self, row: &Row, comment: Option<&str>) -> Result<Option<String>> {
         let Some(reviser) = &self.reviser else { return Ok(None) };
         let Some(comment) = comment else { return Ok(None) };
-        let template = PromptTemplate::or_default(&self.system.revise_prompt, ANSWER_AGAIN);
-        let prompt = template.render(&cell::with(row, json!({"comment": comment}))?)?;
+        let template = PromptTemplate::or_default(&self.system.revise_prompt, REVISE_PROMPT);
+        let prompt = template.render(&cell::with_columns(row, json!({"comment": comment}))?)?;
         Ok(self.generate(reviser, prompt)?.text.ok())
     }
 }

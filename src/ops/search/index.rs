@@ -41,12 +41,13 @@ impl Operator for SearchIndex {
             Ok(passages) => passages.into_iter().map(Ok).collect(),
             Err(error) => vec![Err(error)],
         });
-        let num_passages = bm25::build(passages, self.language, &job.folder("index")?)?;
+        let num_passages =
+            bm25::build_index(passages, self.language, &job.output_folder("index")?)?;
         ensure!(num_passages > 0, "`{}` has no `text` to index", data.name);
 
-        job.metric("documents", (data.count()? - num_empty) as f64);
-        job.metric("passages", num_passages as f64);
-        job.dropped(num_empty, "with no text");
+        job.record_metric("documents", (data.count()? - num_empty) as f64);
+        job.record_metric("passages", num_passages as f64);
+        job.record_dropped(num_empty, "with no text");
         Ok(())
     }
 }
@@ -54,7 +55,7 @@ impl Operator for SearchIndex {
 impl SearchIndex {
     /// Returns the passages of one document. It has none if its `text` is null or blank.
     fn passages(&self, row: &Row) -> Result<Vec<Passage>> {
-        if cell::any(row, "text")?.is_null() {
+        if cell::required(row, "text")?.is_null() {
             return Ok(vec![]);
         }
         let optional_text =

@@ -41,9 +41,10 @@ impl Operator for SearchQuery {
         let queries = data.collect(|row| self.search.render_query(&row))?;
         let results = self.search.open(job)?.search(job, &queries)?;
         let num_empty = results.iter().filter(|columns| columns["passages"][0].is_null()).count();
-        let rows = data.rows()?.zip(results).map(|(row, columns)| cell::with(&row?, columns));
+        let rows =
+            data.rows()?.zip(results).map(|(row, columns)| cell::with_columns(&row?, columns));
         job.write("data", rows)?;
-        job.metric("found_nothing", num_empty as f64);
+        job.record_metric("found_nothing", num_empty as f64);
         Ok(())
     }
 }

@@ -4,9 +4,9 @@ use rayon::prelude::*;
 
 use crate::inference::remote;
 use crate::ops::prelude::*;
-use crate::search::bm25::Index;
-use crate::search::tavily::{self, Found, MOST_RESULTS, TAVILY};
-use crate::services::endpoint::{Connection, Endpoint};
+use crate::search::bm25::Bm25Index;
+use crate::search::tavily::{self, MAX_RESULTS, SearchResults, TAVILY};
+use crate::services::endpoint::{ConnectionConfig, Endpoint};
 use crate::table::template::Template;
 
 /// This is the kind of artifact that `search.index` writes.
@@ -28,7 +28,7 @@ pub struct SearchParams {
     /// Whether to add Tavily's own answer, as `search_answer`.
     include_answer: bool,
     #[serde(flatten)]
-    connection: Connection,
+    connection: ConnectionConfig,
 }
 
 /// The search engine that a pipeline chooses.
@@ -55,7 +55,7 @@ impl Default for SearchParams {
             top_k: 2,
             search_depth: SearchDepth::Basic,
             include_answer: false,
-            connection: Connection::default(),
+            connection: ConnectionConfig::default(),
         }
     }
 }
@@ -67,14 +67,14 @@ impl SearchParams {
         }
         if self.provider == SearchProvider::Tavily {
             remote::check_connection(&self.connection, &TAVILY, checker);
-            if self.top_k > MOST_RESULTS {
+            if self.top_k > MAX_RESULTS {
                 checker.fail(
                     "top_k",
-                    format!("Tavily gives at most {MOST_RESULTS} results"),
+                    format!("Tavily gives at most {MAX_RESULTS} results"),
                     "lower it",
                 );
             }
-        } else if checker.connected("index") == 0 {
+        } else if checker.input_count("index") == 0 {
             checker.fail(
                 "provider",
                 "a `bm25` search needs the input `index`",
@@ -86,7 +86,7 @@ impl SearchParams {
     /// Returns Tavily's endpoint, or `None` for a local search.
     pub fn endpoint(&self) -> Option<Endpoint> {
         match self.provider {
-            SearchProvider::Tavily => self.connection.endpoint(&TAVILY).ok(),
+            SearchProvider::Tavily => self.connection.resolve_endpoint(&TAVILY).ok(),
             SearchProvider::Bm25 => None,
         }
     }
@@ -94,13 +94,13 @@ impl SearchParams {
     pub fn open(&self, job: &Job) -> Result<Searcher<'_>> {
         let backend = match self.endpoint() {
             Some(endpoint) => SearchBackend::Tavily(Box::new(endpoint)),
-            None => SearchBackend::Bm25(Index::open(&job.files("index")?)?),
+            None => SearchBackend::Bm25(Bm25Index::open(&job.files("index")?)?),
         };
         Ok(Searcher { params: self, backend })
     }
 
     pub fn render_query(&self, row: &Row) -> Result<String> {
-        let query = Template::new(&self.query)?.value(row).context("the template of `query`")?;
+        let query = Template::new(&self.query)?.evaluate(row).context("the template of `query`")?;
         Ok(cell::display(&query).into_owned())
     }
 }
@@ -113,7 +113,7 @@ pub struct Searcher<'a> {
 
 /// The open index, or the web service, that a `Searcher` sends its queries to.
 enum SearchBackend {
-    Bm25(Index),
+    Bm25(Bm25Index),
     Tavily(Box<Endpoint>),
 }
 
@@ -124,15 +124,18 @@ impl Searcher<'_> {
         let results = match &self.backend {
             SearchBackend::Bm25(index) => queries
                 .par_iter()
-                .map(|query| Ok(Found { passages: index.search(query, top_k)?, answer: None }))
+                .map(|query| {
+                    Ok(SearchResults { passages: index.search(query, top_k)?, answer: None })
+                })
                 .collect::<Result<_>>()?,
             SearchBackend::Tavily(endpoint) => {
                 let search_depth = json!(search_depth);
-                let options = tavily::Options { max_results: top_k, search_depth, include_answer };
+                let options =
+                    tavily::TavilyOptions { max_results: top_k, search_depth, include_answer };
                 tavily::search(endpoint, queries, &options, &job.request_context())?
             }
         };
-        let to_columns = |Found { passages, answer }| match include_answer {
+        let to_columns = |SearchResults { passages, answer }| match include_answer {
             true => json!({"passages": passages, "search_answer": answer}),
             false => json!({"passages": passages}),
         };

@@ -6,7 +6,7 @@ use crate::engine::{InputEdge, OutputPort};
 use crate::ops::eval::arm_groups::{self, GroupLabel};
 use crate::ops::prelude::*;
 use crate::ops::search::searcher::INDEX;
-use crate::pipeline::reference::Setting;
+use crate::pipeline::reference::AxisSetting;
 use crate::statistics::{mean, variance};
 use crate::text::suggest;
 
@@ -82,7 +82,7 @@ impl Operator for SelectBest {
         let best = &ranking[0];
         let winner = find_candidate(job, best.first_result)?;
         job.forward_input("best", winner);
-        job.metric(&self.metric, best.mean_value());
+        job.record_metric(&self.metric, best.mean_value());
 
         let rows = ranking.iter().zip(1..).map(|(group, place)| self.ranking_row(group, place));
         job.write("ranking", rows)?;
@@ -133,13 +133,13 @@ impl SelectBest {
             return Ok(row);
         }
         let spread = variance(&group.values).sqrt();
-        cell::with(&row, json!({"runs": group.values.len(), "spread": spread}))
+        cell::with_columns(&row, json!({"runs": group.values.len(), "spread": spread}))
     }
 }
 
 /// Returns the candidate that has the same position and axis values as `result`.
 fn find_candidate<'a>(job: &Job<'a>, result: &InputEdge) -> Result<&'a InputEdge> {
-    let result_agrees = |setting: &Setting| {
+    let result_agrees = |setting: &AxisSetting| {
         result.gathered.get(&setting.axis).is_some_and(|other| other.label == setting.label)
     };
     let mut candidates = job.input_edges("candidates").into_iter().map(|(edge, _)| edge);
@@ -152,8 +152,8 @@ fn find_candidate<'a>(job: &Job<'a>, result: &InputEdge) -> Result<&'a InputEdge
 
 /// Reports results that cannot be matched one to one with the candidates.
 fn check_results_match_candidates(checker: &mut ParamChecker) {
-    let Some(candidates) = checker.axes("candidates") else { return };
-    let Some(results) = checker.axes("results") else { return };
+    let Some(candidates) = checker.gathered_axes("candidates") else { return };
+    let Some(results) = checker.gathered_axes("results") else { return };
     if candidates.len() != results.len() {
         return checker.fail_input(
             "results",

@@ -6,7 +6,7 @@ use crate::ops::prelude::*;
 use crate::ops::train::offline_trainer::OfflineTrainer;
 use crate::train::dpo;
 use crate::train::epochs::Objective;
-use crate::train::learner::TrainableModel;
+use crate::train::trainable_model::TrainableModel;
 
 /// Runs direct preference optimisation (DPO) on `prompt`, `chosen` and `rejected`.
 ///

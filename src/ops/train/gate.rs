@@ -3,11 +3,11 @@
 use crate::inference::load;
 use crate::ops::prelude::*;
 use crate::statistics::{mean, variance};
-use crate::table::identity;
+use crate::table::row_key;
 use crate::table::split::assign_parts;
-use crate::tasks::qa::benefit::{Answered, GATE, both_scores, evidence};
-use crate::tasks::qa::benefit_predictor::{BenefitExample, Predictor};
-use crate::train::ridge::FOLDS;
+use crate::tasks::qa::benefit::{DirectAnswer, GATE, paired_scores, predictor_inputs};
+use crate::tasks::qa::benefit_predictor::{BenefitExample, BenefitPredictor};
+use crate::train::ridge::NUM_FOLDS;
 
 /// Trains a gate that predicts how much a search will raise an answer's score.
 ///
@@ -26,7 +26,7 @@ pub struct TrainGate {
 /// The questions that have a `logprob` and both scores. The three lists have one entry for each.
 #[derive(Default)]
 struct GateDataset {
-    answers: Vec<Answered>,
+    answers: Vec<DirectAnswer>,
     /// A benefit is the score after a search minus the score of the direct answer.
     benefits: Vec<f64>,
     /// These are the questions' cross-validation folds. No fold is empty.
@@ -47,8 +47,8 @@ impl Operator for TrainGate {
     fn run(&self, job: &mut Job) -> Result<()> {
         let GateDataset { answers, benefits, folds, num_dropped } = self.read_dataset(job)?;
 
-        let answers: Vec<&Answered> = answers.iter().collect();
-        let features = evidence(job, &load::model(job, "model")?, &answers)?;
+        let answers: Vec<&DirectAnswer> = answers.iter().collect();
+        let features = predictor_inputs(job, &load::model_from_input(job, "model")?, &answers)?;
         let observations: Vec<_> = (features.into_iter().enumerate())
             .map(|(index, input)| BenefitExample {
                 input,
@@ -56,18 +56,18 @@ impl Operator for TrainGate {
                 fold: folds[index],
             })
             .collect();
-        let (predictor, trials) = Predictor::fit(&observations);
+        let (predictor, trials) = BenefitPredictor::fit(&observations);
 
         let best_trial = &trials[0];
         for (name, value) in to_row(best_trial)? {
-            job.metric(name, value.as_f64().unwrap_or(f64::NAN));
+            job.record_metric(name, value.as_f64().unwrap_or(f64::NAN));
         }
-        job.metric("baseline_rmse", variance(&benefits).sqrt());
-        job.metric("benefit", mean(benefits));
-        job.dropped(num_dropped, "with no score or no `logprob`");
+        job.record_metric("baseline_rmse", variance(&benefits).sqrt());
+        job.record_metric("benefit", mean(benefits));
+        job.record_dropped(num_dropped, "with no score or no `logprob`");
         job.write("log", trials.iter().map(to_row))?;
-        predictor.write(&job.folder("gate")?)?;
-        job.inherit("gate", "model", |_| true)
+        predictor.write(&job.output_folder("gate")?)?;
+        job.inherit_files("gate", "model", |_| true)
     }
 }
 
@@ -75,11 +75,11 @@ impl TrainGate {
     fn read_dataset(&self, job: &Job) -> Result<GateDataset> {
         let direct = job.table("direct")?;
         let searched = job.table("searched")?;
-        let key_columns = identity::columns(&self.on, &[&direct, &searched])?;
-        let answers = direct.collect(|row| Answered::of(&row))?;
-        let shares = [1.0 / FOLDS as f64; FOLDS];
+        let key_columns = row_key::key_columns(&self.on, &[&direct, &searched])?;
+        let answers = direct.collect(|row| DirectAnswer::from_row(&row))?;
+        let shares = [1.0 / NUM_FOLDS as f64; NUM_FOLDS];
         let folds = assign_parts(&direct, &shares, &key_columns, &[], job.seed("folds")?)?;
-        let scores = both_scores(&direct, &searched, &key_columns)?;
+        let scores = paired_scores(&direct, &searched, &key_columns)?;
 
         let mut dataset = GateDataset::default();
         for ((answer, scores), fold) in answers.into_iter().zip(scores).zip(folds) {
@@ -94,7 +94,7 @@ impl TrainGate {
             }
         }
         ensure!(
-            (0..FOLDS).all(|fold| dataset.folds.contains(&fold)),
+            (0..NUM_FOLDS).all(|fold| dataset.folds.contains(&fold)),
             "`{}` has too few questions with a `logprob` and both scores; a gate needs hundreds",
             direct.name
         );

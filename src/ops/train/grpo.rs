@@ -4,7 +4,7 @@ use crate::model::Model;
 use crate::ops::prelude::*;
 use crate::ops::train::rl_trainer::RlTrainer;
 use crate::train::rl::RlAlgorithm;
-use crate::train::rl::grpo::{self, Average};
+use crate::train::rl::grpo::{self, LossAveraging};
 
 /// Runs group relative policy optimisation (GRPO).
 ///
@@ -21,12 +21,12 @@ pub struct TrainGrpo {
     clip: f64,
     /// Whether the loss weights all `tokens` equally, as in TRL, or all `completions`, as in the
     /// GRPO paper.
-    average: Average,
+    average: LossAveraging,
 }
 
 impl Default for TrainGrpo {
     fn default() -> Self {
-        Self { grpo_epochs: 1, clip: 0.2, average: Average::Tokens }
+        Self { grpo_epochs: 1, clip: 0.2, average: LossAveraging::Tokens }
     }
 }
 

@@ -6,7 +6,7 @@ use crate::model::{StoredModel, memory};
 use crate::ops::prelude::*;
 use crate::ops::train::lora_params::LoraChoice;
 use crate::train::adamw::AdamWConfig;
-use crate::train::learner::TrainableModel;
+use crate::train::trainable_model::TrainableModel;
 
 /// Loads the input `model` for LoRA training or for full fine-tuning, as `lora` says.
 pub fn load_trainable_model(
@@ -15,25 +15,25 @@ pub fn load_trainable_model(
     adamw: AdamWConfig,
 ) -> Result<TrainableModel> {
     let files = ModelFiles(job.files("model")?);
-    let device = load::device(job)?;
+    let device = load::job_device(job)?;
     let stored = StoredModel::open(&files)?;
     match lora {
         LoraChoice::Params(params) => {
-            let precision = load::precision(&files)?;
-            let bytes = memory::for_adapter(&stored.config, precision);
-            memory::require(
+            let precision = load::read_precision(&files)?;
+            let bytes = memory::lora_training_bytes(&stored.config, precision);
+            memory::ensure_free(
                 device,
                 bytes,
                 "to train this model",
-                memory::smaller_model(precision),
+                memory::smaller_model_advice(precision),
             )?;
             let adapter = params.initial_adapter(job, &stored)?;
             TrainableModel::with_adapter(stored, adapter, device, precision, adamw)
         }
         LoraChoice::Enabled(_) => {
-            let bytes = memory::for_all_weights(&stored.config);
+            let bytes = memory::full_training_bytes(&stored.config);
             let hint = "train a LoRA adapter, or use a smaller model";
-            memory::require(device, bytes, "to train every weight", hint)?;
+            memory::ensure_free(device, bytes, "to train every weight", hint)?;
             TrainableModel::with_all_weights(stored, device, adamw)
         }
     }
@@ -47,9 +47,9 @@ pub fn check_activation_memory(
     max_tokens: usize,
     what_to_lower: &str,
 ) -> Result<()> {
-    let bytes = memory::for_activations(&trainable.model.config, max_tokens);
-    memory::require(
-        load::device(job)?,
+    let bytes = memory::activation_bytes(&trainable.model.config, max_tokens);
+    memory::ensure_free(
+        load::job_device(job)?,
         bytes,
         &format!("more for a row of {max_tokens} tokens"),
         &format!("lower {what_to_lower}"),

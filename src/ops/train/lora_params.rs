@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::model::StoredModel;
-use crate::model::adapter::Adapter;
+use crate::model::adapter::LoraAdapter;
 use crate::ops::prelude::*;
 use crate::text::quoted;
 
@@ -73,10 +73,10 @@ impl Default for LoraParams {
 impl LoraParams {
     /// Returns the adapter to train: the model's own if it has one, and otherwise a new one. A note
     /// tells the user if the model's own adapter overrides parameters that they set.
-    pub fn initial_adapter(&self, job: &mut Job, model: &StoredModel) -> Result<Adapter> {
+    pub fn initial_adapter(&self, job: &mut Job, model: &StoredModel) -> Result<LoraAdapter> {
         let targets: Vec<String> = self.targets.iter().cloned().collect();
         let seed = job.seed("adapter")?;
-        let requested = Adapter::new(&model.config, self.rank, self.alpha, &targets, seed)?;
+        let requested = LoraAdapter::new(&model.config, self.rank, self.alpha, &targets, seed)?;
         let Some(existing) = &model.adapter else { return Ok(requested) };
 
         let has_default_shape = Self { dropout: 0.0, ..self.clone() } == Self::default();
@@ -86,13 +86,13 @@ impl LoraParams {
                  instead of the one that `lora` describes",
                 existing.rank,
                 existing.alpha,
-                quoted(existing.targets())
+                quoted(existing.target_modules())
             ));
         }
         Ok(existing.clone())
     }
 }
 
-fn have_same_shape(a: &Adapter, b: &Adapter) -> bool {
-    a.rank == b.rank && a.alpha == b.alpha && a.targets() == b.targets()
+fn have_same_shape(a: &LoraAdapter, b: &LoraAdapter) -> bool {
+    a.rank == b.rank && a.alpha == b.alpha && a.target_modules() == b.target_modules()
 }

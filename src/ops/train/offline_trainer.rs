@@ -11,10 +11,10 @@ use crate::ops::train::lora_params::LoraChoice;
 use crate::ops::train::save_model::save_trained_model;
 use crate::ops::train::training_run::{TrainingHistory, TrainingRun};
 use crate::table::Table;
-use crate::train::epochs::{self, EpochSettings, Objective, Sequences, StepLog};
-use crate::train::learner::TrainableModel;
+use crate::train::epochs::{self, EpochSettings, Objective, RowSequences, StepLog};
 use crate::train::schedule::{LrSchedule, LrScheduler};
-use crate::train::state::Snapshot;
+use crate::train::state::SnapshotFn;
+use crate::train::trainable_model::TrainableModel;
 
 /// The part of an offline trainer that is specific to it: its own parameters, the examples that it
 /// reads from a row, and its loss. Its doc comment becomes the operator's description.
@@ -94,7 +94,7 @@ impl<T: OfflineTrainer> Default for OfflineTraining<T> {
 /// The rows of a table that have something to learn, tokenised and truncated to `max_length`.
 #[derive(Default)]
 struct TokenizedDataset {
-    rows: Vec<Sequences>,
+    rows: Vec<RowSequences>,
     num_dropped: usize,
 }
 
@@ -123,7 +123,7 @@ impl<T: OfflineTrainer> Operator for OfflineTraining<T> {
         let history = self.train(job, &mut trainable, &data.rows, &validation.rows)?;
 
         Self::record_metrics(job, &history);
-        job.dropped(data.num_dropped, "with nothing to learn");
+        job.record_dropped(data.num_dropped, "with nothing to learn");
         job.write("log", history.log.into_iter().map(Ok))?;
         save_trained_model(job, &trainable)
     }
@@ -132,7 +132,7 @@ impl<T: OfflineTrainer> Operator for OfflineTraining<T> {
 impl<T: OfflineTrainer> OfflineTraining<T> {
     /// Tokenises and truncates the rows of `table`, and drops those that have nothing left to learn.
     fn tokenize(&self, job: &mut Job, model: &Model, table: &Table) -> Result<TokenizedDataset> {
-        let mut rows: Vec<Sequences> = table.collect(|row| {
+        let mut rows: Vec<RowSequences> = table.collect(|row| {
             let examples = T::read_examples(&row)?;
             examples.iter().map(|example| model.tokenizer.encode_example(example)).collect()
         })?;
@@ -169,11 +169,15 @@ impl<T: OfflineTrainer> OfflineTraining<T> {
         &self,
         job: &Job,
         trainable: &mut TrainableModel,
-        rows: &[Sequences],
-        validation: &[Sequences],
+        rows: &[RowSequences],
+        validation: &[RowSequences],
     ) -> Result<TrainingHistory> {
         let settings = EpochSettings {
-            rate: LrScheduler { peak: self.lr, schedule: self.schedule, warmup: self.warmup },
+            lr_scheduler: LrScheduler {
+                peak: self.lr,
+                schedule: self.schedule,
+                warmup: self.warmup,
+            },
             epochs: self.epochs,
             rows_per_step: self.batch_size.saturating_mul(self.grad_accum),
             shuffle: self.shuffle,
@@ -183,11 +187,11 @@ impl<T: OfflineTrainer> OfflineTraining<T> {
         let objective = self.trainer.objective(trainable)?;
 
         let (mut run, resume) = TrainingRun::start(job, "step")?;
-        let mut on_step = |log: &StepLog, snapshot: Snapshot| {
+        let mut on_step = |log: &StepLog, snapshot: SnapshotFn| {
             run.record_step(log, log.tokens, snapshot)?;
             let speed = run.history.tokens_per_second();
             let detail = format!("loss {:.3}, {speed:.0} tokens/s", log.loss);
-            job.progress(log.step, settings.steps(rows.len()), "steps", &detail);
+            job.progress(log.step, settings.total_steps(rows.len()), "steps", &detail);
             Ok(())
         };
         epochs::train(trainable, &*objective, rows, validation, &settings, resume, &mut on_step)?;
@@ -196,15 +200,15 @@ impl<T: OfflineTrainer> OfflineTraining<T> {
 
     fn record_metrics(job: &mut Job, history: &TrainingHistory) {
         for &name in T::METRICS {
-            job.metric(name, history.final_mean(name));
+            job.record_metric(name, history.final_mean(name));
         }
         let validation_loss = history.log.last().and_then(|row| row["validation_loss"].as_f64());
-        job.metric("validation_loss", validation_loss.unwrap_or(f64::NAN));
-        job.tokens(history.tokens, history.tokens_per_second());
+        job.record_metric("validation_loss", validation_loss.unwrap_or(f64::NAN));
+        job.record_tokens(history.tokens, history.tokens_per_second());
     }
 }
 
 /// Returns whether every sequence of a row has a token with a loss, and the two of a pair differ.
-fn has_something_to_learn(row: &Sequences) -> bool {
+fn has_something_to_learn(row: &RowSequences) -> bool {
     row.iter().all(|sequence| !sequence.targets.is_empty()) && row.get(1) != row.first()
 }

@@ -79,7 +79,7 @@ impl RlTrainer for TrainPpo {
 
     fn algorithm(&self, job: &Job, model: &Model) -> Result<Box<dyn RlAlgorithm>> {
         if self.objective == PpoObjective::Paper {
-            return Ok(Box::new(paper::Paper { epochs: self.ppo_epochs }));
+            return Ok(Box::new(paper::WeightedLikelihood { epochs: self.ppo_epochs }));
         }
         let critic =
             ScalarHead::new(model.config.hidden_size, &VALUE_HEAD_SIZES, job.seed("critic")?)?;

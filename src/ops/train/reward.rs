@@ -9,9 +9,9 @@ use crate::ops::train::adamw_params::AdamWParams;
 use crate::ops::train::training_run::TrainingRun;
 use crate::random::Seed;
 use crate::table::split::assign_parts;
-use crate::table::{Table, identity};
-use crate::train::reward::{self, Fitted, RewardEpochLog, Scored};
-use crate::train::state::Snapshot;
+use crate::table::{Table, row_key};
+use crate::train::reward::{self, RewardEpochLog, ScoredHiddenState, TrainedRewardModel};
+use crate::train::state::SnapshotFn;
 
 /// This many rows are encoded between two progress reports.
 const ENCODE_CHUNK_ROWS: usize = 128;
@@ -85,8 +85,8 @@ struct LabeledCompletion {
 /// The encoder's hidden state and the score of each row, split for training and validation.
 #[derive(Default)]
 struct EncodedSplit {
-    train: Vec<Scored>,
-    validation: Vec<Scored>,
+    train: Vec<ScoredHiddenState>,
+    validation: Vec<ScoredHiddenState>,
 }
 
 impl Operator for TrainReward {
@@ -107,17 +107,17 @@ impl Operator for TrainReward {
         let examples = self.read_examples(job, &data)?;
         let num_unscored = data.count()? - examples.len();
 
-        let encoder = load::model(job, "model")?;
+        let encoder = load::model_from_input(job, "model")?;
         let split = self.encode(job, &encoder, examples)?;
 
         let settings = self.training_settings(job.seed("reward")?);
         let (mut run, resume) = TrainingRun::start(job, "epoch")?;
-        let mut on_epoch = |log: &RewardEpochLog, snapshot: Snapshot| {
+        let mut on_epoch = |log: &RewardEpochLog, snapshot: SnapshotFn| {
             let detail = format!("loss {:.3}, held-out RMSE {:.3}", log.loss, log.rmse);
             job.progress(log.epoch, self.epochs, "epochs", &detail);
             run.record_step(log, 0, snapshot)
         };
-        let Fitted { model, best_epoch, baseline_rmse } = reward::train(
+        let TrainedRewardModel { model, best_epoch, baseline_rmse } = reward::train(
             encoder,
             &split.train,
             &split.validation,
@@ -128,14 +128,14 @@ impl Operator for TrainReward {
         let log = run.finish().log;
 
         for name in ["pearson", "rmse", "r2"] {
-            job.metric(name, log[best_epoch - 1][name].as_f64().unwrap_or(f64::NAN));
+            job.record_metric(name, log[best_epoch - 1][name].as_f64().unwrap_or(f64::NAN));
         }
-        job.metric("baseline_rmse", baseline_rmse);
-        job.metric("best_epoch", best_epoch as f64);
-        job.dropped(num_unscored, "with no score");
+        job.record_metric("baseline_rmse", baseline_rmse);
+        job.record_metric("best_epoch", best_epoch as f64);
+        job.record_dropped(num_unscored, "with no score");
         job.write("log", log.into_iter().map(Ok))?;
-        model.write(&job.folder("reward")?)?;
-        job.inherit("reward", "model", |_| true)
+        model.write(&job.output_folder("reward")?)?;
+        job.inherit_files("reward", "model", |_| true)
     }
 }
 
@@ -143,13 +143,13 @@ impl TrainReward {
     /// Reads the rows that have a score, and holds out whole questions for validation.
     fn read_examples(&self, job: &Job, data: &Table) -> Result<Vec<LabeledCompletion>> {
         let rows = data.collect(|row| {
-            let prompt = rows::prompt(&row)?;
+            let prompt = rows::prompt_from_row(&row)?;
             let completion = cell::text(&row, "completion")?.into_owned();
             let Some(score) = cell::nullable_number(&row, "score")? else { return Ok(None) };
             Ok(Some(LabeledCompletion { prompt, completion, score, is_validation: false }))
         })?;
         let shares = [1.0 - self.validation, self.validation];
-        let key_columns = identity::columns(&self.on, &[data])?;
+        let key_columns = row_key::key_columns(&self.on, &[data])?;
         let parts = assign_parts(data, &shares, &key_columns, &[], job.seed("validation")?)?;
 
         let examples: Vec<LabeledCompletion> = (rows.into_iter().zip(parts))
@@ -176,24 +176,24 @@ impl TrainReward {
                 .iter()
                 .map(|example| (&example.prompt, example.completion.as_str()))
                 .collect();
-            reward::states(encoder, &texts, self.max_length)
+            reward::last_hidden_states(encoder, &texts, self.max_length)
         })?;
         let mut split = EncodedSplit::default();
         for (state, example) in states.into_iter().zip(examples) {
             let part = if example.is_validation { &mut split.validation } else { &mut split.train };
-            part.push(Scored { state, score: example.score });
+            part.push(ScoredHiddenState { hidden_state: state, score: example.score });
         }
         Ok(split)
     }
 
-    fn training_settings(&self, seed: Seed) -> reward::Settings<'_> {
-        reward::Settings {
+    fn training_settings(&self, seed: Seed) -> reward::RewardTrainingSettings<'_> {
+        reward::RewardTrainingSettings {
             lr: self.lr,
             optimiser: self.adamw.to_config(self.max_grad_norm),
             epochs: self.epochs,
             batch_size: self.batch_size,
             patience: self.patience,
-            hidden: &self.hidden,
+            hidden_sizes: &self.hidden,
             dropout: self.dropout,
             max_length: self.max_length,
             seed,

@@ -15,10 +15,10 @@ use crate::ops::train::lora_params::LoraChoice;
 use crate::ops::train::save_model::save_trained_model;
 use crate::ops::train::training_run::{TrainingHistory, TrainingRun};
 use crate::random::Seed;
-use crate::train::learner::TrainableModel;
 use crate::train::rl::{self, Episode, RlAlgorithm, RlPrompt, RlSettings, RlStepLog};
 use crate::train::schedule::{LrSchedule, LrScheduler};
-use crate::train::state::Snapshot;
+use crate::train::state::SnapshotFn;
+use crate::train::trainable_model::TrainableModel;
 
 /// The part of an RL trainer that is specific to it: its own parameters, its algorithm, and the
 /// defaults that its paper uses for the shared parameters. Its doc comment becomes the operator's
@@ -168,10 +168,10 @@ impl<T: RlTrainer> Operator for RlTraining<T> {
 
         let history = self.train(job, &mut policy, algorithm, &prompts, &*grader)?;
 
-        job.metric("first_reward", history.initial_mean("reward"));
-        job.metric("reward", history.final_mean("reward"));
-        job.metric("kl", history.final_mean("kl"));
-        job.tokens(history.tokens, history.tokens_per_second());
+        job.record_metric("first_reward", history.initial_mean("reward"));
+        job.record_metric("reward", history.final_mean("reward"));
+        job.record_metric("kl", history.final_mean("kl"));
+        job.record_tokens(history.tokens, history.tokens_per_second());
         job.write("rollouts", history.rollouts.into_iter().map(Ok))?;
         job.write("log", history.log.into_iter().map(Ok))?;
         save_trained_model(job, &policy)
@@ -203,7 +203,7 @@ impl<T: RlTrainer> RlTraining<T> {
         };
 
         let (mut run, resume) = TrainingRun::start(job, "step")?;
-        let mut on_step = |log: &RlStepLog, episodes: &[Episode], snapshot: Snapshot| {
+        let mut on_step = |log: &RlStepLog, episodes: &[Episode], snapshot: SnapshotFn| {
             // The output `rollouts` shows only the samples of the step's first prompt.
             for episode in &episodes[..self.samples] {
                 run.history.rollouts.push(rollout_row(log.step, episode, prompts)?);
@@ -243,9 +243,13 @@ impl<T: RlTrainer> RlTraining<T> {
         RlSettings {
             steps: self.steps,
             prompts_per_step: self.batch_size,
-            samples: self.samples,
-            rate: LrScheduler { peak: self.lr, schedule: self.schedule, warmup: self.warmup },
-            kl: self.kl,
+            group_size: self.samples,
+            lr_scheduler: LrScheduler {
+                peak: self.lr,
+                schedule: self.schedule,
+                warmup: self.warmup,
+            },
+            kl_coef: self.kl,
             sampling: SamplingParams {
                 temperature: self.temperature,
                 top_k: self.top_k,

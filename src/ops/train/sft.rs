@@ -1,12 +1,12 @@
 //! `train.sft` runs supervised fine-tuning. Its parameters are all in `offline_trainer.rs`.
 
 use crate::model::text::prompt::TrainingExample;
-use crate::model::text::rows::example;
+use crate::model::text::rows::example_from_row;
 use crate::ops::prelude::*;
 use crate::ops::train::offline_trainer::OfflineTrainer;
 use crate::train::epochs::Objective;
-use crate::train::learner::TrainableModel;
 use crate::train::sft;
+use crate::train::trainable_model::TrainableModel;
 
 /// Runs supervised fine-tuning (SFT) on `prompt` and `completion`, on `messages`, or on `text`.
 ///
@@ -22,7 +22,7 @@ impl OfflineTrainer for TrainSft {
     const METRICS: &[&str] = &["loss"];
 
     fn read_examples(row: &Row) -> Result<Vec<TrainingExample>> {
-        Ok(vec![example(row)?])
+        Ok(vec![example_from_row(row)?])
     }
 
     fn objective(&self, _: &TrainableModel) -> Result<Box<dyn Objective>> {

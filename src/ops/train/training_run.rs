@@ -8,7 +8,7 @@ use crate::engine::Checkpointer;
 use crate::model::safetensors;
 use crate::ops::prelude::*;
 use crate::statistics::mean;
-use crate::train::state::{ResumePoint, Snapshot, TrainingState};
+use crate::train::state::{ResumePoint, SnapshotFn, TrainingState};
 
 /// A checkpoint stores the `TrainingHistory` as the bytes of its JSON, in the tensor with this name.
 const HISTORY_TENSOR: &str = "history";
@@ -59,10 +59,10 @@ impl<'a> TrainingRun<'a> {
     /// Starts a run, from the stage's last checkpoint if there is one. Also returns the state that the
     /// training loop must resume from. `unit` is the word for a step in messages, such as "epoch".
     pub fn start(job: &'a Job, unit: &str) -> Result<(Self, Option<ResumePoint>)> {
-        let checkpointer = job.checkpoints();
+        let checkpointer = job.checkpointer();
         let mut history = TrainingHistory::default();
         let mut resume = None;
-        if let Some(path) = checkpointer.last() {
+        if let Some(path) = checkpointer.latest() {
             let mut tensors = candle_core::safetensors::load(path, &Device::Cpu)?;
             let json = tensors.remove(HISTORY_TENSOR).context("the checkpoint has no log")?;
             history = serde_json::from_slice(&json.to_vec1::<u8>()?)?;
@@ -81,7 +81,7 @@ impl<'a> TrainingRun<'a> {
         &mut self,
         log_row: &impl Serialize,
         tokens: usize,
-        snapshot: Snapshot,
+        snapshot: SnapshotFn,
     ) -> Result<()> {
         let history = &mut self.history;
         history.log.push(to_row(log_row)?);

@@ -9,8 +9,8 @@ use reqwest::{StatusCode, Url};
 use serde::Deserialize;
 
 use super::environment::{endpoint, token};
-use super::{Repo, Snapshot};
-use crate::services::http::{self, HttpStatusError, Watcher};
+use super::{HubRepo, HubSnapshot};
+use crate::services::http::{self, DownloadProgressFn, HttpStatusError};
 
 /// The response of the API's `revision` route.
 #[derive(Deserialize)]
@@ -41,9 +41,9 @@ struct LfsPointer {
     oid: String,
 }
 
-impl Repo {
+impl HubRepo {
     /// Asks the Hub which commit `revision` points to now, and which files that commit has.
-    pub fn resolve(&self, revision: &str) -> Result<Snapshot> {
+    pub fn resolve(&self, revision: &str) -> Result<HubSnapshot> {
         let RevisionInfo { sha: commit, siblings } = self.revision_info(revision)?;
         let files = match self.list_files(&commit) {
             // A mirror may lack the `tree` route.
@@ -55,7 +55,7 @@ impl Repo {
         if revision != commit {
             self.save_ref(revision, &commit)?;
         }
-        Ok(Snapshot { repo: self.clone(), commit, files })
+        Ok(HubSnapshot { repo: self.clone(), commit, files })
     }
 
     fn revision_info(&self, revision: &str) -> Result<RevisionInfo> {
@@ -94,9 +94,9 @@ impl Repo {
     }
 }
 
-impl Snapshot {
+impl HubSnapshot {
     /// Downloads `file` into the cache, replacing any copy that is there.
-    pub fn download(&self, file: &str, on_progress: Watcher) -> Result<()> {
+    pub fn download(&self, file: &str, on_progress: DownloadProgressFn) -> Result<()> {
         let blob = self.blob_name(file)?;
         let prefix = self.repo.is_dataset.then_some("datasets");
         let segments = prefix

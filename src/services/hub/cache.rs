@@ -12,11 +12,11 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Repo, Snapshot, environment};
+use super::{HubRepo, HubSnapshot, environment};
 
-impl Repo {
+impl HubRepo {
     /// Lists the files of `revision` that the cache holds, for use when the Hub cannot be reached.
-    pub fn cached(&self, revision: &str) -> Option<Snapshot> {
+    pub fn cached_snapshot(&self, revision: &str) -> Option<HubSnapshot> {
         let folder = self.cache_folder().ok()?;
         let ref_path = folder.join("refs").join(checked_path(revision).ok()?);
         let commit = match std::fs::read_to_string(ref_path) {
@@ -33,7 +33,7 @@ impl Repo {
         };
         let links = glob::glob(&pattern).ok()?.flatten();
         let files: BTreeMap<_, _> = links.filter_map(file_and_blob).collect();
-        (!files.is_empty()).then(|| Snapshot { repo: self.clone(), commit, files })
+        (!files.is_empty()).then(|| HubSnapshot { repo: self.clone(), commit, files })
     }
 
     /// Records that `revision` points to `commit`, unless the cache already has a ref for it.
@@ -57,9 +57,9 @@ impl Repo {
     }
 }
 
-impl Snapshot {
+impl HubSnapshot {
     /// Returns where `file` is once it has been downloaded.
-    pub fn path(&self, file: &str) -> Result<PathBuf> {
+    pub fn local_path(&self, file: &str) -> Result<PathBuf> {
         let snapshots = self.repo.cache_folder()?.join("snapshots");
         Ok(snapshots.join(checked_path(&self.commit)?).join(checked_path(file)?))
     }
@@ -72,7 +72,7 @@ impl Snapshot {
 
     /// Points the snapshot's `file` at `blob`, atomically replacing any earlier link.
     pub(super) fn link_to_blob(&self, file: &str, blob: &str) -> Result<()> {
-        let link = self.path(file)?;
+        let link = self.local_path(file)?;
         let folder = link.parent().unwrap_or(&link);
         fs_err::create_dir_all(folder)?;
         let up_to_repo = "../".repeat(1 + file.split('/').count());

@@ -14,7 +14,7 @@ pub use self::environment::is_offline;
 
 /// A model or dataset repository on the Hub.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Repo {
+pub struct HubRepo {
     pub is_dataset: bool,
     /// The repository's name, such as `HuggingFaceTB/SmolLM2-135M`.
     pub id: String,
@@ -22,16 +22,16 @@ pub struct Repo {
 
 /// The list of a repository's files at one commit. The files need not have been downloaded.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Snapshot {
-    pub repo: Repo,
+pub struct HubSnapshot {
+    pub repo: HubRepo,
     pub commit: String,
     /// Maps each file's path to the name of its blob in the cache.
     pub files: BTreeMap<String, String>,
 }
 
-impl Repo {
+impl HubRepo {
     /// Returns whether `id` has the form `NAME` or `OWNER/NAME`.
-    pub fn is_id(id: &str) -> bool {
+    pub fn is_valid_id(id: &str) -> bool {
         let is_name = |name: &str| {
             name.starts_with(|c: char| c.is_ascii_alphanumeric())
                 && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
@@ -45,9 +45,9 @@ impl Repo {
     }
 }
 
-impl Snapshot {
+impl HubSnapshot {
     /// Returns a copy that lists `file` and no other.
-    pub fn only(&self, file: &str) -> Self {
+    pub fn with_only_file(&self, file: &str) -> Self {
         let entry = self.files.get(file).map(|blob| (file.to_owned(), blob.clone()));
         Self {
             repo: self.repo.clone(),

@@ -15,7 +15,7 @@ use super::endpoint::Endpoint;
 use crate::text::counted;
 
 /// A store of replies. A request is identified by its endpoint's id, its route's path and its body.
-pub trait Replies: Sync {
+pub trait ReplyCache: Sync {
     fn get(&self, request: [&str; 3]) -> Option<Value>;
     fn put(&self, request: [&str; 3], reply: &Value) -> Result<()>;
 }
@@ -24,17 +24,17 @@ pub trait Replies: Sync {
 pub struct RequestContext<'a> {
     pub allowed_hosts: &'a [String],
     pub is_offline: bool,
-    pub replies: &'a dyn Replies,
+    pub reply_cache: &'a dyn ReplyCache,
     /// How many uncached requests the stage has made so far, which `max_requests` limits.
-    pub asked: &'a AtomicUsize,
-    pub report: RequestProgressFn<'a>,
+    pub requests_sent: &'a AtomicUsize,
+    pub on_progress: RequestProgressFn<'a>,
 }
 
 /// A callback that is given the replies so far, the total, and a message about a retry or else "".
 type RequestProgressFn<'a> = Box<dyn Fn(usize, usize, &str) + Sync + 'a>;
 
 /// One route of an API, such as `/chat/completions`.
-pub struct Route {
+pub struct ApiRoute {
     pub path: &'static str,
     /// A JSON pointer to a value that every valid reply has.
     pub required_pointer: &'static str,
@@ -52,7 +52,7 @@ pub struct FieldAlias {
 /// not sent at all.
 pub fn post_all(
     endpoint: &Endpoint,
-    route: &Route,
+    route: &ApiRoute,
     bodies: &[Value],
     context: &RequestContext,
 ) -> Result<Vec<Value>> {
@@ -63,24 +63,24 @@ pub fn post_all(
     let total = distinct.len();
     let cache_key = |index: usize| [endpoint.id.as_str(), route.path, &distinct[index]];
     let mut replies: Vec<Option<Value>> =
-        (0..total).map(|index| context.replies.get(cache_key(index))).collect();
+        (0..total).map(|index| context.reply_cache.get(cache_key(index))).collect();
     let missing: Vec<usize> = (0..total).filter(|&index| replies[index].is_none()).collect();
 
     if !missing.is_empty() {
         let sender = RequestSender::new(endpoint, route, context)?;
         let max_requests = endpoint.connection.max_requests.unwrap_or(usize::MAX);
-        let budget = max_requests.saturating_sub(context.asked.load(Relaxed));
+        let budget = max_requests.saturating_sub(context.requests_sent.load(Relaxed));
         let (to_send, over_budget) = missing.split_at(budget.min(missing.len()));
-        context.asked.fetch_add(to_send.len(), Relaxed);
+        context.requests_sent.fetch_add(to_send.len(), Relaxed);
 
         let done = AtomicUsize::new(total - missing.len());
-        let report = |message: &str| (context.report)(done.load(Relaxed), total, message);
+        let report = |message: &str| (context.on_progress)(done.load(Relaxed), total, message);
         let fetch = |&index: &usize| -> Result<(usize, Value)> {
             let reply = sender.send(&distinct[index], &report).with_context(|| {
                 let first = distinct_indices.iter().position(|&other| other == index).unwrap_or(0);
                 format!("request {} of {} to {}", first + 1, bodies.len(), sender.display_url())
             })?;
-            context.replies.put(cache_key(index), &reply)?;
+            context.reply_cache.put(cache_key(index), &reply)?;
             done.fetch_add(1, Relaxed);
             report("");
             Ok((index, reply))

@@ -23,7 +23,7 @@ pub fn retry_after(headers: &HeaderMap) -> Option<Duration> {
 ///
 /// Up to a quarter is taken off, depending on `body`, so that requests do not all retry at once.
 pub fn backoff(retries: u32, body: &str) -> Duration {
-    let jitter = Seed::new(retries.into()).derive(body).bits() as f64 / u64::MAX as f64;
+    let jitter = Seed::new(retries.into()).derive(body).to_u64() as f64 / u64::MAX as f64;
     Duration::from_millis(500 << retries.min(4)).mul_f64(1.0 - jitter / 4.0)
 }
 

@@ -11,7 +11,7 @@ use reqwest::{StatusCode, Url, redirect};
 use serde_json::Value;
 
 use super::retry_delay::{backoff, retry_after};
-use super::{FieldAlias, RequestContext, Route};
+use super::{ApiRoute, FieldAlias, RequestContext};
 use crate::services::endpoint::Endpoint;
 use crate::services::http;
 use crate::text::{counted, shorten};
@@ -30,7 +30,7 @@ pub struct RequestSender<'a> {
     url: Url,
     api_key: Option<String>,
     endpoint: &'a Endpoint,
-    route: &'a Route,
+    route: &'a ApiRoute,
     /// Whether the server has asked for the route's `field_alias`.
     uses_alias: AtomicBool,
 }
@@ -51,7 +51,11 @@ impl AttemptError {
 
 impl<'a> RequestSender<'a> {
     /// Fails unless the user allows requests to `endpoint`.
-    pub fn new(endpoint: &'a Endpoint, route: &'a Route, context: &RequestContext) -> Result<Self> {
+    pub fn new(
+        endpoint: &'a Endpoint,
+        route: &'a ApiRoute,
+        context: &RequestContext,
+    ) -> Result<Self> {
         let api_key = endpoint.authorize(context.allowed_hosts, context.is_offline)?;
         // A redirect would take the rows to a host that nobody allowed.
         let mut builder = http::client_builder().redirect(redirect::Policy::none());

@@ -11,14 +11,14 @@ use serde::{Deserialize, Serialize};
 /// lock file. It is a stored format.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Address {
+pub enum RemoteAddress {
     /// A folder, which may be on a shared file system.
     Folder(PathBuf),
     /// A URL with the scheme `s3`, `gs`, `az`, `http` or `https`.
     Url(String),
 }
 
-impl FromStr for Address {
+impl FromStr for RemoteAddress {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -43,7 +43,7 @@ impl FromStr for Address {
     }
 }
 
-impl fmt::Display for Address {
+impl fmt::Display for RemoteAddress {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Folder(folder) => folder.display().fmt(out),
@@ -52,7 +52,7 @@ impl fmt::Display for Address {
     }
 }
 
-impl Address {
+impl RemoteAddress {
     /// Returns whether this is a plain HTTP server, which cannot be pushed to.
     pub fn is_read_only(&self) -> bool {
         matches!(self, Self::Url(url) if url.starts_with("http"))

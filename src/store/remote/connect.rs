@@ -13,7 +13,7 @@ use object_store::prefix::PrefixStore;
 use object_store::{ClientOptions, ObjectStore, RetryConfig, StaticCredentialProvider};
 use reqwest::Url;
 
-use super::address::Address;
+use super::address::RemoteAddress;
 use crate::services::http;
 
 /// Without credentials, `object_store` would ask the cloud's instance metadata service for some. It
@@ -24,17 +24,17 @@ const GCS_VARIABLES: &[&str] = &["GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE_SERVI
 const AZURE_VARIABLES: &[&str] = &["AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_SAS_TOKEN"];
 
 /// Returns the names of the environment variables that a remote's credentials come from.
-pub fn credential_variables(address: &Address) -> &'static [&'static str] {
+pub fn credential_variables(address: &RemoteAddress) -> &'static [&'static str] {
     match address {
-        Address::Url(url) if url.starts_with("s3:") => S3_VARIABLES,
-        Address::Url(url) if url.starts_with("gs:") => GCS_VARIABLES,
-        Address::Url(url) if url.starts_with("az:") => AZURE_VARIABLES,
+        RemoteAddress::Url(url) if url.starts_with("s3:") => S3_VARIABLES,
+        RemoteAddress::Url(url) if url.starts_with("gs:") => GCS_VARIABLES,
+        RemoteAddress::Url(url) if url.starts_with("az:") => AZURE_VARIABLES,
         _ => &[],
     }
 }
 
 /// Returns whether the environment gives credentials for a remote, or allows the machine's identity.
-fn has_credentials(address: &Address) -> bool {
+fn has_credentials(address: &RemoteAddress) -> bool {
     let is_set =
         |name: &str| std::env::var_os(name).is_some_and(|value| !value.is_empty() && value != "0");
     is_set(MACHINE_IDENTITY_VARIABLE)
@@ -42,10 +42,10 @@ fn has_credentials(address: &Address) -> bool {
 }
 
 /// Returns a client whose object names are relative to `address`.
-pub fn connect(address: &Address) -> Result<Box<dyn ObjectStore>> {
+pub fn connect(address: &RemoteAddress) -> Result<Box<dyn ObjectStore>> {
     let url = match address {
-        Address::Url(url) => Url::parse(url)?,
-        Address::Folder(folder) => {
+        RemoteAddress::Url(url) => Url::parse(url)?,
+        RemoteAddress::Folder(folder) => {
             ensure!(folder.is_dir(), "there is no such folder");
             return Ok(Box::new(LocalFileSystem::new_with_prefix(folder)?.with_fsync(true)));
         }

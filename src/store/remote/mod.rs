@@ -15,11 +15,11 @@ use object_store::{
 };
 use tokio::runtime::Runtime;
 
-pub use self::address::Address;
+pub use self::address::RemoteAddress;
 use self::connect::{connect, credential_variables};
 use super::layout::{BLOBS, RECORDS, VARIANTS, object_name};
-use super::{Hash, Outputs, Record, Store};
-use crate::services::http::Watcher;
+use super::{Hash, OutputHashes, StageRecord, Store};
+use crate::services::http::DownloadProgressFn;
 use crate::text::shorten;
 
 const MAX_RECORD_BYTES: u64 = 64 << 20;
@@ -30,32 +30,32 @@ const MAX_PARTS: u64 = 9000;
 const MAX_PARTS_IN_FLIGHT: usize = 3;
 
 /// A blocking client for a remote cache, which is a folder, a cloud bucket or an HTTP server.
-pub struct Remote {
-    address: Address,
+pub struct RemoteStore {
+    address: RemoteAddress,
     objects: Box<dyn ObjectStore>,
     runtime: Runtime,
 }
 
 /// The outcome of looking up an object on a remote. A remote that cannot be reached is an error instead.
-pub enum Found<T> {
+pub enum RemoteLookup<T> {
     /// The object exists and has passed verification.
-    Whole(T),
+    Found(T),
     /// The object exists but has failed verification.
     Damaged,
-    Absent,
+    Missing,
 }
 
 /// Returns the name of the record that has this key and exactly these outputs.
 ///
 /// Two machines may produce different bytes for one key. The first record to be pushed is stored
 /// under the key, and every record is also stored under this name.
-fn variant_name(key: Hash, outputs: &Outputs) -> String {
+fn variant_name(key: Hash, outputs: &OutputHashes) -> String {
     let parts = outputs.iter().flat_map(|(name, hash)| [name.clone(), hash.to_string()]);
     object_name(VARIANTS, Hash::of_parts(parts.chain([key.to_string()])))
 }
 
-impl Remote {
-    pub fn open(address: &Address) -> Result<Self> {
+impl RemoteStore {
+    pub fn open(address: &RemoteAddress) -> Result<Self> {
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
         Ok(Self { address: address.clone(), objects: connect(address)?, runtime })
@@ -63,33 +63,38 @@ impl Remote {
 
     /// Looks up a record for `key`. It prefers the one with these `outputs`, and otherwise returns
     /// the first that was pushed.
-    pub fn record(&self, key: Hash, outputs: Option<&Outputs>) -> Result<Found<Record>> {
+    pub fn record(
+        &self,
+        key: Hash,
+        outputs: Option<&OutputHashes>,
+    ) -> Result<RemoteLookup<StageRecord>> {
         if let Some(outputs) = outputs
-            && let Found::Whole(record) = self.read_record(&variant_name(key, outputs), key)?
+            && let RemoteLookup::Found(record) =
+                self.read_record(&variant_name(key, outputs), key)?
         {
-            return Ok(Found::Whole(record));
+            return Ok(RemoteLookup::Found(record));
         }
         self.read_record(&object_name(RECORDS, key), key)
     }
 
-    fn read_record(&self, name: &str, key: Hash) -> Result<Found<Record>> {
-        let Some(response) = self.get_object(name)? else { return Ok(Found::Absent) };
+    fn read_record(&self, name: &str, key: Hash) -> Result<RemoteLookup<StageRecord>> {
+        let Some(response) = self.get_object(name)? else { return Ok(RemoteLookup::Missing) };
         if response.meta.size > MAX_RECORD_BYTES {
-            return Ok(Found::Damaged);
+            return Ok(RemoteLookup::Damaged);
         }
         let json = serde_json::from_slice(&self.block_on(response.bytes())?).ok();
-        let record = json.and_then(|json| Record::unsealed(key, json));
-        Ok(record.map_or(Found::Damaged, Found::Whole))
+        let record = json.and_then(|json| StageRecord::from_stored_json(key, json));
+        Ok(record.map_or(RemoteLookup::Damaged, RemoteLookup::Found))
     }
 
     /// Uploads a record, without replacing an intact one, and returns whether anything was written.
     ///
     /// Upload the record's blobs first, so that a reader sees a complete result or none.
-    pub fn put_record(&self, key: Hash, record: &Record) -> Result<bool> {
-        let bytes = serde_json::to_vec_pretty(&record.sealed(key)?)?;
+    pub fn put_record(&self, key: Hash, record: &StageRecord) -> Result<bool> {
+        let bytes = serde_json::to_vec_pretty(&record.to_stored_json(key)?)?;
         let mut is_new = false;
         for name in [variant_name(key, &record.output_hashes()), object_name(RECORDS, key)] {
-            if !matches!(self.read_record(&name, key)?, Found::Whole(_)) {
+            if !matches!(self.read_record(&name, key)?, RemoteLookup::Found(_)) {
                 self.block_on(self.objects.put(&name.into(), bytes.clone().into()))?;
                 is_new = true;
             }
@@ -98,14 +103,19 @@ impl Remote {
     }
 
     /// Downloads a blob, and adds it to `store` if its content has the right hash.
-    pub fn fetch(&self, hash: Hash, store: &Store, on_progress: Watcher) -> Result<Found<()>> {
+    pub fn fetch_blob(
+        &self,
+        hash: Hash,
+        store: &Store,
+        on_progress: DownloadProgressFn,
+    ) -> Result<RemoteLookup<()>> {
         // The lock keeps two processes from downloading the same blob, and provides a scratch folder.
-        let lock = store.claim(Hash::of_parts(["blob", &hash.to_string()]), || ())?;
+        let lock = store.lock_key(Hash::of_parts(["blob", &hash.to_string()]), || ())?;
         if store.has_blob(hash) {
-            return Ok(Found::Whole(()));
+            return Ok(RemoteLookup::Found(()));
         }
         let Some(response) = self.get_object(&object_name(BLOBS, hash))? else {
-            return Ok(Found::Absent);
+            return Ok(RemoteLookup::Missing);
         };
         let total_bytes = response.meta.size;
         let path = lock.scratch().join("download");
@@ -124,14 +134,14 @@ impl Remote {
             }
         }
         if Hash::of_file(&path)? != hash {
-            return Ok(Found::Damaged);
+            return Ok(RemoteLookup::Damaged);
         }
         store.put_blob(&path)?;
-        Ok(Found::Whole(()))
+        Ok(RemoteLookup::Found(()))
     }
 
     /// Returns the size of a blob, or `None` if the remote does not have it.
-    pub fn size(&self, hash: Hash) -> Result<Option<u64>> {
+    pub fn blob_size(&self, hash: Hash) -> Result<Option<u64>> {
         let name = object_name(BLOBS, hash).into();
         let metadata = self.block_on_optional(self.objects.head(&name))?;
         Ok(metadata.map(|metadata| metadata.size))
@@ -139,7 +149,7 @@ impl Remote {
 
     /// Uploads the file at `path` as a blob. The blob appears only once it is complete, and only if
     /// the bytes that were sent have this hash.
-    pub fn put_blob(&self, hash: Hash, path: &Path, on_progress: Watcher) -> Result<()> {
+    pub fn put_blob(&self, hash: Hash, path: &Path, on_progress: DownloadProgressFn) -> Result<()> {
         let name = object_name(BLOBS, hash).into();
         let mut file = fs_err::File::open(path)?;
         let total_bytes = file.metadata()?.len();

@@ -12,7 +12,7 @@ use crate::text;
 
 /// A user's data file on disk. A reader may open it more than once.
 #[derive(Clone, Copy)]
-pub struct File<'a> {
+pub struct DataFile<'a> {
     pub path: &'a Path,
     pub is_gzip: bool,
 }
@@ -27,7 +27,7 @@ struct MeteredReader<R> {
     meter: RowSizeMeter,
 }
 
-impl File<'_> {
+impl DataFile<'_> {
     /// Returns the file's text, decompressed and decoded to UTF-8. The caller must reset the meter
     /// after each row, or reading fails once `MAX_ROW_BYTES` have been read.
     pub fn open(self) -> io::Result<(impl Read + use<>, RowSizeMeter)> {

@@ -9,13 +9,13 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-pub use self::data_file::File;
-pub use self::formats::{Format, read};
+pub use self::data_file::DataFile;
+pub use self::formats::{FileFormat, read_rows};
 use super::Row;
 
 /// What the user has said about a file, for the cases in which a reader would guess wrong.
 #[derive(Clone, Copy, Default)]
-pub struct Options<'a> {
+pub struct ReadOptions<'a> {
     /// The character between the cells of a CSV file.
     pub separator: Option<char>,
     /// The line of a CSV file's header, counted from 1.

@@ -15,7 +15,7 @@ use serde_json::Value;
 
 use self::comparisons::{TO_NUMBER_FILTER, coerce_numeric_comparisons, to_number};
 use self::limits::{MAX_INSTRUCTIONS, check_storable, render_within_limit};
-pub use self::nested::Shape;
+pub use self::nested::NestedTemplate;
 use super::Row;
 use crate::text::suggest;
 
@@ -70,12 +70,12 @@ impl<'a> Template<'a> {
         jinja().compile_expression_owned(expression).map(Self::Expression)
     }
 
-    pub fn value(&self, row: &Row) -> Result<Value> {
+    pub fn evaluate(&self, row: &Row) -> Result<Value> {
         Ok(serde_json::to_value(self.run(row)?)?)
     }
 
     /// Returns whether the value for `row` is true by Jinja's rules.
-    pub fn holds(&self, row: &Row) -> Result<bool> {
+    pub fn is_true_for(&self, row: &Row) -> Result<bool> {
         Ok(self.run(row)?.is_true())
     }
 

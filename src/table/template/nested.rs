@@ -7,14 +7,14 @@ use super::Template;
 use crate::table::Row;
 
 /// A JSON value in which every string, at any depth, is a template. Keys are not templates.
-pub enum Shape<'a> {
+pub enum NestedTemplate<'a> {
     Text(Template<'a>),
     List(Vec<Self>),
     Map(Vec<(&'a String, Self)>),
     Constant(&'a Value),
 }
 
-impl<'a> Shape<'a> {
+impl<'a> NestedTemplate<'a> {
     pub fn new(value: &'a Value) -> Result<Self> {
         Ok(match value {
             Value::String(text) => Self::Text(Template::new(text)?),
@@ -27,11 +27,13 @@ impl<'a> Shape<'a> {
     }
 
     /// Returns the value with each template replaced by what it gives for `row`.
-    pub fn value(&self, row: &Row) -> Result<Value> {
+    pub fn evaluate(&self, row: &Row) -> Result<Value> {
         match self {
-            Self::Text(template) => template.value(row),
-            Self::List(items) => items.iter().map(|item| item.value(row)).collect(),
-            Self::Map(map) => map.iter().map(|(key, item)| Ok((*key, item.value(row)?))).collect(),
+            Self::Text(template) => template.evaluate(row),
+            Self::List(items) => items.iter().map(|item| item.evaluate(row)).collect(),
+            Self::Map(map) => {
+                map.iter().map(|(key, item)| Ok((*key, item.evaluate(row)?))).collect()
+            }
             Self::Constant(value) => Ok((*value).clone()),
         }
     }

@@ -53,7 +53,7 @@ impl Operation {
     }
 }
 
-pub fn whole(number: i64) -> Fraction {
+pub fn to_fraction(number: i64) -> Fraction {
     Fraction::from_integer(number.into())
 }
 
@@ -158,7 +158,7 @@ impl ExpressionParser<'_> {
             }
             _ => {
                 let sign = self.take_operation([Operation::Add, Operation::Subtract])?;
-                sign.apply(whole(0), self.parse_operand(depth + 1)?)
+                sign.apply(to_fraction(0), self.parse_operand(depth + 1)?)
             }
         }
     }
@@ -172,6 +172,6 @@ impl ExpressionParser<'_> {
         }
         let number = digits.parse().ok()?;
         self.numbers.push(number);
-        Some(whole(number))
+        Some(to_fraction(number))
     }
 }

@@ -16,7 +16,7 @@ use crate::random::Seed;
 const MAX_FAILED_DRAWS: usize = 50_000;
 
 /// The ranges from which problems are drawn.
-pub struct Ranges<'a> {
+pub struct ProblemRanges<'a> {
     /// How many numbers a problem may have.
     pub sizes: &'a [usize],
     pub numbers: RangeInclusive<i64>,
@@ -25,7 +25,10 @@ pub struct Ranges<'a> {
 
 /// Returns an endless series of distinct problems, with errors once the ranges are used up. Taking
 /// more of them does not change the first ones.
-pub fn problems(ranges: Ranges, seed: Seed) -> impl Iterator<Item = Result<Problem>> {
+pub fn generate_problems(
+    ranges: ProblemRanges,
+    seed: Seed,
+) -> impl Iterator<Item = Result<Problem>> {
     let mut rng = seed.rng();
     let mut seen = HashSet::new();
     std::iter::repeat_with(move || {
@@ -36,7 +39,7 @@ pub fn problems(ranges: Ranges, seed: Seed) -> impl Iterator<Item = Result<Probl
                 nums: (0..size).map(|_| rng.random_range(ranges.numbers.clone())).collect(),
                 target: rng.random_range(ranges.targets.clone()),
             };
-            let key = (problem.sorted(), problem.target);
+            let key = (problem.sorted_nums(), problem.target);
             if !seen.contains(&key) && problem.solve(StepRule::WholeNumbers).is_some() {
                 seen.insert(key);
                 return Ok(problem);

@@ -1,11 +1,11 @@
 //! The Countdown task: reach a target with + − × ÷, using each of some numbers exactly once.
 
+mod equations;
 mod expression;
 pub mod generator;
 pub mod grader;
 mod guessing;
 mod solver;
-mod steps;
 pub mod strategies;
 #[cfg(test)]
 mod tests;
@@ -31,7 +31,7 @@ pub struct Problem {
 
 impl Problem {
     /// Reads the columns `nums` and `target`.
-    pub fn of(row: &Row) -> Result<Self> {
+    pub fn from_row(row: &Row) -> Result<Self> {
         let nums = cell::integers(row, "nums")?;
         ensure!(
             !nums.is_empty() && nums.iter().all(|&number| number >= 0),
@@ -40,7 +40,7 @@ impl Problem {
         Ok(Self { nums, target: cell::integer(row, "target")? })
     }
 
-    fn sorted(&self) -> Vec<i64> {
+    fn sorted_nums(&self) -> Vec<i64> {
         let mut nums = self.nums.clone();
         nums.sort_unstable();
         nums

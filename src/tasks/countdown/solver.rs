@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::rc::Rc;
 
 use super::Problem;
-use super::expression::{Fraction, Operation, whole};
+use super::expression::{Fraction, Operation, to_fraction};
 
 /// With more numbers than this, a search that fails takes minutes.
 pub const MAX_NUMBERS: usize = 6;
@@ -64,11 +64,15 @@ impl ExprTree {
 impl Problem {
     /// Returns the problem's numbers as expressions, largest first.
     pub(super) fn terms(&self) -> Vec<ExprTree> {
-        self.sorted().into_iter().rev().map(|number| ExprTree::number(whole(number))).collect()
+        self.sorted_nums()
+            .into_iter()
+            .rev()
+            .map(|number| ExprTree::number(to_fraction(number)))
+            .collect()
     }
 
     pub(super) fn solve(&self, rule: StepRule) -> Option<ExprTree> {
-        search(self.terms(), whole(self.target), rule, &mut HashSet::new())
+        search(self.terms(), to_fraction(self.target), rule, &mut HashSet::new())
     }
 
     /// Finds a solution in whole numbers if there is one, and otherwise any solution.
@@ -78,12 +82,14 @@ impl Problem {
 
     /// Finds a solution that only adds and subtracts.
     pub(super) fn solve_by_sums(&self) -> Option<ExprTree> {
-        sums_and_differences(&self.terms()).into_iter().find(|sum| sum.value == whole(self.target))
+        sums_and_differences(&self.terms())
+            .into_iter()
+            .find(|sum| sum.value == to_fraction(self.target))
     }
 
     /// Returns `sums` if + and − are enough to solve the problem, and `products` if × or ÷ is needed.
     /// Returns `None` if it has no solution, or too many numbers to search.
-    pub fn operations(&self) -> Option<&'static str> {
+    pub fn required_operations(&self) -> Option<&'static str> {
         if self.nums.len() > MAX_NUMBERS {
             return None;
         }

@@ -19,7 +19,7 @@ use rand_chacha::ChaCha8Rng;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::expression::{Fraction, Operation, whole};
+use super::expression::{Fraction, Operation, to_fraction};
 use super::solver::{
     BinaryNode, ExprTree, MAX_NUMBERS, StepRule, next_states, sums_and_differences,
 };
@@ -29,7 +29,7 @@ use crate::random::Seed;
 /// Which attempts a trace makes before its solution.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-pub enum Order {
+pub enum AttemptOrder {
     // The trace tries + and − in a fixed order, before × and ÷.
     SumsFirst,
     // The trace tries near misses with all four operations, in random order.
@@ -40,8 +40,8 @@ pub enum Order {
 
 /// The settings that decide how much searching and revising a trace shows.
 #[derive(Clone, Copy)]
-pub struct Style {
-    pub order: Order,
+pub struct TraceStyle {
+    pub order: AttemptOrder,
     /// The limit on failed attempts.
     pub dead_ends: usize,
     /// The chance of each further near miss.
@@ -52,7 +52,7 @@ pub struct Style {
 
 /// A worked solution to one problem.
 #[derive(Debug, PartialEq)]
-pub struct Trace {
+pub struct SolutionTrace {
     /// Wrong answers, each after its working and before `WRONG_MARK`. They belong in the prompt, so
     /// that the model reads them but is not trained on them.
     pub rejected: String,
@@ -66,16 +66,20 @@ const NEAR_MISS_CANDIDATES: usize = 64;
 const MISS_RATE_IN_REVISIONS: f64 = 0.6;
 
 /// Returns a trace, or `None` if the problem has no solution. It depends on no other problem.
-pub fn trace(problem: &Problem, style: Style, seed: Seed) -> Result<Option<Trace>> {
+pub fn build_trace(
+    problem: &Problem,
+    style: TraceStyle,
+    seed: Seed,
+) -> Result<Option<SolutionTrace>> {
     ensure!(
         problem.nums.len() <= MAX_NUMBERS,
         "it has {} numbers, and the solver takes at most {MAX_NUMBERS}",
         problem.nums.len()
     );
-    let target = whole(problem.target);
+    let target = to_fraction(problem.target);
     let mut attempts = match style.order {
-        Order::SumsFirst | Order::Varied => sums_and_differences(&problem.terms()),
-        Order::Greedy => greedy_attempt(problem.terms(), target).into_iter().collect(),
+        AttemptOrder::SumsFirst | AttemptOrder::Varied => sums_and_differences(&problem.terms()),
+        AttemptOrder::Greedy => greedy_attempt(problem.terms(), target).into_iter().collect(),
     };
     let solution = attempts
         .iter()
@@ -91,9 +95,11 @@ pub fn trace(problem: &Problem, style: Style, seed: Seed) -> Result<Option<Trace
     let revises = revision_rng.random_bool(style.revision_rate);
     let miss_rate = if revises { MISS_RATE_IN_REVISIONS } else { style.miss_rate };
     match style.order {
-        Order::SumsFirst => {}
-        Order::Varied => attempts = near_misses(problem, style.dead_ends, miss_rate, &mut rng),
-        Order::Greedy => {
+        AttemptOrder::SumsFirst => {}
+        AttemptOrder::Varied => {
+            attempts = near_misses(problem, style.dead_ends, miss_rate, &mut rng)
+        }
+        AttemptOrder::Greedy => {
             if revises {
                 attempts.retain(|attempt| attempt.value != target);
             }
@@ -113,7 +119,7 @@ fn write_trace(
     dead_ends: &[ExprTree],
     solution: &ExprTree,
     mut revision_rng: Option<ChaCha8Rng>,
-) -> Trace {
+) -> SolutionTrace {
     let mut lines = vec![];
     let mut num_rejected_lines = 0;
     for (index, attempt) in dead_ends.iter().enumerate() {
@@ -131,7 +137,7 @@ fn write_trace(
     }
     write_steps(solution, Some("yes"), &mut lines);
     let (rejected, kept) = lines.split_at(num_rejected_lines);
-    Trace {
+    SolutionTrace {
         rejected: rejected.concat(),
         completion: format!("{}<answer>{}</answer>", kept.concat(), to_infix(solution)),
     }
@@ -163,7 +169,7 @@ fn near_misses(
 ) -> Vec<ExprTree> {
     let mut misses = sums_and_differences(&problem.terms());
     misses.extend((0..NEAR_MISS_CANDIDATES).filter_map(|_| random_product(problem.terms(), rng)));
-    misses.retain(|miss| miss.value != whole(problem.target));
+    misses.retain(|miss| miss.value != to_fraction(problem.target));
     misses.sort_by_key(|miss| (miss.value.numer().abs_diff(problem.target.into()), miss.value));
     misses.dedup_by_key(|miss| miss.value);
     let mut count = 0;

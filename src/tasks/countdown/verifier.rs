@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Problem;
-use super::expression::{evaluate, whole};
+use super::expression::{evaluate, to_fraction};
 
 /// The verifier's judgement of one answer.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -41,7 +41,7 @@ impl Default for VerdictScores {
 }
 
 impl VerdictScores {
-    pub fn of(&self, verdict: Verdict) -> f64 {
+    pub fn score_for(&self, verdict: Verdict) -> f64 {
         match verdict {
             Verdict::Missing => self.missing,
             Verdict::Wrong => self.wrong,
@@ -52,7 +52,7 @@ impl VerdictScores {
 }
 
 /// Returns the trimmed text of the last complete `<answer>…</answer>` block.
-pub fn answer(completion: &str) -> Option<&str> {
+pub fn extract_answer(completion: &str) -> Option<&str> {
     completion
         .split("<answer>")
         .skip(1)
@@ -62,10 +62,10 @@ pub fn answer(completion: &str) -> Option<&str> {
 
 impl Problem {
     /// Judges the text of an answer block, as `extract_answer` returns it.
-    pub fn verdict(&self, answer: Option<&str>) -> Verdict {
+    pub fn verify(&self, answer: Option<&str>) -> Verdict {
         let Some(answer) = answer else { return Verdict::Missing };
-        match evaluate(answer).filter(|evaluated| evaluated.numbers == self.sorted()) {
-            Some(evaluated) if evaluated.value == whole(self.target) => Verdict::Right,
+        match evaluate(answer).filter(|evaluated| evaluated.numbers == self.sorted_nums()) {
+            Some(evaluated) if evaluated.value == to_fraction(self.target) => Verdict::Right,
             Some(_) => Verdict::RightNumbers,
             None => Verdict::Wrong,
         }

@@ -6,12 +6,12 @@ use std::collections::{HashMap, VecDeque};
 use anyhow::{Context, Result};
 
 use super::benefit_predictor::{PredictorInput, embed_answers};
-use super::prompts::ANSWER;
+use super::prompts::ANSWER_PROMPT;
 use crate::engine::{ArtifactKind, Job};
 use crate::inference::prompt_template::PromptTemplate;
 use crate::model::Model;
 use crate::model::text::prompt::Prompt;
-use crate::table::identity::RowKey;
+use crate::table::row_key::RowKey;
 use crate::table::{Row, Table, cell};
 
 /// The kind of a trained gate, which is an encoder's files and a `BenefitPredictor`.
@@ -29,7 +29,7 @@ pub struct PairedScores {
 /// left either empty.
 ///
 /// Rows are paired by the columns `on`. The rows of a repeated question are paired in order.
-pub fn both_scores(
+pub fn paired_scores(
     direct: &Table,
     searched: &Table,
     on: &[String],
@@ -37,11 +37,11 @@ pub fn both_scores(
     let mut searched_scores: HashMap<RowKey, VecDeque<Option<f64>>> = HashMap::new();
     searched.collect(|row| {
         let score = cell::nullable_number(&row, "score")?;
-        searched_scores.entry(RowKey::of(&row, on)?).or_default().push_back(score);
+        searched_scores.entry(RowKey::from_row(&row, on)?).or_default().push_back(score);
         Ok(())
     })?;
     direct.collect(|row| {
-        let key = RowKey::of(&row, on)?;
+        let key = RowKey::from_row(&row, on)?;
         let searched_score =
             searched_scores.get_mut(&key).and_then(VecDeque::pop_front).with_context(|| {
                 format!(
@@ -55,19 +55,19 @@ pub fn both_scores(
 }
 
 /// An answer that was given without a search. It is all that a trained gate reads of a row.
-pub struct Answered {
+pub struct DirectAnswer {
     prompt: Prompt,
     completion: String,
     /// The probability that the model gave to the whole answer.
     probability: f64,
 }
 
-impl Answered {
+impl DirectAnswer {
     /// Returns `None` if the row's `completion` or `logprob` is null, as a server may leave them.
-    pub fn of(row: &Row) -> Result<Option<Self>> {
-        let prompt = PromptTemplate::or_default(&None, ANSWER).render(row)?;
+    pub fn from_row(row: &Row) -> Result<Option<Self>> {
+        let prompt = PromptTemplate::or_default(&None, ANSWER_PROMPT).render(row)?;
         let Some(log_prob) = cell::nullable_number(row, "logprob")? else { return Ok(None) };
-        if cell::any(row, "completion")?.is_null() {
+        if cell::required(row, "completion")?.is_null() {
             return Ok(None);
         }
         let completion = format!(" {}", cell::text(row, "completion")?.trim());
@@ -76,7 +76,11 @@ impl Answered {
 }
 
 /// Runs `encoder` over the answers, in resumable chunks, and returns the predictor's input for each.
-pub fn evidence(job: &Job, encoder: &Model, answers: &[&Answered]) -> Result<Vec<PredictorInput>> {
+pub fn predictor_inputs(
+    job: &Job,
+    encoder: &Model,
+    answers: &[&DirectAnswer],
+) -> Result<Vec<PredictorInput>> {
     let embeddings = job.in_chunks(answers, ENCODER_CHUNK_SIZE, "rows encoded", |_, chunk| {
         embed_answers(encoder, chunk.iter().map(|answer| (&answer.prompt, &*answer.completion)))
     })?;

@@ -14,7 +14,7 @@ use crate::model::files::ModelFiles;
 use crate::model::score::{ScoreOutput, score};
 use crate::model::text::prompt::Prompt;
 use crate::statistics::{mean, variance};
-use crate::train::ridge::{Observation, Ridge, Trial, cross_validate};
+use crate::train::ridge::{PenaltyTrial, RidgeObservation, RidgeRegression, cross_validate};
 
 const FILE_NAME: &str = "gate.json";
 const MAX_TOKENS: usize = 1024;
@@ -29,12 +29,12 @@ pub struct PredictorInput {
 
 /// A fitted regression with the scaling of its features, as it is stored in `gate.json`.
 #[derive(Serialize, Deserialize)]
-pub struct Predictor {
+pub struct BenefitPredictor {
     #[serde(rename = "states")]
     embedding_scalers: Vec<StandardScaler>,
     #[serde(rename = "probability")]
     probability_scaler: StandardScaler,
-    ridge: Ridge,
+    ridge: RidgeRegression,
 }
 
 /// The mean and standard deviation of one feature in the training data.
@@ -108,19 +108,19 @@ pub struct BenefitExample {
     pub fold: usize,
 }
 
-impl Predictor {
+impl BenefitPredictor {
     /// Fits the regression with the penalty that does best in cross-validation. Also returns the
     /// result of each penalty, best first.
-    pub fn fit(examples: &[BenefitExample]) -> (Self, Vec<Trial>) {
+    pub fn fit(examples: &[BenefitExample]) -> (Self, Vec<PenaltyTrial>) {
         let inputs = || examples.iter().map(|example| &example.input);
         let first_input = &examples[0].input;
         let embedding_scalers: Vec<StandardScaler> = (0..first_input.embedding.len())
             .map(|index| StandardScaler::fit(inputs().map(|input| input.embedding[index].into())))
             .collect();
         let probability_scaler = StandardScaler::fit(inputs().map(|input| input.probability));
-        let observations: Vec<Observation> = examples
+        let observations: Vec<RidgeObservation> = examples
             .iter()
-            .map(|BenefitExample { input, benefit, fold }| Observation {
+            .map(|BenefitExample { input, benefit, fold }| RidgeObservation {
                 features: make_features(&embedding_scalers, probability_scaler, input),
                 target: *benefit,
                 fold: *fold,
@@ -128,13 +128,13 @@ impl Predictor {
             .collect();
         let mut trials = cross_validate(&observations);
         trials.sort_by(|a, b| a.rmse.total_cmp(&b.rmse));
-        let all_observations: Vec<&Observation> = observations.iter().collect();
-        let ridge = Ridge::fit(&all_observations, trials[0].penalty);
+        let all_observations: Vec<&RidgeObservation> = observations.iter().collect();
+        let ridge = RidgeRegression::fit(&all_observations, trials[0].penalty);
         (Self { embedding_scalers, probability_scaler, ridge }, trials)
     }
 
     /// Predicts what a search would add to the answer's score.
-    pub fn benefit(&self, input: &PredictorInput) -> f64 {
+    pub fn predict(&self, input: &PredictorInput) -> f64 {
         self.ridge.predict(&make_features(&self.embedding_scalers, self.probability_scaler, input))
     }
 

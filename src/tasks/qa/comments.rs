@@ -5,7 +5,7 @@ const MIN_PARTLY_RIGHT_SCORE: f64 = 0.3;
 
 /// Returns the comment for an answer with this score. The verdict is its first word, so that one
 /// sampled token decides it.
-pub fn comment(score: f64) -> &'static str {
+pub fn comment_for_score(score: f64) -> &'static str {
     match score {
         MIN_RIGHT_SCORE.. => "Good: this answer is correct.",
         MIN_PARTLY_RIGHT_SCORE.. => "Fair: this answer is only partly right.",
@@ -15,6 +15,6 @@ pub fn comment(score: f64) -> &'static str {
 
 /// Returns a reasoning trace that states the gold answer. It teaches the evaluator to answer for
 /// itself, and to compare, before it gives a verdict.
-pub fn trace(gold: &str) -> String {
+pub fn gold_answer_trace(gold: &str) -> String {
     format!("I would answer: {}", gold.trim())
 }

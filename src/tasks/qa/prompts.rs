@@ -6,26 +6,26 @@
 use crate::grading::rating::Rubric;
 
 /// Asks for an answer without a search.
-pub const ANSWER: &str = "Question: {{ question }}\nShort answer:";
+pub const ANSWER_PROMPT: &str = "Question: {{ question }}\nShort answer:";
 
 /// Asks for an answer from the passages that a search found.
-pub const ANSWER_FROM_PASSAGES: &str = "{% for passage in passages %}\
+pub const ANSWER_FROM_PASSAGES_PROMPT: &str = "{% for passage in passages %}\
     {{ passage.title }}: {{ passage.text }}\n{% endfor %}\nQuestion: {{ question }}\nShort answer:";
 
 /// Asks for a new answer, given the first one and the evaluator's comment on it.
-pub const ANSWER_AGAIN: &str = "Question: {{ question }}\nFirst answer: {{ completion | trim }}\n\
+pub const REVISE_PROMPT: &str = "Question: {{ question }}\nFirst answer: {{ completion | trim }}\n\
     Comment: {{ comment }}\nShort answer:";
 
 /// Asks a teacher model for a comment that the evaluator will be trained on.
-pub const TEACHER: &str = "Question: {{ question }}\nProposed answer: {{ completion | trim }}\n\n\
+pub const TEACHER_PROMPT: &str = "Question: {{ question }}\nProposed answer: {{ completion | trim }}\n\n\
     Comment on the proposed answer in a sentence or two, and say whether it is right or wrong.";
 
 /// Asks the evaluator for a comment, both in its training and in a gate.
-pub const EVALUATOR: &str = "Comment on whether this answer is right.\n\
+pub const EVALUATOR_PROMPT: &str = "Comment on whether this answer is right.\n\
     Question: {{ question }}\nAnswer: {{ completion | trim }}\nComment:\n";
 
 /// Grades an answer against the reference answer.
-pub const JUDGE: Rubric = Rubric {
+pub const JUDGE_RUBRIC: Rubric = Rubric {
     subject: "Question: {{ question }}\n\
         Reference answer: {{ answer | join(' or ') if answer is sequence else answer }}\n\
         Proposed answer: {{ completion | trim }}\n",

@@ -1,19 +1,19 @@
 //! Evaluates a gate that searches when an answer's confidence is below a threshold, and chooses that
 //! threshold.
 
-use crate::statistics::{Estimate, estimate, mean, student_interval};
+use crate::statistics::{Estimate, estimate_mean, mean, student_interval};
 
 /// A threshold that is above every confidence, so that the gate always searches.
-pub const ALWAYS: f64 = f64::INFINITY;
+pub const ALWAYS_SEARCH: f64 = f64::INFINITY;
 
 /// Returns whether the gate searches. It always does for an answer that has no confidence.
-pub fn searches(confidence: Option<f64>, threshold: f64) -> bool {
+pub fn should_search(confidence: Option<f64>, threshold: f64) -> bool {
     confidence.is_none_or(|confidence| confidence < threshold)
 }
 
 /// One question that has been answered and graded both with and without a search.
 #[derive(Clone, Copy)]
-pub struct Case {
+pub struct ScoredQuestion {
     /// The confidence in the direct answer.
     pub confidence: Option<f64>,
     /// The score of the answer without a search.
@@ -23,7 +23,7 @@ pub struct Case {
 }
 
 /// The accuracy of a gate at one threshold, beside that of two baselines that search as often.
-pub struct Point {
+pub struct OperatingPoint {
     pub threshold: f64,
     pub search_rate: f64,
     pub accuracy: Estimate,
@@ -35,7 +35,7 @@ pub struct Point {
     pub gain: Estimate,
 }
 
-impl Case {
+impl ScoredQuestion {
     /// Returns what a search adds to the score, which may be negative.
     pub fn benefit(&self) -> f64 {
         self.searched - self.direct
@@ -47,8 +47,8 @@ impl Case {
 }
 
 /// Measures the gate and its baselines at `threshold`.
-pub fn point(questions: &[Case], threshold: f64) -> Point {
-    let is_searched = |question: &Case| searches(question.confidence, threshold);
+pub fn evaluate_threshold(questions: &[ScoredQuestion], threshold: f64) -> OperatingPoint {
+    let is_searched = |question: &ScoredQuestion| should_search(question.confidence, threshold);
     let num_searched = questions.iter().filter(|question| is_searched(question)).count();
     let search_rate = num_searched as f64 / questions.len() as f64;
     let gate_scores: Vec<f64> =
@@ -66,19 +66,19 @@ pub fn point(questions: &[Case], threshold: f64) -> Point {
         .collect();
     let gains: Vec<f64> =
         gate_scores.iter().zip(&random_scores).map(|(gate, random)| gate - random).collect();
-    Point {
+    OperatingPoint {
         threshold,
         search_rate,
-        accuracy: estimate(&gate_scores),
-        random: estimate(&random_scores),
-        oracle: estimate(&oracle_scores),
+        accuracy: estimate_mean(&gate_scores),
+        random: estimate_mean(&random_scores),
+        oracle: estimate_mean(&oracle_scores),
         gain: student_interval(&gains),
     }
 }
 
 /// Returns thresholds that search about 0%, 5%, … 95% of `questions`, whatever the scale of their
 /// confidences.
-pub fn even_thresholds(questions: &[Case]) -> Vec<f64> {
+pub fn even_thresholds(questions: &[ScoredQuestion]) -> Vec<f64> {
     const STEPS: usize = 20;
     let mut sorted: Vec<f64> =
         questions.iter().filter_map(|question| question.confidence).collect();
@@ -90,7 +90,10 @@ pub fn even_thresholds(questions: &[Case]) -> Vec<f64> {
 
 /// Returns the most accurate point that keeps to `max_search_rate`. `points` must be in ascending
 /// order of threshold, so that a tie goes to the point that searches least.
-pub fn choose(points: &[Point], max_search_rate: f64) -> Option<&Point> {
+pub fn best_within_budget(
+    points: &[OperatingPoint],
+    max_search_rate: f64,
+) -> Option<&OperatingPoint> {
     let allowed = points.iter().filter(|point| point.search_rate <= max_search_rate);
     allowed.reduce(
         |best, next| if next.accuracy.mean > best.accuracy.mean + 1e-12 { next } else { best },
@@ -99,7 +102,7 @@ pub fn choose(points: &[Point], max_search_rate: f64) -> Option<&Point> {
 
 /// Returns the chance that a right direct answer has more confidence than a wrong one, with DeLong's
 /// interval. An answer is right if it scores at least `min_right_score`.
-pub fn auroc(questions: &[Case], min_right_score: f64) -> Estimate {
+pub fn auroc(questions: &[ScoredQuestion], min_right_score: f64) -> Estimate {
     let sorted_confidences = |is_right: bool| {
         let mut confidences: Vec<f64> = questions
             .iter()
@@ -140,28 +143,29 @@ fn placements(values: &[f64], sorted_others: &[f64]) -> Vec<f64> {
 mod tests {
     use super::*;
 
-    fn questions() -> Vec<Case> {
+    fn questions() -> Vec<ScoredQuestion> {
         [(Some(0.9), 1.0, 0.0), (Some(0.5), 1.0, 1.0), (Some(0.5), 0.0, 1.0), (None, 0.0, 0.0)]
-            .map(|(confidence, direct, searched)| Case { confidence, direct, searched })
+            .map(|(confidence, direct, searched)| ScoredQuestion { confidence, direct, searched })
             .into()
     }
 
     #[test]
     fn a_gate_searches_strictly_below_its_threshold_and_where_it_has_no_confidence() {
         let metrics = |threshold| {
-            let Point { search_rate, accuracy, random, oracle, gain, .. } =
-                point(&questions(), threshold);
+            let OperatingPoint { search_rate, accuracy, random, oracle, gain, .. } =
+                evaluate_threshold(&questions(), threshold);
             [search_rate, accuracy.mean, random.mean, oracle.mean, gain.mean]
         };
         assert_eq!(metrics(0.5), [0.25, 0.5, 0.5, 0.75, 0.0]);
         assert_eq!(metrics(0.6), [0.75, 0.75, 0.5, 0.75, 0.25]);
-        assert_eq!(metrics(ALWAYS), [1.0, 0.5, 0.5, 0.5, 0.0]);
+        assert_eq!(metrics(ALWAYS_SEARCH), [1.0, 0.5, 0.5, 0.5, 0.0]);
     }
 
     #[test]
     fn the_choice_is_the_best_within_the_budget_and_the_cheapest_of_equals() {
-        let points = [0.0, 0.5, 0.6, 0.7, ALWAYS].map(|threshold| point(&questions(), threshold));
-        let chosen = |budget| choose(&points, budget).map(|point| point.threshold);
+        let points = [0.0, 0.5, 0.6, 0.7, ALWAYS_SEARCH]
+            .map(|threshold| evaluate_threshold(&questions(), threshold));
+        let chosen = |budget| best_within_budget(&points, budget).map(|point| point.threshold);
         assert_eq!([chosen(1.0), chosen(0.5), chosen(0.1)], [Some(0.6), Some(0.0), None]);
     }
 

@@ -15,17 +15,17 @@ use serde::{Deserialize, Serialize};
 use super::advantages::group_relative;
 use super::{Episode, RlAlgorithm, RlSettings, Rollout, mean_metrics};
 use crate::model::network::LossGrad;
-use crate::model::pack::Sequence;
+use crate::model::pack::TokenSequence;
 use crate::model::score::ScoreOutput;
 use crate::statistics::mean;
 use crate::train::StepMetrics;
-use crate::train::learner::{BackwardOutput, TrainableModel};
 use crate::train::losses::{LossTerm, kl_k3, policy_loss};
+use crate::train::trainable_model::{BackwardOutput, TrainableModel};
 
 /// What counts equally in the loss: every token, as in TRL, or every completion, as in GRPO's paper.
 #[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Average {
+pub enum LossAveraging {
     Tokens,
     Completions,
 }
@@ -36,7 +36,7 @@ pub struct Grpo {
     pub epochs: usize,
     /// How far a token's ratio may move from 1.
     pub clip: f64,
-    pub average: Average,
+    pub average: LossAveraging,
 }
 
 /// An episode, with the constants in its tokens' losses.
@@ -50,12 +50,12 @@ struct WeightedEpisode<'a> {
 /// Returns each episode's advantage.
 pub fn advantages(episodes: &[Episode], settings: &RlSettings) -> Vec<f64> {
     let scores: Vec<f64> = episodes.iter().map(|episode| episode.score).collect();
-    scores.chunks(settings.samples).flat_map(group_relative).collect()
+    scores.chunks(settings.group_size).flat_map(group_relative).collect()
 }
 
 impl RlAlgorithm for Grpo {
     fn reference_output(&self, settings: &RlSettings) -> Option<ScoreOutput> {
-        (settings.kl > 0.0).then_some(ScoreOutput::LogProbs)
+        (settings.kl_coef > 0.0).then_some(ScoreOutput::LogProbs)
     }
 
     fn optimise(&mut self, learner: &mut TrainableModel, rollout: &Rollout) -> Result<StepMetrics> {
@@ -66,10 +66,10 @@ impl RlAlgorithm for Grpo {
             episodes.iter().map(|episode| episode.sequence.targets.len()).sum();
         let mut trained = vec![];
         for (episode, advantage) in episodes.iter().zip(advantages(episodes, settings)) {
-            if advantage != 0.0 || settings.kl > 0.0 {
+            if advantage != 0.0 || settings.kl_coef > 0.0 {
                 let divisor = match self.average {
-                    Average::Tokens => total_tokens,
-                    Average::Completions => episodes.len() * episode.sequence.targets.len(),
+                    LossAveraging::Tokens => total_tokens,
+                    LossAveraging::Completions => episodes.len() * episode.sequence.targets.len(),
                 };
                 let token_weight = (divisor as f64).recip();
                 trained.push(WeightedEpisode { episode, advantage, token_weight });
@@ -99,7 +99,7 @@ impl Grpo {
         episodes: &[WeightedEpisode],
         rollout: &Rollout,
     ) -> Result<StepMetrics> {
-        let kl_coef = rollout.settings.kl;
+        let kl_coef = rollout.settings.kl_coef;
         let loss_grad = LossGrad {
             temperature: rollout.settings.sampling.temperature as f32,
             log_prob_grad: &|target, log_prob| {
@@ -108,7 +108,7 @@ impl Grpo {
             },
             logits_grad: None,
         };
-        let sequences: Vec<&Sequence> =
+        let sequences: Vec<&TokenSequence> =
             episodes.iter().map(|weighted| &weighted.episode.sequence).collect();
         let BackwardOutput { log_probs, grads } =
             learner.forward_backward(&sequences, None, loss_grad)?;

@@ -25,11 +25,11 @@ use rand::seq::SliceRandom;
 use serde::Serialize;
 
 use super::StepMetrics;
-use super::learner::{ReferenceModel, TrainableModel, sum_log_probs};
 use super::schedule::LrScheduler;
-use super::state::{ResumePoint, Snapshot};
+use super::state::{ResumePoint, SnapshotFn};
+use super::trainable_model::{ReferenceModel, TrainableModel, sum_log_probs};
 use crate::model::generate::{BatchSettings, Completion, GenerationRequest, SamplingParams};
-use crate::model::pack::Sequence;
+use crate::model::pack::TokenSequence;
 use crate::model::safetensors::Tensors;
 use crate::model::score::{ScoreOutput, SequenceScores, score};
 use crate::random::Seed;
@@ -41,10 +41,10 @@ pub struct RlSettings<'a> {
     pub steps: usize,
     pub prompts_per_step: usize,
     /// The number of episodes in a group.
-    pub samples: usize,
-    pub rate: LrScheduler,
+    pub group_size: usize,
+    pub lr_scheduler: LrScheduler,
     /// The weight of the KL divergence from the reference policy.
-    pub kl: f64,
+    pub kl_coef: f64,
     pub sampling: SamplingParams,
     pub max_new_tokens: usize,
     /// The texts that end a completion.
@@ -59,7 +59,7 @@ pub struct RlPrompt {
     pub tokens: Vec<u32>,
     pub eos_tokens: Vec<u32>,
     /// The prompt with its gold answer, for an algorithm that learns from those.
-    pub gold: Option<Sequence>,
+    pub gold: Option<TokenSequence>,
 }
 
 /// Returns a score for each completion, which is given as its prompt's index and its text.
@@ -70,7 +70,7 @@ pub struct Episode {
     pub prompt_index: usize,
     pub completion: Completion,
     /// The prompt and the completion together. The completion's tokens are its targets.
-    pub sequence: Sequence,
+    pub sequence: TokenSequence,
     /// The grader's score, minus any `missing_eos_penalty`.
     pub score: f64,
     /// The reference policy's scores for `sequence`. They may be empty if the algorithm needs none.
@@ -139,7 +139,7 @@ pub struct RlStepLog {
 }
 
 /// Is called after each step, with its line of the log, its episodes, and a way to checkpoint.
-pub type RlStepCallback<'a> = &'a mut dyn FnMut(&RlStepLog, &[Episode], Snapshot) -> Result<()>;
+pub type RlStepCallback<'a> = &'a mut dyn FnMut(&RlStepLog, &[Episode], SnapshotFn) -> Result<()>;
 
 /// Trains `learner` with `algorithm`, for `settings.steps` rollouts.
 pub fn train(
@@ -166,7 +166,7 @@ pub fn train(
 
     for step in steps_done + 1..=settings.steps {
         let failed = || format!("training failed at step {step} of {}", settings.steps);
-        let lr = settings.rate.lr_at(step - 1, settings.steps);
+        let lr = settings.lr_scheduler.lr_at(step - 1, settings.steps);
         let seed = settings.seed.derive("step").at(step);
 
         // Sample and grade a group of episodes for each of the step's prompts.
@@ -176,7 +176,7 @@ pub fn train(
 
         // Run the reference policy. If only the log needs it, one group is enough.
         let needed = algorithm.reference_output(settings);
-        let num_compared = if needed.is_some() { episodes.len() } else { settings.samples };
+        let num_compared = if needed.is_some() { episodes.len() } else { settings.group_size };
         let output = needed.unwrap_or(ScoreOutput::LogProbs);
         add_reference_scores(learner, &reference, &mut episodes[..num_compared], settings, output)
             .with_context(failed)?;
@@ -227,7 +227,7 @@ fn sample_episodes(
     seed: Seed,
 ) -> Result<Vec<Episode>> {
     let prompt_indices: Vec<usize> =
-        batch.iter().flat_map(|&index| std::iter::repeat_n(index, settings.samples)).collect();
+        batch.iter().flat_map(|&index| std::iter::repeat_n(index, settings.group_size)).collect();
     let requests: Vec<GenerationRequest> = prompt_indices
         .iter()
         .enumerate()
@@ -254,7 +254,7 @@ fn sample_episodes(
     for ((prompt_index, completion), score) in
         prompt_indices.into_iter().zip(completions).zip(scores)
     {
-        let mut sequence = Sequence::default();
+        let mut sequence = TokenSequence::default();
         sequence.push(&prompts[prompt_index].tokens, false);
         sequence.push(&completion.tokens, true);
         let score = score - settings.missing_eos_penalty * f64::from(completion.cut_off);
@@ -272,7 +272,7 @@ fn add_reference_scores(
     settings: &RlSettings,
     output: ScoreOutput,
 ) -> Result<()> {
-    let sequences: Vec<&Sequence> = episodes.iter().map(|episode| &episode.sequence).collect();
+    let sequences: Vec<&TokenSequence> = episodes.iter().map(|episode| &episode.sequence).collect();
     let temperature = settings.sampling.temperature as f32;
     let scores = learner.score_reference(reference, &sequences, temperature, output)?;
     for (episode, scores) in episodes.iter_mut().zip(scores) {
@@ -282,7 +282,7 @@ fn add_reference_scores(
 }
 
 /// Fails unless the model gives `sequence` a finite log-probability.
-fn ensure_not_diverged(learner: &TrainableModel, sequence: &Sequence) -> Result<()> {
+fn ensure_not_diverged(learner: &TrainableModel, sequence: &TokenSequence) -> Result<()> {
     let scores = score(&*learner.model.network, &[sequence], 1.0, ScoreOutput::LogProbs)?;
     ensure!(sum_log_probs(&scores[0].log_probs).is_finite(), "the model has diverged; lower `lr`");
     Ok(())

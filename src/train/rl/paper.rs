@@ -15,20 +15,20 @@ use candle_core::{D, Device, Tensor};
 
 use super::{RlAlgorithm, RlSettings, Rollout};
 use crate::model::network::LossGrad;
-use crate::model::pack::{Sequence, TargetToken};
+use crate::model::pack::{TargetToken, TokenSequence};
 use crate::model::score::{ScoreOutput, SequenceScores};
 use crate::train::StepMetrics;
-use crate::train::learner::TrainableModel;
+use crate::train::trainable_model::TrainableModel;
 
 const GOLD_SCORE: f64 = 1.0;
 
 /// The reflection paper's algorithm: each sample's likelihood, weighted by a function of its score.
-pub struct Paper {
+pub struct WeightedLikelihood {
     /// The number of updates on each rollout.
     pub epochs: usize,
 }
 
-impl RlAlgorithm for Paper {
+impl RlAlgorithm for WeightedLikelihood {
     fn reference_output(&self, _: &RlSettings) -> Option<ScoreOutput> {
         Some(ScoreOutput::HiddenStates)
     }
@@ -39,9 +39,9 @@ impl RlAlgorithm for Paper {
         let hidden_size = learner.model.config.hidden_size;
 
         // Run the reference policy on each group's gold answer.
-        let gold: Vec<&Sequence> = episodes
+        let gold: Vec<&TokenSequence> = episodes
             .iter()
-            .step_by(settings.samples)
+            .step_by(settings.group_size)
             .filter_map(|episode| prompts[episode.prompt_index].gold.as_ref())
             .collect();
         let gold_references = learner.score_reference(
@@ -52,7 +52,7 @@ impl RlAlgorithm for Paper {
         )?;
 
         // Train on the episodes, followed by the gold answers.
-        let sequences: Vec<&Sequence> =
+        let sequences: Vec<&TokenSequence> =
             episodes.iter().map(|episode| &episode.sequence).chain(gold).collect();
         let references: Vec<&SequenceScores> =
             episodes.iter().map(|episode| &episode.reference).chain(&gold_references).collect();
@@ -73,7 +73,8 @@ impl RlAlgorithm for Paper {
                     .reshape(((), hidden_size))?;
                 let ref_logits =
                     (learner.network_of(reference).logits(&ref_states)? / temperature)?;
-                Ok((kl_grad(probs, &ref_logits)? * (settings.kl / temperature / num_sequences))?)
+                Ok((kl_grad(probs, &ref_logits)?
+                    * (settings.kl_coef / temperature / num_sequences))?)
             };
             let loss_grad = LossGrad {
                 temperature: temperature as f32,
@@ -106,7 +107,7 @@ mod tests {
     use candle_core::Var;
 
     use super::*;
-    use crate::model::tests::{assert_close, random, values};
+    use crate::model::tests::{assert_close, flat_values, random_tensor};
 
     #[test]
     fn the_likelihood_weight_falls_with_the_score() {
@@ -115,13 +116,13 @@ mod tests {
 
     #[test]
     fn the_exact_kl_gradient_is_what_differentiation_gives() {
-        let logits = Var::from_tensor(&random("p", &[3, 11])).unwrap();
-        let ref_logits = random("q", &[3, 11]);
+        let logits = Var::from_tensor(&random_tensor("p", &[3, 11])).unwrap();
+        let ref_logits = random_tensor("q", &[3, 11]);
         let log_softmax = |logits: &Tensor| candle_nn::ops::log_softmax(logits, D::Minus1).unwrap();
         let p = log_softmax(&logits).exp().unwrap();
         let log_ratio = (log_softmax(&logits) - log_softmax(&ref_logits)).unwrap();
         let divergence = (&p * log_ratio).unwrap().sum_all().unwrap();
-        let expected = values(divergence.backward().unwrap().get(&logits).unwrap());
-        assert_close(&values(&kl_grad(&p, &ref_logits).unwrap()), &expected, 1e-5);
+        let expected = flat_values(divergence.backward().unwrap().get(&logits).unwrap());
+        assert_close(&flat_values(&kl_grad(&p, &ref_logits).unwrap()), &expected, 1e-5);
     }
 }

@@ -18,15 +18,15 @@ use rand::seq::SliceRandom;
 use super::advantages::{explained_variance, gae, token_rewards, whiten};
 use super::{Episode, RlAlgorithm, RlSettings, Rollout, mean_metrics};
 use crate::model::network::LossGrad;
-use crate::model::pack::Sequence;
+use crate::model::pack::TokenSequence;
 use crate::model::safetensors::Tensors;
 use crate::model::score::ScoreOutput;
 use crate::statistics::mean;
 use crate::train::StepMetrics;
 use crate::train::adamw::ParamGroup;
 use crate::train::head::ScalarHead;
-use crate::train::learner::{TrainableModel, count_targets};
 use crate::train::losses::{LossTerm, policy_loss, value_loss};
+use crate::train::trainable_model::{TrainableModel, count_targets};
 
 /// The PPO algorithm, with its critic and its hyperparameters.
 pub struct Ppo {
@@ -67,7 +67,7 @@ impl RlAlgorithm for Ppo {
     }
 
     fn optimise(&mut self, learner: &mut TrainableModel, rollout: &Rollout) -> Result<StepMetrics> {
-        let estimates = self.estimate_advantages(rollout.episodes, rollout.settings.kl)?;
+        let estimates = self.estimate_advantages(rollout.episodes, rollout.settings.kl_coef)?;
 
         let mut updates = vec![];
         for epoch in 0..self.epochs {
@@ -122,7 +122,7 @@ impl Ppo {
         minibatch: &[&EpisodeEstimates],
         rollout: &Rollout,
     ) -> Result<StepMetrics> {
-        let sequences: Vec<&Sequence> =
+        let sequences: Vec<&TokenSequence> =
             minibatch.iter().map(|estimate| &estimate.episode.sequence).collect();
         let num_tokens = count_targets(&sequences) as f64;
 

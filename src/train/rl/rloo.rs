@@ -13,12 +13,12 @@ use anyhow::Result;
 use super::advantages::leave_one_out;
 use super::{Episode, RlAlgorithm, RlSettings, Rollout};
 use crate::model::network::LossGrad;
-use crate::model::pack::Sequence;
+use crate::model::pack::TokenSequence;
 use crate::model::score::ScoreOutput;
 use crate::statistics::mean;
 use crate::train::StepMetrics;
-use crate::train::learner::{BackwardOutput, TrainableModel, sum_log_probs};
 use crate::train::losses::policy_loss;
+use crate::train::trainable_model::{BackwardOutput, TrainableModel, sum_log_probs};
 
 /// The RLOO algorithm, which has no hyperparameters of its own.
 pub struct Rloo;
@@ -27,14 +27,14 @@ pub struct Rloo;
 pub fn advantages(episodes: &[Episode], settings: &RlSettings) -> Vec<f64> {
     let rewards: Vec<f64> = episodes
         .iter()
-        .map(|episode| episode.score - settings.kl * episode.sequence_kl())
+        .map(|episode| episode.score - settings.kl_coef * episode.sequence_kl())
         .collect();
-    rewards.chunks(settings.samples).flat_map(leave_one_out).collect()
+    rewards.chunks(settings.group_size).flat_map(leave_one_out).collect()
 }
 
 impl RlAlgorithm for Rloo {
     fn reference_output(&self, settings: &RlSettings) -> Option<ScoreOutput> {
-        (settings.kl > 0.0).then_some(ScoreOutput::LogProbs)
+        (settings.kl_coef > 0.0).then_some(ScoreOutput::LogProbs)
     }
 
     fn optimise(&mut self, learner: &mut TrainableModel, rollout: &Rollout) -> Result<StepMetrics> {
@@ -62,7 +62,8 @@ impl RlAlgorithm for Rloo {
             log_prob_grad: &|target, _| sequence_grads[target.sequence] as f32,
             logits_grad: None,
         };
-        let sequences: Vec<&Sequence> = trained.iter().map(|episode| &episode.sequence).collect();
+        let sequences: Vec<&TokenSequence> =
+            trained.iter().map(|episode| &episode.sequence).collect();
         let BackwardOutput { log_probs, grads } =
             learner.forward_backward(&sequences, None, loss_grad)?;
 

@@ -2,12 +2,12 @@
 
 use std::cell::RefCell;
 
-use super::grpo::{Average, Grpo};
+use super::grpo::{Grpo, LossAveraging};
 use super::ppo::Ppo;
 use super::rloo::Rloo;
 use super::*;
 use crate::model::Precision;
-use crate::model::tests::{Tiny, device, tokens};
+use crate::model::tests::{TinyModel, random_tokens, test_device};
 use crate::train::adamw::AdamWConfig;
 use crate::train::head::ScalarHead;
 use crate::train::schedule::LrSchedule;
@@ -32,9 +32,9 @@ pub fn tiny_settings(steps: usize, lr: f64) -> RlSettings<'static> {
     RlSettings {
         steps,
         prompts_per_step: 4,
-        samples: 4,
-        rate: LrScheduler { peak: lr, schedule: LrSchedule::Constant, warmup: 0.0 },
-        kl: 0.001,
+        group_size: 4,
+        lr_scheduler: LrScheduler { peak: lr, schedule: LrSchedule::Constant, warmup: 0.0 },
+        kl_coef: 0.001,
         sampling: SamplingParams { temperature: 0.8, top_k: 0, top_p: 1.0 },
         max_new_tokens: 4,
         stop: &[],
@@ -50,12 +50,12 @@ fn train_tiny(
     settings: &RlSettings,
     inspect: &mut dyn FnMut(&[Episode]),
 ) -> Vec<RlStepLog> {
-    let tiny = Tiny::new("llama");
+    let tiny = TinyModel::new("llama");
     let adamw = AdamWConfig { betas: [0.9, 0.999], weight_decay: 0.0, max_grad_norm: 1.0 };
     let mut learner = TrainableModel::with_adapter(
         tiny.stored(),
         tiny.adapter(),
-        device(),
+        test_device(),
         Precision::Bf16,
         adamw,
     )
@@ -63,7 +63,7 @@ fn train_tiny(
     // Each prompt starts with an EOS token, which must not count as the end of its completion.
     let prompts: Vec<RlPrompt> = (0..8)
         .map(|seed| RlPrompt {
-            tokens: [vec![0], tokens(seed, 3)].concat(),
+            tokens: [vec![0], random_tokens(seed, 3)].concat(),
             eos_tokens: (0..9).collect(),
             gold: None,
         })
@@ -108,7 +108,7 @@ fn each_algorithm_learns_to_write_digits_unless_the_reward_is_shuffled() {
     let algorithms: [fn() -> Box<dyn RlAlgorithm>; 3] = [
         || Box::new(Rloo),
         || Box::new(tiny_ppo()),
-        || Box::new(Grpo { epochs: 2, clip: 0.2, average: Average::Tokens }),
+        || Box::new(Grpo { epochs: 2, clip: 0.2, average: LossAveraging::Tokens }),
     ];
     let settings = tiny_settings(80, 5e-3);
     for new_algorithm in algorithms {

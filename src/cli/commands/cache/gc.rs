@@ -15,9 +15,9 @@ use crate::cli::git::{is_repository_root, project_root};
 use crate::cli::lock_file;
 use crate::cli::terminal::{self, short_hash};
 use crate::engine::{Engine, RemoteCache, RunOptions};
-use crate::store::partial::Partial;
-use crate::store::usage::{Usage, Used};
-use crate::store::{Hash, Record, Store};
+use crate::store::partial::PartialWork;
+use crate::store::usage::{CacheUsage, ResultUsage};
+use crate::store::{Hash, StageRecord, Store};
 use crate::table::{Row, to_row};
 use crate::text::counted;
 
@@ -59,9 +59,9 @@ pub fn cmd_gc(args: &GcArgs) -> Result<(), CommandError> {
     let on_wait = || {
         let _ = writeln!(std::io::stderr(), "waiting for the runs that use this cache to end");
     };
-    let _exclusive_lock = if args.dry_run { None } else { Some(store.occupy(on_wait)?) };
-    let usage = Usage::of(&store);
-    let mut inventory = store.inventory();
+    let _exclusive_lock = if args.dry_run { None } else { Some(store.lock_exclusive(on_wait)?) };
+    let usage = CacheUsage::of(&store);
+    let mut inventory = store.plan_gc();
     let candidates = least_recently_used_first(&store, &usage, inventory.results.keys().copied());
 
     let roots = GcRoots {
@@ -69,17 +69,17 @@ pub fn cmd_gc(args: &GcArgs) -> Result<(), CommandError> {
         current_keys: if args.current { HashSet::new() } else { current_keys(&store, &usage) },
     };
     for hash in fetched_blobs_to_keep(args, &store, &usage, &roots) {
-        inventory.spare(hash);
+        inventory.keep_blob(hash);
     }
     // Results leave only the inventory here. Nothing is deleted before `collect`.
     let mut plan = RemovalPlan::default();
     for candidate in candidates {
-        match candidate.decide(args, &roots, inventory.bytes) {
+        match candidate.decide(args, &roots, inventory.kept_bytes) {
             GcDecision::KeepWithinLimits => {}
             GcDecision::KeepForOthers => plan.kept_for_others += 1,
             GcDecision::KeepAsCurrent => plan.kept_as_current += 1,
             GcDecision::Remove => {
-                if let Some((record, freed_bytes)) = inventory.strike(candidate.key) {
+                if let Some((record, freed_bytes)) = inventory.evict(candidate.key) {
                     plan.keys.push(candidate.key);
                     plan.rows.push(candidate.dry_run_row(&record, freed_bytes)?);
                 }
@@ -89,12 +89,12 @@ pub fn cmd_gc(args: &GcArgs) -> Result<(), CommandError> {
     let abandoned = abandoned_work(args, &store, &roots);
 
     let abandoned_bytes: u64 =
-        abandoned.iter().flat_map(Partial::files).map(|file| file.len()).sum();
+        abandoned.iter().flat_map(PartialWork::files).map(|file| file.len()).sum();
     let removed = counted(plan.keys.len(), "result");
-    let freed = DecimalBytes(inventory.spare_bytes() + abandoned_bytes);
+    let freed = DecimalBytes(inventory.garbage_bytes() + abandoned_bytes);
     let remaining = format!(
         "{} in {}",
-        DecimalBytes(inventory.bytes),
+        DecimalBytes(inventory.kept_bytes),
         counted(inventory.results.len(), "result")
     );
     let mut lines = vec![];
@@ -104,8 +104,8 @@ pub fn cmd_gc(args: &GcArgs) -> Result<(), CommandError> {
         }
         lines.push(format!("would remove {removed} and free {freed}, leaving {remaining}"));
     } else {
-        inventory.collect(plan.keys.iter().copied())?;
-        abandoned.iter().for_each(Partial::remove);
+        inventory.delete_garbage(plan.keys.iter().copied())?;
+        abandoned.iter().for_each(PartialWork::remove);
         lines.push(format!("removed {removed} and freed {freed}, leaving {remaining}"));
     }
     lines.extend(kept_lines(args, &plan));
@@ -122,7 +122,7 @@ struct GcRoots<'a> {
 }
 
 impl GcRoots<'_> {
-    fn has_protected_user(&self, used: &Used) -> bool {
+    fn has_protected_user(&self, used: &ResultUsage) -> bool {
         used.pipelines.iter().any(|pipeline| self.protected_pipelines.contains(pipeline))
     }
 }
@@ -131,7 +131,7 @@ impl GcRoots<'_> {
 struct GcCandidate<'a> {
     key: Hash,
     /// What the run records say about it, if any of them mentions it.
-    used: Option<&'a Used>,
+    used: Option<&'a ResultUsage>,
     /// The later of when it was made and when a run last used it.
     last_used: SystemTime,
 }
@@ -168,12 +168,12 @@ impl GcCandidate<'_> {
         }
     }
 
-    fn dry_run_row(&self, record: &Record, freed_bytes: u64) -> Result<Row> {
+    fn dry_run_row(&self, record: &StageRecord, freed_bytes: u64) -> Result<Row> {
         to_row(json!({
             "pipeline": self.used.map(|used| &used.pipelines[0]),
-            "stage": self.used.map_or(&record.op, |used| &used.stage),
+            "stage": self.used.map_or(&record.op, |used| &used.last_stage),
             "key": short_hash(&self.key.to_string()),
-            "last run": self.used.map(|used| used.run),
+            "last run": self.used.map(|used| used.last_run),
             "frees": DecimalBytes(freed_bytes).to_string(),
         }))
     }
@@ -191,17 +191,18 @@ struct RemovalPlan {
 
 fn least_recently_used_first<'a>(
     store: &Store,
-    usage: &'a Usage,
+    usage: &'a CacheUsage,
     keys: impl Iterator<Item = Hash>,
 ) -> Vec<GcCandidate<'a>> {
     let mut candidates = vec![];
     for key in keys {
-        let used = usage.uses.get(&key);
-        let last_used = used.map(|used| used.at).max(store.made_at(key)).unwrap_or(UNIX_EPOCH);
+        let used = usage.by_key.get(&key);
+        let last_used =
+            used.map(|used| used.last_used_at).max(store.record_time(key)).unwrap_or(UNIX_EPOCH);
         candidates.push(GcCandidate { key, used, last_used });
     }
     candidates.sort_by_key(|candidate| {
-        (candidate.used.map(|used| used.run), candidate.last_used, candidate.key.to_string())
+        (candidate.used.map(|used| used.last_run), candidate.last_used, candidate.key.to_string())
     });
     candidates
 }
@@ -226,7 +227,7 @@ fn kept_lines(args: &GcArgs, plan: &RemovalPlan) -> Vec<String> {
 
 /// Returns the checkpoints and other unfinished work to remove. No record says whose such work is,
 /// so by default it is removed only when it is long abandoned, or when the owner does not matter.
-fn abandoned_work(args: &GcArgs, store: &Store, roots: &GcRoots) -> Vec<Partial> {
+fn abandoned_work(args: &GcArgs, store: &Store, roots: &GcRoots) -> Vec<PartialWork> {
     if !args.pipelines.is_empty() {
         return vec![];
     }
@@ -236,7 +237,7 @@ fn abandoned_work(args: &GcArgs, store: &Store, roots: &GcRoots) -> Vec<Partial>
         file.modified().is_ok_and(|modified| modified.elapsed().unwrap_or_default() >= min_age)
     };
     store
-        .partials()
+        .all_partial_work()
         .filter(|work| !roots.current_keys.contains(&work.key()) && work.files().all(is_old))
         .collect()
 }
@@ -247,15 +248,15 @@ fn abandoned_work(args: &GcArgs, store: &Store, roots: &GcRoots) -> Vec<Partial>
 fn fetched_blobs_to_keep(
     args: &GcArgs,
     store: &Store,
-    usage: &Usage,
+    usage: &CacheUsage,
     roots: &GcRoots,
 ) -> Vec<Hash> {
     let remote_cache = RemoteCache::new(store, &(), None, true);
-    let base_folder = store.here().unwrap_or_default();
+    let base_folder = store.parent_folder().unwrap_or_default();
     let mut blobs = vec![];
-    for (key, used) in &usage.uses {
+    for (key, used) in &usage.by_key {
         let is_kept = roots.current_keys.contains(key) || roots.has_protected_user(used);
-        if is_kept && let Some((_, record)) = remote_cache.remembered(*key) {
+        if is_kept && let Some((_, record)) = remote_cache.lazy_result(*key) {
             blobs.extend(record.blobs());
         }
     }
@@ -271,8 +272,8 @@ fn fetched_blobs_to_keep(
 }
 
 /// Returns every pipeline that has used a result, by its path as the run records give it.
-fn recorded_pipelines(usage: &Usage) -> BTreeSet<&String> {
-    usage.uses.values().flat_map(|used| &used.pipelines).collect()
+fn recorded_pipelines(usage: &CacheUsage) -> BTreeSet<&String> {
+    usage.by_key.values().flat_map(|used| &used.pipelines).collect()
 }
 
 /// Returns the pipelines whose results must be kept: those that `--pipeline` does not name, or else
@@ -280,14 +281,14 @@ fn recorded_pipelines(usage: &Usage) -> BTreeSet<&String> {
 fn protected_pipelines<'a>(
     args: &GcArgs,
     store: &Store,
-    usage: &'a Usage,
+    usage: &'a CacheUsage,
 ) -> Result<BTreeSet<&'a String>, CommandError> {
     let mut pipelines = recorded_pipelines(usage);
-    let base_folder = store.here().unwrap_or_default();
+    let base_folder = store.parent_folder().unwrap_or_default();
     let project = project_root(None)?;
     for file in &args.pipelines {
         // Only the folder is resolved, because the file itself may have been deleted.
-        let folder = store.path_from_here(&file.with_file_name("."));
+        let folder = store.portable_path(&file.with_file_name("."));
         let recorded_path = folder.join(file.file_name().unwrap_or_default());
         if !pipelines.remove(&recorded_path.to_string_lossy().into_owned()) {
             return Err(CommandError::Usage(format!(
@@ -313,9 +314,9 @@ fn is_in_project(file: &Path, project: &Path) -> bool {
 
 /// Returns the keys of each stage's last result, and of the results that a run of any recorded
 /// pipeline would use now.
-fn current_keys(store: &Store, usage: &Usage) -> HashSet<Hash> {
-    let base_folder = store.here().unwrap_or_default();
-    let mut keys = usage.newest.clone();
+fn current_keys(store: &Store, usage: &CacheUsage) -> HashSet<Hash> {
+    let base_folder = store.parent_folder().unwrap_or_default();
+    let mut keys = usage.latest_keys.clone();
     for file in recorded_pipelines(usage) {
         let pipeline = PipelineArgs::without_flags(base_folder.join(file), store);
         let Ok(workflow) = pipeline.load_workflow_offline_if(true) else { continue };

@@ -12,7 +12,7 @@ use crate::cli::command_error::CommandError;
 use crate::cli::progress::{ProgressPrinter, WAITING_FOR_GC};
 use crate::cli::terminal::printable;
 use crate::cli::{history, lock_file};
-use crate::engine::lock::{Locked, Whence};
+use crate::engine::lock::{ActiveLock, PortableOrigin};
 use crate::engine::{Engine, StageOutcome, Workflow};
 use crate::text::{counted, quoted_few};
 
@@ -37,14 +37,14 @@ pub fn cmd_pull(args: &PullArgs) -> Result<(), CommandError> {
     let store = args.pipeline.store()?;
     let progress = ProgressPrinter::new(&workflow);
     let targets = resolve_targets(&workflow, &args.stages)?;
-    let _gc_guard = store.attend(|| progress.print_line(WAITING_FOR_GC));
+    let _gc_guard = store.lock_shared(|| progress.print_line(WAITING_FOR_GC));
     let engine = Engine::new(&workflow, &store, &progress, args.pipeline.run_options());
     lock_file::ensure_no_drift(&engine, &targets)?;
     args.pipeline.adopt_lock(&engine, &store);
 
     let start = Instant::now();
-    let outcomes = engine.look_up(&targets);
-    if let Some(reason) = engine.supply.failure() {
+    let outcomes = engine.plan_with_downloads(&targets);
+    if let Some(reason) = engine.remote_cache.primary_failure() {
         return Err(anyhow!("could not pull from {address}: {reason}").into());
     }
     let advice = "the remote has none, so give the --set or --locked that was pushed";
@@ -56,10 +56,10 @@ pub fn cmd_pull(args: &PullArgs) -> Result<(), CommandError> {
     let mut journal = store.begin_run(&header);
     for outcome in &outcomes {
         if let Some(index) = workflow.pipeline.stages.get_index_of(&outcome.name) {
-            journal.add(&engine.entry(index, outcome));
+            journal.append(&engine.journal_entry(index, outcome));
         }
     }
-    journal.end(start.elapsed().as_secs_f64())?;
+    journal.finish(start.elapsed().as_secs_f64())?;
     if !incomplete.is_empty() {
         return Err(CommandError::Failed(anyhow!(
             "could not pull {} whole; `tunegraph run` makes what is missing",
@@ -68,7 +68,7 @@ pub fn cmd_pull(args: &PullArgs) -> Result<(), CommandError> {
     }
 
     if args.sources
-        && let Some(locked) = &workflow.locked
+        && let Some(locked) = &workflow.lock
     {
         restore_sources(locked, &engine, &progress)?;
         // The restored files must no longer be recorded as missing.
@@ -92,14 +92,14 @@ fn download_results(
     outcomes: &[StageOutcome],
 ) -> Result<Vec<String>> {
     let incomplete = transfer_in_parallel(outcomes, |outcome| {
-        let is_complete = engine.bring(outcome).is_ok();
+        let is_complete = engine.fetch_outputs(outcome).is_ok();
         progress.clear_stage(&outcome.name);
         if !is_complete {
             return Ok(Some(outcome.name.clone()));
         }
         if let Some(stage) = workflow.stage_named(&outcome.name) {
-            engine.settle(&mut outcome.clone())?;
-            engine.name(stage, outcome);
+            engine.save_remote_result(&mut outcome.clone())?;
+            engine.mark_latest(stage, outcome);
         }
         Ok(None)
     })?;
@@ -108,15 +108,19 @@ fn download_results(
 
 /// Fetches the lock's local files that are missing, and puts them in place. A lock from someone else
 /// may name any path, so only new, non-hidden files below the pipeline's folder are written.
-fn restore_sources(locked: &Locked, engine: &Engine, progress: &ProgressPrinter) -> Result<()> {
-    for (origin, hash) in locked.lock.files() {
+fn restore_sources(locked: &ActiveLock, engine: &Engine, progress: &ProgressPrinter) -> Result<()> {
+    for (origin, hash) in locked.file.files() {
         let destination = match origin {
-            Whence::File { file } if locked.place_of(file).symlink_metadata().is_ok() => continue,
-            Whence::File { file } => is_safe_relative_path(file).then(|| locked.place_of(file)),
-            Whence::Outside { .. } => None,
-            Whence::Hub { .. } | Whence::Url { .. } => continue,
+            PortableOrigin::File { file } if locked.local_path(file).symlink_metadata().is_ok() => {
+                continue;
+            }
+            PortableOrigin::File { file } => {
+                is_safe_relative_path(file).then(|| locked.local_path(file))
+            }
+            PortableOrigin::Outside { .. } => None,
+            PortableOrigin::Hub { .. } | PortableOrigin::Url { .. } => continue,
         };
-        let blob = engine.supply.fetch("", hash).map_err(|reason| {
+        let blob = engine.remote_cache.fetch_blob("", hash).map_err(|reason| {
             anyhow!(
                 "{origin} cannot be fetched: {reason}; have it pushed with `cache push --sources`"
             )
@@ -129,7 +133,7 @@ fn restore_sources(locked: &Locked, engine: &Engine, progress: &ProgressPrinter)
             continue;
         };
         fs_err::create_dir_all(destination.with_file_name(""))?;
-        let mut temp_file = crate::atomic_file::beside(&destination)?;
+        let mut temp_file = crate::atomic_file::create_beside(&destination)?;
         std::io::copy(&mut fs_err::File::open(blob)?, &mut temp_file)?;
         temp_file.persist_noclobber(&destination)?;
         progress.print_line(&printable(&format!("wrote {}", destination.display())));

@@ -13,8 +13,8 @@ use crate::cli::command_error::CommandError;
 use crate::cli::lock_file;
 use crate::cli::progress::{ProgressPrinter, WAITING_FOR_GC};
 use crate::engine::{Engine, Observer, ProgressUpdate, RunOptions, StageOutcome, Workflow};
-use crate::store::remote::{Address, Remote};
-use crate::store::{Hash, Record};
+use crate::store::remote::{RemoteAddress, RemoteStore};
+use crate::store::{Hash, StageRecord};
 use crate::text::counted;
 
 /// Upload a pipeline's up-to-date results to a remote cache
@@ -65,7 +65,7 @@ pub fn cmd_push(args: &PushArgs) -> Result<(), CommandError> {
     let store = args.pipeline.store()?;
     let progress = ProgressPrinter::new(&workflow);
     let targets = resolve_targets(&workflow, &args.stages)?;
-    let _gc_guard = store.attend(|| progress.print_line(WAITING_FOR_GC));
+    let _gc_guard = store.lock_shared(|| progress.print_line(WAITING_FOR_GC));
     let engine = Engine::new(&workflow, &store, &progress, RunOptions::default());
     lock_file::ensure_no_drift(&engine, &targets)?;
     let advice = "run the pipeline, or give the --set or --locked that the run had";
@@ -117,9 +117,9 @@ fn source_blobs<'a>(
         fs_err::write(&path, &parent.text)?;
         blobs.insert(hash, BlobUpload { stage: "extends", source_path: Some(path) });
     }
-    for index in workflow.graph.order(targets) {
+    for index in workflow.graph.topological_order(targets) {
         let stage = &workflow.stages[index].name;
-        for (hash, path) in engine.own_sources(index)? {
+        for (hash, path) in engine.non_hub_sources(index)? {
             blobs.insert(hash, BlobUpload { stage, source_path: Some(path) });
         }
     }
@@ -128,17 +128,17 @@ fn source_blobs<'a>(
 
 /// Uploads the blobs and then the records, so that a reader never finds a record without its files.
 fn upload(
-    address: &Address,
+    address: &RemoteAddress,
     engine: &Engine,
     progress: &ProgressPrinter,
     blobs: BlobUploads,
     outcomes: &[StageOutcome],
     overwrite: bool,
 ) -> Result<PushTotals> {
-    if let Address::Folder(folder) = address {
+    if let RemoteAddress::Folder(folder) = address {
         fs_err::create_dir_all(folder)?;
     }
-    let remote = Remote::open(address)?;
+    let remote = RemoteStore::open(address)?;
     let blobs: Vec<(Hash, BlobUpload)> = blobs.into_iter().collect();
     let sizes = transfer_in_parallel(&blobs, |(hash, blob)| {
         upload_blob(&remote, engine, progress, *hash, blob, overwrite)
@@ -152,7 +152,7 @@ fn upload(
 
 /// Uploads one blob and returns its size, or returns `None` if the remote already has it.
 fn upload_blob(
-    remote: &Remote,
+    remote: &RemoteStore,
     engine: &Engine,
     progress: &ProgressPrinter,
     hash: Hash,
@@ -160,14 +160,14 @@ fn upload_blob(
     overwrite: bool,
 ) -> Result<Option<u64>> {
     let stage = blob.stage;
-    let remote_size = remote.size(hash)?.filter(|_| !overwrite);
-    let path = match blob.source_path.clone().or_else(|| engine.supply.here(hash)) {
+    let remote_size = remote.blob_size(hash)?.filter(|_| !overwrite);
+    let path = match blob.source_path.clone().or_else(|| engine.remote_cache.local_blob(hash)) {
         Some(path) => path,
         None if remote_size.is_some() => return Ok(None),
         // The result came from another remote, and this file of it has not been fetched yet.
         None => engine
-            .supply
-            .fetch(stage, hash)
+            .remote_cache
+            .fetch_blob(stage, hash)
             .map_err(anyhow::Error::msg)
             .with_context(|| format!("a file of `{stage}` is not here"))?,
     };
@@ -183,10 +183,10 @@ fn upload_blob(
 }
 
 /// Uploads each distinct record, and returns the number of stages whose record the remote lacked.
-fn upload_records(remote: &Remote, outcomes: &[StageOutcome]) -> Result<usize> {
-    let by_key: IndexMap<Hash, &Record> =
+fn upload_records(remote: &RemoteStore, outcomes: &[StageOutcome]) -> Result<usize> {
+    let by_key: IndexMap<Hash, &StageRecord> =
         outcomes.iter().filter_map(|outcome| outcome.key.zip(outcome.record.as_deref())).collect();
-    let records: Vec<(Hash, &Record)> = by_key.into_iter().collect();
+    let records: Vec<(Hash, &StageRecord)> = by_key.into_iter().collect();
     let new_keys = transfer_in_parallel(&records, |&(key, record)| {
         let is_new = remote.put_record(key, record)?;
         Ok(is_new.then_some(key))

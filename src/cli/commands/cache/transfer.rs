@@ -8,13 +8,13 @@ use crate::cli::command_error::CommandError;
 use crate::cli::progress::ProgressPrinter;
 use crate::cli::terminal::printable;
 use crate::engine::StageOutcome;
-use crate::store::remote::Address;
+use crate::store::remote::RemoteAddress;
 use crate::text::quoted_few;
 
 /// Transfers wait on the network, so several run at once. Each upload holds about 30 MB in memory.
 const PARALLEL_TRANSFERS: usize = 4;
 
-pub fn require_remote(pipeline: &PipelineArgs) -> Result<&Address, CommandError> {
+pub fn require_remote(pipeline: &PipelineArgs) -> Result<&RemoteAddress, CommandError> {
     pipeline.remote.as_ref().ok_or_else(|| {
         CommandError::Usage(
             "this command needs a remote cache; give --remote, or set TUNEGRAPH_REMOTE".to_owned(),

@@ -7,7 +7,7 @@ use anyhow::anyhow;
 use crate::cli::args::CacheArgs;
 use crate::cli::command_error::CommandError;
 use crate::cli::terminal::{printable, short_hash};
-use crate::store::usage::Usage;
+use crate::store::usage::CacheUsage;
 use crate::text::counted;
 
 /// Check every cached file against its hash, and list the results that are damaged
@@ -22,18 +22,18 @@ pub struct VerifyArgs {
 
 pub fn cmd_verify(args: &VerifyArgs) -> Result<(), CommandError> {
     let store = args.cache.existing_store(None)?;
-    let _gc_guard = store.attend(|| ());
+    let _gc_guard = store.lock_shared(|| ());
     let verdict = store.verify();
-    let results = counted(verdict.results, "result");
+    let results = counted(verdict.result_count, "result");
     let mut out = std::io::stdout();
     if verdict.faults.is_empty() {
-        writeln!(out, "{results} in {}, none damaged", counted(verdict.blobs, "file"))?;
+        writeln!(out, "{results} in {}, none damaged", counted(verdict.blob_count, "file"))?;
         return Ok(());
     }
-    let usage = Usage::of(&store);
+    let usage = CacheUsage::of(&store);
     for (key, fault) in &verdict.faults {
-        let last_use = match usage.uses.get(key) {
-            Some(used) => format!(" (`{}` in {})", used.stage, used.pipelines[0]),
+        let last_use = match usage.by_key.get(key) {
+            Some(used) => format!(" (`{}` in {})", used.last_stage, used.pipelines[0]),
             None => String::new(),
         };
         let line = format!("{}{last_use}: {fault}", short_hash(&key.to_string()));

@@ -18,7 +18,7 @@ use candle_core::{D, DType, Device, Tensor};
 
 use super::index_tensor;
 use crate::model::backend::KvCache;
-use crate::model::batch::{Batch, Segment};
+use crate::model::batch::{BatchSegment, TokenBatch};
 use crate::model::config::AttentionConfig;
 
 /// candle reads this index as a row of zeros, and skips it when adding.
@@ -99,7 +99,7 @@ impl CandleKvCache {
 
     /// Gives each token of the batch a pool row. In a new cache that equals its row in the batch,
     /// which the backward pass relies on.
-    fn allocate_rows(&mut self, batch: &Batch) -> Vec<usize> {
+    fn allocate_rows(&mut self, batch: &TokenBatch) -> Vec<usize> {
         let mut rows = vec![];
         for segment in &batch.segments {
             self.slot_rows.resize(self.slot_rows.len().max(segment.slot + 1), vec![]);
@@ -117,9 +117,9 @@ impl CandleKvCache {
     /// Groups the batch's segments, longest first, into those that share a block.
     fn group_segments<'a>(
         &self,
-        batch: &Batch,
-        longest_first: &'a [&'a Segment],
-    ) -> Vec<&'a [&'a Segment]> {
+        batch: &TokenBatch,
+        longest_first: &'a [&'a BatchSegment],
+    ) -> Vec<&'a [&'a BatchSegment]> {
         let max_context_len = batch.positions.iter().max().map_or(1, |last| last + 1);
         let mut groups = vec![];
         let mut rest = longest_first;
@@ -136,7 +136,7 @@ impl CandleKvCache {
     }
 
     /// Builds the indices and the mask for `segments`, of which the first must be the longest.
-    fn build_block(&self, batch: &Batch, segments: &[&Segment]) -> Result<PaddedBlock> {
+    fn build_block(&self, batch: &TokenBatch, segments: &[&BatchSegment]) -> Result<PaddedBlock> {
         let query_len = segments[0].rows.len();
         let context_len =
             segments.iter().map(|segment| batch.context_length(segment)).max().unwrap_or(0);
@@ -146,7 +146,7 @@ impl CandleKvCache {
         for (index, segment) in segments.iter().enumerate() {
             query_rows.extend(segment.rows.clone());
             query_rows.resize((index + 1) * query_len, PADDING_INDEX);
-            for span in batch.context(segment) {
+            for span in batch.context_spans(segment) {
                 key_rows.extend(&self.slot_rows[span.slot][..span.length]);
             }
             key_rows.resize((index + 1) * context_len, PADDING_INDEX);
@@ -216,7 +216,7 @@ impl CandleKvCache {
 }
 
 impl KvCache<Tensor> for CandleKvCache {
-    fn prepare(&mut self, batch: &Batch) -> Result<()> {
+    fn prepare(&mut self, batch: &TokenBatch) -> Result<()> {
         let pool_rows = self.allocate_rows(batch);
         let keys_shape = (pool_rows.len(), self.config.num_kv_heads * self.config.head_dim);
         let write_rows = index_tensor(pool_rows, &self.device)?
@@ -224,7 +224,7 @@ impl KvCache<Tensor> for CandleKvCache {
             .broadcast_as(keys_shape)?
             .contiguous()?;
 
-        let mut segments: Vec<&Segment> = batch.segments.iter().collect();
+        let mut segments: Vec<&BatchSegment> = batch.segments.iter().collect();
         segments.sort_by_key(|segment| Reverse(segment.rows.len()));
         let mut blocks = vec![];
         let mut unpad_rows = vec![0; batch.tokens.len()];
@@ -262,7 +262,7 @@ impl KvCache<Tensor> for CandleKvCache {
         Ok(candle_nn::rotary_emb::rope_thd(&by_head, cos, &sin)?.reshape(x.shape())?)
     }
 
-    fn attend(&mut self, _: &Batch, layer: usize, [q, k, v]: &[Tensor; 3]) -> Result<Tensor> {
+    fn attend(&mut self, _: &TokenBatch, layer: usize, [q, k, v]: &[Tensor; 3]) -> Result<Tensor> {
         let pool = self.store(layer, k, v)?;
         let layout = self.layout()?;
         let mut y_blocks = vec![];
@@ -274,7 +274,12 @@ impl KvCache<Tensor> for CandleKvCache {
         Ok(Tensor::cat(&y_blocks, 0)?.index_select(&layout.unpad_rows, 0)?)
     }
 
-    fn attend_backward(&self, _: &Batch, qkv: &[Tensor; 3], dy: &Tensor) -> Result<[Tensor; 3]> {
+    fn attend_backward(
+        &self,
+        _: &TokenBatch,
+        qkv: &[Tensor; 3],
+        dy: &Tensor,
+    ) -> Result<[Tensor; 3]> {
         let AttentionConfig { num_heads, num_kv_heads, .. } = self.config;
         let layout = self.layout()?;
         let [_, k, v] = qkv;

@@ -39,13 +39,13 @@ impl CpuBackend {
     }
 
     /// Returns the name of the instruction set, such as `AVX2`.
-    pub fn name(&self) -> &'static str {
+    pub fn instruction_set_name(&self) -> &'static str {
         self.isa.name
     }
 
     /// Returns a back end for every instruction set that this CPU can run or emulate.
     #[cfg(test)]
-    pub fn every() -> Vec<Self> {
+    pub fn all_supported() -> Vec<Self> {
         InstructionSet::detect_extensions()
             .into_iter()
             .chain([InstructionSet::PLAIN, InstructionSet::EMULATED])

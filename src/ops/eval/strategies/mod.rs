@@ -14,12 +14,12 @@ use self::sampler::{GeneratedSample, SampleId, StrategySampler};
 use crate::inference::generation::encode_prompts;
 use crate::inference::load;
 use crate::ops::prelude::*;
-use crate::pipeline::{NAME_RULE, is_name};
-use crate::statistics::{estimate, mean, pass_at_k};
+use crate::pipeline::{NAME_RULE, is_valid_name};
+use crate::statistics::{estimate_mean, mean, pass_at_k};
 use crate::strategies::{Sample, SampleCache, SampleSpec, StrategyOutput, Trial};
 use crate::tasks::countdown::Problem;
 use crate::tasks::countdown::strategies::read_sample;
-use crate::tasks::countdown::verifier::{Verdict, VerdictScores, answer};
+use crate::tasks::countdown::verifier::{Verdict, VerdictScores, extract_answer};
 
 /// Answers Countdown problems with each test-time strategy, and grades the answers strictly.
 ///
@@ -29,7 +29,7 @@ use crate::tasks::countdown::verifier::{Verdict, VerdictScores, answer};
 /// expressions with as many verifier calls. The input `reward` is for `learned_verifier`.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Strategies {
+pub struct EvalStrategies {
     /// Each strategy is a name, or a map such as `{use: rerank, name: best_of_16, samples: 16}`.
     #[schemars(length(min = 1))]
     strategies: Vec<StrategyEntry>,
@@ -49,7 +49,7 @@ pub struct Strategies {
     pass_at: BTreeSet<usize>,
 }
 
-impl Default for Strategies {
+impl Default for EvalStrategies {
     fn default() -> Self {
         Self {
             strategies: StrategyKind::IN_THE_PAPER
@@ -72,11 +72,11 @@ struct SampledProblem {
 
 impl SampledProblem {
     fn is_right(&self, expression: Option<&str>) -> bool {
-        self.problem.verdict(expression) == Verdict::Right
+        self.problem.verify(expression) == Verdict::Right
     }
 }
 
-impl Strategies {
+impl EvalStrategies {
     fn configs(&self) -> impl Iterator<Item = &StrategyConfig> {
         self.strategies.iter().map(|StrategyEntry(strategy)| strategy)
     }
@@ -145,13 +145,13 @@ impl Strategies {
         guess_probability: f64,
     ) -> Result<Value> {
         let output = self.run_strategy(strategy, case, usize::MAX)?;
-        let verdict = case.problem.verdict(output.answer.as_deref());
+        let verdict = case.problem.verify(output.answer.as_deref());
         let guesses = strategy.guess_budget().max(output.verifier_calls);
         Ok(json!({
             "strategy": strategy.name(),
             "completion": output.completion,
             "expression": output.answer,
-            "score": self.scores.of(verdict),
+            "score": self.scores.score_for(verdict),
             "correct": verdict == Verdict::Right,
             "tokens": output.tokens,
             "uses_verifier": strategy.uses_verifier(),
@@ -171,7 +171,8 @@ impl Strategies {
             let output = self.run_strategy(strategy, case, budget)?;
             Ok(f64::from(case.is_right(output.answer.as_deref())))
         });
-        let accuracy = estimate(&correct.collect::<Result<Vec<_>>>()?).named("accuracy");
+        let accuracy =
+            estimate_mean(&correct.collect::<Result<Vec<_>>>()?).named_values("accuracy");
         let mut row = to_row(json!({"strategy": strategy.name(), "budget": budget}))?;
         row.extend(accuracy.map(|(name, value)| (name, value.into())));
         Ok(row)
@@ -190,7 +191,7 @@ impl Strategies {
             ] {
                 let values = own.clone().map(|row| cell::number(row, column));
                 let values = values.collect::<Result<Vec<_>>>()?;
-                job.metric(format!("{}/{metric}", strategy.name()), mean(values));
+                job.record_metric(format!("{}/{metric}", strategy.name()), mean(values));
             }
         }
         let pass_at_specs = self.pass_at_specs();
@@ -198,20 +199,25 @@ impl Strategies {
             .iter()
             .map(|case| {
                 let samples = pass_at_specs.iter().map(|spec| &case.samples[spec]);
-                samples.filter(|sample| case.is_right(answer(&sample.completion.text))).count()
+                samples
+                    .filter(|sample| case.is_right(extract_answer(&sample.completion.text)))
+                    .count()
             })
             .collect();
         for &k in &self.pass_at {
             let chances = right.iter().map(|&right| pass_at_k(k, right, pass_at_specs.len()));
-            job.metric(format!("pass@{k}"), mean(chances));
+            job.record_metric(format!("pass@{k}"), mean(chances));
         }
         let samples = cases.iter().flat_map(|case| case.samples.values());
-        job.metric("tokens", samples.map(|sample| sample.completion.tokens.len() as f64).sum());
+        job.record_metric(
+            "tokens",
+            samples.map(|sample| sample.completion.tokens.len() as f64).sum(),
+        );
         Ok(())
     }
 }
 
-impl Operator for Strategies {
+impl Operator for EvalStrategies {
     fn spec() -> OperatorSpec {
         let inputs = [MODEL.input("model"), TABLE.input("data"), REWARD_MODEL.optional("reward")];
         let outputs = [TABLE.output("data"), TABLE.output("budgets")];
@@ -222,7 +228,7 @@ impl Operator for Strategies {
         let mut names = BTreeSet::new();
         for (index, strategy) in self.configs().enumerate() {
             let (place, name) = (format!("strategies.{index}"), strategy.name());
-            if !is_name(&name) {
+            if !is_valid_name(&name) {
                 checker.fail(&place, format!("a strategy cannot be called `{name}`"), NAME_RULE);
             } else if !names.insert(name.clone()) {
                 checker.fail(
@@ -245,7 +251,7 @@ impl Operator for Strategies {
         }
         let learned =
             self.configs().position(|strategy| strategy.method == StrategyKind::LearnedVerifier);
-        match (learned, checker.connected("reward")) {
+        match (learned, checker.input_count("reward")) {
             (Some(index), 0) => checker.fail(
                 &format!("strategies.{index}"),
                 "`learned_verifier` needs a reward model",
@@ -267,9 +273,9 @@ impl Operator for Strategies {
     fn run(&self, job: &mut Job) -> Result<()> {
         let data = job.table("data")?;
         let mut cases = data.collect(|row| {
-            Ok(SampledProblem { problem: Problem::of(&row)?, samples: SampleCache::new() })
+            Ok(SampledProblem { problem: Problem::from_row(&row)?, samples: SampleCache::new() })
         })?;
-        let model = load::model(job, "model")?;
+        let model = load::model_from_input(job, "model")?;
         let prompts = encode_prompts(&model, &data)?;
         let learned =
             self.configs().filter(|strategy| strategy.method == StrategyKind::LearnedVerifier);
@@ -286,10 +292,16 @@ impl Operator for Strategies {
 
         let mut rows = vec![];
         for (prompt, case) in prompts.iter().zip(&cases) {
-            let guess_probability = case.problem.chance_of_a_guess();
-            let row = cell::with(&prompt.row, json!({"operations": case.problem.operations()}))?;
+            let guess_probability = case.problem.guess_accuracy();
+            let row = cell::with_columns(
+                &prompt.row,
+                json!({"operations": case.problem.required_operations()}),
+            )?;
             for strategy in self.configs() {
-                rows.push(cell::with(&row, self.columns(strategy, case, guess_probability)?)?);
+                rows.push(cell::with_columns(
+                    &row,
+                    self.columns(strategy, case, guess_probability)?,
+                )?);
             }
         }
         let budgets = self.configs().flat_map(|strategy| {

@@ -9,11 +9,11 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
 use crate::table::Row;
-use crate::table::read::{File, RowSink};
+use crate::table::read::{DataFile, RowSink};
 use crate::text::suggest;
 
 /// Streams the file's rows. If `field` is given, each value is an object with its rows under that key.
-pub fn read(file: File, field: Option<&str>, sink: RowSink) -> Result<()> {
+pub fn read(file: DataFile, field: Option<&str>, sink: RowSink) -> Result<()> {
     let (text, meter) = file.open()?;
     let mut json = serde_json::Deserializer::from_reader(BufReader::new(text));
     let mut rows_read = 0;

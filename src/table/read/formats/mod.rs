@@ -11,12 +11,12 @@ use anyhow::{Result, bail};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{File, Options, RowSink};
+use super::{DataFile, ReadOptions, RowSink};
 
 /// The format of a data file.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Format {
+pub enum FileFormat {
     Jsonl,
     Json,
     Csv,
@@ -24,9 +24,9 @@ pub enum Format {
     Parquet,
 }
 
-impl Format {
+impl FileFormat {
     /// Returns the format that the extension of a file's name stands for.
-    pub fn of(name: &str) -> Result<Self> {
+    pub fn from_file_name(name: &str) -> Result<Self> {
         let extension = name.rsplit_once('.').map(|(_, extension)| extension.to_lowercase());
         match extension.as_deref() {
             Some("jsonl" | "ndjson") => Ok(Self::Jsonl),
@@ -43,7 +43,7 @@ impl Format {
 
     /// Returns the name that stands for this format in cache keys. Formats that are read alike share
     /// a name, which must also be one of their extensions.
-    pub fn reader(self) -> &'static str {
+    pub fn reader_name(self) -> &'static str {
         match self {
             Self::Jsonl | Self::Json => "json",
             Self::Csv => "csv",
@@ -54,11 +54,16 @@ impl Format {
 }
 
 /// Passes each row of `file` to `sink`, in order.
-pub fn read(file: File, format: Format, options: Options, sink: RowSink) -> Result<()> {
+pub fn read_rows(
+    file: DataFile,
+    format: FileFormat,
+    options: ReadOptions,
+    sink: RowSink,
+) -> Result<()> {
     match format {
-        Format::Jsonl | Format::Json => json::read(file, options.field, sink),
-        Format::Csv => csv::read(file, b',', options, sink),
-        Format::Tsv => csv::read(file, b'\t', options, sink),
-        Format::Parquet => parquet::read(file, sink),
+        FileFormat::Jsonl | FileFormat::Json => json::read(file, options.field, sink),
+        FileFormat::Csv => csv::read(file, b',', options, sink),
+        FileFormat::Tsv => csv::read(file, b'\t', options, sink),
+        FileFormat::Parquet => parquet::read(file, sink),
     }
 }

@@ -3,9 +3,9 @@
 use anyhow::{Context, Result, ensure};
 use parquet::file::reader::{FileReader, SerializedFileReader};
 
-use crate::table::read::{File, RowSink};
+use crate::table::read::{DataFile, RowSink};
 
-pub fn read(file: File, sink: RowSink) -> Result<()> {
+pub fn read(file: DataFile, sink: RowSink) -> Result<()> {
     ensure!(!file.is_gzip, "Parquet is compressed already; unpack it with gunzip");
     let reader = SerializedFileReader::new(fs_err::File::open(file.path)?.into_file())
         .context("it is not a whole Parquet file")?;

@@ -8,20 +8,20 @@ pub mod tree_search;
 
 use super::Problem;
 use super::expression::evaluate;
-use super::verifier::{Verdict, VerdictScores, answer};
+use super::verifier::{Verdict, VerdictScores, extract_answer};
 use crate::model::generate::Completion;
 use crate::strategies::{Sample, Verification};
 
 /// Extracts and verifies the expression in `completion`. Expressions of equal value vote together.
 pub fn read_sample(problem: &Problem, scores: &VerdictScores, completion: Completion) -> Sample {
-    let expression = answer(&completion.text);
-    let verdict = problem.verdict(expression);
+    let expression = extract_answer(&completion.text);
+    let verdict = problem.verify(expression);
     Sample {
         answer: expression.map(str::to_owned),
         vote: expression.and_then(evaluate).map(|evaluated| evaluated.value.to_string()),
         verification: Verification {
             query: expression.map(verifier_query),
-            score: scores.of(verdict),
+            score: scores.score_for(verdict),
             is_accepted: verdict == Verdict::Right,
         },
         reward: None,

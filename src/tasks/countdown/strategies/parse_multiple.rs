@@ -9,12 +9,12 @@ use crate::tasks::countdown::verifier::Verdict;
 /// Verifies each expression that uses all the numbers. If none is right, the answer block stands.
 pub fn parse_multiple(mut trial: Trial, specs: &[SampleSpec], problem: &Problem) -> StrategyResult {
     let uses_all_numbers =
-        |found: &&str| evaluate(found).is_some_and(|found| found.numbers == problem.sorted());
+        |found: &&str| evaluate(found).is_some_and(|found| found.numbers == problem.sorted_nums());
     let mut candidates = vec![];
     for sample in trial.sample(specs)? {
         let mut is_right = |expression: &str| {
             trial.count_call(&verifier_query(expression));
-            problem.verdict(Some(expression)) == Verdict::Right
+            problem.verify(Some(expression)) == Verdict::Right
         };
         let text = sample.completion.text.as_str();
         let found = find_all(text).filter(uses_all_numbers).find(|found| is_right(found));

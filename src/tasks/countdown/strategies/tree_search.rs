@@ -10,9 +10,9 @@ use super::verifier_query;
 use crate::model::generate::Completion;
 use crate::strategies::{SampleSpec, StrategyResult, Trial};
 use crate::tasks::countdown::Problem;
-use crate::tasks::countdown::expression::whole;
-use crate::tasks::countdown::steps::{Reach, Working, equations};
-use crate::tasks::countdown::verifier::{Verdict, answer};
+use crate::tasks::countdown::equations::{NumberUsage, ReachedValues, find_equations};
+use crate::tasks::countdown::expression::to_fraction;
+use crate::tasks::countdown::verifier::{Verdict, extract_answer};
 
 /// Sampling never finds a node's least likely lines, so its priority is multiplied by this at each expansion.
 const EXPANSION_DECAY: f64 = 0.5;
@@ -29,7 +29,7 @@ struct SearchNode {
     text: String,
     tokens: usize,
     probability: f64,
-    working: Working,
+    working: ReachedValues,
     /// Whether it holds a claim that proved true.
     is_solved: bool,
     /// The claim of its last line, until that has been checked.
@@ -63,26 +63,28 @@ impl SearchNode {
             is_solved: self.is_solved,
             ..Self::default()
         };
-        if answer(&child.text).is_some() {
+        if extract_answer(&child.text).is_some() {
             return Some(child);
         }
         if !line.text.ends_with('\n') || child.tokens >= trial.max_new_tokens {
             return None;
         }
-        for equation in equations(&line.text) {
+        for equation in find_equations(&line.text) {
             match child.working.add(&equation) {
-                Reach::Impossible => return None,
-                Reach::Partial => {
+                NumberUsage::Impossible => return None,
+                NumberUsage::Partial => {
                     trial.step_checks += 1;
-                    equation.holds.then_some(())?;
+                    equation.is_true.then_some(())?;
                 }
-                Reach::Whole if equation.result == whole(problem.target) && !self.is_solved => {
+                NumberUsage::Complete
+                    if equation.result == to_fraction(problem.target) && !self.is_solved =>
+                {
                     child.claim = Some(TargetClaim {
-                        expression: equation.written.to_owned(),
-                        is_true: equation.holds,
+                        expression: equation.left_side.to_owned(),
+                        is_true: equation.is_true,
                     });
                 }
-                Reach::Whole => {}
+                NumberUsage::Complete => {}
             }
         }
         Some(child)
@@ -102,17 +104,20 @@ pub fn tree_search(
     max_expansions: usize,
 ) -> StrategyResult {
     let mut expansions_left = max_expansions;
-    let root =
-        SearchNode { probability: 1.0, working: Working::new(problem), ..SearchNode::default() };
+    let root = SearchNode {
+        probability: 1.0,
+        working: ReachedValues::new(problem),
+        ..SearchNode::default()
+    };
     let mut open = vec![root];
     let mut first_wrong = None;
     while let Some(mut node) = pop_best(&mut open) {
-        if let Some(expression) = answer(&node.text) {
+        if let Some(expression) = extract_answer(&node.text) {
             let query = verifier_query(expression);
             let is_taken = match trial.can_verify(&query) {
                 true => {
                     trial.count_call(&query);
-                    problem.verdict(Some(expression)) == Verdict::Right
+                    problem.verify(Some(expression)) == Verdict::Right
                 }
                 false => node.is_solved,
             };
@@ -151,5 +156,5 @@ pub fn tree_search(
         open.push(node);
     }
     let completion = first_wrong.unwrap_or_default();
-    Ok(trial.finish_with(&completion, answer(&completion)))
+    Ok(trial.finish_with(&completion, extract_answer(&completion)))
 }

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{GOLD, GOLD_COLUMNS_EXCEPT_COMMENT};
+use super::{GOLD_COLUMNS, GOLD_COLUMNS_EXCEPT_COMMENT};
 use crate::engine::ParamChecker;
 use crate::inference::prompt_template::{self, PromptTemplate};
 use crate::table::cell;
@@ -12,7 +12,7 @@ use crate::table::cell;
 /// The parameters that say how an answer's confidence is computed.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Gating {
+pub struct GateConfig {
     /// `sentiment` scores the evaluator's comment. `judge` asks the evaluator for a score. `logprob` is the answer's own probability. `prior` is the mean score in `graded`. `benefit` is (1 − b) / 2, where `gate` predicts that a search adds b. Defaults to `benefit`, `prior` or `sentiment` if that method's input is given, and otherwise to `logprob`.
     method: Option<ConfidenceMethod>,
     /// The evaluator's prompt. It cannot read `answer` or `score`. Defaults to the prompt of `distill.examples`, or for `judge` to a request for a score.
@@ -62,7 +62,7 @@ impl ConfidenceMethod {
     }
 }
 
-impl Default for Gating {
+impl Default for GateConfig {
     fn default() -> Self {
         Self {
             method: None,
@@ -77,7 +77,7 @@ impl Default for Gating {
     }
 }
 
-impl Gating {
+impl GateConfig {
     /// Returns the method that the user set, or else the one that the stage's inputs imply.
     pub(super) fn resolve_method(&self, has_input: impl Fn(&str) -> bool) -> ConfidenceMethod {
         match self.method {
@@ -97,22 +97,22 @@ impl Gating {
     /// Checks that the inputs suit the method, and that no prompt reads a gold column. `prefix` is the
     /// path from the stage's `with` to these parameters, such as `gate.`.
     pub fn check(&self, checker: &mut ParamChecker, prefix: &str) {
-        let method = self.resolve_method(|input| checker.connected(input) > 0);
+        let method = self.resolve_method(|input| checker.input_count(input) > 0);
         let method_path = format!("{prefix}method");
         let name = cell::display(&json!(method)).into_owned();
         if let Some(input) = method.required_input()
-            && checker.connected(input) == 0
+            && checker.input_count(input) == 0
         {
             let message = format!("the method `{name}` needs the input `{input}`");
             checker.fail(&method_path, message, format!("under `inputs`, add `{input}:`"));
         }
         for input in ["evaluator", "sentiment", "graded", "gate"] {
-            if checker.connected(input) > 0 && !method.uses_input(input) {
+            if checker.input_count(input) > 0 && !method.uses_input(input) {
                 let message = format!("the method `{name}` would not use the input `{input}`");
                 checker.fail(&method_path, message, "remove the input, or set another `method`");
             }
         }
-        prompt_template::check(checker, &format!("{prefix}prompt"), &self.prompt, &GOLD);
+        prompt_template::check(checker, &format!("{prefix}prompt"), &self.prompt, &GOLD_COLUMNS);
         prompt_template::check(
             checker,
             &format!("{prefix}sentiment_prompt"),

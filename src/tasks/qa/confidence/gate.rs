@@ -6,8 +6,8 @@ use anyhow::{Context, Result, ensure};
 use indexmap::IndexSet;
 use serde_json::json;
 
-use super::GOLD;
-use super::config::{ConfidenceMethod, Gating};
+use super::GOLD_COLUMNS;
+use super::config::{ConfidenceMethod, GateConfig};
 use crate::engine::Job;
 use crate::grading::rating::{Rater, Rating};
 use crate::inference::generation_config::GenerationConfig;
@@ -19,16 +19,16 @@ use crate::model::classifier::SentimentClassifier;
 use crate::model::files::ModelFiles;
 use crate::statistics::mean;
 use crate::table::{Row, Table, cell, to_row};
-use crate::tasks::qa::benefit::{Answered, evidence};
-use crate::tasks::qa::benefit_predictor::Predictor;
-use crate::tasks::qa::prompts::{BLIND_JUDGE_RUBRIC, EVALUATOR, SENTIMENT_RUBRIC};
+use crate::tasks::qa::benefit::{DirectAnswer, predictor_inputs};
+use crate::tasks::qa::benefit_predictor::BenefitPredictor;
+use crate::tasks::qa::prompts::{BLIND_JUDGE_RUBRIC, EVALUATOR_PROMPT, SENTIMENT_RUBRIC};
 
 const NO_LOGPROB: &str = "the answer has no `logprob`";
 const CLASSIFIER_CHUNK_SIZE: usize = 64;
 
 /// A confidence method with its models loaded, which is ready to assess answers.
-pub struct Gate<'a> {
-    config: &'a Gating,
+pub struct ConfidenceGate<'a> {
+    config: &'a GateConfig,
     method: LoadedMethod<'a>,
 }
 
@@ -38,7 +38,7 @@ enum LoadedMethod<'a> {
     Judge(LanguageModel),
     Logprob,
     Prior(ScorePrior<'a>),
-    Benefit { encoder: Box<Model>, predictor: Predictor },
+    Benefit { encoder: Box<Model>, predictor: BenefitPredictor },
 }
 
 /// The model that scores the sentiment of the evaluator's comments.
@@ -58,7 +58,7 @@ struct ScorePrior<'a> {
 }
 
 /// What a gate concluded about one answer.
-pub struct Assessment {
+pub struct ConfidenceAssessment {
     /// The confidence, or the reason why there is none.
     pub confidence: Result<f64, String>,
     /// What the evaluator wrote about the answer, if the method has an evaluator that writes.
@@ -67,7 +67,7 @@ pub struct Assessment {
     pub trace: Option<String>,
 }
 
-impl Assessment {
+impl ConfidenceAssessment {
     fn without_comment(confidence: Result<f64, String>) -> Self {
         Self { confidence, comment: None, trace: None }
     }
@@ -78,32 +78,37 @@ impl Assessment {
     }
 }
 
-impl Gating {
+impl GateConfig {
     /// Loads the inputs that the method needs. The method `prior` groups rows by `group_by`.
-    pub fn open<'a>(&'a self, job: &Job, group_by: &'a [String]) -> Result<Gate<'a>> {
-        let method = match self.resolve_method(|input| job.has(input)) {
+    pub fn open<'a>(&'a self, job: &Job, group_by: &'a [String]) -> Result<ConfidenceGate<'a>> {
+        let method = match self.resolve_method(|input| job.has_input(input)) {
             ConfidenceMethod::Logprob => LoadedMethod::Logprob,
-            ConfidenceMethod::Judge => LoadedMethod::Judge(LanguageModel::open(job, "evaluator")?),
+            ConfidenceMethod::Judge => {
+                LoadedMethod::Judge(LanguageModel::from_input(job, "evaluator")?)
+            }
             ConfidenceMethod::Sentiment => LoadedMethod::Sentiment {
-                evaluator: LanguageModel::open(job, "evaluator")?,
+                evaluator: LanguageModel::from_input(job, "evaluator")?,
                 scorer: SentimentScorer::open(job)?,
             },
             ConfidenceMethod::Prior => {
                 LoadedMethod::Prior(ScorePrior::from_table(&job.table("graded")?, group_by)?)
             }
             ConfidenceMethod::Benefit => {
-                let predictor = Predictor::read(&ModelFiles(job.files("gate")?))?;
-                LoadedMethod::Benefit { encoder: load::model(job, "gate")?.into(), predictor }
+                let predictor = BenefitPredictor::read(&ModelFiles(job.files("gate")?))?;
+                LoadedMethod::Benefit {
+                    encoder: load::model_from_input(job, "gate")?.into(),
+                    predictor,
+                }
             }
         };
-        Ok(Gate { config: self, method })
+        Ok(ConfidenceGate { config: self, method })
     }
 }
 
 impl<'a> ScorePrior<'a> {
     fn from_table(graded: &Table, group_by: &'a [String]) -> Result<Self> {
         let scores = graded.collect(|row| {
-            Ok((cell::label(&row, group_by)?, cell::nullable_number(&row, "score")?))
+            Ok((cell::group_label(&row, group_by)?, cell::nullable_number(&row, "score")?))
         })?;
         let overall_mean = mean(scores.iter().filter_map(|(_, score)| *score));
         ensure!(overall_mean.is_finite(), "`{}` has no scores to take a prior from", graded.name);
@@ -118,42 +123,42 @@ impl<'a> ScorePrior<'a> {
     }
 
     fn expected_score(&self, row: &Row) -> Result<f64> {
-        let group = cell::label(row, self.group_by)?;
+        let group = cell::group_label(row, self.group_by)?;
         Ok(self.group_means.get(&group).copied().unwrap_or(self.overall_mean))
     }
 }
 
 impl SentimentScorer {
     fn open(job: &Job) -> Result<Self> {
-        if !job.has("sentiment") {
+        if !job.has_input("sentiment") {
             return Ok(Self::Evaluator);
         }
         let files = ModelFiles(job.files("sentiment")?);
         if SentimentClassifier::is_in(&files)? {
-            Ok(Self::Classifier(SentimentClassifier::load(&files, load::device(job)?)?.into()))
+            Ok(Self::Classifier(SentimentClassifier::load(&files, load::job_device(job)?)?.into()))
         } else {
-            Ok(Self::OtherModel(LanguageModel::open(job, "sentiment")?))
+            Ok(Self::OtherModel(LanguageModel::from_input(job, "sentiment")?))
         }
     }
 }
 
-impl Gate<'_> {
+impl ConfidenceGate<'_> {
     /// Returns one assessment for each row. `describe_row` names the row at an index, for errors.
     pub fn assess(
         &self,
         job: &Job,
         rows: &[Row],
         describe_row: impl Fn(usize) -> String,
-    ) -> Result<Vec<Assessment>> {
+    ) -> Result<Vec<ConfidenceAssessment>> {
         let rows = BlindRows { rows, describe_row: &describe_row };
         match &self.method {
             LoadedMethod::Logprob => rows.read_each(|row| {
                 let log_prob = cell::nullable_number(row, "logprob")?;
-                Ok(Assessment::needing_log_prob(log_prob.map(f64::exp)))
+                Ok(ConfidenceAssessment::needing_log_prob(log_prob.map(f64::exp)))
             }),
             LoadedMethod::Prior(prior) => rows.read_each(|row| {
                 let score = prior.expected_score(row)?;
-                Ok(Assessment::without_comment(Ok(score)))
+                Ok(ConfidenceAssessment::without_comment(Ok(score)))
             }),
             LoadedMethod::Benefit { encoder, predictor } => {
                 assess_by_benefit(job, &rows, encoder, predictor)
@@ -170,8 +175,8 @@ impl Gate<'_> {
         job: &Job,
         rows: &BlindRows,
         judge: &LanguageModel,
-    ) -> Result<Vec<Assessment>> {
-        let Gating { prompt, labels, max_new_tokens, .. } = self.config;
+    ) -> Result<Vec<ConfidenceAssessment>> {
+        let GateConfig { prompt, labels, max_new_tokens, .. } = self.config;
         let rater = Rater::new(
             judge,
             &BLIND_JUDGE_RUBRIC,
@@ -180,8 +185,11 @@ impl Gate<'_> {
             *max_new_tokens,
         );
         let prompts = rows.read_each(|row| rater.prompt(row))?;
-        let to_assessment =
-            |Rating { value, reply }| Assessment { confidence: value, comment: reply, trace: None };
+        let to_assessment = |Rating { value, reply }| ConfidenceAssessment {
+            confidence: value,
+            comment: reply,
+            trace: None,
+        };
         Ok(rater.rate(job, &prompts)?.into_iter().map(to_assessment).collect())
     }
 
@@ -192,12 +200,12 @@ impl Gate<'_> {
         rows: &BlindRows,
         evaluator: &LanguageModel,
         scorer: &SentimentScorer,
-    ) -> Result<Vec<Assessment>> {
+    ) -> Result<Vec<ConfidenceAssessment>> {
         let config = self.config;
-        let template = PromptTemplate::or_default(&config.prompt, EVALUATOR);
+        let template = PromptTemplate::or_default(&config.prompt, EVALUATOR_PROMPT);
         let default_temperature = if config.samples > 1 { 1.0 } else { 0.0 };
         let generation = GenerationConfig {
-            samples: config.samples,
+            num_samples: config.samples,
             ..GenerationConfig::with_temperature(
                 config.temperature.unwrap_or(default_temperature),
                 config.max_new_tokens,
@@ -215,9 +223,9 @@ impl Gate<'_> {
             .collect();
         let sentiments = self.score_sentiments(job, evaluator, scorer, &comments)?;
         let sentiments: HashMap<_, _> = comments.into_iter().zip(sentiments).collect();
-        let samples: Vec<Assessment> = responses
+        let samples: Vec<ConfidenceAssessment> = responses
             .iter()
-            .map(|response| Assessment {
+            .map(|response| ConfidenceAssessment {
                 confidence: response.text.clone().and_then(|text| sentiments[text.trim()].clone()),
                 comment: response.text.as_ref().ok().map(|text| text.trim().to_owned()),
                 trace: Some(response.trace.clone()).filter(|trace| !trace.is_empty()),
@@ -249,7 +257,7 @@ impl Gate<'_> {
                 return Ok(scores.into_iter().map(Ok).collect());
             }
         };
-        let Gating { sentiment_prompt, labels, max_new_tokens, .. } = self.config;
+        let GateConfig { sentiment_prompt, labels, max_new_tokens, .. } = self.config;
         let rater = Rater::new(
             model,
             &SENTIMENT_RUBRIC,
@@ -271,15 +279,17 @@ fn assess_by_benefit(
     job: &Job,
     rows: &BlindRows,
     encoder: &Model,
-    predictor: &Predictor,
-) -> Result<Vec<Assessment>> {
-    let answers = rows.read_each(Answered::of)?;
-    let usable_answers: Vec<&Answered> = answers.iter().flatten().collect();
-    let inputs = evidence(job, encoder, &usable_answers)?;
-    let mut benefits = inputs.iter().map(|input| predictor.benefit(input));
+    predictor: &BenefitPredictor,
+) -> Result<Vec<ConfidenceAssessment>> {
+    let answers = rows.read_each(DirectAnswer::from_row)?;
+    let usable_answers: Vec<&DirectAnswer> = answers.iter().flatten().collect();
+    let inputs = predictor_inputs(job, encoder, &usable_answers)?;
+    let mut benefits = inputs.iter().map(|input| predictor.predict(input));
     let assessments = answers.iter().map(|answer| {
         let benefit = if answer.is_some() { benefits.next() } else { None };
-        Assessment::needing_log_prob(benefit.map(|benefit| (0.5 - 0.5 * benefit).clamp(0.0, 1.0)))
+        ConfidenceAssessment::needing_log_prob(
+            benefit.map(|benefit| (0.5 - 0.5 * benefit).clamp(0.0, 1.0)),
+        )
     });
     Ok(assessments.collect())
 }
@@ -294,7 +304,7 @@ impl BlindRows<'_> {
     fn read_each<T>(&self, read: impl Fn(&Row) -> Result<T>) -> Result<Vec<T>> {
         let results = self.rows.iter().enumerate().map(|(index, row)| {
             let mut row = row.clone();
-            row.retain(|name, _| !GOLD.contains(&name.as_str()));
+            row.retain(|name, _| !GOLD_COLUMNS.contains(&name.as_str()));
             read(&row).with_context(|| (self.describe_row)(index))
         });
         results.collect()
@@ -303,7 +313,7 @@ impl BlindRows<'_> {
 
 /// Returns the mean confidence of one answer's samples, with the comment of the sample that is nearest
 /// to that mean. If no sample has a confidence, the first one is returned.
-fn average_samples(samples: &[Assessment]) -> Assessment {
+fn average_samples(samples: &[ConfidenceAssessment]) -> ConfidenceAssessment {
     let usable =
         || samples.iter().filter_map(|sample| Some((*sample.confidence.as_ref().ok()?, sample)));
     let mean_confidence = mean(usable().map(|(confidence, _)| confidence));
@@ -311,7 +321,7 @@ fn average_samples(samples: &[Assessment]) -> Assessment {
     let nearest = usable()
         .min_by(|(a, _), (b, _)| distance(*a).total_cmp(&distance(*b)))
         .map_or(&samples[0], |(_, sample)| sample);
-    Assessment {
+    ConfidenceAssessment {
         confidence: nearest.confidence.clone().map(|_| mean_confidence),
         comment: nearest.comment.clone(),
         trace: nearest.trace.clone(),

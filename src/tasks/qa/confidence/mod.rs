@@ -5,13 +5,13 @@
 mod config;
 mod gate;
 
-pub use self::config::Gating;
-pub use self::gate::{Assessment, Gate};
+pub use self::config::GateConfig;
+pub use self::gate::{ConfidenceAssessment, ConfidenceGate};
 
 /// The gold answer, its grade, and the columns in which datasets and operators repeat them. A gate
 /// must not see these.
-pub const GOLD: [&str; 7] =
+pub const GOLD_COLUMNS: [&str; 7] =
     ["answer", "score", "correct", "correct_answer", "A", "comment", "trace"];
 
 /// The gold columns without `comment` and `trace`, for prompts that read the evaluator's own comment.
-pub const GOLD_COLUMNS_EXCEPT_COMMENT: &[&str] = GOLD.split_at(5).0;
+pub const GOLD_COLUMNS_EXCEPT_COMMENT: &[&str] = GOLD_COLUMNS.split_at(5).0;

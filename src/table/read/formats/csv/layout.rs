@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use csv::StringRecord;
 
 use super::records::{count_filled_cells, is_blank, line_at, line_of, offset_of, read_records};
-use crate::table::read::{File, Options};
+use crate::table::read::{DataFile, ReadOptions};
 use crate::text::shorten;
 
 /// The header is looked for in this many records.
@@ -33,7 +33,11 @@ struct HeaderCandidate {
 
 impl CsvLayout {
     /// Returns `None` if the file has no records.
-    pub fn detect(file: File, default_separator: u8, options: Options) -> Result<Option<Self>> {
+    pub fn detect(
+        file: DataFile,
+        default_separator: u8,
+        options: ReadOptions,
+    ) -> Result<Option<Self>> {
         let separators = match options.separator {
             Some(separator) if separator.is_ascii() => vec![separator as u8],
             Some(separator) => bail!("`separator` is {separator}, and must be an ASCII character"),
@@ -66,7 +70,10 @@ impl CsvLayout {
 
     /// Returns the records below the header. Each must have a cell for every named column, and no
     /// value beyond the header's last cell.
-    pub fn data_records(&self, file: File) -> Result<impl Iterator<Item = Result<StringRecord>>> {
+    pub fn data_records(
+        &self,
+        file: DataFile,
+    ) -> Result<impl Iterator<Item = Result<StringRecord>>> {
         let width = self.column_names.len();
         let last_named = self.column_names.iter().rposition(|name| !name.is_empty());
         let min_cells = last_named.map_or(0, |index| index + 1);
@@ -94,7 +101,7 @@ impl CsvLayout {
 /// Tries each separator, and returns the header that comes earliest in the file. A tie goes to the
 /// earlier separator. If no separator gives a header, the file has one column under its first record.
 fn find_header(
-    file: File,
+    file: DataFile,
     separators: &[u8],
     quoting: bool,
     header_row: Option<usize>,
@@ -128,7 +135,7 @@ fn find_header(
 
 /// Returns the first record that has several values, provided that any records above it are titles.
 fn header_among<'a>(
-    file: File,
+    file: DataFile,
     records: &'a [StringRecord],
     max_candidates: usize,
 ) -> Option<&'a StringRecord> {
@@ -150,7 +157,7 @@ fn header_among<'a>(
 
 /// Returns whether `record` names a single column, and so is not a title. It must be one word, with
 /// no empty cells beside it and no blank line between it and `next`.
-fn is_column_name(file: File, record: &StringRecord, next: &StringRecord) -> bool {
+fn is_column_name(file: DataFile, record: &StringRecord, next: &StringRecord) -> bool {
     line_of(file, record) + 1 == line_of(file, next)
         && record.len() == 1
         && !record[0].trim().contains(' ')

@@ -13,7 +13,7 @@ use self::column_type::ColumnType;
 use self::layout::CsvLayout;
 use self::records::{find_stray_quote, line_at};
 use crate::table::Row;
-use crate::table::read::{File, Options, RowSink};
+use crate::table::read::{DataFile, ReadOptions, RowSink};
 use crate::text::suggest;
 
 /// The columns that a model or a grader reads as text, in which `3.10` must not become `3.1`.
@@ -31,7 +31,12 @@ const NEVER_NUMERIC_COLUMNS: [&str; 10] = [
 ];
 
 /// Reads the file with the separator that it turns out to use. `default_separator` is tried first.
-pub fn read(file: File, default_separator: u8, options: Options, sink: RowSink) -> Result<()> {
+pub fn read(
+    file: DataFile,
+    default_separator: u8,
+    options: ReadOptions,
+    sink: RowSink,
+) -> Result<()> {
     let Some(layout) = CsvLayout::detect(file, default_separator, options)? else { return Ok(()) };
     let names = &layout.column_names;
     if let Some(unknown) = options.text_columns.iter().find(|name| !names.contains(name)) {
@@ -57,7 +62,11 @@ pub fn read(file: File, default_separator: u8, options: Options, sink: RowSink) 
 }
 
 /// Returns the type of each column, and fails if a column has values but no name.
-fn infer_column_types(file: File, layout: &CsvLayout, options: Options) -> Result<Vec<ColumnType>> {
+fn infer_column_types(
+    file: DataFile,
+    layout: &CsvLayout,
+    options: ReadOptions,
+) -> Result<Vec<ColumnType>> {
     let initial_type = |name| {
         if options.text_columns.contains(name) { ColumnType::Text } else { ColumnType::Empty }
     };

@@ -6,11 +6,11 @@ use anyhow::{Result, anyhow};
 use csv::{ReaderBuilder, StringRecord};
 
 use crate::table::MAX_ROW_BYTES;
-use crate::table::read::File;
+use crate::table::read::DataFile;
 
 /// Returns every record that is not blank, including the header and any titles above it.
 pub fn read_records(
-    file: File,
+    file: DataFile,
     separator: u8,
     quoting: bool,
 ) -> Result<impl Iterator<Item = Result<StringRecord>>> {
@@ -44,7 +44,7 @@ pub fn read_records(
 }
 
 /// Returns every byte of the file's text, with no limit on the size of a row.
-fn read_bytes(file: File) -> Result<impl Iterator<Item = std::io::Result<u8>>> {
+fn read_bytes(file: DataFile) -> Result<impl Iterator<Item = std::io::Result<u8>>> {
     let (text, meter) = file.open()?;
     Ok(BufReader::new(text).bytes().inspect(move |_| meter.reset()))
 }
@@ -55,7 +55,7 @@ pub fn offset_of(record: &StringRecord) -> u64 {
 }
 
 /// Returns the line on which `record` starts. It reads the file again, as `line_at` does.
-pub fn line_of(file: File, record: &StringRecord) -> u64 {
+pub fn line_of(file: DataFile, record: &StringRecord) -> u64 {
     line_at(file, offset_of(record))
 }
 
@@ -63,7 +63,7 @@ pub fn line_of(file: File, record: &StringRecord) -> u64 {
 ///
 /// The file is read again, because the csv crate's own count stops short of the line breaks before a
 /// record: blank lines, and the second half of a CRLF.
-pub fn line_at(file: File, offset: u64) -> u64 {
+pub fn line_at(file: DataFile, offset: u64) -> u64 {
     let bytes = read_bytes(file).into_iter().flatten();
     let mut line = 1;
     let mut previous = 0;
@@ -88,7 +88,7 @@ pub fn count_filled_cells(record: &StringRecord) -> usize {
 /// Returns the offset of the first quote that opens a cell but is not closed at the cell's end.
 ///
 /// The csv crate would silently drop such quotes, or take the rest of the file for that cell.
-pub fn find_stray_quote(file: File, separator: u8) -> Result<Option<u64>> {
+pub fn find_stray_quote(file: DataFile, separator: u8) -> Result<Option<u64>> {
     // `opening_quote` is set from a quoted cell's first byte to its end.
     let mut opening_quote = None;
     let mut is_in_quotes = false;

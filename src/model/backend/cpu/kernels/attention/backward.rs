@@ -21,7 +21,7 @@ use crate::model::backend::cpu::kernels::microkernel::Microkernel;
 use crate::model::backend::cpu::kernels::rowwise;
 use crate::model::backend::cpu::support::matrix::Matrix;
 use crate::model::backend::cpu::support::threads::ParForEach;
-use crate::model::batch::{Batch, Segment};
+use crate::model::batch::{BatchSegment, TokenBatch};
 use crate::model::config::AttentionConfig;
 
 /// For each KV head, a segment gets one task per this many tokens, up to `MAX_TASKS_PER_SEGMENT`.
@@ -30,7 +30,7 @@ const MAX_TASKS_PER_SEGMENT: usize = 8;
 
 /// One thread's work: every `tile_step`th tile of a segment from `first_tile` on, for one KV head.
 struct BackwardTask<'a> {
-    segment: &'a Segment,
+    segment: &'a BatchSegment,
     kv_head: usize,
     first_tile: usize,
     tile_step: usize,
@@ -50,7 +50,7 @@ struct PartialKvGrads {
 pub fn attend_backward(
     microkernel: &'static Microkernel,
     config: &AttentionConfig,
-    batch: &Batch,
+    batch: &TokenBatch,
     qkv: &[Matrix; 3],
     dy: &Matrix,
 ) -> [Matrix; 3] {
@@ -75,7 +75,7 @@ pub fn attend_backward(
 }
 
 /// Divides the batch into tasks. The number of threads plays no part, so it cannot change a sum.
-fn plan_tasks<'a>(config: &AttentionConfig, batch: &'a Batch) -> Vec<BackwardTask<'a>> {
+fn plan_tasks<'a>(config: &AttentionConfig, batch: &'a TokenBatch) -> Vec<BackwardTask<'a>> {
     let mut tasks = vec![];
     for kv_head in 0..config.num_kv_heads {
         for segment in &batch.segments {
@@ -90,12 +90,21 @@ fn plan_tasks<'a>(config: &AttentionConfig, batch: &'a Batch) -> Vec<BackwardTas
 
 impl BackwardTask<'_> {
     /// Returns the rows of the batch that the segment can see, in order of position.
-    fn context_rows<'a>(&self, batch: &'a Batch) -> impl Iterator<Item = usize> + 'a {
-        batch.context(self.segment).iter().flat_map(|span| batch.segments[span.slot].rows.clone())
+    fn context_rows<'a>(&self, batch: &'a TokenBatch) -> impl Iterator<Item = usize> + 'a {
+        batch
+            .context_spans(self.segment)
+            .iter()
+            .flat_map(|span| batch.segments[span.slot].rows.clone())
     }
 
     /// Adds this task's part of `dk` or `dv` to the batch's `total`.
-    fn add_partial(&self, partial: &[f32], total: &mut Matrix, batch: &Batch, head_dim: usize) {
+    fn add_partial(
+        &self,
+        partial: &[f32],
+        total: &mut Matrix,
+        batch: &TokenBatch,
+        head_dim: usize,
+    ) {
         for (row, grad) in self.context_rows(batch).zip(partial.chunks_exact(head_dim)) {
             rowwise::add(&mut total.row_mut(row)[self.kv_head * head_dim..], grad);
         }
@@ -106,7 +115,7 @@ impl BackwardTask<'_> {
         &self,
         microkernel: &'static Microkernel,
         config: &AttentionConfig,
-        batch: &Batch,
+        batch: &TokenBatch,
         [q, k, v]: &[Matrix; 3],
         dy: &Matrix,
         dq: &Mutex<Matrix>,

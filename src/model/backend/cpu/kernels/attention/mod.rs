@@ -34,7 +34,7 @@ use crate::model::backend::KvCache;
 use crate::model::backend::cpu::support::isa::LANES;
 use crate::model::backend::cpu::support::matrix::Matrix;
 use crate::model::backend::cpu::support::threads::ParForEach;
-use crate::model::batch::{Batch, Segment};
+use crate::model::batch::{BatchSegment, TokenBatch};
 use crate::model::config::AttentionConfig;
 
 /// The keys and values of a batch with fewer tokens than this are stored by one thread.
@@ -84,7 +84,7 @@ impl CpuKvCache {
     }
 
     /// Appends each segment's keys and values to its slot.
-    fn store(&mut self, batch: &Batch, layer: usize, k: &Matrix, v: &Matrix) {
+    fn store(&mut self, batch: &TokenBatch, layer: usize, k: &Matrix, v: &Matrix) {
         let AttentionConfig { num_kv_heads, head_dim, .. } = self.config;
         let heads = &mut self.layers[layer];
         heads.resize_with(self.segment_of_slot.len() * num_kv_heads, HeadCache::default);
@@ -104,9 +104,9 @@ impl CpuKvCache {
     /// Returns `y` for the tile of `tokens` and `kv_head`.
     fn attend_tile(
         &self,
-        batch: &Batch,
+        batch: &TokenBatch,
         layer: usize,
-        segment: &Segment,
+        segment: &BatchSegment,
         tokens: Range<usize>,
         kv_head: usize,
         q: &Matrix,
@@ -117,7 +117,7 @@ impl CpuKvCache {
         let context_len = batch.positions[tokens.end - 1] + 1;
         // Yields each slot of the context: the positions that it covers, and its cached head.
         let context_slots = || {
-            batch.context(segment).iter().scan(0, move |start, span| {
+            batch.context_spans(segment).iter().scan(0, move |start, span| {
                 let positions = *start..context_len.min(*start + span.length);
                 *start = positions.end;
                 Some((positions, &self.layers[layer][span.slot * num_kv_heads + kv_head]))
@@ -152,7 +152,7 @@ impl CpuKvCache {
 }
 
 impl KvCache<Matrix> for CpuKvCache {
-    fn prepare(&mut self, batch: &Batch) -> Result<()> {
+    fn prepare(&mut self, batch: &TokenBatch) -> Result<()> {
         self.segment_of_slot.fill(None);
         self.tiles.clear();
         for (segment_index, segment) in batch.segments.iter().enumerate() {
@@ -178,7 +178,12 @@ impl KvCache<Matrix> for CpuKvCache {
         Ok(x.update_rows(|token, row| rowwise::apply_rope(row, self.cos_sin.row(token), direction)))
     }
 
-    fn attend(&mut self, batch: &Batch, layer: usize, [q, k, v]: &[Matrix; 3]) -> Result<Matrix> {
+    fn attend(
+        &mut self,
+        batch: &TokenBatch,
+        layer: usize,
+        [q, k, v]: &[Matrix; 3],
+    ) -> Result<Matrix> {
         self.store(batch, layer, k, v);
         let num_kv_heads = self.config.num_kv_heads;
         let out = Mutex::new(Matrix::scratch(q.rows(), q.columns()));
@@ -194,7 +199,7 @@ impl KvCache<Matrix> for CpuKvCache {
 
     fn attend_backward(
         &self,
-        batch: &Batch,
+        batch: &TokenBatch,
         qkv: &[Matrix; 3],
         dy: &Matrix,
     ) -> Result<[Matrix; 3]> {

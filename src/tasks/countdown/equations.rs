@@ -4,22 +4,22 @@
 use std::collections::BTreeSet;
 
 use super::Problem;
-use super::expression::{Fraction, evaluate, find_all, whole};
+use super::expression::{Fraction, evaluate, find_all, to_fraction};
 
 /// An equation that a model wrote, which may be false.
 pub struct Equation<'a> {
     /// The expression on the left side, as the model wrote it.
-    pub written: &'a str,
+    pub left_side: &'a str,
     /// The value of the right side.
     pub result: Fraction,
     /// Whether the two sides are equal.
-    pub holds: bool,
+    pub is_true: bool,
     /// The numbers on the left side.
     operands: Vec<i64>,
 }
 
 /// Returns the equation on each line of `text` that has one.
-pub fn equations(text: &str) -> impl Iterator<Item = Equation<'_>> {
+pub fn find_equations(text: &str) -> impl Iterator<Item = Equation<'_>> {
     text.lines().filter_map(parse_equation)
 }
 
@@ -37,10 +37,10 @@ fn parse_equation(line: &str) -> Option<Equation<'_>> {
         }
         let left = evaluate(left_side).filter(|left| left.numbers.len() > 1)?;
         let holds = left.value == result;
-        Some(Equation { written: left_side, result, holds, operands: left.numbers })
+        Some(Equation { left_side, result, is_true: holds, operands: left.numbers })
     });
     // A leading dash may be a sign or a bullet, so a reading that makes the equation true is preferred.
-    readings.max_by_key(|equation| equation.holds)
+    readings.max_by_key(|equation| equation.is_true)
 }
 
 /// Evaluates the expression at the start of `text`, unless it ends in a decimal such as `3.5`.
@@ -56,7 +56,7 @@ fn parse_right_side(text: &str) -> Option<Fraction> {
 
 /// Every value that a model's working has reached so far.
 #[derive(Clone, Default)]
-pub struct Working {
+pub struct ReachedValues {
     /// The problem's numbers, in ascending order.
     numbers: Vec<i64>,
     reached: BTreeSet<Derivation>,
@@ -72,38 +72,39 @@ struct Derivation {
 
 /// How an equation uses the problem's numbers.
 #[derive(Debug, PartialEq)]
-pub enum Reach {
+pub enum NumberUsage {
     /// The equation uses a value that was never reached, or uses a number twice.
     Impossible,
     /// The equation leaves some numbers unused.
     Partial,
     /// The equation uses up all the numbers.
-    Whole,
+    Complete,
 }
 
-impl Working {
+impl ReachedValues {
     pub fn new(problem: &Problem) -> Self {
-        let given = |&number: &i64| Derivation { value: whole(number), used: vec![number] };
-        Self { numbers: problem.sorted(), reached: problem.nums.iter().map(given).collect() }
+        let given = |&number: &i64| Derivation { value: to_fraction(number), used: vec![number] };
+        Self { numbers: problem.sorted_nums(), reached: problem.nums.iter().map(given).collect() }
     }
 
     /// Records the equation's result as reached, without checking its arithmetic.
-    pub fn add(&mut self, equation: &Equation) -> Reach {
+    pub fn add(&mut self, equation: &Equation) -> NumberUsage {
         // An operand may have been reached in several ways, so every choice of numbers is tracked.
         let mut choices = BTreeSet::from([vec![]]);
         for &operand in &equation.operands {
             let mut extended = BTreeSet::new();
-            for source in self.reached.iter().filter(|source| source.value == whole(operand)) {
+            for source in self.reached.iter().filter(|source| source.value == to_fraction(operand))
+            {
                 extended.extend(choices.iter().filter_map(|used| self.merge(used, &source.used)));
             }
             choices = extended;
         }
         let usage = if choices.is_empty() {
-            Reach::Impossible
+            NumberUsage::Impossible
         } else if choices.contains(&self.numbers) {
-            Reach::Whole
+            NumberUsage::Complete
         } else {
-            Reach::Partial
+            NumberUsage::Partial
         };
         let value = equation.result;
         self.reached.extend(choices.into_iter().map(|used| Derivation { value, used }));

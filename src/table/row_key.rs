@@ -16,10 +16,10 @@ pub struct RowKey(pub [u8; 16]);
 
 impl RowKey {
     /// Fails if a column is missing, or if all are null. With no columns, every row has the same key.
-    pub fn of(row: &Row, columns: &[String]) -> Result<Self> {
+    pub fn from_row(row: &Row, columns: &[String]) -> Result<Self> {
         let mut hasher = blake3::Hasher::new();
         for column in columns {
-            let text = canonical_text(column, cell::any(row, column)?);
+            let text = canonical_text(column, cell::required(row, column)?);
             hasher.update(&(text.len() as u64).to_le_bytes()).update(text.as_bytes());
         }
         let mut bytes = [0; 16];
@@ -36,7 +36,7 @@ impl RowKey {
 
 /// Returns the columns to make keys from: `chosen` if it is not empty, and otherwise the first default
 /// set that the first row of every table has.
-pub fn columns(chosen: &[String], tables: &[&Table]) -> Result<Vec<String>> {
+pub fn key_columns(chosen: &[String], tables: &[&Table]) -> Result<Vec<String>> {
     if !chosen.is_empty() {
         return Ok(chosen.to_vec());
     }

@@ -4,10 +4,10 @@ use anyhow::Result;
 
 use super::adamw::{AdamW, AdamWConfig, ParamGroup};
 use super::state::TrainingState;
-use crate::model::adapter::Adapter;
+use crate::model::adapter::LoraAdapter;
 use crate::model::config::ModelConfig;
-use crate::model::network::{BackwardOptions, Dropout, LossGrad, Network};
-use crate::model::pack::{Sequence, pack_sequences};
+use crate::model::network::{BackwardOptions, LoraDropout, LossGrad, Network};
+use crate::model::pack::{TokenSequence, pack_sequences};
 use crate::model::safetensors::Tensors;
 use crate::model::score::{ScoreOutput, SequenceScores, score};
 use crate::model::{Device, Model, Precision, StoredModel, memory};
@@ -15,7 +15,7 @@ use crate::model::{Device, Model, Precision, StoredModel, memory};
 /// A model in training. Between calls, `model` always runs with the present `weights`.
 pub struct TrainableModel {
     pub model: Model,
-    pub trained: TrainableWeights,
+    pub weights: TrainableWeights,
     optimiser: AdamW,
     device: Device,
 }
@@ -23,7 +23,7 @@ pub struct TrainableModel {
 /// The f32 master copy of the weights that the optimiser updates.
 pub enum TrainableWeights {
     /// A LoRA adapter is trained on a frozen base.
-    Adapter(Adapter),
+    Adapter(LoraAdapter),
     /// The whole model is fine-tuned.
     AllWeights(Tensors),
 }
@@ -31,7 +31,7 @@ pub enum TrainableWeights {
 /// A frozen copy of a [`TrainableModel`], such as the reference policy of DPO and RL.
 pub enum ReferenceModel {
     /// Only the adapter is copied. It runs on the trained model's base weights.
-    Adapter(Adapter),
+    Adapter(LoraAdapter),
     /// The whole network is copied, because every weight is trained.
     Network(Box<dyn Network>),
 }
@@ -64,7 +64,7 @@ impl TrainableModel {
     /// Prepares to train `adapter` on the frozen base of `stored`.
     pub fn with_adapter(
         mut stored: StoredModel,
-        adapter: Adapter,
+        adapter: LoraAdapter,
         device: Device,
         precision: Precision,
         adamw: AdamWConfig,
@@ -72,7 +72,7 @@ impl TrainableModel {
         stored.adapter = Some(adapter.clone());
         Ok(Self {
             model: stored.load(device, precision)?,
-            trained: TrainableWeights::Adapter(adapter),
+            weights: TrainableWeights::Adapter(adapter),
             optimiser: AdamW::on_host(adamw),
             device,
         })
@@ -87,27 +87,27 @@ impl TrainableModel {
         let weights = move_to_device(stored.merged_weights()?, device)?;
         let network = load_network(device, &stored.config, &weights)?;
         let model = Model { config: stored.config, tokenizer: stored.tokenizer, network };
-        let runs_on_candle = device.candle()?.is_some();
+        let runs_on_candle = device.open_in_candle()?.is_some();
         let optimiser =
             if runs_on_candle { AdamW::on_device(adamw) } else { AdamW::on_host(adamw) };
-        Ok(Self { model, trained: TrainableWeights::AllWeights(weights), optimiser, device })
+        Ok(Self { model, weights: TrainableWeights::AllWeights(weights), optimiser, device })
     }
 
     /// Runs `sequences` forward and backward, in as many passes as they need, and sums the gradients.
     pub fn forward_backward(
         &self,
-        sequences: &[&Sequence],
-        dropout: Option<Dropout>,
+        sequences: &[&TokenSequence],
+        dropout: Option<LoraDropout>,
         loss: LossGrad,
     ) -> Result<BackwardOutput> {
         let network = &self.model.network;
-        let train_all_weights = matches!(self.trained, TrainableWeights::AllWeights(_));
+        let train_all_weights = matches!(self.weights, TrainableWeights::AllWeights(_));
         let mut log_probs = vec![vec![]; sequences.len()];
         let mut grads = Tensors::new();
         let packs = pack_sequences(sequences, network.limits().max_tokens);
         for (index, pack) in packs.iter().enumerate() {
             let dropout =
-                dropout.map(|dropout| Dropout { seed: dropout.seed.at(index), ..dropout });
+                dropout.map(|dropout| LoraDropout { seed: dropout.seed.at(index), ..dropout });
             let tokens = pack.batch.tokens.len();
             let checkpointing =
                 memory::needs_checkpointing(&self.model.config, tokens, || network.free_bytes());
@@ -129,7 +129,7 @@ impl TrainableModel {
         lr: f64,
         extra_group: Option<ParamGroup>,
     ) -> Result<f64> {
-        let mut groups = vec![ParamGroup { weights: self.trained.tensors_mut(), lr }];
+        let mut groups = vec![ParamGroup { weights: self.weights.tensors_mut(), lr }];
         if let Some(group) = extra_group {
             groups.push(group);
         }
@@ -141,14 +141,14 @@ impl TrainableModel {
     /// Returns the weights and the optimiser's state, for a checkpoint.
     pub fn state(&self) -> Result<TrainingState> {
         Ok(TrainingState::default()
-            .with_part("weights", self.trained.tensors().clone())
+            .with_part("weights", self.weights.tensors().clone())
             .with_part("optimiser", self.optimiser.state()?))
     }
 
     /// Takes the weights and the optimiser's state out of a checkpoint.
     pub fn restore(&mut self, state: &mut TrainingState) -> Result<()> {
         let saved = state.take_part("weights");
-        match &mut self.trained {
+        match &mut self.weights {
             TrainableWeights::Adapter(adapter) => adapter.tensors = saved,
             TrainableWeights::AllWeights(weights) => *weights = move_to_device(saved, self.device)?,
         }
@@ -158,7 +158,7 @@ impl TrainableModel {
 
     /// Gives the network the trained weights as they are now.
     fn sync_network(&mut self) -> Result<()> {
-        match &self.trained {
+        match &self.weights {
             TrainableWeights::Adapter(adapter) => self.model.network.set_adapter(adapter)?,
             TrainableWeights::AllWeights(weights) => {
                 self.model.network = load_network(self.device, &self.model.config, weights)?
@@ -169,7 +169,7 @@ impl TrainableModel {
 
     /// Returns a copy of the model as it is now, which later steps do not change.
     pub fn freeze(&self) -> Result<ReferenceModel> {
-        Ok(match &self.trained {
+        Ok(match &self.weights {
             TrainableWeights::Adapter(adapter) => ReferenceModel::Adapter(adapter.clone()),
             TrainableWeights::AllWeights(weights) => {
                 ReferenceModel::Network(load_network(self.device, &self.model.config, weights)?)
@@ -181,12 +181,12 @@ impl TrainableModel {
     pub fn score_reference(
         &mut self,
         reference: &ReferenceModel,
-        sequences: &[&Sequence],
+        sequences: &[&TokenSequence],
         temperature: f32,
         output: ScoreOutput,
     ) -> Result<Vec<SequenceScores>> {
         let (ReferenceModel::Adapter(frozen_adapter), TrainableWeights::Adapter(trained_adapter)) =
-            (reference, &self.trained)
+            (reference, &self.weights)
         else {
             return score(self.network_of(reference), sequences, temperature, output);
         };
@@ -207,7 +207,7 @@ impl TrainableModel {
 }
 
 fn move_to_device(weights: Tensors, device: Device) -> Result<Tensors> {
-    let Some(device) = device.candle()? else { return Ok(weights) };
+    let Some(device) = device.open_in_candle()? else { return Ok(weights) };
     weights.into_iter().map(|(name, weight)| Ok((name, weight.to_device(&device)?))).collect()
 }
 
@@ -220,7 +220,7 @@ fn load_network(
 }
 
 /// Counts the tokens that the loss is taken on.
-pub fn count_targets(sequences: &[&Sequence]) -> usize {
+pub fn count_targets(sequences: &[&TokenSequence]) -> usize {
     sequences.iter().map(|sequence| sequence.targets.len()).sum()
 }
 
