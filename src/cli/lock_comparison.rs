@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::terminal;
-use crate::engine::lock::{ActiveLock, LockAgreement, LockFile, LockVerdict};
+use crate::engine::lock::{ActiveLock, LockBytesStatus, LockFile, LockVerdict};
 use crate::engine::{StageOutcome, StageStatus};
 use crate::model::cpu_description;
 use crate::report::format;
@@ -22,8 +22,8 @@ pub fn describe(locked: &ActiveLock, outcomes: &[StageOutcome]) -> Result<String
         let Some(verdict) = &outcome.locked else { continue };
         let label = agreement_label(outcome.status, verdict.bytes);
         labels.push(label.to_owned());
-        any_differs |= verdict.bytes == LockAgreement::Differs;
-        if outcome.status == StageStatus::Ran || verdict.bytes != LockAgreement::Same {
+        any_differs |= verdict.bytes == LockBytesStatus::Differs;
+        if outcome.status == StageStatus::Ran || verdict.bytes != LockBytesStatus::Same {
             let mut row = to_row(json!({"stage": outcome.name, "bytes": label}))?;
             let changes = metric_changes(verdict);
             if !changes.is_empty() {
@@ -44,13 +44,13 @@ pub fn describe(locked: &ActiveLock, outcomes: &[StageOutcome]) -> Result<String
     Ok(lines.join("\n"))
 }
 
-fn agreement_label(status: StageStatus, agreement: LockAgreement) -> &'static str {
+fn agreement_label(status: StageStatus, agreement: LockBytesStatus) -> &'static str {
     match agreement {
-        LockAgreement::Same if status == StageStatus::Ran => "reproduced",
-        LockAgreement::Same => "as locked",
-        LockAgreement::Differs => "not reproduced",
-        LockAgreement::Edited => "edited since",
-        LockAgreement::Unlocked => "not in the lock",
+        LockBytesStatus::Same if status == StageStatus::Ran => "reproduced",
+        LockBytesStatus::Same => "as locked",
+        LockBytesStatus::Differs => "not reproduced",
+        LockBytesStatus::Edited => "edited since",
+        LockBytesStatus::Unlocked => "not in the lock",
     }
 }
 

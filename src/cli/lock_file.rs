@@ -9,7 +9,7 @@ use std::path::Path;
 use anyhow::{Result, anyhow, ensure};
 
 use super::command_error::CommandError;
-use crate::engine::lock::{ActiveLock, LockAdoption, LockFile};
+use crate::engine::lock::{ActiveLock, LockFile, LockedRunSettings};
 use crate::engine::{Engine, RemoteCache};
 use crate::pipeline::layers::read_text;
 use crate::store::remote::RemoteAddress;
@@ -89,12 +89,12 @@ pub fn save_adoption(
     remote: Option<RemoteAddress>,
 ) {
     let remote = remote.or_else(|| load_adoption(store, pipeline)?.remote);
-    let adoption = LockAdoption { remote, lacked: engine.absent_locked_files() };
+    let adoption = LockedRunSettings { remote, lacked: engine.absent_locked_files() };
     // A failure is ignored, because a read-only cache must still be usable.
     let _ = store.put_json(ADOPTIONS_FOLDER, adoption_key(store, pipeline), &adoption);
 }
 
-pub fn load_adoption(store: &Store, pipeline: &Path) -> Option<LockAdoption> {
+pub fn load_adoption(store: &Store, pipeline: &Path) -> Option<LockedRunSettings> {
     store.get_json(ADOPTIONS_FOLDER, adoption_key(store, pipeline))
 }
 

@@ -44,8 +44,8 @@ pub use self::interrupt::Interrupt;
 pub use self::key::KeyInputs;
 pub use self::observer::{Observer, ProgressUpdate};
 pub use self::operator::{
-    Arity, ArtifactKind, Checkpointer, EXECUTION_ONLY, InputEdge, Job, Operator,
-    OperatorDefinition, OperatorSpec, OutputPort, ParamChecker,
+    ArtifactKind, Checkpointer, EXECUTION_ONLY, InputArity, InputEdge, Job, Operator, OperatorSpec,
+    OutputPort, ParamChecker, RegisteredOperator,
 };
 pub use self::options::RunOptions;
 pub use self::outcome::{StageOutcome, StageStatus};

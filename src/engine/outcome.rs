@@ -71,7 +71,7 @@ pub struct StageOutcome {
     pub last_seconds: Option<f64>,
     /// What the stage would reach outside the pipeline. Only a plan sets this.
     #[serde(flatten)]
-    pub external_access: Option<ExternalAccess>,
+    pub external_access: Option<FilesAndHostsUsed>,
     /// The stage's result, if it has one.
     #[serde(skip)]
     pub record: Option<Arc<StageRecord>>,
@@ -88,7 +88,7 @@ pub struct ClusterJob {
 
 /// The files that a stage reads from outside the pipeline, and the hosts that it sends rows to.
 #[derive(Clone, Default, Serialize)]
-pub struct ExternalAccess {
+pub struct FilesAndHostsUsed {
     pub files: Vec<String>,
     pub hosts: Vec<ServiceHost>,
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::Engine;
 use super::operator::InputRecords;
-use super::outcome::{ExternalAccess, ServiceHost, StageOutcome, StageStatus};
+use super::outcome::{FilesAndHostsUsed, ServiceHost, StageOutcome, StageStatus};
 use super::source::{FetchPolicy, NotDownloaded, Source, absent_sources_note};
 use super::workflow::ResolvedStage;
 use crate::store::Hash;
@@ -85,7 +85,7 @@ impl Engine<'_> {
         Some(self.previous_result(stage)?.record?.seconds)
     }
 
-    fn external_access(&self, index: usize) -> ExternalAccess {
+    fn external_access(&self, index: usize) -> FilesAndHostsUsed {
         let stages = &self.workflow.stages;
         let stage = &stages[index];
         let files = match self.stage_sources(index, FetchPolicy::Never) {
@@ -109,6 +109,6 @@ impl Engine<'_> {
                 key_env: endpoint.key_env,
             })
             .collect();
-        ExternalAccess { files, hosts }
+        FilesAndHostsUsed { files, hosts }
     }
 }

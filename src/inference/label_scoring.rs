@@ -5,7 +5,7 @@ use anyhow::{Context, Result};
 use crate::engine::Job;
 use crate::model::Model;
 use crate::model::pack::TokenSequence;
-use crate::model::score::{ScoreOutput, SequenceScores, score};
+use crate::model::score::{SequenceScores, WantedScores, score};
 use crate::model::text::prompt::Prompt;
 use crate::train::trainable_model::sum_log_probs;
 
@@ -56,7 +56,7 @@ pub fn label_probabilities(
             }
         }
         let sequences: Vec<&TokenSequence> = sequences.iter().collect();
-        let scores = score(&*model.network, &sequences, 1.0, ScoreOutput::LogProbs)?;
+        let scores = score(&*model.network, &sequences, 1.0, WantedScores::LogProbs)?;
         let probabilities = scores.chunks(spellings.len()).map(|scores| {
             let first_probability = first.probability(&scores[..2]);
             let second_probability = second.probability(&scores[2..]);

@@ -10,13 +10,13 @@ use super::pack::{TokenSequence, pack_sequences};
 pub struct SequenceScores {
     pub log_probs: Vec<f32>,
     /// The final hidden states that predicted the targets, as a flat `[targets, hidden_size]`.
-    /// It is empty unless `ScoreOutput::HiddenStates` was asked for.
+    /// It is empty unless `WantedScores::HiddenStates` was asked for.
     pub hidden_states: Vec<f32>,
 }
 
 /// Which fields of `SequenceScores` are to be filled in.
 #[derive(Clone, Copy, PartialEq)]
-pub enum ScoreOutput {
+pub enum WantedScores {
     LogProbs,
     /// The hidden states are kept as well as the log-probabilities.
     HiddenStates,
@@ -27,14 +27,14 @@ pub fn score(
     network: &dyn Network,
     sequences: &[&TokenSequence],
     temperature: f32,
-    output: ScoreOutput,
+    output: WantedScores,
 ) -> Result<Vec<SequenceScores>> {
     let mut scores = vec![SequenceScores::default(); sequences.len()];
     for pack in pack_sequences(sequences, network.limits().max_tokens) {
         network.score(&pack, temperature, &mut |target, log_prob, hidden_state| {
             let scores = &mut scores[target.sequence];
             scores.log_probs.push(log_prob);
-            if output == ScoreOutput::HiddenStates {
+            if output == WantedScores::HiddenStates {
                 scores.hidden_states.extend(hidden_state);
             }
         })?;

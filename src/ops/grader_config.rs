@@ -30,21 +30,21 @@ enum GraderName {
 }
 
 /// A grader that needs a model, with the words in which errors describe that model.
-struct ModelInput {
+struct GraderModelPort {
     grader: GraderName,
     input: &'static str,
     description: &'static str,
     producer: &'static str,
 }
 
-const MODEL_INPUTS: [ModelInput; 2] = [
-    ModelInput {
+const MODEL_INPUTS: [GraderModelPort; 2] = [
+    GraderModelPort {
         grader: GraderName::Reward,
         input: "reward",
         description: "a reward model",
         producer: "a `train.reward` stage",
     },
-    ModelInput {
+    GraderModelPort {
         grader: GraderName::Judge,
         input: "judge",
         description: "a judge",
@@ -57,7 +57,7 @@ impl GraderConfig {
     pub fn check(&self, checker: &mut ParamChecker) {
         let implied = MODEL_INPUTS.iter().find(|model| checker.input_count(model.input) > 0);
         let chosen = self.grader.or(implied.map(|model| model.grader));
-        for ModelInput { grader, input, description, producer } in MODEL_INPUTS {
+        for GraderModelPort { grader, input, description, producer } in MODEL_INPUTS {
             match (chosen == Some(grader), checker.input_count(input) > 0) {
                 (true, false) => checker.fail(
                     "grader",

@@ -71,45 +71,45 @@ mod tests;
 use std::sync::LazyLock;
 
 pub use self::qa::system::{QA_SYSTEM, QaAnswer, QaSystem};
-use crate::engine::OperatorDefinition;
+use crate::engine::RegisteredOperator;
 use crate::ops::train::offline_trainer::OfflineTraining;
 use crate::ops::train::rl_trainer::RlTraining;
 
 /// The registry holds every operator, in the order in which the reference lists them.
-pub static REGISTRY: LazyLock<Vec<OperatorDefinition>> = LazyLock::new(|| {
+pub static REGISTRY: LazyLock<Vec<RegisteredOperator>> = LazyLock::new(|| {
     vec![
-        OperatorDefinition::of::<data::load::DataLoad>(),
-        OperatorDefinition::of::<data::map::DataMap>(),
-        OperatorDefinition::of::<data::filter::DataFilter>(),
-        OperatorDefinition::of::<data::sample::DataSample>(),
-        OperatorDefinition::of::<data::split::DataSplit>(),
-        OperatorDefinition::of::<data::mix::DataMix>(),
-        OperatorDefinition::of::<data::exclude::DataExclude>(),
-        OperatorDefinition::of::<data::format::DataFormat>(),
-        OperatorDefinition::of::<data::pairs::DataPairs>(),
-        OperatorDefinition::of::<countdown::generate::CountdownGenerate>(),
-        OperatorDefinition::of::<countdown::traces::CountdownTraces>(),
-        OperatorDefinition::of::<model::load::ModelLoad>(),
-        OperatorDefinition::of::<model::remote::ModelRemote>(),
-        OperatorDefinition::of::<model::generate::ModelGenerate>(),
-        OperatorDefinition::of::<OfflineTraining<train::sft::TrainSft>>(),
-        OperatorDefinition::of::<OfflineTraining<train::dpo::TrainDpo>>(),
-        OperatorDefinition::of::<RlTraining<train::rloo::TrainRloo>>(),
-        OperatorDefinition::of::<RlTraining<train::grpo::TrainGrpo>>(),
-        OperatorDefinition::of::<RlTraining<train::ppo::TrainPpo>>(),
-        OperatorDefinition::of::<train::reward::TrainReward>(),
-        OperatorDefinition::of::<train::gate::TrainGate>(),
-        OperatorDefinition::of::<distill::comments::DistillComments>(),
-        OperatorDefinition::of::<distill::examples::DistillExamples>(),
-        OperatorDefinition::of::<search::index::SearchIndex>(),
-        OperatorDefinition::of::<search::query::SearchQuery>(),
-        OperatorDefinition::of::<qa::confidence::QaConfidence>(),
-        OperatorDefinition::of::<qa::system::QaSystem>(),
-        OperatorDefinition::of::<eval::grade::EvalGrade>(),
-        OperatorDefinition::of::<eval::strategies::EvalStrategies>(),
-        OperatorDefinition::of::<eval::threshold_sweep::EvalThresholdSweep>(),
-        OperatorDefinition::of::<eval::compare::EvalCompare>(),
-        OperatorDefinition::of::<select::best::SelectBest>(),
+        RegisteredOperator::of::<data::load::DataLoad>(),
+        RegisteredOperator::of::<data::map::DataMap>(),
+        RegisteredOperator::of::<data::filter::DataFilter>(),
+        RegisteredOperator::of::<data::sample::DataSample>(),
+        RegisteredOperator::of::<data::split::DataSplit>(),
+        RegisteredOperator::of::<data::mix::DataMix>(),
+        RegisteredOperator::of::<data::exclude::DataExclude>(),
+        RegisteredOperator::of::<data::format::DataFormat>(),
+        RegisteredOperator::of::<data::pairs::DataPairs>(),
+        RegisteredOperator::of::<countdown::generate::CountdownGenerate>(),
+        RegisteredOperator::of::<countdown::traces::CountdownTraces>(),
+        RegisteredOperator::of::<model::load::ModelLoad>(),
+        RegisteredOperator::of::<model::remote::ModelRemote>(),
+        RegisteredOperator::of::<model::generate::ModelGenerate>(),
+        RegisteredOperator::of::<OfflineTraining<train::sft::TrainSft>>(),
+        RegisteredOperator::of::<OfflineTraining<train::dpo::TrainDpo>>(),
+        RegisteredOperator::of::<RlTraining<train::rloo::TrainRloo>>(),
+        RegisteredOperator::of::<RlTraining<train::grpo::TrainGrpo>>(),
+        RegisteredOperator::of::<RlTraining<train::ppo::TrainPpo>>(),
+        RegisteredOperator::of::<train::reward::TrainReward>(),
+        RegisteredOperator::of::<train::gate::TrainGate>(),
+        RegisteredOperator::of::<distill::comments::DistillComments>(),
+        RegisteredOperator::of::<distill::examples::DistillExamples>(),
+        RegisteredOperator::of::<search::index::SearchIndex>(),
+        RegisteredOperator::of::<search::query::SearchQuery>(),
+        RegisteredOperator::of::<qa::confidence::QaConfidence>(),
+        RegisteredOperator::of::<qa::system::QaSystem>(),
+        RegisteredOperator::of::<eval::grade::EvalGrade>(),
+        RegisteredOperator::of::<eval::strategies::EvalStrategies>(),
+        RegisteredOperator::of::<eval::threshold_sweep::EvalThresholdSweep>(),
+        RegisteredOperator::of::<eval::compare::EvalCompare>(),
+        RegisteredOperator::of::<select::best::SelectBest>(),
     ]
 });
 

@@ -6,17 +6,19 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::REGISTRY;
-use crate::engine::{Arity, EXECUTION_ONLY, KeyInputs, OperatorDefinition, Workflow};
+use crate::engine::{EXECUTION_ONLY, InputArity, KeyInputs, RegisteredOperator, Workflow};
 use crate::pipeline::layers::{FileLayers, read_text};
 use crate::pipeline::schema;
 use crate::store::Hash;
 
 /// Returns the cache key of a stage with the parameters `with`, or `None` if they are rejected.
-fn cache_key(definition: &OperatorDefinition, with: &Value) -> Option<Hash> {
+fn cache_key(definition: &RegisteredOperator, with: &Value) -> Option<Hash> {
     let optional_inputs = ["fallback", "index", "evaluator"];
     // Each input is fed by the stage below that is named after the input's kind.
     let inputs: Value = (definition.spec.inputs.iter())
-        .filter(|input| input.arity != Arity::Optional || optional_inputs.contains(&input.name))
+        .filter(|input| {
+            input.arity != InputArity::Optional || optional_inputs.contains(&input.name)
+        })
         .map(|input| (input.name, input.kind.0))
         .collect();
     let stages = json!({
@@ -32,7 +34,7 @@ fn cache_key(definition: &OperatorDefinition, with: &Value) -> Option<Hash> {
 }
 
 /// Returns the fewest parameters that the operator accepts.
-fn minimal_parameters(definition: &OperatorDefinition) -> Value {
+fn minimal_parameters(definition: &RegisteredOperator) -> Value {
     match definition.spec.name {
         "data.filter" => json!({"where": "a"}),
         "data.split" => json!({"parts": {"a": 1}}),

@@ -28,7 +28,7 @@ pub struct DeclaredStage {
     /// The axes of the stage's own `matrix`, without those that it inherits from its inputs.
     pub own_grid: ArmGrid,
     /// Every distinct reference that its `inputs` hold in any arm.
-    pub dependencies: IndexSet<InputReference>,
+    pub dependencies: IndexSet<UnresolvedInputRef>,
     /// Whether its operator takes all the arms of an input at once.
     pub gathers: bool,
     /// The origins of the values in `matrix` that come from a parameter or from `--set`.
@@ -37,7 +37,7 @@ pub struct DeclaredStage {
 
 /// One unresolved reference under a stage's `inputs`, such as `model: sft@lr=0.001`.
 #[derive(PartialEq, Eq, Hash)]
-pub struct InputReference {
+pub struct UnresolvedInputRef {
     /// The name of the operator's input, which is `model` in the example.
     pub input: String,
     pub yaml_path: YamlPath,
@@ -53,7 +53,7 @@ struct InputAxis<'a> {
 
 /// Returns the references in `inputs`. Values that are not text are skipped here, and reported when
 /// the stage is checked against its schema.
-pub fn input_references(inputs: &Value, stage_path: &YamlPath) -> Vec<InputReference> {
+pub fn input_references(inputs: &Value, stage_path: &YamlPath) -> Vec<UnresolvedInputRef> {
     let mut references = vec![];
     for (input, value) in inputs.as_object().into_iter().flatten() {
         let input_path = stage_path.join("inputs").join(input);
@@ -62,7 +62,11 @@ pub fn input_references(inputs: &Value, stage_path: &YamlPath) -> Vec<InputRefer
             let Some(text) = item.as_str() else { continue };
             let yaml_path =
                 if items.len() == 1 { input_path.clone() } else { input_path.join(index) };
-            references.push(InputReference { input: input.clone(), yaml_path, text: text.into() });
+            references.push(UnresolvedInputRef {
+                input: input.clone(),
+                yaml_path,
+                text: text.into(),
+            });
         }
     }
     references
@@ -138,7 +142,7 @@ impl DeclaredStage {
         &self,
         params: &PipelineParams,
         diagnostics: &mut Vec<Diagnostic>,
-    ) -> Option<IndexSet<InputReference>> {
+    ) -> Option<IndexSet<UnresolvedInputRef>> {
         let inputs = &self.body["inputs"];
         let used_names = placeholder_names(inputs);
         let grid = self.own_grid.filter_axes(|axis| used_names.contains(&axis));

@@ -7,7 +7,8 @@ use indexmap::IndexMap;
 use serde_json::Value;
 
 use super::declared::{
-    DeclaredStage, DeclaredStages, InputReference, MAX_STAGES, input_references, too_many_stages,
+    DeclaredStage, DeclaredStages, MAX_STAGES, UnresolvedInputRef, input_references,
+    too_many_stages,
 };
 use super::diagnostic::{Diagnostic, YamlPath};
 use super::graph::DependencyGraph;
@@ -16,11 +17,11 @@ use super::origin::{OriginMap, ValueOrigin};
 use super::overrides::Override;
 use super::params::{PipelineParams, placeholder_names};
 use super::reference::{Arm, StageRef};
-use super::{InputRef, Stage, schema, syntax};
+use super::{ResolvedInputRef, Stage, schema, syntax};
 use crate::text::{quoted, suggest};
 
 /// The file-level values that apply to every stage.
-pub struct FileContext<'a> {
+pub struct PipelineWideValues<'a> {
     pub params: &'a PipelineParams,
     pub overrides: &'a [Override],
     pub default_seed: u64,
@@ -29,7 +30,7 @@ pub struct FileContext<'a> {
 /// The declared stages with their axes resolved, ready to be expanded into arms.
 pub struct MatrixExpander<'a> {
     declared: &'a DeclaredStages,
-    context: FileContext<'a>,
+    context: PipelineWideValues<'a>,
     /// The axes of each declared stage, or `None` where an error left them unknown.
     grids: Vec<Option<ArmGrid>>,
     /// For each declared stage, the index of its first arm among the expanded stages.
@@ -39,7 +40,7 @@ pub struct MatrixExpander<'a> {
 impl<'a> MatrixExpander<'a> {
     pub fn new(
         declared: &'a DeclaredStages,
-        context: FileContext<'a>,
+        context: PipelineWideValues<'a>,
         diagnostics: &mut Vec<Diagnostic>,
     ) -> Self {
         let grids = resolve_grids(declared, diagnostics);
@@ -128,7 +129,7 @@ impl<'a> MatrixExpander<'a> {
         arm_index: usize,
         diagnostics: &mut Vec<Diagnostic>,
     ) -> Option<Stage> {
-        static SCHEMA: LazyLock<Value> = LazyLock::new(schema::schema_of::<syntax::StageSyntax>);
+        static SCHEMA: LazyLock<Value> = LazyLock::new(schema::schema_of::<syntax::StageYaml>);
         let path = &declared.yaml_path;
         let arm = grid.arm(arm_index);
 
@@ -138,7 +139,7 @@ impl<'a> MatrixExpander<'a> {
         let is_substituted = diagnostics.len() == errors_before;
         let inputs = self.resolve_inputs(&body["inputs"], declared, &arm);
         // The schema is checked even after a failed substitution, to report its errors too.
-        let syntax: syntax::StageSyntax =
+        let syntax: syntax::StageYaml =
             schema::check_and_deserialize(&SCHEMA, body, path, diagnostics)?;
         if !is_substituted {
             return None;
@@ -205,11 +206,11 @@ impl<'a> MatrixExpander<'a> {
         inputs: &Value,
         consumer: &DeclaredStage,
         arm: &Arm,
-    ) -> IndexMap<String, Vec<InputRef>> {
-        let mut resolved: IndexMap<String, Vec<InputRef>> =
+    ) -> IndexMap<String, Vec<ResolvedInputRef>> {
+        let mut resolved: IndexMap<String, Vec<ResolvedInputRef>> =
             schema::keys_of(inputs).map(|name| (name.clone(), vec![])).collect();
         for reference in input_references(inputs, &consumer.yaml_path) {
-            let InputReference { input, yaml_path, text } = reference;
+            let UnresolvedInputRef { input, yaml_path, text } = reference;
             resolved[&input].push(self.resolve_reference(&text, yaml_path, consumer, arm));
         }
         resolved
@@ -225,10 +226,11 @@ impl<'a> MatrixExpander<'a> {
         yaml_path: YamlPath,
         consumer: &DeclaredStage,
         arm: &Arm,
-    ) -> InputRef {
+    ) -> ResolvedInputRef {
         let StageRef { stage, output, fixed } = StageRef::parse(text);
         let output = output.map(str::to_owned);
-        let mut resolved = InputRef { yaml_path, output, fixed: Arm::default(), producers: vec![] };
+        let mut resolved =
+            ResolvedInputRef { yaml_path, output, fixed: Arm::default(), producers: vec![] };
         let Some(stage_index) = self.declared.get_index_of(stage) else { return resolved };
         let Some(grid) = &self.grids[stage_index] else { return resolved };
 

@@ -29,7 +29,7 @@ use serde_json::{Map, Value};
 
 use self::declared::{DeclaredStage, DeclaredStages};
 use self::diagnostic::{Diagnostic, Span, YamlPath};
-use self::expand::{FileContext, MatrixExpander};
+use self::expand::{MatrixExpander, PipelineWideValues};
 use self::layers::FileLayers;
 use self::origin::{OriginMap, ValueOrigin};
 use self::overrides::Override;
@@ -60,7 +60,7 @@ pub struct Stage {
     pub op: String,
     /// The operator's parameters, which have not yet been checked against its schema.
     pub with: Value,
-    pub inputs: IndexMap<String, Vec<InputRef>>,
+    pub inputs: IndexMap<String, Vec<ResolvedInputRef>>,
     pub seed: u64,
     pub resources: Resources,
     pub pin: Option<String>,
@@ -68,7 +68,7 @@ pub struct Stage {
 }
 
 /// One reference under a stage's `inputs`, resolved to the stages that it names.
-pub struct InputRef {
+pub struct ResolvedInputRef {
     pub yaml_path: YamlPath,
     pub output: Option<String>,
     /// The axis values that the reference itself fixes with `@AXIS=VALUE`.
@@ -116,7 +116,7 @@ impl Pipeline {
             declared.insert(name.replace('@', "\u{fffd}"), stage);
         }
 
-        let context = FileContext { params: &params, overrides, default_seed };
+        let context = PipelineWideValues { params: &params, overrides, default_seed };
         let stages = MatrixExpander::new(&declared, context, diagnostics).expand(diagnostics);
         for set in overrides {
             diagnostics.extend(check_override_target(set, &declared, &params).err());
@@ -165,9 +165,9 @@ impl Pipeline {
 fn read_top_level(
     mut file: Value,
     diagnostics: &mut Vec<Diagnostic>,
-) -> Option<syntax::FileSyntax> {
+) -> Option<syntax::PipelineYaml> {
     let root = YamlPath::root();
-    let schema = schema::schema_of::<syntax::FileSyntax>();
+    let schema = schema::schema_of::<syntax::PipelineYaml>();
     let properties = &schema["properties"];
     let mut has_unknown_key = false;
     if let Some(entries) = file.as_object_mut() {

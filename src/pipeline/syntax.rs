@@ -12,7 +12,7 @@ use super::Resources;
 /// A pipeline: a graph of stages, and the parameters that they share.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct FileSyntax {
+pub struct PipelineYaml {
     /// The version of the file format.
     #[schemars(range(min = 1, max = 1))]
     pub version: Option<u32>,
@@ -28,7 +28,7 @@ pub struct FileSyntax {
 
 /// A stage, which runs one operator on the outputs of other stages.
 #[derive(Deserialize, JsonSchema)]
-pub struct StageSyntax {
+pub struct StageYaml {
     /// The operator.
     pub op: String,
     /// Where each of the operator's inputs comes from, as STAGE or STAGE.OUTPUT. An input that is left empty counts as not given.

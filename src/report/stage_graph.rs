@@ -10,7 +10,7 @@ use crate::pipeline::graph::DependencyGraph;
 pub struct StageNode<'a> {
     pub name: &'a str,
     /// The arms, of which there is at least one. A stage without a matrix has exactly one.
-    pub arms: Vec<PlannedArm<'a>>,
+    pub arms: Vec<ArmWithOutcome<'a>>,
     /// The outcome that stands for the node, which is that of the arm furthest from being done.
     pub outcome: &'a StageOutcome,
     /// A tally such as `3 cached, 1 stale`, if the arms differ in status.
@@ -21,13 +21,13 @@ pub struct StageNode<'a> {
 
 /// One arm of a stage, with its outcome in the plan.
 #[derive(Clone, Copy)]
-pub struct PlannedArm<'a> {
+pub struct ArmWithOutcome<'a> {
     pub stage: &'a ResolvedStage,
     pub outcome: &'a StageOutcome,
 }
 
 impl<'a> StageNode<'a> {
-    fn new(name: &'a str, arms: Vec<PlannedArm<'a>>, inputs: IndexSet<usize>) -> Self {
+    fn new(name: &'a str, arms: Vec<ArmWithOutcome<'a>>, inputs: IndexSet<usize>) -> Self {
         let outcomes = || arms.iter().map(|arm| arm.outcome);
         let first_with = |status| outcomes().find(|outcome| outcome.status == status);
         let outcome = first_with(StageStatus::Stale)
@@ -57,16 +57,16 @@ pub fn build_nodes<'a>(
 ) -> Vec<StageNode<'a>> {
     let node_name =
         |stage: &'a ResolvedStage| if split_arms { &*stage.name } else { &*stage.declaration.name };
-    let input_names = |arms: &[PlannedArm<'a>]| -> IndexSet<&'a str> {
+    let input_names = |arms: &[ArmWithOutcome<'a>]| -> IndexSet<&'a str> {
         let edges = arms.iter().flat_map(|arm| arm.stage.input_edges());
         edges.map(|edge| node_name(&workflow.stages[edge.stage])).collect()
     };
 
     let outcome_by_name: IndexMap<&str, &StageOutcome> =
         outcomes.iter().map(|outcome| (&*outcome.name, outcome)).collect();
-    let mut arms_by_node: IndexMap<&str, Vec<PlannedArm>> = IndexMap::new();
+    let mut arms_by_node: IndexMap<&str, Vec<ArmWithOutcome>> = IndexMap::new();
     for stage in &workflow.stages {
-        let arm = PlannedArm { stage, outcome: outcome_by_name[&*stage.name] };
+        let arm = ArmWithOutcome { stage, outcome: outcome_by_name[&*stage.name] };
         arms_by_node.entry(node_name(stage)).or_default().push(arm);
     }
 

@@ -40,12 +40,12 @@ pub fn training_section(stages: &[StageResults]) -> Result<ReportSection> {
 
 /// The logs of the first `MAX_ARMS` arms of one training stage.
 struct TrainingLogs {
-    arms: Vec<ArmLog>,
+    arms: Vec<ArmTrainingLog>,
     has_more_arms: bool,
 }
 
 /// The training log of one arm.
-struct ArmLog {
+struct ArmTrainingLog {
     /// The arm's value on its first axis. Arms that differ only on later axes, such as a seed,
     /// therefore share a colour.
     series_name: String,
@@ -58,7 +58,7 @@ impl TrainingLogs {
         let mut arms = vec![];
         for arm in tables.iter().take(MAX_ARMS) {
             let series_name = arm.stage.declaration.arm.assignments().next().unwrap_or_default();
-            arms.push(ArmLog { series_name, rows: arm.table.collect(Ok)? });
+            arms.push(ArmTrainingLog { series_name, rows: arm.table.collect(Ok)? });
         }
         Ok(Self { arms, has_more_arms: tables.len() > MAX_ARMS })
     }
@@ -103,7 +103,7 @@ impl TrainingLogs {
     }
 }
 
-impl ArmLog {
+impl ArmTrainingLog {
     /// Returns a point for each row that has a number in both columns.
     fn points(&self, x_column: &str, y_column: &str) -> Vec<DataPoint> {
         let point = |row: &Row| {

@@ -16,13 +16,13 @@ pub struct GcPlan<'a> {
     store: &'a Store,
     /// The results that are kept, by cache key.
     pub results: HashMap<Hash, StageRecord>,
-    blobs: HashMap<Hash, CountedBlob>,
+    blobs: HashMap<Hash, RefCountedBlob>,
     /// The total size of the blobs that are kept.
     pub kept_bytes: u64,
 }
 
 /// The size of a blob, and the number of references that keep it.
-struct CountedBlob {
+struct RefCountedBlob {
     size: u64,
     ref_count: usize,
 }
@@ -40,7 +40,7 @@ impl Store {
             GcPlan { store: self, results: HashMap::new(), blobs: HashMap::new(), kept_bytes: 0 };
         for hash in self.list_objects(BLOBS) {
             let size = std::fs::metadata(self.blob_path(hash)).map_or(0, |metadata| metadata.len());
-            plan.blobs.insert(hash, CountedBlob { size, ref_count: 0 });
+            plan.blobs.insert(hash, RefCountedBlob { size, ref_count: 0 });
         }
         let results: HashMap<Hash, StageRecord> =
             self.list_objects(RECORDS).filter_map(|key| Some((key, self.record(key)?))).collect();

@@ -18,7 +18,7 @@ const CHECKPOINT_PREFIX: &str = "checkpoint-";
 const CHECKSUM_DIGITS: usize = 16;
 
 /// The saved progress of the stage with one cache key. Only the holder of the `KeyLock` may write it.
-pub struct PartialWork {
+pub struct SavedProgress {
     key: Hash,
     folder: PathBuf,
 }
@@ -34,12 +34,12 @@ pub struct RowLog {
 
 impl Store {
     /// Returns the partial work of `key`, which may be empty. Nothing is created on disk.
-    pub fn partial_work(&self, key: Hash) -> PartialWork {
-        PartialWork { key, folder: self.folder(PARTIAL).join(key.to_string()) }
+    pub fn partial_work(&self, key: Hash) -> SavedProgress {
+        SavedProgress { key, folder: self.folder(PARTIAL).join(key.to_string()) }
     }
 
     /// Returns the partial work of every key that has some.
-    pub fn all_partial_work(&self) -> impl Iterator<Item = PartialWork> {
+    pub fn all_partial_work(&self) -> impl Iterator<Item = SavedProgress> {
         list_folder(&self.folder(PARTIAL)).filter_map(|folder| {
             let key = Hash::try_from(folder.file_name()?.to_str()?.to_owned()).ok()?;
             Some(self.partial_work(key))
@@ -47,7 +47,7 @@ impl Store {
     }
 }
 
-impl PartialWork {
+impl SavedProgress {
     pub fn key(&self) -> Hash {
         self.key
     }

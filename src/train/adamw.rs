@@ -33,11 +33,11 @@ pub struct AdamWConfig {
 pub struct AdamW {
     config: AdamWConfig,
     steps: i32,
-    moments: Moments,
+    moments: AdamMoments,
 }
 
 /// The `[exp_avg, exp_avg_sq]` of each weight, in the order of the weights. The first step makes them.
-enum Moments {
+enum AdamMoments {
     /// The moments are in main memory, a pair for each element, for one fused pass.
     Host(Vec<Vec<[f32; 2]>>),
     /// The moments are two flat tensors on the weight's device, so the weight never has to move.
@@ -59,7 +59,7 @@ struct Param<'a> {
 
 /// The scalars in one weight's update at one step.
 #[derive(Clone, Copy)]
-struct UpdateScalars {
+struct AdamStepScalars {
     /// The factor that clips the gradient.
     clip_coef: f32,
     /// `lr / (1 - beta1^t)`
@@ -75,24 +75,24 @@ struct UpdateScalars {
 impl AdamW {
     /// Returns an optimiser that works in main memory.
     pub fn on_host(config: AdamWConfig) -> Self {
-        Self { config, steps: 0, moments: Moments::Host(vec![]) }
+        Self { config, steps: 0, moments: AdamMoments::Host(vec![]) }
     }
 
     /// Returns an optimiser that works on the weights' device, for weights that are too many to
     /// copy from it at each step.
     pub fn on_device(config: AdamWConfig) -> Self {
-        Self { config, steps: 0, moments: Moments::Device(vec![]) }
+        Self { config, steps: 0, moments: AdamMoments::Device(vec![]) }
     }
 
     /// Returns the state for a checkpoint. Both forms of the optimiser interleave the two moments in
     /// it, so a stage can resume on another device.
     pub fn state(&self) -> Result<Tensors> {
         let interleaved: Result<Vec<Tensor>, _> = match &self.moments {
-            Moments::Host(moments) => moments
+            AdamMoments::Host(moments) => moments
                 .iter()
                 .map(|pairs| Tensor::new(pairs.as_flattened(), &Device::Cpu))
                 .collect(),
-            Moments::Device(moments) => moments
+            AdamMoments::Device(moments) => moments
                 .iter()
                 .map(|pair| Tensor::stack(pair, 1)?.flatten_all()?.to_device(&Device::Cpu))
                 .collect(),
@@ -112,10 +112,10 @@ impl AdamW {
         self.steps = steps.to_scalar::<u32>()? as i32;
         for interleaved in state.into_values() {
             match &mut self.moments {
-                Moments::Host(moments) => {
+                AdamMoments::Host(moments) => {
                     moments.push(to_flat_vec(&interleaved)?.as_chunks().0.to_vec());
                 }
-                Moments::Device(moments) => {
+                AdamMoments::Device(moments) => {
                     let pair = interleaved.reshape(((), 2))?.t()?.contiguous()?;
                     moments.push([pair.get(0)?, pair.get(1)?]);
                 }
@@ -143,8 +143,10 @@ impl AdamW {
         }
         self.steps += 1;
         match &mut self.moments {
-            Moments::Host(moments) => step_on_host(self.config, self.steps, params, grads, moments),
-            Moments::Device(moments) => {
+            AdamMoments::Host(moments) => {
+                step_on_host(self.config, self.steps, params, grads, moments)
+            }
+            AdamMoments::Device(moments) => {
                 step_on_device(self.config, self.steps, params, grads, moments)
             }
         }
@@ -167,7 +169,7 @@ fn step_on_host(
     let norms = group_norms(&params, &squared_norms)?;
     moments.extend(grads[moments.len()..].iter().map(|grad| vec![[0.0; 2]; grad.len()]));
     (params, grads, moments).into_par_iter().try_for_each(|(param, grad, moments)| {
-        let scalars = UpdateScalars::new(config, step, &param, norms[param.group]);
+        let scalars = AdamStepScalars::new(config, step, &param, norms[param.group]);
         scalars.update_on_host(param.weight, grad, moments)
     })?;
     Ok(norms[0])
@@ -194,7 +196,7 @@ fn step_on_device(
         if moments.len() == index {
             moments.push([grad.zeros_like()?, grad.zeros_like()?]);
         }
-        let scalars = UpdateScalars::new(config, step, &param, norms[param.group]);
+        let scalars = AdamStepScalars::new(config, step, &param, norms[param.group]);
         scalars.update_on_device(param.weight, grad, &mut moments[index])?;
     }
     Ok(norms[0])
@@ -212,7 +214,7 @@ fn group_norms(params: &[Param], squared_norms: &[f64]) -> Result<Vec<f64>> {
     Ok(norms)
 }
 
-impl UpdateScalars {
+impl AdamStepScalars {
     fn new(config: AdamWConfig, step: i32, param: &Param, group_norm: f64) -> Self {
         let AdamWConfig { betas: [beta1, beta2], weight_decay, max_grad_norm } = config;
         let max_norm = if max_grad_norm > 0.0 { max_grad_norm } else { f64::INFINITY };

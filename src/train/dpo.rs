@@ -14,7 +14,7 @@ use super::losses::preference_loss;
 use super::trainable_model::{ReferenceModel, TrainableModel, sum_log_probs};
 use crate::model::network::{LoraDropout, LossGrad};
 use crate::model::pack::TokenSequence;
-use crate::model::score::{ScoreOutput, score};
+use crate::model::score::{WantedScores, score};
 use crate::statistics::mean;
 
 /// The DPO objective, against a frozen reference policy.
@@ -43,8 +43,8 @@ impl Dpo {
         sequences: &[&TokenSequence],
     ) -> Result<Vec<PairRewards>> {
         let reference =
-            learner.score_reference(&self.reference, sequences, 1.0, ScoreOutput::LogProbs)?;
-        let policy = score(&*learner.model.network, sequences, 1.0, ScoreOutput::LogProbs)?;
+            learner.score_reference(&self.reference, sequences, 1.0, WantedScores::LogProbs)?;
+        let policy = score(&*learner.model.network, sequences, 1.0, WantedScores::LogProbs)?;
         let reward = |sequence: usize| {
             let log_prob = sum_log_probs(&policy[sequence].log_probs);
             let ref_log_prob = sum_log_probs(&reference[sequence].log_probs);

@@ -21,7 +21,7 @@ use crate::model::files::{ModelFiles, REWARD_HEAD};
 use crate::model::network::LoraDropout;
 use crate::model::pack::TokenSequence;
 use crate::model::safetensors::{self, SafetensorsReader, Tensors};
-use crate::model::score::{ScoreOutput, score};
+use crate::model::score::{WantedScores, score};
 use crate::model::text::prompt::Prompt;
 use crate::random::Seed;
 use crate::statistics::{mean, regression_fit, variance};
@@ -110,7 +110,7 @@ pub fn last_hidden_states(
         sequences.push(encoder.tokenizer.encode_for_reward(prompt, completion, max_length)?);
     }
     let sequences: Vec<&TokenSequence> = sequences.iter().collect();
-    let scores = score(&*encoder.network, &sequences, 1.0, ScoreOutput::HiddenStates)?;
+    let scores = score(&*encoder.network, &sequences, 1.0, WantedScores::HiddenStates)?;
     Ok(scores.into_iter().map(|scores| scores.hidden_states).collect())
 }
 

@@ -34,7 +34,7 @@ pub struct RidgeObservation {
 
 /// How well the regression with one penalty predicts held-out rows.
 #[derive(Serialize)]
-pub struct PenaltyTrial {
+pub struct RidgePenaltyScore {
     pub penalty: f64,
     pub rmse: f64,
     pub pearson: f64,
@@ -89,7 +89,7 @@ impl RidgeRegression {
 }
 
 /// Returns the held-out error of each penalty. The rows must be in at least two folds.
-pub fn cross_validate(rows: &[RidgeObservation]) -> Vec<PenaltyTrial> {
+pub fn cross_validate(rows: &[RidgeObservation]) -> Vec<RidgePenaltyScore> {
     let try_penalty = |penalty| {
         let mut predicted = vec![];
         let mut actual = vec![];
@@ -100,7 +100,7 @@ pub fn cross_validate(rows: &[RidgeObservation]) -> Vec<PenaltyTrial> {
             actual.extend(held_out.iter().map(|row| row.target));
         }
         let fit = regression_fit(&predicted, &actual);
-        PenaltyTrial { penalty, rmse: fit.rmse, pearson: fit.pearson, r2: fit.r2 }
+        RidgePenaltyScore { penalty, rmse: fit.rmse, pearson: fit.pearson, r2: fit.r2 }
     };
     PENALTIES.map(try_penalty).into()
 }

@@ -13,14 +13,14 @@ use super::epochs::{Objective, StepOutput};
 use super::trainable_model::{BackwardOutput, TrainableModel, count_targets, sum_log_probs};
 use crate::model::network::{LoraDropout, LossGrad};
 use crate::model::pack::TokenSequence;
-use crate::model::score::{ScoreOutput, score};
+use crate::model::score::{WantedScores, score};
 
 /// The objective of supervised fine-tuning.
 pub struct Sft;
 
 impl Objective for Sft {
     fn loss(&self, learner: &mut TrainableModel, sequences: &[&TokenSequence]) -> Result<f64> {
-        let scores = score(&*learner.model.network, sequences, 1.0, ScoreOutput::LogProbs)?;
+        let scores = score(&*learner.model.network, sequences, 1.0, WantedScores::LogProbs)?;
         let log_likelihood: f64 =
             scores.iter().map(|scores| sum_log_probs(&scores.log_probs)).sum();
         Ok(-log_likelihood / count_targets(sequences) as f64)

@@ -9,7 +9,7 @@ use crate::model::config::ModelConfig;
 use crate::model::network::{BackwardOptions, LoraDropout, LossGrad, Network};
 use crate::model::pack::{TokenSequence, pack_sequences};
 use crate::model::safetensors::Tensors;
-use crate::model::score::{ScoreOutput, SequenceScores, score};
+use crate::model::score::{SequenceScores, WantedScores, score};
 use crate::model::{Device, Model, Precision, StoredModel, memory};
 
 /// A model in training. Between calls, `model` always runs with the present `weights`.
@@ -183,7 +183,7 @@ impl TrainableModel {
         reference: &ReferenceModel,
         sequences: &[&TokenSequence],
         temperature: f32,
-        output: ScoreOutput,
+        output: WantedScores,
     ) -> Result<Vec<SequenceScores>> {
         let (ReferenceModel::Adapter(frozen_adapter), TrainableWeights::Adapter(trained_adapter)) =
             (reference, &self.weights)

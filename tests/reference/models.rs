@@ -10,7 +10,7 @@ use super::{assert_within, python};
 use crate::model::Precision;
 use crate::model::classifier::SentimentClassifier;
 use crate::model::files::ModelFiles;
-use crate::model::score::{ScoreOutput, score};
+use crate::model::score::{WantedScores, score};
 use crate::model::tests::{
     TinyModel, completion_sequence, files_in, flat_values, open_model, test_device,
 };
@@ -37,7 +37,7 @@ fn logits(folders: &[&Path]) -> Vec<f32> {
         &*model.network,
         &[&completion_sequence(&[], &tokens)],
         1.0,
-        ScoreOutput::HiddenStates,
+        WantedScores::HiddenStates,
     );
     let states = scores.unwrap().remove(0).hidden_states;
     let states = Tensor::from_vec(states, shape, &candle_core::Device::Cpu).unwrap();

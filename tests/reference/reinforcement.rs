@@ -5,10 +5,10 @@
 use serde_json::{Value, json};
 
 use super::{assert_within, python};
-use crate::model::generate::{Completion, TokenStats};
+use crate::model::generate::{Completion, LogProbAndEntropy};
 use crate::model::network::Network;
 use crate::model::pack::TokenSequence;
-use crate::model::score::{ScoreOutput, score};
+use crate::model::score::{WantedScores, score};
 use crate::model::tests::{
     TinyModel, completion_sequence, random_tensor, random_tokens, test_device,
 };
@@ -47,12 +47,12 @@ fn fixed_episode(index: usize, policy: &dyn Network, reference: &dyn Network) ->
     let completion = [random_tokens(9 + index as u64, 1 + index), vec![0]].concat();
     let sequence = completion_sequence(&prompt, &completion);
     let score_under = |network: &dyn Network| {
-        score(network, &[&sequence], TEMPERATURE, ScoreOutput::HiddenStates).unwrap().remove(0)
+        score(network, &[&sequence], TEMPERATURE, WantedScores::HiddenStates).unwrap().remove(0)
     };
     let token_stats = score_under(policy)
         .log_probs
         .into_iter()
-        .map(|log_prob| TokenStats { log_prob, entropy: 0.0 })
+        .map(|log_prob| LogProbAndEntropy { log_prob, entropy: 0.0 })
         .collect();
     let reference = score_under(reference);
     let completion = Completion { token_stats, ..Completion::default() };
@@ -114,7 +114,7 @@ impl FixedBatch {
     fn log_probs(&self) -> Vec<f32> {
         let sequences: Vec<&TokenSequence> =
             self.episodes.iter().map(|episode| &episode.sequence).collect();
-        score(&*self.learner.model.network, &sequences, TEMPERATURE, ScoreOutput::LogProbs)
+        score(&*self.learner.model.network, &sequences, TEMPERATURE, WantedScores::LogProbs)
             .unwrap()
             .into_iter()
             .flat_map(|scores| scores.log_probs)

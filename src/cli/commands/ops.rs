@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::cli::command_error::CommandError;
 use crate::cli::terminal;
-use crate::engine::{Arity, EXECUTION_ONLY, OperatorDefinition};
+use crate::engine::{EXECUTION_ONLY, InputArity, RegisteredOperator};
 use crate::ops::REGISTRY;
 use crate::pipeline::schema;
 use crate::table::{Row, cell, to_row};
@@ -40,7 +40,7 @@ pub fn cmd_ops(args: &OpsArgs) -> Result<(), CommandError> {
     Ok(())
 }
 
-fn find_operator(name: &str) -> Result<&'static OperatorDefinition, CommandError> {
+fn find_operator(name: &str) -> Result<&'static RegisteredOperator, CommandError> {
     REGISTRY.iter().find(|definition| definition.spec.name == name).ok_or_else(|| {
         let suggestion = suggest(name, REGISTRY.iter().map(|definition| definition.spec.name));
         CommandError::Usage(format!("there is no operator `{name}`; {suggestion}"))
@@ -54,7 +54,7 @@ fn print_operator_list(out: &mut impl Write) -> std::io::Result<()> {
     writeln!(out, "\n`tunegraph ops OP` describes one operator in full.")
 }
 
-fn print_operator(out: &mut impl Write, definition: &OperatorDefinition) -> anyhow::Result<()> {
+fn print_operator(out: &mut impl Write, definition: &RegisteredOperator) -> anyhow::Result<()> {
     let parameters = document_parameters(definition.schema(), "");
     let rows: Vec<Row> = parameters.iter().map(to_row).collect::<anyhow::Result<_>>()?;
     writeln!(
@@ -87,7 +87,7 @@ fn print_markdown_reference(out: &mut impl Write) -> std::io::Result<()> {
     Ok(())
 }
 
-fn description(definition: &OperatorDefinition) -> String {
+fn description(definition: &RegisteredOperator) -> String {
     cell::display(&definition.schema()["description"]).into_owned()
 }
 
@@ -97,16 +97,16 @@ fn first_sentence(text: &str) -> &str {
     sentence.lines().next().unwrap_or_default().trim_end_matches('.')
 }
 
-fn inputs_line(definition: &OperatorDefinition) -> String {
+fn inputs_line(definition: &RegisteredOperator) -> String {
     let inputs = definition.spec.inputs.iter().map(|input| match input.arity {
-        Arity::One => format!("`{}` ({})", input.name, input.describe_kinds()),
-        Arity::Optional => format!("`{}` ({}, optional)", input.name, input.describe_kinds()),
-        Arity::List => format!("`{}` (one or more {}s)", input.name, input.kind.0),
+        InputArity::One => format!("`{}` ({})", input.name, input.describe_kinds()),
+        InputArity::Optional => format!("`{}` ({}, optional)", input.name, input.describe_kinds()),
+        InputArity::List => format!("`{}` (one or more {}s)", input.name, input.kind.0),
     });
     format!("Inputs: {}", join_or(inputs.collect(), "none"))
 }
 
-fn outputs_line(definition: &OperatorDefinition) -> String {
+fn outputs_line(definition: &RegisteredOperator) -> String {
     let outputs = definition.spec.outputs.iter();
     let outputs = outputs.map(|output| format!("`{}` ({})", output.name, output.kind.0));
     format!("Outputs: {}", join_or(outputs.collect(), "named by its parameters"))

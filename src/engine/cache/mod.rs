@@ -6,4 +6,4 @@ mod pin;
 mod read;
 mod remote;
 
-pub use self::remote::{LostBlob, RemoteCache};
+pub use self::remote::{LostBlobError, RemoteCache};

@@ -29,9 +29,9 @@ struct LazyResult {
 
 /// The error for a blob of a remote result that cannot be fetched.
 #[derive(Debug)]
-pub struct LostBlob;
+pub struct LostBlobError;
 
-impl std::fmt::Display for LostBlob {
+impl std::fmt::Display for LostBlobError {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         out.write_str(
             "a result on a remote cannot be fetched now; `tunegraph run FILE STAGE` makes it here",
@@ -39,7 +39,7 @@ impl std::fmt::Display for LostBlob {
     }
 }
 
-impl std::error::Error for LostBlob {}
+impl std::error::Error for LostBlobError {}
 
 /// The remotes that one command may read from, and the results that it has taken from them.
 ///
@@ -192,14 +192,14 @@ impl<'a> RemoteCache<'a> {
     }
 
     /// Returns the path of a blob that belongs to some result, after fetching it if need be. If it
-    /// cannot be fetched, the error is `LostBlob`.
+    /// cannot be fetched, the error is `LostBlobError`.
     pub(in crate::engine) fn require_blob(&self, stage: &str, hash: Hash) -> Result<PathBuf> {
         if self.state().accepted.is_empty() {
             return Ok(self.store.blob_path(hash));
         }
         self.fetch_blob(stage, hash).map_err(|why| {
             self.mark_lost(stage, hash, &why);
-            LostBlob.into()
+            LostBlobError.into()
         })
     }
 

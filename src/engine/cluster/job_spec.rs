@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::engine::Engine;
 use crate::engine::key::KeyedStage;
-use crate::engine::operator::{InputRecords, OperatorDefinition};
+use crate::engine::operator::{InputRecords, RegisteredOperator};
 use crate::engine::options::RunOptions;
 use crate::engine::source::Source;
 use crate::engine::workflow::Workflow;
@@ -51,7 +51,7 @@ pub struct JobSpec {
 
 impl JobSpec {
     /// Rebuilds the submitter's workflow.
-    pub fn workflow(&self, registry: &'static [OperatorDefinition]) -> Result<Workflow> {
+    pub fn workflow(&self, registry: &'static [RegisteredOperator]) -> Result<Workflow> {
         let read_file = |wanted: &Path| {
             let file = self.files.iter().find(|(path, _)| path == wanted);
             file.map(|(_, text)| text.clone()).context(VERSION_MISMATCH)

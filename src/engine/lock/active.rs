@@ -11,7 +11,7 @@ use crate::store::{Hash, OutputHashes};
 
 /// What a cache remembers of a run with `--locked`, so that later commands work without the flag.
 #[derive(Default, Serialize, Deserialize)]
-pub struct LockAdoption {
+pub struct LockedRunSettings {
     /// The remote that the run used.
     pub remote: Option<RemoteAddress>,
     /// The hashes of the lock's local files that this machine did not have. The lock stands in only
@@ -23,14 +23,19 @@ pub struct LockAdoption {
 pub struct ActiveLock {
     pub file: LockFile,
     pub path: PathBuf,
-    pub adoption: LockAdoption,
+    pub adoption: LockedRunSettings,
     is_binding: bool,
     /// The position in the lock file of the stage that has each key.
     position_by_key: HashMap<Hash, usize>,
 }
 
 impl ActiveLock {
-    pub fn new(file: LockFile, path: PathBuf, is_binding: bool, adoption: LockAdoption) -> Self {
+    pub fn new(
+        file: LockFile,
+        path: PathBuf,
+        is_binding: bool,
+        adoption: LockedRunSettings,
+    ) -> Self {
         let position_by_key = file
             .stages
             .values()
@@ -47,7 +52,7 @@ impl ActiveLock {
     }
 
     /// Returns whether the lock can say what a stage's sources are, so that they need not be here.
-    /// `location` is the stage's `OperatorDefinition::location_hash`.
+    /// `location` is the stage's `RegisteredOperator::location_hash`.
     pub fn has_sources(&self, stage: &str, location: Hash) -> bool {
         let Some(stage) = self.file.stages.get(stage) else { return false };
         let stands_in = stage.sources.iter().any(|source| self.may_stand_in(source.hash));

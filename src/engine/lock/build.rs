@@ -10,7 +10,7 @@ use super::format::{
 };
 use crate::engine::Engine;
 use crate::engine::key::KeyInputs;
-use crate::engine::operator::OperatorDefinition;
+use crate::engine::operator::RegisteredOperator;
 use crate::engine::outcome::StageOutcome;
 use crate::engine::secrets::hide_secrets;
 use crate::engine::source::{Origin, PortableOrigin, Source};
@@ -29,7 +29,7 @@ impl Engine<'_> {
         outcomes: &[StageOutcome],
         project: &Path,
         cpu: String,
-        registry: &'static [OperatorDefinition],
+        registry: &'static [RegisteredOperator],
     ) -> Result<LockFile> {
         let Workflow { stages, pipeline, .. } = self.workflow;
         let mut sources = vec![];
@@ -71,7 +71,7 @@ impl Engine<'_> {
     fn portable_workflow(
         &self,
         overrides: &[Override],
-        registry: &'static [OperatorDefinition],
+        registry: &'static [RegisteredOperator],
     ) -> Result<Workflow> {
         let name_and_settings = |stage: &ResolvedStage| {
             let key_without_content = KeyInputs::new(stage, &[], |_| Hash::of_bytes(&[])).key();

@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 
 use super::active::ActiveLock;
 use super::format::{LockedStage, reproducible_metrics};
-use super::verdict::{LockAgreement, LockVerdict};
+use super::verdict::{LockBytesStatus, LockVerdict};
 use crate::engine::outcome::StageOutcome;
 use crate::engine::workflow::Workflow;
 use crate::store::Metrics;
@@ -21,16 +21,17 @@ impl ActiveLock {
             };
             let locked = self.counterpart_of(outcome);
             let agreement = match locked {
-                None => LockAgreement::Unlocked,
-                Some(locked) if locked.outputs == record.output_hashes() => LockAgreement::Same,
-                Some(locked) if locked.key == outcome.key => LockAgreement::Differs,
+                None => LockBytesStatus::Unlocked,
+                Some(locked) if locked.outputs == record.output_hashes() => LockBytesStatus::Same,
+                Some(locked) if locked.key == outcome.key => LockBytesStatus::Differs,
                 // The key changed only because an input was not reproduced.
                 Some(_)
-                    if any_input(LockAgreement::Differs) && !any_input(LockAgreement::Edited) =>
+                    if any_input(LockBytesStatus::Differs)
+                        && !any_input(LockBytesStatus::Edited) =>
                 {
-                    LockAgreement::Differs
+                    LockBytesStatus::Differs
                 }
-                Some(_) => LockAgreement::Edited,
+                Some(_) => LockBytesStatus::Edited,
             };
             let moved = match locked {
                 Some(locked) => {

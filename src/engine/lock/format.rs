@@ -50,7 +50,7 @@ pub struct LockedStage {
     /// The stage's key, or `None` if the stage had no result.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key: Option<Hash>,
-    /// The stage's `OperatorDefinition::location_hash`. `sources` applies only while that stays the same.
+    /// The stage's `RegisteredOperator::location_hash`. `sources` applies only while that stays the same.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub location: Option<Hash>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

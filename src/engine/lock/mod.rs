@@ -10,7 +10,7 @@ mod format;
 mod sources;
 mod verdict;
 
-pub use self::active::{ActiveLock, LockAdoption};
+pub use self::active::{ActiveLock, LockedRunSettings};
 pub use self::format::{LOCK_FILE_HEADER, LockFile};
-pub use self::verdict::{LockAgreement, LockVerdict};
+pub use self::verdict::{LockBytesStatus, LockVerdict};
 pub use super::source::PortableOrigin;

@@ -6,7 +6,7 @@ use serde::Serialize;
 /// Whether a result has the bytes that the lock file records, and if not, why not.
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum LockAgreement {
+pub enum LockBytesStatus {
     Same,
     /// The stage was not reproduced: the same settings gave other bytes, here or in an input.
     Differs,
@@ -19,7 +19,7 @@ pub enum LockAgreement {
 /// The comparison of one stage's result with the lock file.
 #[derive(Clone, Serialize)]
 pub struct LockVerdict {
-    pub bytes: LockAgreement,
+    pub bytes: LockBytesStatus,
     /// For each metric that differs, its value in the lock file and its value now.
     pub moved: IndexMap<String, [Option<f64>; 2]>,
 }

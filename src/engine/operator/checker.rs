@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use crate::engine::source::resolve_path;
 use crate::pipeline::diagnostic::Diagnostic;
-use crate::pipeline::{InputRef, Pipeline, Stage};
+use crate::pipeline::{Pipeline, ResolvedInputRef, Stage};
 
 /// The argument of `Operator::check`. It describes the stage, and ties each error to its place in the YAML.
 pub struct ParamChecker<'a> {
@@ -25,7 +25,7 @@ impl ParamChecker<'_> {
     /// Returns the matrix axes that are gathered from each stage that feeds `input`. Returns `None`
     /// if the input is not given, or has an error of its own.
     pub fn gathered_axes(&self, input: &str) -> Option<Vec<Vec<String>>> {
-        let axes_of = |link: &InputRef| {
+        let axes_of = |link: &ResolvedInputRef| {
             let (_, gathered) = link.producers.first()?;
             Some(gathered.0.iter().map(|setting| setting.axis.clone()).collect())
         };

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 
 use super::job::Job;
 use crate::engine::interrupt::{ExitGuard, INTERRUPTED};
-use crate::store::partial::PartialWork;
+use crate::store::partial::SavedProgress;
 
 /// The interval between checkpoints is at least this many times as long as saving one took. Saving
 /// thus takes at most about 5% of a stage's time, however large the model is.
@@ -37,7 +37,7 @@ impl Job<'_> {
 impl Checkpointer<'_> {
     /// Returns the path of the checkpoint to resume from, if there is one.
     pub fn latest(&self) -> Option<PathBuf> {
-        self.job.partial.and_then(PartialWork::checkpoint)
+        self.job.partial.and_then(SavedProgress::checkpoint)
     }
 
     /// Calls `write` if a checkpoint is due. After an interrupt, it saves one at once and then

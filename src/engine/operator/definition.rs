@@ -19,7 +19,7 @@ use crate::store::Hash;
 pub const EXECUTION_ONLY: &str = "x-execution-only";
 
 /// An entry of the registry: an operator's signature, the schema of its parameters, and their parser.
-pub struct OperatorDefinition {
+pub struct RegisteredOperator {
     pub spec: OperatorSpec,
     schema: LazyLock<Value>,
     parser: fn(&Value, Value, &YamlPath, &mut Vec<Diagnostic>) -> Option<ParsedOperator>,
@@ -32,7 +32,7 @@ pub struct ParsedOperator {
     pub parameters: Value,
 }
 
-impl OperatorDefinition {
+impl RegisteredOperator {
     pub fn of<T: Operator + Serialize + DeserializeOwned + JsonSchema + 'static>() -> Self {
         Self { spec: T::spec(), schema: LazyLock::new(schema::schema_of::<T>), parser: parse::<T> }
     }

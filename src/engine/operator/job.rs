@@ -16,7 +16,7 @@ use crate::engine::source::{Source, SourceResolver};
 use crate::random::Seed;
 use crate::services::endpoint::Endpoint;
 use crate::services::requests::{ReplyCache, RequestContext};
-use crate::store::partial::PartialWork;
+use crate::store::partial::SavedProgress;
 use crate::store::{Artifact, Hash, KeyFacts, Metrics, StageRecord, Store, StoredFile};
 use crate::table::{Row, Table, TableWriter};
 use crate::text::counted;
@@ -34,7 +34,7 @@ pub struct Job<'a> {
     /// The device that models run on.
     pub device: &'a str,
     /// Where unfinished work is saved, or `None` if this job saves nothing.
-    pub(in crate::engine) partial: Option<&'a PartialWork>,
+    pub(in crate::engine) partial: Option<&'a SavedProgress>,
     pub(super) options: &'a RunOptions,
     pub(super) scratch: &'a Path,
     /// The number of result logs that have been opened.

@@ -15,10 +15,10 @@ use anyhow::Result;
 
 pub use self::checker::ParamChecker;
 pub use self::checkpoint::Checkpointer;
-pub use self::definition::{EXECUTION_ONLY, OperatorDefinition, ParsedOperator};
+pub use self::definition::{EXECUTION_ONLY, ParsedOperator, RegisteredOperator};
 pub use self::inputs::{InputEdge, InputEdges, InputRecords};
 pub use self::job::{Job, JobStage, ROWS_FILE};
-pub use self::spec::{Arity, ArtifactKind, InputPort, OperatorSpec, OutputPort};
+pub use self::spec::{ArtifactKind, InputArity, InputPort, OperatorSpec, OutputPort};
 use super::source::{Source, SourceResolver};
 use crate::services::endpoint::Endpoint;
 

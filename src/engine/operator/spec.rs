@@ -37,17 +37,17 @@ impl ArtifactKind {
 
     /// Declares a required input of this kind.
     pub const fn input(self, name: &'static str) -> InputPort {
-        InputPort { name, kind: self, other_kinds: &[], arity: Arity::One }
+        InputPort { name, kind: self, other_kinds: &[], arity: InputArity::One }
     }
 
     /// Declares an optional input of this kind.
     pub const fn optional(self, name: &'static str) -> InputPort {
-        InputPort { name, kind: self, other_kinds: &[], arity: Arity::Optional }
+        InputPort { name, kind: self, other_kinds: &[], arity: InputArity::Optional }
     }
 
     /// Declares an input that takes a list of this kind.
     pub const fn list(self, name: &'static str) -> InputPort {
-        InputPort { name, kind: self, other_kinds: &[], arity: Arity::List }
+        InputPort { name, kind: self, other_kinds: &[], arity: InputArity::List }
     }
 
     /// Declares an output of this kind.
@@ -58,7 +58,7 @@ impl ArtifactKind {
 
 /// How many stages a pipeline may name for one input.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Arity {
+pub enum InputArity {
     One,
     /// The input takes no stage or one.
     Optional,
@@ -73,7 +73,7 @@ pub struct InputPort {
     pub kind: ArtifactKind,
     /// The kinds that are accepted besides `kind`.
     pub other_kinds: &'static [ArtifactKind],
-    pub arity: Arity,
+    pub arity: InputArity,
 }
 
 impl InputPort {

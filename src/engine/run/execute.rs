@@ -10,7 +10,7 @@ use anyhow::Result;
 
 use super::resources::ResourceLease;
 use crate::engine::Engine;
-use crate::engine::cache::LostBlob;
+use crate::engine::cache::LostBlobError;
 use crate::engine::key::KeyedStage;
 use crate::engine::operator::{ArtifactKind, InputRecords, Job, JobStage};
 use crate::engine::outcome::{StageOutcome, StageStatus};
@@ -41,7 +41,7 @@ impl Engine<'_> {
             }
             Err(error) => StageOutcome {
                 error: Some(self.describe_error(stage, &error)),
-                has_lost_input: error.is::<LostBlob>(),
+                has_lost_input: error.is::<LostBlobError>(),
                 ..attempt
             },
         }

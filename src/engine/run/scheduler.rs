@@ -34,7 +34,7 @@ impl Engine<'_> {
         let order = self.workflow.graph.topological_order(targets.iter().copied());
         let mut by_index = vec![None; self.workflow.stages.len()];
         loop {
-            by_index = SchedulerPass::new(self, &by_index).run(&order, journal)?;
+            by_index = StageScheduler::new(self, &by_index).run(&order, journal)?;
             if !by_index.iter().flatten().any(|outcome| outcome.has_lost_input) {
                 break;
             }
@@ -52,7 +52,7 @@ impl Engine<'_> {
 }
 
 /// One pass over the graph, which gives every wanted stage an outcome.
-struct SchedulerPass<'a> {
+struct StageScheduler<'a> {
     engine: &'a Engine<'a>,
     pool: ResourcePool,
     /// The maximum number of stages that are in progress at once.
@@ -63,7 +63,7 @@ struct SchedulerPass<'a> {
     lost_blobs_at_start: usize,
 }
 
-impl<'a> SchedulerPass<'a> {
+impl<'a> StageScheduler<'a> {
     fn new(engine: &'a Engine<'a>, previous: &'a [Option<StageOutcome>]) -> Self {
         let options = &engine.options;
         let threads = options.threads.or(std::thread::available_parallelism().ok());

@@ -5,13 +5,13 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::engine::operator::OperatorDefinition;
+use crate::engine::operator::RegisteredOperator;
 use crate::pipeline::schema::schema_of;
 use crate::pipeline::syntax;
 
 /// Builds the schema of a pipeline file that may use the operators in `registry`.
-pub fn editor_schema(registry: &[OperatorDefinition]) -> Value {
-    let mut stage = loosen(schema_of::<syntax::StageSyntax>());
+pub fn editor_schema(registry: &[RegisteredOperator]) -> Value {
+    let mut stage = loosen(schema_of::<syntax::StageYaml>());
     let operator_names: Vec<Value> = registry
         .iter()
         .map(|definition| {
@@ -22,7 +22,7 @@ pub fn editor_schema(registry: &[OperatorDefinition]) -> Value {
     stage["properties"]["op"] = json!({"description": "The operator.", "anyOf": operator_names});
     stage["allOf"] = registry.iter().map(operator_rule).collect();
 
-    let mut file = schema_of::<syntax::FileSyntax>();
+    let mut file = schema_of::<syntax::PipelineYaml>();
     file["$schema"] = "http://json-schema.org/draft-07/schema#".into();
     file["title"] = "A tunegraph pipeline".into();
     file["patternProperties"] = json!({"^x-": true});
@@ -39,7 +39,7 @@ pub fn editor_schema(registry: &[OperatorDefinition]) -> Value {
 }
 
 /// Returns the rule for the `inputs` and `with` of a stage that uses this operator.
-fn operator_rule(definition: &OperatorDefinition) -> Value {
+fn operator_rule(definition: &RegisteredOperator) -> Value {
     let ports = definition.spec.inputs.iter();
     let inputs: Map<String, Value> = ports
         .map(|port| (port.name.to_owned(), json!({"description": port.describe_kinds()})))

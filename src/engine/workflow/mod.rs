@@ -14,7 +14,7 @@ pub use self::json_schema::editor_schema;
 use self::resolve::{HasKnownSources, resolve_stages};
 pub use self::stage::ResolvedStage;
 use super::lock::ActiveLock;
-use super::operator::{ArtifactKind, InputEdge, InputRecords, OperatorDefinition};
+use super::operator::{ArtifactKind, InputEdge, InputRecords, RegisteredOperator};
 use super::outcome::StageOutcome;
 use crate::pipeline::Pipeline;
 use crate::pipeline::diagnostic::{Diagnostic, Span};
@@ -42,7 +42,7 @@ impl Workflow {
     pub fn new(
         layers: Arc<FileLayers>,
         overrides: &[Override],
-        registry: &'static [OperatorDefinition],
+        registry: &'static [RegisteredOperator],
         has_known_sources: HasKnownSources,
     ) -> Result<Self, Vec<Diagnostic>> {
         let mut diagnostics = vec![];

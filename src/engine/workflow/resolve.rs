@@ -7,12 +7,12 @@ use indexmap::IndexSet;
 
 use super::stage::{ReferenceError, ResolvedStage, find_output};
 use crate::engine::operator::{
-    Arity, ArtifactKind, InputEdge, InputEdges, InputPort, OperatorDefinition, OutputPort,
-    ParamChecker, ParsedOperator,
+    ArtifactKind, InputArity, InputEdge, InputEdges, InputPort, OutputPort, ParamChecker,
+    ParsedOperator, RegisteredOperator,
 };
 use crate::pipeline::diagnostic::Diagnostic;
 use crate::pipeline::graph::DependencyGraph;
-use crate::pipeline::{InputRef, Pipeline, Stage};
+use crate::pipeline::{Pipeline, ResolvedInputRef, Stage};
 use crate::store::Hash;
 use crate::text::{quoted, suggest, with_article};
 
@@ -24,12 +24,12 @@ const MAX_SUGGESTED_STAGES: usize = 8;
 const MAX_SCANNED_STAGES: usize = 1000;
 
 /// Says whether a stage's sources are known without looking for them on this machine. It is given
-/// the stage's full name and its `OperatorDefinition::location_hash`.
+/// the stage's full name and its `RegisteredOperator::location_hash`.
 pub type HasKnownSources<'a> = &'a dyn Fn(&str, Hash) -> bool;
 
 /// As much of a stage as could be resolved. A field is `None` after an error in it.
 pub struct StageDraft {
-    definition: &'static OperatorDefinition,
+    definition: &'static RegisteredOperator,
     parsed: Option<ParsedOperator>,
     outputs: Option<Vec<OutputPort>>,
     inputs: InputEdges,
@@ -38,7 +38,7 @@ pub struct StageDraft {
 /// Returns a draft for each stage of the pipeline, or `None` where not even the operator is known.
 pub fn resolve_stages(
     pipeline: &Pipeline,
-    registry: &'static [OperatorDefinition],
+    registry: &'static [RegisteredOperator],
     has_known_sources: HasKnownSources,
     diagnostics: &mut Vec<Diagnostic>,
 ) -> Vec<Option<StageDraft>> {
@@ -81,7 +81,7 @@ impl StageDraft {
     fn new(
         pipeline: &Pipeline,
         stage: &Stage,
-        registry: &'static [OperatorDefinition],
+        registry: &'static [RegisteredOperator],
         has_known_sources: impl FnOnce(Hash) -> bool,
         diagnostics: &mut Vec<Diagnostic>,
     ) -> Option<Self> {
@@ -176,7 +176,7 @@ struct InputConnector<'a> {
 /// A stage whose outputs are known, so that other stages can be connected to it.
 struct UpstreamStage<'a> {
     declaration: &'a Stage,
-    definition: &'a OperatorDefinition,
+    definition: &'a RegisteredOperator,
     outputs: &'a [OutputPort],
 }
 
@@ -185,7 +185,7 @@ impl InputConnector<'_> {
     fn connect(
         &self,
         stage: &Stage,
-        definition: &OperatorDefinition,
+        definition: &RegisteredOperator,
         diagnostics: &mut Vec<Diagnostic>,
     ) -> InputEdges {
         let op = definition.spec.name;
@@ -197,13 +197,13 @@ impl InputConnector<'_> {
             let name = port.name;
             let kind = port.kind.0;
             let links = stage.inputs.get(name).map_or(&[][..], Vec::as_slice);
-            if links.is_empty() && port.arity != Arity::Optional && !has_unknown_input {
+            if links.is_empty() && port.arity != InputArity::Optional && !has_unknown_input {
                 let message = format!("`{op}` needs the input `{name}`");
                 let wanted = with_article(kind);
                 let hint =
                     format!("under `inputs`, add `{name}:` with a stage that gives {wanted}");
                 diagnostics.push(inputs_path.key_error(message).hint(hint));
-            } else if links.len() > 1 && port.arity != Arity::List {
+            } else if links.len() > 1 && port.arity != InputArity::List {
                 let message = format!("`{name}` takes one {kind}, not a list");
                 let hint = "name one stage; `data.mix` joins tables";
                 diagnostics.push(inputs_path.join(name).value_error(message).hint(hint));
@@ -227,7 +227,7 @@ impl InputConnector<'_> {
         &self,
         port: &InputPort,
         position: usize,
-        link: &InputRef,
+        link: &ResolvedInputRef,
     ) -> Result<Vec<InputEdge>, ReferenceError> {
         let mut edges = vec![];
         for (index, gathered) in link.producers.iter().cloned() {
@@ -294,7 +294,7 @@ impl InputConnector<'_> {
 /// Reports each input of `stage` that its operator does not declare. Returns whether there was any.
 fn report_unknown_inputs(
     stage: &Stage,
-    definition: &OperatorDefinition,
+    definition: &RegisteredOperator,
     diagnostics: &mut Vec<Diagnostic>,
 ) -> bool {
     let ports = &definition.spec.inputs;

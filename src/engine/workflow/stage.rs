@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::engine::operator::{InputEdge, InputEdges, Operator, OperatorDefinition, OutputPort};
+use crate::engine::operator::{InputEdge, InputEdges, Operator, OutputPort, RegisteredOperator};
 use crate::engine::outcome::{StageOutcome, StageStatus};
 use crate::engine::secrets::hide_secrets;
 use crate::pipeline::Stage;
@@ -15,7 +15,7 @@ pub struct ResolvedStage {
     pub name: String,
     /// The stage as the pipeline declares it.
     pub declaration: Stage,
-    pub definition: &'static OperatorDefinition,
+    pub definition: &'static RegisteredOperator,
     pub operator: Box<dyn Operator>,
     /// The operator's parameters, with every default filled in.
     pub parameters: Value,
@@ -65,7 +65,7 @@ impl ResolvedStage {
 /// Finds the output called `name` among the `outputs` of `stage`, or else the main one.
 pub fn find_output<'a>(
     stage: &str,
-    definition: &OperatorDefinition,
+    definition: &RegisteredOperator,
     outputs: &'a [OutputPort],
     name: Option<&str>,
 ) -> Result<&'a OutputPort, ReferenceError> {

@@ -43,12 +43,12 @@ pub struct SampledToken {
     pub token: u32,
     /// The token's log-probability at temperature 1.
     pub log_prob: f32,
-    pub stats: Option<TokenStats>,
+    pub stats: Option<LogProbAndEntropy>,
 }
 
 /// What RL records of a sampled token, at the sampling temperature and before top-k and top-p.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct TokenStats {
+pub struct LogProbAndEntropy {
     pub log_prob: f32,
     /// The entropy of the distribution that the token was sampled from.
     pub entropy: f32,
@@ -59,13 +59,13 @@ pub struct TokenStats {
 pub struct LogNormalizers {
     /// `log_sum_exp(logits)`, the normalizer at temperature 1.
     pub log_sum_exp: f32,
-    /// This is present if [`TokenStats`] were asked for.
-    pub tempered: Option<TemperedSums>,
+    /// This is present if [`LogProbAndEntropy`] were asked for.
+    pub tempered: Option<SoftmaxSums>,
 }
 
 /// The sums over one row of logits at the sampling temperature.
 #[derive(Clone, Copy)]
-pub struct TemperedSums {
+pub struct SoftmaxSums {
     /// `log_sum_exp(inv_temperature * logits)`
     pub log_sum_exp: f32,
     /// The mean of the logits, weighted by `softmax(inv_temperature * logits)`.
@@ -75,7 +75,7 @@ pub struct TemperedSums {
 impl LogNormalizers {
     /// Returns `token` with its log-probabilities, given its logit.
     pub fn sampled_token(self, token: u32, logit: f32, inv_temperature: f32) -> SampledToken {
-        let stats = self.tempered.map(|tempered| TokenStats {
+        let stats = self.tempered.map(|tempered| LogProbAndEntropy {
             log_prob: logit * inv_temperature - tempered.log_sum_exp,
             entropy: (tempered.log_sum_exp - inv_temperature * tempered.mean_logit).max(0.0),
         });

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use self::scheduler::BatchScheduler;
 pub use self::stop::end_of_first_stop;
 use super::Model;
-pub use super::backend::sampling::{SamplingParams, TokenStats};
+pub use super::backend::sampling::{LogProbAndEntropy, SamplingParams};
 use crate::random::Seed;
 
 /// A request for one completion of one prompt.
@@ -57,7 +57,7 @@ pub struct Completion {
     /// There is one entry for each token if `BatchSettings::record_stats` was set, and otherwise
     /// none.
     #[serde(skip)]
-    pub token_stats: Vec<TokenStats>,
+    pub token_stats: Vec<LogProbAndEntropy>,
 }
 
 /// What one step of generation did.

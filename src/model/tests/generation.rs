@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::model::generate::{BatchSettings, Completion, GenerationRequest, SamplingParams};
-use crate::model::score::{ScoreOutput, score};
+use crate::model::score::{WantedScores, score};
 
 fn generate(
     model: &Model,
@@ -56,7 +56,7 @@ fn scoring_a_sample_gives_the_log_probabilities_that_it_was_drawn_with() {
             let sequence = completion_sequence(&prompts[index / 2], &completion.tokens);
             let log_probs_at = |temperature| {
                 let scores =
-                    score(&*model.network, &[&sequence], temperature, ScoreOutput::LogProbs);
+                    score(&*model.network, &[&sequence], temperature, WantedScores::LogProbs);
                 scores.unwrap().remove(0).log_probs
             };
             let sampled: Vec<f32> =

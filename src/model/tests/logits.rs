@@ -6,7 +6,7 @@ use candle_transformers::models::{llama, qwen2, qwen3};
 
 use super::*;
 use crate::model::batch::{KvSlots, TokenBatch};
-use crate::model::score::{ScoreOutput, score};
+use crate::model::score::{WantedScores, score};
 
 /// Returns candle-transformers' logits after the last of `tokens`.
 fn reference_logits(family: &str, tokens: &[u32]) -> Vec<f32> {
@@ -100,7 +100,7 @@ fn changing_a_last_token_moves_nothing_earlier_and_no_other_row() {
             completion_sequence(&[7], &[random_tokens(1, 20), vec![last, 9]].concat()),
             completion_sequence(&[7], &random_tokens(2, 30)),
         ];
-        let scores = score(&*network, &rows.each_ref(), 1.0, ScoreOutput::LogProbs).unwrap();
+        let scores = score(&*network, &rows.each_ref(), 1.0, WantedScores::LogProbs).unwrap();
         [0, 1].map(|row| scores[row].log_probs.clone())
     };
     let [first, other] = scored(10);

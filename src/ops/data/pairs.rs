@@ -28,7 +28,7 @@ impl Operator for DataPairs {
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
-        let mut by_prompt: IndexMap<String, BestAndWorst> = IndexMap::new();
+        let mut by_prompt: IndexMap<String, BestAndWorstSamples> = IndexMap::new();
         let mut num_unscored = 0;
         job.table("data")?.collect(|row| {
             let Some(score) = cell::nullable_number(&row, "score")? else {
@@ -39,7 +39,10 @@ impl Operator for DataPairs {
             cell::text(&row, "completion")?;
             let prompt = json!(prompt_from_row(&row)?).to_string();
             let sample = GradedSample { row, score };
-            by_prompt.entry(prompt).or_insert_with(|| BestAndWorst::new(&sample)).update(sample);
+            by_prompt
+                .entry(prompt)
+                .or_insert_with(|| BestAndWorstSamples::new(&sample))
+                .update(sample);
             Ok(())
         })?;
 
@@ -47,7 +50,7 @@ impl Operator for DataPairs {
         let pairs = by_prompt
             .into_values()
             .filter(|pair| pair.best.score - pair.worst.score > self.margin)
-            .map(BestAndWorst::into_row);
+            .map(BestAndWorstSamples::into_row);
         let num_pairs = job.write("data", pairs)?;
 
         job.record_metric("unpaired", (num_prompts - num_pairs) as f64);
@@ -67,12 +70,12 @@ struct GradedSample {
 }
 
 /// The highest- and lowest-scoring samples of one prompt so far. The earlier sample wins a tie.
-struct BestAndWorst {
+struct BestAndWorstSamples {
     best: GradedSample,
     worst: GradedSample,
 }
 
-impl BestAndWorst {
+impl BestAndWorstSamples {
     fn new(first: &GradedSample) -> Self {
         Self { best: first.clone(), worst: first.clone() }
     }

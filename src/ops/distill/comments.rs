@@ -39,7 +39,7 @@ impl Default for DistillComments {
 }
 
 /// The comment on one answer, with the reasoning that led to it.
-struct TracedComment {
+struct CommentWithTrace {
     /// This is the comment's text, or the reason why there is none.
     text: Result<String, String>,
     trace: String,
@@ -82,7 +82,7 @@ impl Operator for DistillComments {
 }
 
 impl DistillComments {
-    fn ask_teacher(&self, job: &mut Job, data: &Table) -> Result<Vec<TracedComment>> {
+    fn ask_teacher(&self, job: &mut Job, data: &Table) -> Result<Vec<CommentWithTrace>> {
         let teacher = LanguageModel::from_input(job, "teacher")?;
         let template = PromptTemplate::or_default(&self.prompt, prompts::TEACHER_PROMPT);
         let prompts = data.collect(|row| {
@@ -111,7 +111,7 @@ impl DistillComments {
             job.note(format!("`max_new_tokens` cut {} short", counted(num_cut_off, "comment")));
         }
 
-        let comments = responses.into_iter().map(|response| TracedComment {
+        let comments = responses.into_iter().map(|response| CommentWithTrace {
             text: response.text.map(|text| text.trim().to_owned()),
             trace: response.trace,
         });
@@ -120,7 +120,7 @@ impl DistillComments {
 }
 
 /// Stands in for a teacher: the row's `score` selects the comment, and its `answer` makes the trace.
-fn comment_by_rule(row: Row) -> Result<TracedComment> {
+fn comment_by_rule(row: Row) -> Result<CommentWithTrace> {
     let score = cell::nullable_number(&row, "score")
         .context("with no `teacher`, comments come from the grades of `eval.grade`")?;
     let text = match score {
@@ -133,5 +133,5 @@ fn comment_by_rule(row: Row) -> Result<TracedComment> {
     };
     let trace =
         gold_answers.first().map(|gold| comments::gold_answer_trace(gold)).unwrap_or_default();
-    Ok(TracedComment { text, trace })
+    Ok(CommentWithTrace { text, trace })
 }

@@ -34,7 +34,7 @@ impl Default for DistillExamples {
 }
 
 /// A completion that fits in `max_length` together with its prompt.
-struct FittedCompletion {
+struct LengthCheckedCompletion {
     text: String,
     is_shortened: bool,
 }
@@ -103,14 +103,14 @@ impl DistillExamples {
         prompt: &Prompt,
         trace: &str,
         comment: &str,
-    ) -> Result<Option<FittedCompletion>> {
+    ) -> Result<Option<LengthCheckedCompletion>> {
         let fits = |trace: &str| -> Result<bool> {
             let example = example_from_prompt(prompt.clone(), &format_completion(trace, comment));
             Ok(tokenizer.encode_example(&example)?.tokens.len() <= self.max_length)
         };
         if fits(trace)? {
             let text = format_completion(trace, comment);
-            return Ok(Some(FittedCompletion { text, is_shortened: false }));
+            return Ok(Some(LengthCheckedCompletion { text, is_shortened: false }));
         }
 
         // A binary search over the character boundaries finds the longest prefix that fits.
@@ -118,7 +118,7 @@ impl DistillExamples {
         let num_fitting = boundaries.partition_point(|&end| fits(&trace[..end]).unwrap_or(false));
         let Some(&end) = boundaries[..num_fitting].last() else { return Ok(None) };
         let text = format_completion(&trace[..end], comment);
-        Ok(Some(FittedCompletion { text, is_shortened: true }))
+        Ok(Some(LengthCheckedCompletion { text, is_shortened: true }))
     }
 }
 

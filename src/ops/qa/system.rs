@@ -46,7 +46,7 @@ pub struct QaSystem {
     gate: GateConfig,
     /// `answer` generates a new answer from the passages. `retrieval` returns Tavily's own answer, or
     /// else the best passage.
-    after_search: AfterSearch,
+    after_search: FinalAnswerSource,
     #[serde(flatten)]
     search: SearchParams,
 }
@@ -54,7 +54,7 @@ pub struct QaSystem {
 /// The source of the final answer after a search.
 #[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-enum AfterSearch {
+enum FinalAnswerSource {
     Answer,
     Retrieval,
 }
@@ -68,7 +68,7 @@ impl Default for QaSystem {
             max_new_tokens: 100,
             stop: vec![],
             gate: GateConfig::default(),
-            after_search: AfterSearch::Answer,
+            after_search: FinalAnswerSource::Answer,
             search: SearchParams::default(),
         }
     }
@@ -247,7 +247,7 @@ impl QaAnswerer<'_> {
 
     fn answer_from_search(&self, row: &Row, search_columns: Value) -> Result<Option<String>> {
         match self.system.after_search {
-            AfterSearch::Answer => {
+            FinalAnswerSource::Answer => {
                 let template = PromptTemplate::or_default(
                     &self.system.search_prompt,
                     ANSWER_FROM_PASSAGES_PROMPT,
@@ -255,7 +255,7 @@ impl QaAnswerer<'_> {
                 let prompt = template.render(&cell::with_columns(row, search_columns)?)?;
                 Ok(self.generate(&self.generator, prompt)?.text.ok())
             }
-            AfterSearch::Retrieval => {
+            FinalAnswerSource::Retrieval => {
                 let best_passage = search_columns["passages"][0]["text"].as_str();
                 Ok(search_columns["search_answer"].as_str().or(best_passage).map(str::to_owned))
             }

@@ -17,12 +17,12 @@ use crate::services::http::{self, DownloadProgressFn, HttpStatusError};
 struct RevisionInfo {
     sha: String,
     #[serde(default)]
-    siblings: Vec<SiblingFile>,
+    siblings: Vec<HubRepoFile>,
 }
 
 /// A file as the `revision` route lists it, without its blob.
 #[derive(Deserialize)]
-struct SiblingFile {
+struct HubRepoFile {
     rfilename: String,
 }
 
@@ -115,7 +115,7 @@ fn is_not_found(error: &anyhow::Error) -> bool {
 }
 
 /// Names each file's blob after its commit and path, for when the real names cannot be had.
-fn invent_blob_names(commit: &str, siblings: &[SiblingFile]) -> BTreeMap<String, String> {
+fn invent_blob_names(commit: &str, siblings: &[HubRepoFile]) -> BTreeMap<String, String> {
     let blob_name = |file: &str| blake3::hash(format!("{commit}/{file}").as_bytes()).to_string();
     siblings.iter().map(|file| (file.rfilename.clone(), blob_name(&file.rfilename))).collect()
 }

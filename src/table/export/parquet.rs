@@ -44,7 +44,7 @@ struct LeafColumn<'a> {
 
 /// A value's place in the nesting of its row.
 #[derive(Clone, Copy, Default)]
-struct Levels {
+struct ParquetLevels {
     /// How many of the optional or repeated fields around the value are present.
     definition: i16,
     /// The depth of the list in which the value starts a further item, or 0 if it starts a row.
@@ -75,7 +75,7 @@ pub fn write_parquet(table: &Table, out: impl Write + Send) -> Result<()> {
             .collect::<Result<Vec<_>>>()?;
         let mut leaves = vec![LeafColumn::default(); row_type.num_leaves()];
         // A row itself cannot be null, so it must add no definition level.
-        let row_levels = Levels { definition: -1, ..Levels::default() };
+        let row_levels = ParquetLevels { definition: -1, ..ParquetLevels::default() };
         for row in &group {
             row_type.shred(row, row_levels, &mut leaves);
         }
@@ -162,8 +162,13 @@ impl ValueType {
     }
 
     /// Appends `value` to `leaves`, which are the leaf columns of this type.
-    fn shred<'a>(&self, value: &'a Value, levels: Levels, mut leaves: &mut [LeafColumn<'a>]) {
-        let present = Levels { definition: levels.definition + 1, ..levels };
+    fn shred<'a>(
+        &self,
+        value: &'a Value,
+        levels: ParquetLevels,
+        mut leaves: &mut [LeafColumn<'a>],
+    ) {
+        let present = ParquetLevels { definition: levels.definition + 1, ..levels };
         match (self, value) {
             (_, Value::Null) => leaves.iter_mut().for_each(|leaf| leaf.push_levels(levels)),
             (Self::List(_), Value::Array(items)) if items.is_empty() => {
@@ -174,7 +179,11 @@ impl ValueType {
                 let list_depth = levels.list_depth + 1;
                 for (index, item) in items.iter().enumerate() {
                     let repetition = if index == 0 { levels.repetition } else { list_depth };
-                    item_type.shred(item, Levels { definition, repetition, list_depth }, leaves);
+                    item_type.shred(
+                        item,
+                        ParquetLevels { definition, repetition, list_depth },
+                        leaves,
+                    );
                 }
             }
             (Self::Map(fields), _) => {
@@ -197,7 +206,7 @@ impl ValueType {
 }
 
 impl LeafColumn<'_> {
-    fn push_levels(&mut self, levels: Levels) {
+    fn push_levels(&mut self, levels: ParquetLevels) {
         self.definition_levels.push(levels.definition);
         self.repetition_levels.push(levels.repetition);
     }

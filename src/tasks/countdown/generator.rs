@@ -9,7 +9,7 @@ use rand::Rng;
 use rand::seq::IndexedRandom;
 
 use super::Problem;
-use super::solver::StepRule;
+use super::solver::IntermediateValueRule;
 use crate::random::Seed;
 
 /// After this many draws in a row that give no new problem, the ranges are taken to be used up.
@@ -40,7 +40,8 @@ pub fn generate_problems(
                 target: rng.random_range(ranges.targets.clone()),
             };
             let key = (problem.sorted_nums(), problem.target);
-            if !seen.contains(&key) && problem.solve(StepRule::WholeNumbers).is_some() {
+            if !seen.contains(&key) && problem.solve(IntermediateValueRule::WholeNumbers).is_some()
+            {
                 seen.insert(key);
                 return Ok(problem);
             }

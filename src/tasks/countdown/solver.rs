@@ -26,7 +26,7 @@ pub struct BinaryNode {
 
 /// Which intermediate results a solution may have.
 #[derive(Clone, Copy, PartialEq)]
-pub enum StepRule {
+pub enum IntermediateValueRule {
     /// Every step gives a whole number that is not negative, as in the game.
     WholeNumbers,
     /// A step may give a fraction or a negative number.
@@ -39,9 +39,15 @@ impl ExprTree {
     }
 
     /// Returns `self operation right`, or `None` if that has no value or `rule` does not allow it.
-    pub fn combine(&self, operation: Operation, right: &Self, rule: StepRule) -> Option<Self> {
+    pub fn combine(
+        &self,
+        operation: Operation,
+        right: &Self,
+        rule: IntermediateValueRule,
+    ) -> Option<Self> {
         let value = operation.apply(self.value, right.value)?;
-        let is_allowed = rule == StepRule::AnyValue || (value.is_integer() && *value.numer() >= 0);
+        let is_allowed =
+            rule == IntermediateValueRule::AnyValue || (value.is_integer() && *value.numer() >= 0);
         if !is_allowed {
             return None;
         }
@@ -51,13 +57,14 @@ impl ExprTree {
 
     /// Adds two whole numbers.
     pub fn sum(&self, other: &Self) -> Option<Self> {
-        self.combine(Operation::Add, other, StepRule::WholeNumbers)
+        self.combine(Operation::Add, other, IntermediateValueRule::WholeNumbers)
     }
 
     /// Subtracts the smaller of two whole numbers from the greater.
     pub fn difference(&self, other: &Self) -> Option<Self> {
-        self.combine(Operation::Subtract, other, StepRule::WholeNumbers)
-            .or_else(|| other.combine(Operation::Subtract, self, StepRule::WholeNumbers))
+        self.combine(Operation::Subtract, other, IntermediateValueRule::WholeNumbers).or_else(
+            || other.combine(Operation::Subtract, self, IntermediateValueRule::WholeNumbers),
+        )
     }
 }
 
@@ -71,13 +78,14 @@ impl Problem {
             .collect()
     }
 
-    pub(super) fn solve(&self, rule: StepRule) -> Option<ExprTree> {
+    pub(super) fn solve(&self, rule: IntermediateValueRule) -> Option<ExprTree> {
         search(self.terms(), to_fraction(self.target), rule, &mut HashSet::new())
     }
 
     /// Finds a solution in whole numbers if there is one, and otherwise any solution.
     pub(super) fn solve_preferring_whole_numbers(&self) -> Option<ExprTree> {
-        self.solve(StepRule::WholeNumbers).or_else(|| self.solve(StepRule::AnyValue))
+        self.solve(IntermediateValueRule::WholeNumbers)
+            .or_else(|| self.solve(IntermediateValueRule::AnyValue))
     }
 
     /// Finds a solution that only adds and subtracts.
@@ -114,7 +122,10 @@ pub fn sums_and_differences(terms: &[ExprTree]) -> Vec<ExprTree> {
 }
 
 /// Returns each list that results from combining two of `terms`, with the new term first.
-pub fn next_states(terms: &[ExprTree], rule: StepRule) -> impl Iterator<Item = Vec<ExprTree>> {
+pub fn next_states(
+    terms: &[ExprTree],
+    rule: IntermediateValueRule,
+) -> impl Iterator<Item = Vec<ExprTree>> {
     Operation::ALL.into_iter().flat_map(move |operation| {
         operand_pairs(terms.len(), operation).filter_map(move |(left, right)| {
             let combined = terms[left].combine(operation, &terms[right], rule)?;
@@ -137,7 +148,7 @@ fn operand_pairs(count: usize, operation: Operation) -> impl Iterator<Item = (us
 fn search(
     mut terms: Vec<ExprTree>,
     target: Fraction,
-    rule: StepRule,
+    rule: IntermediateValueRule,
     visited: &mut HashSet<Vec<(i128, i128)>>,
 ) -> Option<ExprTree> {
     if terms.len() == 1 {

@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 
 use super::expression::{Fraction, Operation, to_fraction};
 use super::solver::{
-    BinaryNode, ExprTree, MAX_NUMBERS, StepRule, next_states, sums_and_differences,
+    BinaryNode, ExprTree, IntermediateValueRule, MAX_NUMBERS, next_states, sums_and_differences,
 };
 use super::{Problem, WRONG_MARK};
 use crate::random::Seed;
@@ -184,7 +184,7 @@ fn near_misses(
 /// Combines `terms` at random, in whole numbers. Returns `None` if the result uses neither × nor ÷.
 fn random_product(mut terms: Vec<ExprTree>, rng: &mut ChaCha8Rng) -> Option<ExprTree> {
     while terms.len() > 1 {
-        terms = next_states(&terms, StepRule::WholeNumbers).choose(rng)?;
+        terms = next_states(&terms, IntermediateValueRule::WholeNumbers).choose(rng)?;
     }
     terms.pop().filter(|term| to_infix(term).contains(['*', '/']))
 }

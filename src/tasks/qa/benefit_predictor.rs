@@ -11,10 +11,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::Model;
 use crate::model::files::ModelFiles;
-use crate::model::score::{ScoreOutput, score};
+use crate::model::score::{WantedScores, score};
 use crate::model::text::prompt::Prompt;
 use crate::statistics::{mean, variance};
-use crate::train::ridge::{PenaltyTrial, RidgeObservation, RidgeRegression, cross_validate};
+use crate::train::ridge::{RidgeObservation, RidgePenaltyScore, RidgeRegression, cross_validate};
 
 const FILE_NAME: &str = "gate.json";
 const MAX_TOKENS: usize = 1024;
@@ -68,7 +68,7 @@ pub fn embed_answers<'a>(
         sequences.push(sequence);
     }
     let sequences: Vec<_> = sequences.iter().collect();
-    let outputs = score(&*encoder.network, &sequences, 1.0, ScoreOutput::HiddenStates)?;
+    let outputs = score(&*encoder.network, &sequences, 1.0, WantedScores::HiddenStates)?;
     let hidden_size = encoder.config.hidden_size;
     Ok(outputs.iter().map(|output| pool_states(&output.hidden_states, hidden_size)).collect())
 }
@@ -111,7 +111,7 @@ pub struct BenefitExample {
 impl BenefitPredictor {
     /// Fits the regression with the penalty that does best in cross-validation. Also returns the
     /// result of each penalty, best first.
-    pub fn fit(examples: &[BenefitExample]) -> (Self, Vec<PenaltyTrial>) {
+    pub fn fit(examples: &[BenefitExample]) -> (Self, Vec<RidgePenaltyScore>) {
         let inputs = || examples.iter().map(|example| &example.input);
         let first_input = &examples[0].input;
         let embedding_scalers: Vec<StandardScaler> = (0..first_input.embedding.len())

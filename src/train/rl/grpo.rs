@@ -16,7 +16,7 @@ use super::advantages::group_relative;
 use super::{Episode, RlAlgorithm, RlSettings, Rollout, mean_metrics};
 use crate::model::network::LossGrad;
 use crate::model::pack::TokenSequence;
-use crate::model::score::ScoreOutput;
+use crate::model::score::WantedScores;
 use crate::statistics::mean;
 use crate::train::StepMetrics;
 use crate::train::losses::{LossTerm, kl_k3, policy_loss};
@@ -54,8 +54,8 @@ pub fn advantages(episodes: &[Episode], settings: &RlSettings) -> Vec<f64> {
 }
 
 impl RlAlgorithm for Grpo {
-    fn reference_output(&self, settings: &RlSettings) -> Option<ScoreOutput> {
-        (settings.kl_coef > 0.0).then_some(ScoreOutput::LogProbs)
+    fn reference_output(&self, settings: &RlSettings) -> Option<WantedScores> {
+        (settings.kl_coef > 0.0).then_some(WantedScores::LogProbs)
     }
 
     fn optimise(&mut self, learner: &mut TrainableModel, rollout: &Rollout) -> Result<StepMetrics> {

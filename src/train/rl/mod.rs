@@ -31,7 +31,7 @@ use super::trainable_model::{ReferenceModel, TrainableModel, sum_log_probs};
 use crate::model::generate::{BatchSettings, Completion, GenerationRequest, SamplingParams};
 use crate::model::pack::TokenSequence;
 use crate::model::safetensors::Tensors;
-use crate::model::score::{ScoreOutput, SequenceScores, score};
+use crate::model::score::{SequenceScores, WantedScores, score};
 use crate::random::Seed;
 use crate::statistics::mean;
 
@@ -112,7 +112,7 @@ pub struct Rollout<'a> {
 /// A way to update the policy from a rollout.
 pub trait RlAlgorithm {
     /// Returns what the algorithm needs in `Episode::reference`, if anything.
-    fn reference_output(&self, settings: &RlSettings) -> Option<ScoreOutput>;
+    fn reference_output(&self, settings: &RlSettings) -> Option<WantedScores>;
     /// Updates the policy, and returns metrics for the log.
     fn optimise(&mut self, learner: &mut TrainableModel, rollout: &Rollout) -> Result<StepMetrics>;
     /// Returns any weights that it trains beside the policy, so that checkpoints include them.
@@ -177,7 +177,7 @@ pub fn train(
         // Run the reference policy. If only the log needs it, one group is enough.
         let needed = algorithm.reference_output(settings);
         let num_compared = if needed.is_some() { episodes.len() } else { settings.group_size };
-        let output = needed.unwrap_or(ScoreOutput::LogProbs);
+        let output = needed.unwrap_or(WantedScores::LogProbs);
         add_reference_scores(learner, &reference, &mut episodes[..num_compared], settings, output)
             .with_context(failed)?;
 
@@ -270,7 +270,7 @@ fn add_reference_scores(
     reference: &ReferenceModel,
     episodes: &mut [Episode],
     settings: &RlSettings,
-    output: ScoreOutput,
+    output: WantedScores,
 ) -> Result<()> {
     let sequences: Vec<&TokenSequence> = episodes.iter().map(|episode| &episode.sequence).collect();
     let temperature = settings.sampling.temperature as f32;
@@ -283,7 +283,7 @@ fn add_reference_scores(
 
 /// Fails unless the model gives `sequence` a finite log-probability.
 fn ensure_not_diverged(learner: &TrainableModel, sequence: &TokenSequence) -> Result<()> {
-    let scores = score(&*learner.model.network, &[sequence], 1.0, ScoreOutput::LogProbs)?;
+    let scores = score(&*learner.model.network, &[sequence], 1.0, WantedScores::LogProbs)?;
     ensure!(sum_log_probs(&scores[0].log_probs).is_finite(), "the model has diverged; lower `lr`");
     Ok(())
 }

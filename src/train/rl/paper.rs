@@ -16,7 +16,7 @@ use candle_core::{D, Device, Tensor};
 use super::{RlAlgorithm, RlSettings, Rollout};
 use crate::model::network::LossGrad;
 use crate::model::pack::{TargetToken, TokenSequence};
-use crate::model::score::{ScoreOutput, SequenceScores};
+use crate::model::score::{SequenceScores, WantedScores};
 use crate::train::StepMetrics;
 use crate::train::trainable_model::TrainableModel;
 
@@ -29,8 +29,8 @@ pub struct WeightedLikelihood {
 }
 
 impl RlAlgorithm for WeightedLikelihood {
-    fn reference_output(&self, _: &RlSettings) -> Option<ScoreOutput> {
-        Some(ScoreOutput::HiddenStates)
+    fn reference_output(&self, _: &RlSettings) -> Option<WantedScores> {
+        Some(WantedScores::HiddenStates)
     }
 
     fn optimise(&mut self, learner: &mut TrainableModel, rollout: &Rollout) -> Result<StepMetrics> {
@@ -48,7 +48,7 @@ impl RlAlgorithm for WeightedLikelihood {
             reference,
             &gold,
             temperature as f32,
-            ScoreOutput::HiddenStates,
+            WantedScores::HiddenStates,
         )?;
 
         // Train on the episodes, followed by the gold answers.

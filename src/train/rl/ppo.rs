@@ -20,7 +20,7 @@ use super::{Episode, RlAlgorithm, RlSettings, Rollout, mean_metrics};
 use crate::model::network::LossGrad;
 use crate::model::pack::TokenSequence;
 use crate::model::safetensors::Tensors;
-use crate::model::score::ScoreOutput;
+use crate::model::score::WantedScores;
 use crate::statistics::mean;
 use crate::train::StepMetrics;
 use crate::train::adamw::ParamGroup;
@@ -58,8 +58,8 @@ pub struct EpisodeEstimates<'a> {
 }
 
 impl RlAlgorithm for Ppo {
-    fn reference_output(&self, _: &RlSettings) -> Option<ScoreOutput> {
-        Some(ScoreOutput::HiddenStates)
+    fn reference_output(&self, _: &RlSettings) -> Option<WantedScores> {
+        Some(WantedScores::HiddenStates)
     }
 
     fn extra_weights(&mut self) -> Option<&mut Tensors> {

@@ -14,7 +14,7 @@ use super::advantages::leave_one_out;
 use super::{Episode, RlAlgorithm, RlSettings, Rollout};
 use crate::model::network::LossGrad;
 use crate::model::pack::TokenSequence;
-use crate::model::score::ScoreOutput;
+use crate::model::score::WantedScores;
 use crate::statistics::mean;
 use crate::train::StepMetrics;
 use crate::train::losses::policy_loss;
@@ -33,8 +33,8 @@ pub fn advantages(episodes: &[Episode], settings: &RlSettings) -> Vec<f64> {
 }
 
 impl RlAlgorithm for Rloo {
-    fn reference_output(&self, settings: &RlSettings) -> Option<ScoreOutput> {
-        (settings.kl_coef > 0.0).then_some(ScoreOutput::LogProbs)
+    fn reference_output(&self, settings: &RlSettings) -> Option<WantedScores> {
+        (settings.kl_coef > 0.0).then_some(WantedScores::LogProbs)
     }
 
     fn optimise(&mut self, learner: &mut TrainableModel, rollout: &Rollout) -> Result<StepMetrics> {

@@ -15,7 +15,7 @@ use crate::cli::git::{is_repository_root, project_root};
 use crate::cli::lock_file;
 use crate::cli::terminal::{self, short_hash};
 use crate::engine::{Engine, RemoteCache, RunOptions};
-use crate::store::partial::PartialWork;
+use crate::store::partial::SavedProgress;
 use crate::store::usage::{CacheUsage, ResultUsage};
 use crate::store::{Hash, StageRecord, Store};
 use crate::table::{Row, to_row};
@@ -89,7 +89,7 @@ pub fn cmd_gc(args: &GcArgs) -> Result<(), CommandError> {
     let abandoned = abandoned_work(args, &store, &roots);
 
     let abandoned_bytes: u64 =
-        abandoned.iter().flat_map(PartialWork::files).map(|file| file.len()).sum();
+        abandoned.iter().flat_map(SavedProgress::files).map(|file| file.len()).sum();
     let removed = counted(plan.keys.len(), "result");
     let freed = DecimalBytes(inventory.garbage_bytes() + abandoned_bytes);
     let remaining = format!(
@@ -105,7 +105,7 @@ pub fn cmd_gc(args: &GcArgs) -> Result<(), CommandError> {
         lines.push(format!("would remove {removed} and free {freed}, leaving {remaining}"));
     } else {
         inventory.delete_garbage(plan.keys.iter().copied())?;
-        abandoned.iter().for_each(PartialWork::remove);
+        abandoned.iter().for_each(SavedProgress::remove);
         lines.push(format!("removed {removed} and freed {freed}, leaving {remaining}"));
     }
     lines.extend(kept_lines(args, &plan));
@@ -227,7 +227,7 @@ fn kept_lines(args: &GcArgs, plan: &RemovalPlan) -> Vec<String> {
 
 /// Returns the checkpoints and other unfinished work to remove. No record says whose such work is,
 /// so by default it is removed only when it is long abandoned, or when the owner does not matter.
-fn abandoned_work(args: &GcArgs, store: &Store, roots: &GcRoots) -> Vec<PartialWork> {
+fn abandoned_work(args: &GcArgs, store: &Store, roots: &GcRoots) -> Vec<SavedProgress> {
     if !args.pipelines.is_empty() {
         return vec![];
     }

@@ -17,7 +17,7 @@ use rand::Rng;
 use super::index_tensor;
 use crate::model::backend::cpu::Candidates;
 use crate::model::backend::sampling::{
-    LogNormalizers, SampleRequest, SampleRequests, SampledToken, SamplingParams, TemperedSums,
+    LogNormalizers, SampleRequest, SampleRequests, SampledToken, SamplingParams, SoftmaxSums,
 };
 use crate::random::Seed;
 
@@ -34,7 +34,7 @@ struct TokenLogit {
 
 /// Where a uniform number falls among weights that are laid end to end.
 #[derive(Clone, Copy, Default)]
-struct WeightedPick {
+struct InverseCdfPick {
     index: usize,
     /// How far into that weight the number falls, from 0 to 1. This is itself uniform.
     fraction: f64,
@@ -152,7 +152,7 @@ fn sample_without_top_k(
     let mut choices = vec![TokenLogit { token: 0, logit: f32::NEG_INFINITY }; requests.len()];
     let mut undecided: Vec<usize> = (0..requests.len()).collect();
     for round in 0.. {
-        let block_picks: Vec<WeightedPick> = requests
+        let block_picks: Vec<InverseCdfPick> = requests
             .iter()
             .zip(&block_masses)
             .map(|(request, masses)| pick_weighted(masses, uniform_for_round(request, round)))
@@ -204,11 +204,11 @@ fn total(weights: &[f32]) -> f64 {
 }
 
 /// Finds the positive weight at `uniform`, from 0 to 1, along the cumulative distribution.
-fn pick_weighted(weights: &[f32], uniform: f64) -> WeightedPick {
+fn pick_weighted(weights: &[f32], uniform: f64) -> InverseCdfPick {
     let mut mass_left = uniform * total(weights);
-    let mut pick = WeightedPick::default();
+    let mut pick = InverseCdfPick::default();
     for (index, &weight) in weights.iter().enumerate().filter(|(_, weight)| **weight > 0.0) {
-        pick = WeightedPick { index, fraction: (mass_left / f64::from(weight)).min(1.0) };
+        pick = InverseCdfPick { index, fraction: (mass_left / f64::from(weight)).min(1.0) };
         mass_left -= f64::from(weight);
         if mass_left <= 0.0 {
             break;
@@ -218,11 +218,11 @@ fn pick_weighted(weights: &[f32], uniform: f64) -> WeightedPick {
 }
 
 /// Returns each row's sums at the sampling temperature, in one copy from the device.
-fn tempered_sums(rows: &Tensor, inv_temperature: f32) -> Result<Vec<TemperedSums>> {
+fn tempered_sums(rows: &Tensor, inv_temperature: f32) -> Result<Vec<SoftmaxSums>> {
     let scaled = (rows * f64::from(inv_temperature))?;
     let mean_logits = (candle_nn::ops::softmax_last_dim(&scaled)? * rows)?.sum(1)?;
     let both: Vec<Vec<f32>> =
         Tensor::stack(&[scaled.log_sum_exp(1)?, mean_logits], 0)?.to_vec2()?;
     let by_row = both[0].iter().zip(&both[1]);
-    Ok(by_row.map(|(&log_sum_exp, &mean_logit)| TemperedSums { log_sum_exp, mean_logit }).collect())
+    Ok(by_row.map(|(&log_sum_exp, &mean_logit)| SoftmaxSums { log_sum_exp, mean_logit }).collect())
 }

@@ -18,7 +18,7 @@ use crate::tasks::countdown::verifier::{Verdict, extract_answer};
 const EXPANSION_DECAY: f64 = 0.5;
 
 /// A line's claim that an expression reaches the target.
-struct TargetClaim {
+struct ClaimedSolution {
     expression: String,
     is_true: bool,
 }
@@ -33,7 +33,7 @@ struct SearchNode {
     /// Whether it holds a claim that proved true.
     is_solved: bool,
     /// The claim of its last line, until that has been checked.
-    claim: Option<TargetClaim>,
+    claim: Option<ClaimedSolution>,
     /// The next lines that have been proposed.
     proposed: HashSet<String>,
     /// The sum of the probabilities of those lines.
@@ -79,7 +79,7 @@ impl SearchNode {
                 NumberUsage::Complete
                     if equation.result == to_fraction(problem.target) && !self.is_solved =>
                 {
-                    child.claim = Some(TargetClaim {
+                    child.claim = Some(ClaimedSolution {
                         expression: equation.left_side.to_owned(),
                         is_true: equation.is_true,
                     });
@@ -127,7 +127,7 @@ pub fn tree_search(
             first_wrong.get_or_insert(node.text);
             continue;
         }
-        if let Some(TargetClaim { expression, is_true }) = node.claim.take() {
+        if let Some(ClaimedSolution { expression, is_true }) = node.claim.take() {
             if !trial.can_verify(&verifier_query(&expression)) {
                 continue;
             }

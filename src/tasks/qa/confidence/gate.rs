@@ -29,15 +29,15 @@ const CLASSIFIER_CHUNK_SIZE: usize = 64;
 /// A confidence method with its models loaded, which is ready to assess answers.
 pub struct ConfidenceGate<'a> {
     config: &'a GateConfig,
-    method: LoadedMethod<'a>,
+    method: LoadedConfidenceMethod<'a>,
 }
 
 /// A `ConfidenceMethod`, with the models or data that it needs.
-enum LoadedMethod<'a> {
+enum LoadedConfidenceMethod<'a> {
     Sentiment { evaluator: LanguageModel, scorer: SentimentScorer },
     Judge(LanguageModel),
     Logprob,
-    Prior(ScorePrior<'a>),
+    Prior(GroupMeanScores<'a>),
     Benefit { encoder: Box<Model>, predictor: BenefitPredictor },
 }
 
@@ -50,7 +50,7 @@ enum SentimentScorer {
 }
 
 /// The mean score of each group of questions in a graded table.
-struct ScorePrior<'a> {
+struct GroupMeanScores<'a> {
     group_by: &'a [String],
     group_means: HashMap<String, f64>,
     /// The mean of all the scores, which stands in for a group that has none.
@@ -82,20 +82,21 @@ impl GateConfig {
     /// Loads the inputs that the method needs. The method `prior` groups rows by `group_by`.
     pub fn open<'a>(&'a self, job: &Job, group_by: &'a [String]) -> Result<ConfidenceGate<'a>> {
         let method = match self.resolve_method(|input| job.has_input(input)) {
-            ConfidenceMethod::Logprob => LoadedMethod::Logprob,
+            ConfidenceMethod::Logprob => LoadedConfidenceMethod::Logprob,
             ConfidenceMethod::Judge => {
-                LoadedMethod::Judge(LanguageModel::from_input(job, "evaluator")?)
+                LoadedConfidenceMethod::Judge(LanguageModel::from_input(job, "evaluator")?)
             }
-            ConfidenceMethod::Sentiment => LoadedMethod::Sentiment {
+            ConfidenceMethod::Sentiment => LoadedConfidenceMethod::Sentiment {
                 evaluator: LanguageModel::from_input(job, "evaluator")?,
                 scorer: SentimentScorer::open(job)?,
             },
-            ConfidenceMethod::Prior => {
-                LoadedMethod::Prior(ScorePrior::from_table(&job.table("graded")?, group_by)?)
-            }
+            ConfidenceMethod::Prior => LoadedConfidenceMethod::Prior(GroupMeanScores::from_table(
+                &job.table("graded")?,
+                group_by,
+            )?),
             ConfidenceMethod::Benefit => {
                 let predictor = BenefitPredictor::read(&ModelFiles(job.files("gate")?))?;
-                LoadedMethod::Benefit {
+                LoadedConfidenceMethod::Benefit {
                     encoder: load::model_from_input(job, "gate")?.into(),
                     predictor,
                 }
@@ -105,7 +106,7 @@ impl GateConfig {
     }
 }
 
-impl<'a> ScorePrior<'a> {
+impl<'a> GroupMeanScores<'a> {
     fn from_table(graded: &Table, group_by: &'a [String]) -> Result<Self> {
         let scores = graded.collect(|row| {
             Ok((cell::group_label(&row, group_by)?, cell::nullable_number(&row, "score")?))
@@ -150,21 +151,21 @@ impl ConfidenceGate<'_> {
         rows: &[Row],
         describe_row: impl Fn(usize) -> String,
     ) -> Result<Vec<ConfidenceAssessment>> {
-        let rows = BlindRows { rows, describe_row: &describe_row };
+        let rows = RowsWithoutGold { rows, describe_row: &describe_row };
         match &self.method {
-            LoadedMethod::Logprob => rows.read_each(|row| {
+            LoadedConfidenceMethod::Logprob => rows.read_each(|row| {
                 let log_prob = cell::nullable_number(row, "logprob")?;
                 Ok(ConfidenceAssessment::needing_log_prob(log_prob.map(f64::exp)))
             }),
-            LoadedMethod::Prior(prior) => rows.read_each(|row| {
+            LoadedConfidenceMethod::Prior(prior) => rows.read_each(|row| {
                 let score = prior.expected_score(row)?;
                 Ok(ConfidenceAssessment::without_comment(Ok(score)))
             }),
-            LoadedMethod::Benefit { encoder, predictor } => {
+            LoadedConfidenceMethod::Benefit { encoder, predictor } => {
                 assess_by_benefit(job, &rows, encoder, predictor)
             }
-            LoadedMethod::Judge(judge) => self.assess_by_judge(job, &rows, judge),
-            LoadedMethod::Sentiment { evaluator, scorer } => {
+            LoadedConfidenceMethod::Judge(judge) => self.assess_by_judge(job, &rows, judge),
+            LoadedConfidenceMethod::Sentiment { evaluator, scorer } => {
                 self.assess_by_sentiment(job, &rows, evaluator, scorer)
             }
         }
@@ -173,7 +174,7 @@ impl ConfidenceGate<'_> {
     fn assess_by_judge(
         &self,
         job: &Job,
-        rows: &BlindRows,
+        rows: &RowsWithoutGold,
         judge: &LanguageModel,
     ) -> Result<Vec<ConfidenceAssessment>> {
         let GateConfig { prompt, labels, max_new_tokens, .. } = self.config;
@@ -197,7 +198,7 @@ impl ConfidenceGate<'_> {
     fn assess_by_sentiment(
         &self,
         job: &Job,
-        rows: &BlindRows,
+        rows: &RowsWithoutGold,
         evaluator: &LanguageModel,
         scorer: &SentimentScorer,
     ) -> Result<Vec<ConfidenceAssessment>> {
@@ -277,7 +278,7 @@ impl ConfidenceGate<'_> {
 /// one of −1 to 1.
 fn assess_by_benefit(
     job: &Job,
-    rows: &BlindRows,
+    rows: &RowsWithoutGold,
     encoder: &Model,
     predictor: &BenefitPredictor,
 ) -> Result<Vec<ConfidenceAssessment>> {
@@ -295,12 +296,12 @@ fn assess_by_benefit(
 }
 
 /// The rows to assess, which a method reads only without their gold columns.
-struct BlindRows<'a> {
+struct RowsWithoutGold<'a> {
     rows: &'a [Row],
     describe_row: &'a dyn Fn(usize) -> String,
 }
 
-impl BlindRows<'_> {
+impl RowsWithoutGold<'_> {
     fn read_each<T>(&self, read: impl Fn(&Row) -> Result<T>) -> Result<Vec<T>> {
         let results = self.rows.iter().enumerate().map(|(index, row)| {
             let mut row = row.clone();

@@ -6,7 +6,7 @@
 //! dx = dy · weight     the rhs has in_features columns, and an inner dimension of out_features
 //! ```
 //!
-//! A packed rhs is `[panels, steps, words_per_step]`, and `PanelFormat` says what a step holds. Below,
+//! A packed rhs is `[panels, steps, words_per_step]`, and `GemmPanelLayout` says what a step holds. Below,
 //! `k` is the inner index, and a `lane` is a column's position within its panel.
 
 use std::sync::OnceLock;
@@ -14,7 +14,7 @@ use std::sync::OnceLock;
 use rayon::prelude::*;
 
 use super::gemm::{Gemm, GemmLhs, GemmRhs};
-use super::microkernel::{Microkernel, PanelFormat};
+use super::microkernel::{GemmPanelLayout, Microkernel};
 use crate::model::backend::cpu::support::buffer::AlignedBuffer;
 use crate::model::backend::cpu::support::isa::{LANES, vectorised};
 use crate::model::backend::cpu::support::matrix::Matrix;
@@ -88,13 +88,13 @@ impl PackedPanels {
             };
             let words = bytemuck::cast_slice_mut(words);
             match format {
-                PanelFormat::F32 => {
+                GemmPanelLayout::F32 => {
                     fill_panel::<LANES>(words, |lane, step| padded(lane, step).to_bits());
                 }
-                PanelFormat::Bf16Columns => fill_panel::<8>(words, |lane, step| {
+                GemmPanelLayout::Bf16Columns => fill_panel::<8>(words, |lane, step| {
                     bf16_pair(padded(lane, step), padded(lane + 8, step))
                 }),
-                PanelFormat::Bf16Pairs => fill_panel::<LANES>(words, |lane, step| {
+                GemmPanelLayout::Bf16Pairs => fill_panel::<LANES>(words, |lane, step| {
                     bf16_pair(padded(lane, 2 * step), padded(lane, 2 * step + 1))
                 }),
             }
@@ -121,9 +121,13 @@ impl PackedPanels {
             // A bf16 is the high half of an f32. `half` is 0 for a word's low bf16, and 1 for its high.
             let widen = |word: u32, half: usize| word >> (16 * half) << 16;
             f32::from_bits(match format {
-                PanelFormat::F32 => words[(first_step + k) * LANES + lane],
-                PanelFormat::Bf16Columns => widen(words[(first_step + k) * 8 + lane % 8], lane / 8),
-                PanelFormat::Bf16Pairs => widen(words[(first_step + k / 2) * LANES + lane], k % 2),
+                GemmPanelLayout::F32 => words[(first_step + k) * LANES + lane],
+                GemmPanelLayout::Bf16Columns => {
+                    widen(words[(first_step + k) * 8 + lane % 8], lane / 8)
+                }
+                GemmPanelLayout::Bf16Pairs => {
+                    widen(words[(first_step + k / 2) * LANES + lane], k % 2)
+                }
             })
         }
     }
@@ -132,7 +136,7 @@ impl PackedPanels {
     fn multiply(&self, x: &Matrix, add_to: Option<Matrix>) -> Matrix {
         assert_eq!(x.columns(), self.inner_dim);
         let format = self.microkernel.format;
-        let paired = (format == PanelFormat::Bf16Pairs).then(|| to_bf16_pairs(x));
+        let paired = (format == GemmPanelLayout::Bf16Pairs).then(|| to_bf16_pairs(x));
         let lhs = GemmLhs::from_matrix(paired.as_ref().unwrap_or(x));
         let rhs = GemmRhs::packed(
             self.buffer.floats(),
@@ -169,7 +173,7 @@ fn bf16_pair(low: f32, high: f32) -> u32 {
     round(low) | round(high) << 16
 }
 
-/// Packs activations as the lhs for `PanelFormat::Bf16Pairs`. Each f32 of the result holds two bf16.
+/// Packs activations as the lhs for `GemmPanelLayout::Bf16Pairs`. Each f32 of the result holds two bf16.
 fn to_bf16_pairs(x: &Matrix) -> Matrix {
     Matrix::scratch(x.rows(), x.columns().div_ceil(2)).update_rows(|index, words| {
         let (pairs, odd) = x.row(index).as_chunks::<2>();

@@ -11,7 +11,7 @@ use super::rowwise::{log_sum_exp, mean_logit};
 use crate::model::backend::cpu::support::matrix::Matrix;
 use crate::model::backend::cpu::support::threads::ParForEach;
 use crate::model::backend::sampling::{
-    LogNormalizers, SampleRequest, SampleRequests, SampledToken, TemperedSums,
+    LogNormalizers, SampleRequest, SampleRequests, SampledToken, SoftmaxSums,
 };
 
 thread_local! {
@@ -19,17 +19,17 @@ thread_local! {
 }
 
 /// The requests for one row of logits, and their tokens once a thread has sampled them.
-struct RowTask<'a> {
+struct LogitRowTask<'a> {
     requests: &'a [SampleRequest],
     sampled: Option<Vec<SampledToken>>,
 }
 
 /// Samples one token for each request. Returns `None` if a row's logits are NaN or overflow.
 pub fn sample(logits: &Matrix, step: &SampleRequests) -> Option<Vec<SampledToken>> {
-    let mut tasks: Vec<RowTask> = step
+    let mut tasks: Vec<LogitRowTask> = step
         .requests
         .chunk_by(|a, b| a.row == b.row)
-        .map(|requests| RowTask { requests, sampled: None })
+        .map(|requests| LogitRowTask { requests, sampled: None })
         .collect();
     tasks.par_iter_mut().par_for_each(|task| {
         let row = logits.row(task.requests[0].row);
@@ -66,7 +66,7 @@ fn sample_row(
     Some(sampled)
 }
 
-fn tempered_sums(logits: &[f32], inv_temperature: f32) -> TemperedSums {
+fn tempered_sums(logits: &[f32], inv_temperature: f32) -> SoftmaxSums {
     let log_sum_exp = log_sum_exp(logits, inv_temperature);
-    TemperedSums { log_sum_exp, mean_logit: mean_logit(logits, inv_temperature, log_sum_exp) }
+    SoftmaxSums { log_sum_exp, mean_logit: mean_logit(logits, inv_temperature, log_sum_exp) }
 }

@@ -13,11 +13,11 @@ const MIN_MAPPED_FLOATS: usize = 1 << 16;
 /// One cache line of floats.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
-pub struct CacheLine(pub [f32; LANES]);
+pub struct CpuCacheLine(pub [f32; LANES]);
 
 /// A buffer of f32 that starts on a cache line.
 pub enum AlignedBuffer {
-    Heap(Vec<CacheLine>),
+    Heap(Vec<CpuCacheLine>),
     /// Large buffers are mapped. A page then costs nothing until it is written, and the thread that
     /// writes it pays. An aligned `Vec` would be zeroed whole, by one thread.
     Mapped(MmapMut),
@@ -33,7 +33,7 @@ impl AlignedBuffer {
     /// Allocates at least `len` zeros.
     pub fn zeroed(len: usize) -> Self {
         if len < MIN_MAPPED_FLOATS {
-            return Self::Heap(vec![CacheLine::zeroed(); len.div_ceil(LANES)]);
+            return Self::Heap(vec![CpuCacheLine::zeroed(); len.div_ceil(LANES)]);
         }
         let Ok(pages) = MmapMut::map_anon(len * size_of::<f32>()) else {
             handle_alloc_error(Layout::array::<f32>(len).expect("a possible size"))

@@ -8,12 +8,12 @@
 use bytemuck::Zeroable;
 
 use crate::model::backend::cpu::kernels::gemm::GemmRhs;
-use crate::model::backend::cpu::support::buffer::CacheLine;
+use crate::model::backend::cpu::support::buffer::CpuCacheLine;
 use crate::model::backend::cpu::support::isa::LANES;
 
 /// One head's vectors with tokens as columns, for taking a dot product with each of them.
 #[derive(Default)]
-pub struct KeyCache(Vec<CacheLine>);
+pub struct KeyCache(Vec<CpuCacheLine>);
 
 impl KeyCache {
     /// Stores the `[head_dim]` vector of the token at index `token`.
@@ -32,7 +32,7 @@ impl KeyCache {
 
 /// One head's vectors with tokens as rows, for taking a weighted sum of them.
 #[derive(Default)]
-pub struct ValueCache(Vec<CacheLine>);
+pub struct ValueCache(Vec<CpuCacheLine>);
 
 impl ValueCache {
     /// Stores the `[head_dim]` vector of the token at index `token`.
@@ -50,10 +50,14 @@ impl ValueCache {
 /// Returns the chunk of `chunk_len` lines at `index`, and grows the buffer to hold it if need be.
 ///
 /// The buffer never shrinks, so a reused slot allocates nothing.
-fn chunk_mut(buffer: &mut Vec<CacheLine>, index: usize, chunk_len: usize) -> &mut [CacheLine] {
+fn chunk_mut(
+    buffer: &mut Vec<CpuCacheLine>,
+    index: usize,
+    chunk_len: usize,
+) -> &mut [CpuCacheLine] {
     let end = (index + 1) * chunk_len;
     if buffer.len() < end {
-        buffer.resize(end, CacheLine::zeroed());
+        buffer.resize(end, CpuCacheLine::zeroed());
     }
     &mut buffer[end - chunk_len..end]
 }

@@ -6,7 +6,7 @@
 
 use std::array::from_fn;
 
-use super::{Microkernel, PanelFormat, SimdOps, compute_tile, microkernel};
+use super::{GemmPanelLayout, Microkernel, SimdOps, compute_tile, microkernel};
 use crate::model::backend::cpu::support::isa::LANES;
 
 pub static EMULATED_BF16: Microkernel =

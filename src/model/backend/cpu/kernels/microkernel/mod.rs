@@ -9,7 +9,7 @@
 //! out   [ROWS, PANELS * LANES]    ROWS is at most 8, and PANELS is 1 or 2
 //! ```
 //!
-//! A *step* is one value of the inner index k, or two values in `PanelFormat::Bf16Pairs`. A *word* is
+//! A *step* is one value of the inner index k, or two values in `GemmPanelLayout::Bf16Pairs`. A *word* is
 //! four bytes, which hold one f32 or two bf16.
 //!
 //! Each output is one chain of multiply-adds in the order of k. That makes it the same whatever the
@@ -46,7 +46,7 @@ trait SimdOps {
     unsafe fn add(a: Self::Sums, b: Self::Sums) -> Self::Sums;
     /// Reads one word, to be multiplied into every lane.
     unsafe fn load_lhs(from: *const f32) -> Self::Lhs;
-    /// Reads `PanelFormat::words_per_step` words.
+    /// Reads `GemmPanelLayout::words_per_step` words.
     unsafe fn load_rhs(from: *const f32) -> Self::Rhs;
     /// Returns `sums + lhs * rhs`.
     unsafe fn multiply_add(lhs: Self::Lhs, rhs: Self::Rhs, sums: Self::Sums) -> Self::Sums;
@@ -86,7 +86,7 @@ pub type TileFn = unsafe fn(&TileArgs);
 
 /// The microkernel for one instruction set and one panel format, in every tile shape that it has.
 pub struct Microkernel {
-    pub format: PanelFormat,
+    pub format: GemmPanelLayout,
     /// Entry `n` computes a tile of `n + 1` rows by one panel.
     pub one_panel: &'static [TileFn],
     /// Entry `n` computes a tile of `n + 1` rows by two panels.
@@ -95,7 +95,7 @@ pub struct Microkernel {
 
 /// How one step of one panel of `rhs` is stored.
 #[derive(Clone, Copy, PartialEq)]
-pub enum PanelFormat {
+pub enum GemmPanelLayout {
     /// Sixteen f32, one for each column.
     F32,
     /// Eight words. Word `n` has column `n` in its low half and column `n + 8` in its high half.
@@ -105,7 +105,7 @@ pub enum PanelFormat {
     Bf16Pairs,
 }
 
-impl PanelFormat {
+impl GemmPanelLayout {
     pub fn words_per_step(self) -> usize {
         if self == Self::Bf16Columns { LANES / 2 } else { LANES }
     }
@@ -200,7 +200,7 @@ fn prefetch(_address: *const f32) {
 macro_rules! microkernel {
     ($format:ident, $function:ident, $ops:ty, [$($one:literal)*], [$($two:literal)*]) => {
         Microkernel {
-            format: PanelFormat::$format,
+            format: GemmPanelLayout::$format,
             one_panel: &[$($function::<$ops, $one, 1>),*],
             two_panels: &[$($function::<$ops, $two, 2>),*],
         }

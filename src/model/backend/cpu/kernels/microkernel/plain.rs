@@ -4,7 +4,7 @@
 
 use std::array::from_fn;
 
-use super::{Microkernel, PanelFormat, SimdOps, compute_tile, microkernel};
+use super::{GemmPanelLayout, Microkernel, SimdOps, compute_tile, microkernel};
 use crate::model::backend::cpu::support::isa::LANES;
 
 pub static PLAIN_F32: Microkernel =

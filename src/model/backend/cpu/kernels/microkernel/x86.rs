@@ -5,7 +5,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Microkernel, PanelFormat, SimdOps, TileArgs, compute_tile, microkernel};
+use super::{GemmPanelLayout, Microkernel, SimdOps, TileArgs, compute_tile, microkernel};
 
 pub static AVX2_F32: Microkernel =
     microkernel!(F32, tile_avx2, Avx2Ops<false>, [1 2 3 4 5 6], [1 2]);
@@ -81,14 +81,14 @@ impl<const BF16: bool> SimdOps for Avx2Ops<BF16> {
     }
 }
 
-/// AVX-512 operations. `FORMAT` is the `PanelFormat` of `rhs`, as one of the constants below.
+/// AVX-512 operations. `FORMAT` is the `GemmPanelLayout` of `rhs`, as one of the constants below.
 struct Avx512Ops<const FORMAT: u8>;
 
-const F32: u8 = PanelFormat::F32 as u8;
+const F32: u8 = GemmPanelLayout::F32 as u8;
 /// bf16 weights are widened to f32, which gives exactly the sums of `Avx2Ops`.
-const WIDENED: u8 = PanelFormat::Bf16Columns as u8;
+const WIDENED: u8 = GemmPanelLayout::Bf16Columns as u8;
 /// Both operands hold pairs of bf16, and one instruction covers two values of k.
-const PAIRS: u8 = PanelFormat::Bf16Pairs as u8;
+const PAIRS: u8 = GemmPanelLayout::Bf16Pairs as u8;
 
 impl<const FORMAT: u8> SimdOps for Avx512Ops<FORMAT> {
     type Sums = __m512;
