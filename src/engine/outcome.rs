@@ -90,12 +90,12 @@ pub struct ClusterJob {
 #[derive(Clone, Default, Serialize)]
 pub struct FilesAndHostsUsed {
     pub files: Vec<String>,
-    pub hosts: Vec<ServiceHost>,
+    pub hosts: Vec<ContactedHost>,
 }
 
 /// A host that a stage sends rows to.
 #[derive(Clone, Serialize, PartialEq, Eq, Hash)]
-pub struct ServiceHost {
+pub struct ContactedHost {
     pub host: String,
     /// The environment variable whose value is sent to the host as the API key.
     pub key_env: Option<String>,

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::Engine;
 use super::operator::InputRecords;
-use super::outcome::{FilesAndHostsUsed, ServiceHost, StageOutcome, StageStatus};
+use super::outcome::{ContactedHost, FilesAndHostsUsed, StageOutcome, StageStatus};
 use super::source::{FetchPolicy, NotDownloaded, Source, absent_sources_note};
 use super::workflow::ResolvedStage;
 use crate::store::Hash;
@@ -103,7 +103,7 @@ impl Engine<'_> {
             .filter(only_describes)
             .chain((!only_describes(&stage)).then_some(stage))
             .filter_map(|stage| stage.operator.endpoint())
-            .map(|endpoint| ServiceHost {
+            .map(|endpoint| ContactedHost {
                 host: endpoint.host().to_owned(),
                 needs_permission: endpoint.needs_permission(),
                 key_env: endpoint.key_env,

@@ -20,9 +20,9 @@ use crate::train::adamw::AdamWConfig;
 use crate::train::dpo::Dpo;
 use crate::train::epochs::Objective;
 use crate::train::losses::policy_loss;
-use crate::train::rl::grpo::{self, Grpo, LossAveraging};
+use crate::train::rl::grpo::{self, GrpoAlgorithm, LossAveraging};
 use crate::train::rl::tests::{tiny_ppo, tiny_settings};
-use crate::train::rl::{Episode, RlAlgorithm, RlSettings, Rollout, ppo::Ppo, rloo};
+use crate::train::rl::{Episode, RlAlgorithm, RlSettings, Rollout, ppo::PpoAlgorithm, rloo};
 use crate::train::trainable_model::{ReferenceModel, TrainableModel};
 
 const SCORES: [f64; 8] = [1.0, 0.1, 0.1, 0.0, 0.0, 1.0, 1.0, 0.1];
@@ -139,7 +139,7 @@ fn rloo_agrees_with_trl() {
     assert_within("advantages", advantages, &expected["advantages"], 1e-4);
     assert_within(
         "loss and gradient norm",
-        [loss, batch.optimise(&mut rloo::Rloo)["grad_norm"]],
+        [loss, batch.optimise(&mut rloo::RlooAlgorithm)["grad_norm"]],
         &expected["figures"],
         1e-3,
     );
@@ -161,7 +161,7 @@ fn grpo_agrees_with_trl() {
         let expected = batch.run_python(json!({"job": "grpo", "loss_type": loss_type}));
         let advantages = grpo::advantages(&batch.episodes, &batch.settings);
         assert_within("GRPO's advantages", advantages, &expected["advantages"], 1e-4);
-        let metrics = batch.optimise(&mut Grpo { epochs: 3, clip: 0.2, average });
+        let metrics = batch.optimise(&mut GrpoAlgorithm { epochs: 3, clip: 0.2, average });
         assert!(metrics["clip_fraction"] > 0.1);
         let compared = [metrics["loss"], metrics["grad_norm"]];
         assert_within("GRPO's loss and gradient norm", compared, &expected["figures"], 1e-3);
@@ -193,7 +193,7 @@ fn dpo_agrees_with_trl() {
 #[ignore = "needs Python"]
 fn ppo_agrees_with_pytorch() {
     let mut batch = FixedBatch::new();
-    let mut ppo = Ppo { epochs: 3, minibatches: 1, ..tiny_ppo() };
+    let mut ppo = PpoAlgorithm { epochs: 3, minibatches: 1, ..tiny_ppo() };
     for (name, tensor) in &mut ppo.critic.weights {
         *tensor = (random_tensor(name, tensor.dims()) * 0.4).unwrap();
     }

@@ -49,7 +49,7 @@ pub struct DecoderLayer<B: Backend> {
 }
 
 /// The result of a forward pass through a layer or one of its blocks.
-pub struct ForwardOutput<B: Backend, Activations> {
+pub struct LayerOutput<B: Backend, Activations> {
     /// The residual stream after the layer or block, `[T, D]`.
     pub hidden: B::Matrix,
     pub activations: Activations,
@@ -135,12 +135,12 @@ impl<B: Backend> DecoderLayer<B> {
         pass: &PassContext<B>,
         kv_cache: &mut B::KvCache,
         input: B::Matrix,
-    ) -> Result<ForwardOutput<B, LayerActivations<B>>> {
+    ) -> Result<LayerOutput<B, LayerActivations<B>>> {
         let attention = self.attention_forward(pass, kv_cache, input)?;
         let mlp = self.mlp_forward(pass, attention.hidden)?;
         let activations =
             LayerActivations { attention: attention.activations, mlp: mlp.activations };
-        Ok(ForwardOutput { hidden: mlp.hidden, activations })
+        Ok(LayerOutput { hidden: mlp.hidden, activations })
     }
 
     /// Adds the gradients of this layer's trainable weights to `grads`.
@@ -164,7 +164,7 @@ impl<B: Backend> DecoderLayer<B> {
         pass: &PassContext<B>,
         kv_cache: &mut B::KvCache,
         input: B::Matrix,
-    ) -> Result<ForwardOutput<B, AttentionActivations<B>>> {
+    ) -> Result<LayerOutput<B, AttentionActivations<B>>> {
         let normed = self.attention_norm.forward(pass, &input)?;
         let mut qk =
             [self.q_proj.forward(pass, &normed, None)?, self.k_proj.forward(pass, &normed, None)?];
@@ -182,20 +182,20 @@ impl<B: Backend> DecoderLayer<B> {
 
         let attended = self.o_proj.is_trainable(pass).then_some(attended);
         let activations = AttentionActivations { input, qk_before_norms, qkv, attended };
-        Ok(ForwardOutput { hidden, activations })
+        Ok(LayerOutput { hidden, activations })
     }
 
     fn mlp_forward(
         &self,
         pass: &PassContext<B>,
         input: B::Matrix,
-    ) -> Result<ForwardOutput<B, MlpActivations<B>>> {
+    ) -> Result<LayerOutput<B, MlpActivations<B>>> {
         let normed = self.mlp_norm.forward(pass, &input)?;
         let gate = self.gate_proj.forward(pass, &normed, None)?;
         let up = self.up_proj.forward(pass, &normed, None)?;
         let gated = pass.backend.swiglu(&gate, &up)?;
         let hidden = self.down_proj.forward(pass, &gated, Some(input.clone()))?;
-        Ok(ForwardOutput { hidden, activations: MlpActivations { input, gate, up } })
+        Ok(LayerOutput { hidden, activations: MlpActivations { input, gate, up } })
     }
 
     /// Returns the gradient of the MLP block's input, to which the residual path adds

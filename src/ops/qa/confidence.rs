@@ -4,7 +4,7 @@ use crate::inference::unusable::{report_unusable, value_or_error_columns};
 use crate::ops::prelude::*;
 use crate::statistics::mean;
 use crate::tasks::qa::benefit::GATE;
-use crate::tasks::qa::confidence::{ConfidenceAssessment, GateConfig};
+use crate::tasks::qa::confidence::{ConfidenceAssessment, ConfidenceConfig};
 
 /// Estimates how far each row's `completion` can be trusted.
 ///
@@ -15,14 +15,14 @@ use crate::tasks::qa::confidence::{ConfidenceAssessment, GateConfig};
 #[serde(default)]
 pub struct QaConfidence {
     #[serde(flatten)]
-    gating: GateConfig,
+    gating: ConfidenceConfig,
     /// For `prior`: the columns that group questions. It sees nothing else of a question.
     by: Vec<String>,
 }
 
 impl Default for QaConfidence {
     fn default() -> Self {
-        Self { gating: GateConfig::default(), by: vec!["type".to_owned()] }
+        Self { gating: ConfidenceConfig::default(), by: vec!["type".to_owned()] }
     }
 }
 

@@ -14,7 +14,8 @@ use crate::random::Seed;
 use crate::services::endpoint::Endpoint;
 use crate::tasks::qa::benefit::GATE;
 use crate::tasks::qa::confidence::{
-    ConfidenceAssessment, ConfidenceGate, GOLD_COLUMNS, GOLD_COLUMNS_EXCEPT_COMMENT, GateConfig,
+    ConfidenceAssessment, ConfidenceConfig, ConfidenceGate, GOLD_COLUMNS,
+    GOLD_COLUMNS_EXCEPT_COMMENT,
 };
 use crate::tasks::qa::prompts::{ANSWER_FROM_PASSAGES_PROMPT, ANSWER_PROMPT, REVISE_PROMPT};
 use crate::tasks::qa::threshold::{ALWAYS_SEARCH, should_search};
@@ -43,7 +44,7 @@ pub struct QaSystem {
     #[schemars(inner(length(min = 1)))]
     stop: Vec<String>,
     /// The gate's parameters, as in `qa.confidence`.
-    gate: GateConfig,
+    gate: ConfidenceConfig,
     /// `answer` generates a new answer from the passages. `retrieval` returns Tavily's own answer, or
     /// else the best passage.
     after_search: FinalAnswerSource,
@@ -67,7 +68,7 @@ impl Default for QaSystem {
             revise_prompt: None,
             max_new_tokens: 100,
             stop: vec![],
-            gate: GateConfig::default(),
+            gate: ConfidenceConfig::default(),
             after_search: FinalAnswerSource::Answer,
             search: SearchParams::default(),
         }

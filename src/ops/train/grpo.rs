@@ -40,6 +40,6 @@ impl RlTrainer for TrainGrpo {
 
     fn algorithm(&self, _: &Job, _: &Model) -> Result<Box<dyn RlAlgorithm>> {
         let Self { grpo_epochs: epochs, clip, average } = *self;
-        Ok(Box::new(grpo::Grpo { epochs, clip, average }))
+        Ok(Box::new(grpo::GrpoAlgorithm { epochs, clip, average }))
     }
 }

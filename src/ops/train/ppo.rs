@@ -83,7 +83,7 @@ impl RlTrainer for TrainPpo {
         }
         let critic =
             ScalarHead::new(model.config.hidden_size, &VALUE_HEAD_SIZES, job.seed("critic")?)?;
-        Ok(Box::new(ppo::Ppo {
+        Ok(Box::new(ppo::PpoAlgorithm {
             critic,
             epochs: self.ppo_epochs,
             minibatches: self.minibatches,

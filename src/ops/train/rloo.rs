@@ -21,6 +21,6 @@ impl RlTrainer for TrainRloo {
     const MIN_SAMPLES: usize = 2;
 
     fn algorithm(&self, _: &Job, _: &Model) -> Result<Box<dyn RlAlgorithm>> {
-        Ok(Box::new(rloo::Rloo))
+        Ok(Box::new(rloo::RlooAlgorithm))
     }
 }

@@ -59,12 +59,12 @@ fn parse_right_side(text: &str) -> Option<Fraction> {
 pub struct ReachedValues {
     /// The problem's numbers, in ascending order.
     numbers: Vec<i64>,
-    reached: BTreeSet<Derivation>,
+    reached: BTreeSet<ReachedValue>,
 }
 
 /// A value, with one choice of the problem's numbers that it can have been made from.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-struct Derivation {
+struct ReachedValue {
     value: Fraction,
     /// The numbers that were used, in ascending order.
     used: Vec<i64>,
@@ -83,7 +83,7 @@ pub enum NumberUsage {
 
 impl ReachedValues {
     pub fn new(problem: &Problem) -> Self {
-        let given = |&number: &i64| Derivation { value: to_fraction(number), used: vec![number] };
+        let given = |&number: &i64| ReachedValue { value: to_fraction(number), used: vec![number] };
         Self { numbers: problem.sorted_nums(), reached: problem.nums.iter().map(given).collect() }
     }
 
@@ -107,7 +107,7 @@ impl ReachedValues {
             NumberUsage::Partial
         };
         let value = equation.result;
-        self.reached.extend(choices.into_iter().map(|used| Derivation { value, used }));
+        self.reached.extend(choices.into_iter().map(|used| ReachedValue { value, used }));
         usage
     }
 

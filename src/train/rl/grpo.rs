@@ -31,7 +31,7 @@ pub enum LossAveraging {
 }
 
 /// The GRPO algorithm, with its hyperparameters.
-pub struct Grpo {
+pub struct GrpoAlgorithm {
     /// The number of updates on each rollout.
     pub epochs: usize,
     /// How far a token's ratio may move from 1.
@@ -53,7 +53,7 @@ pub fn advantages(episodes: &[Episode], settings: &RlSettings) -> Vec<f64> {
     scores.chunks(settings.group_size).flat_map(group_relative).collect()
 }
 
-impl RlAlgorithm for Grpo {
+impl RlAlgorithm for GrpoAlgorithm {
     fn reference_output(&self, settings: &RlSettings) -> Option<WantedScores> {
         (settings.kl_coef > 0.0).then_some(WantedScores::LogProbs)
     }
@@ -91,7 +91,7 @@ impl RlAlgorithm for Grpo {
     }
 }
 
-impl Grpo {
+impl GrpoAlgorithm {
     /// Takes one optimiser step on `episodes`, and returns its metrics.
     fn update(
         &self,

@@ -29,7 +29,7 @@ use crate::train::losses::{LossTerm, policy_loss, value_loss};
 use crate::train::trainable_model::{TrainableModel, count_targets};
 
 /// The PPO algorithm, with its critic and its hyperparameters.
-pub struct Ppo {
+pub struct PpoAlgorithm {
     pub critic: ScalarHead,
     /// The number of passes over each rollout.
     pub epochs: usize,
@@ -57,7 +57,7 @@ pub struct EpisodeEstimates<'a> {
     pub advantages: Vec<f64>,
 }
 
-impl RlAlgorithm for Ppo {
+impl RlAlgorithm for PpoAlgorithm {
     fn reference_output(&self, _: &RlSettings) -> Option<WantedScores> {
         Some(WantedScores::HiddenStates)
     }
@@ -86,7 +86,7 @@ impl RlAlgorithm for Ppo {
     }
 }
 
-impl Ppo {
+impl PpoAlgorithm {
     /// Runs the critic on each episode, and computes its tokens' returns and advantages.
     pub fn estimate_advantages<'a>(
         &self,

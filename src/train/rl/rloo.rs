@@ -21,7 +21,7 @@ use crate::train::losses::policy_loss;
 use crate::train::trainable_model::{BackwardOutput, TrainableModel, sum_log_probs};
 
 /// The RLOO algorithm, which has no hyperparameters of its own.
-pub struct Rloo;
+pub struct RlooAlgorithm;
 
 /// Returns each episode's advantage.
 pub fn advantages(episodes: &[Episode], settings: &RlSettings) -> Vec<f64> {
@@ -32,7 +32,7 @@ pub fn advantages(episodes: &[Episode], settings: &RlSettings) -> Vec<f64> {
     rewards.chunks(settings.group_size).flat_map(leave_one_out).collect()
 }
 
-impl RlAlgorithm for Rloo {
+impl RlAlgorithm for RlooAlgorithm {
     fn reference_output(&self, settings: &RlSettings) -> Option<WantedScores> {
         (settings.kl_coef > 0.0).then_some(WantedScores::LogProbs)
     }

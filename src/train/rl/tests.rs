@@ -2,9 +2,9 @@
 
 use std::cell::RefCell;
 
-use super::grpo::{Grpo, LossAveraging};
-use super::ppo::Ppo;
-use super::rloo::Rloo;
+use super::grpo::{GrpoAlgorithm, LossAveraging};
+use super::ppo::PpoAlgorithm;
+use super::rloo::RlooAlgorithm;
 use super::*;
 use crate::model::Precision;
 use crate::model::tests::{TinyModel, random_tokens, test_device};
@@ -13,8 +13,8 @@ use crate::train::head::ScalarHead;
 use crate::train::schedule::LrSchedule;
 
 /// Returns PPO with a critic that fits the tiny model.
-pub fn tiny_ppo() -> Ppo {
-    Ppo {
+pub fn tiny_ppo() -> PpoAlgorithm {
+    PpoAlgorithm {
         critic: ScalarHead::new(60, &[16], Seed::new(0)).unwrap(),
         epochs: 2,
         minibatches: 2,
@@ -106,9 +106,9 @@ fn each_algorithm_learns_to_write_digits_unless_the_reward_is_shuffled() {
         Ok(scores)
     };
     let algorithms: [fn() -> Box<dyn RlAlgorithm>; 3] = [
-        || Box::new(Rloo),
+        || Box::new(RlooAlgorithm),
         || Box::new(tiny_ppo()),
-        || Box::new(Grpo { epochs: 2, clip: 0.2, average: LossAveraging::Tokens }),
+        || Box::new(GrpoAlgorithm { epochs: 2, clip: 0.2, average: LossAveraging::Tokens }),
     ];
     let settings = tiny_settings(80, 5e-3);
     for new_algorithm in algorithms {
@@ -127,7 +127,7 @@ fn each_algorithm_learns_to_write_digits_unless_the_reward_is_shuffled() {
 #[test]
 fn with_no_learning_rate_the_ratio_is_1_and_the_kl_0() {
     let settings = tiny_settings(3, 0.0);
-    for step in train_tiny(&mut Rloo, &reward_digits, &settings, &mut |_| ()) {
+    for step in train_tiny(&mut RlooAlgorithm, &reward_digits, &settings, &mut |_| ()) {
         assert!(step.kl.abs() < 1e-5);
         assert!((step.metrics["ratio"] - 1.0).abs() < 1e-5);
         assert!(step.entropy > 0.0);
@@ -144,7 +144,7 @@ fn the_missing_eos_penalty_looks_at_the_completion_alone_and_falls_on_its_last_t
     let settings = RlSettings { missing_eos_penalty: 3.0, ..tiny_settings(4, 0.0) };
     let always_one = |completions: &[(usize, &str)]| Ok(vec![1.0; completions.len()]);
     // An untrained critic predicts 0, so with a lambda of 0 each token's return is its own reward.
-    let untrained = Ppo { lambda: 0.0, ..tiny_ppo() };
+    let untrained = PpoAlgorithm { lambda: 0.0, ..tiny_ppo() };
     let mut saw_ended = false;
     let mut saw_cut_off = false;
     train_tiny(&mut tiny_ppo(), &always_one, &settings, &mut |episodes| {

@@ -12,7 +12,7 @@ use crate::table::cell;
 /// The parameters that say how an answer's confidence is computed.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct GateConfig {
+pub struct ConfidenceConfig {
     /// `sentiment` scores the evaluator's comment. `judge` asks the evaluator for a score. `logprob` is the answer's own probability. `prior` is the mean score in `graded`. `benefit` is (1 − b) / 2, where `gate` predicts that a search adds b. Defaults to `benefit`, `prior` or `sentiment` if that method's input is given, and otherwise to `logprob`.
     method: Option<ConfidenceMethod>,
     /// The evaluator's prompt. It cannot read `answer` or `score`. Defaults to the prompt of `distill.examples`, or for `judge` to a request for a score.
@@ -62,7 +62,7 @@ impl ConfidenceMethod {
     }
 }
 
-impl Default for GateConfig {
+impl Default for ConfidenceConfig {
     fn default() -> Self {
         Self {
             method: None,
@@ -77,7 +77,7 @@ impl Default for GateConfig {
     }
 }
 
-impl GateConfig {
+impl ConfidenceConfig {
     /// Returns the method that the user set, or else the one that the stage's inputs imply.
     pub(super) fn resolve_method(&self, has_input: impl Fn(&str) -> bool) -> ConfidenceMethod {
         match self.method {

@@ -7,7 +7,7 @@ use indexmap::IndexSet;
 use serde_json::json;
 
 use super::GOLD_COLUMNS;
-use super::config::{ConfidenceMethod, GateConfig};
+use super::config::{ConfidenceConfig, ConfidenceMethod};
 use crate::engine::Job;
 use crate::grading::rating::{Rater, Rating};
 use crate::inference::generation_config::GenerationConfig;
@@ -28,7 +28,7 @@ const CLASSIFIER_CHUNK_SIZE: usize = 64;
 
 /// A confidence method with its models loaded, which is ready to assess answers.
 pub struct ConfidenceGate<'a> {
-    config: &'a GateConfig,
+    config: &'a ConfidenceConfig,
     method: LoadedConfidenceMethod<'a>,
 }
 
@@ -78,7 +78,7 @@ impl ConfidenceAssessment {
     }
 }
 
-impl GateConfig {
+impl ConfidenceConfig {
     /// Loads the inputs that the method needs. The method `prior` groups rows by `group_by`.
     pub fn open<'a>(&'a self, job: &Job, group_by: &'a [String]) -> Result<ConfidenceGate<'a>> {
         let method = match self.resolve_method(|input| job.has_input(input)) {
@@ -177,7 +177,7 @@ impl ConfidenceGate<'_> {
         rows: &RowsWithoutGold,
         judge: &LanguageModel,
     ) -> Result<Vec<ConfidenceAssessment>> {
-        let GateConfig { prompt, labels, max_new_tokens, .. } = self.config;
+        let ConfidenceConfig { prompt, labels, max_new_tokens, .. } = self.config;
         let rater = Rater::new(
             judge,
             &BLIND_JUDGE_RUBRIC,
@@ -258,7 +258,7 @@ impl ConfidenceGate<'_> {
                 return Ok(scores.into_iter().map(Ok).collect());
             }
         };
-        let GateConfig { sentiment_prompt, labels, max_new_tokens, .. } = self.config;
+        let ConfidenceConfig { sentiment_prompt, labels, max_new_tokens, .. } = self.config;
         let rater = Rater::new(
             model,
             &SENTIMENT_RUBRIC,

@@ -5,7 +5,7 @@
 mod config;
 mod gate;
 
-pub use self::config::GateConfig;
+pub use self::config::ConfidenceConfig;
 pub use self::gate::{ConfidenceAssessment, ConfidenceGate};
 
 /// The gold answer, its grade, and the columns in which datasets and operators repeat them. A gate
