@@ -13,14 +13,14 @@ stages:
   untaught: {op: data.exclude, inputs: {data: split.train, other: halves.sft}}
   practice: {op: data.sample, inputs: {data: untaught}, with: {count: "${practice_count}"}}
   practice_answers: {op: model.generate, inputs: {model: ppo, data: practice}, with: *greedy}
-  practice_direct: {op: eval.grade, inputs: {data: practice_answers}, with: {grader: f1}}
+  practice_direct: {op: eval.grade, inputs: {data: practice_answers}, with: {grader: {use: f1, normalize: squad}}}
   practice_search: {op: search.query, inputs: {data: practice, index: index}}
   practice_prompts:
     op: data.map
     inputs: {data: practice_search}
     with: {columns: {prompt: "${search_prompt}"}}
   practice_second: {op: model.generate, inputs: {model: ppo, data: practice_prompts}, with: *greedy}
-  practice_searched: {op: eval.grade, inputs: {data: practice_second}, with: {grader: f1}}
+  practice_searched: {op: eval.grade, inputs: {data: practice_second}, with: {grader: {use: f1, normalize: squad}}}
   gate:
     op: train.gate
     inputs: {model: ppo, direct: practice_direct, searched: practice_searched}
@@ -45,5 +45,5 @@ stages:
     inputs: {data: confidence}
     with: {columns: {prompt: "${revise_prompt}"}}
   revised_answers: {op: model.generate, inputs: {model: reviser, data: revise_prompts}, with: *greedy}
-  eval_revised: {op: eval.grade, inputs: {data: revised_answers}, with: {grader: f1, by: [type]}}
+  eval_revised: {op: eval.grade, inputs: {data: revised_answers}, with: {grader: {use: f1, normalize: squad}, by: [type]}}
   revision_gain: {op: eval.compare, inputs: {results: [eval_ppo, eval_revised]}}

@@ -19,7 +19,7 @@ params:
 
 x-short: &short {max_new_tokens: 16, stop: ["\n"]}
 x-greedy: &greedy {<<: *short, temperature: 0}
-x-f1: &f1 {grader: f1, by: [type]}
+x-f1: &f1 {grader: {use: f1, normalize: squad}, by: [type]}
 x-gold: &gold {columns: {completion: " {{ answer }}", score: 1}}
 x-lora: &lora {rank: 16, alpha: 32, targets: all-linear}
 x-gate: &gate {samples: "${comment_samples}", temperature: 0.6, max_new_tokens: 48}

@@ -6,6 +6,8 @@ params:
   data: data/examples.csv
   prompt: "Input: {{ prompt }}\nOutput:"   # each {{ … }} names a column of the file
   completion: " {{ completion }}"
+  max_new_tokens: 64
+  stop: ["\n"]
   lr: 1e-3
 
 stages:
@@ -38,7 +40,7 @@ stages:
     op: model.generate
     matrix: {by: [base, sft]}
     inputs: {model: "${by}", data: split.test}
-    with: {temperature: 0, max_new_tokens: 64, stop: ["\n"]}
+    with: {temperature: 0, max_new_tokens: "${max_new_tokens}", stop: "${stop}"}
   eval:
     op: eval.grade
     inputs: {data: answers}

@@ -10,6 +10,7 @@ mod inference;
 mod model;
 mod ops;
 mod pipeline;
+mod program;
 mod random;
 #[cfg(test)]
 #[path = "../tests/reference/mod.rs"]

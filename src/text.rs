@@ -59,6 +59,20 @@ pub fn shorten(text: &str, max_chars: usize) -> String {
     }
 }
 
+/// Writes a program and its arguments on one line. An argument that is not a plain word is quoted
+/// and escaped, so that it can neither hide nor imitate other text.
+pub fn command_line(command: &[String]) -> String {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_./=:,@%+".contains(c);
+    let show = |word: &String| {
+        if !word.is_empty() && word.chars().all(is_plain) {
+            word.clone()
+        } else {
+            format!("{word:?}")
+        }
+    };
+    command.iter().map(show).collect::<Vec<_>>().join(" ")
+}
+
 /// Writes a count with its noun, such as "1 row" or "2 rows".
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })

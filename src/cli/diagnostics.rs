@@ -1,11 +1,13 @@
-//! Renders the errors in a pipeline file as a compiler does, each under the line that it is about.
+//! Renders the errors and warnings in a pipeline file as a compiler does, each under the line that it is about.
 
 use std::borrow::Cow;
+use std::io::Write;
 use std::ops::Range;
 
 use annotate_snippets::{AnnotationKind, Level, Origin, Renderer, Snippet};
 
 use super::terminal::printable;
+use crate::engine::Workflow;
 use crate::pipeline::diagnostic::{Diagnostic, Span};
 use crate::pipeline::layers::FileLayers;
 use crate::pipeline::locate;
@@ -22,8 +24,20 @@ struct LocatedDiagnostic<'a> {
     range: Option<Range<usize>>,
 }
 
-/// Returns the diagnostics as styled text, sorted by file and position, and without duplicates.
-pub fn render(layers: &FileLayers, diagnostics: &[Diagnostic]) -> String {
+/// Returns the errors as styled text, sorted by file and position, and without duplicates.
+pub fn render(layers: &FileLayers, errors: &[Diagnostic]) -> String {
+    render_as(&Level::ERROR, layers, errors)
+}
+
+/// Prints the pipeline's warnings, if it has any, to standard error.
+pub fn print_warnings(workflow: &Workflow) {
+    if !workflow.warnings.is_empty() {
+        let text = render_as(&Level::WARNING, &workflow.pipeline.layers, &workflow.warnings);
+        let _ = writeln!(anstream::stderr(), "{text}\n");
+    }
+}
+
+fn render_as(level: &Level<'static>, layers: &FileLayers, diagnostics: &[Diagnostic]) -> String {
     let mut located: Vec<LocatedDiagnostic> = diagnostics
         .iter()
         .take(MAX_DIAGNOSTICS)
@@ -33,7 +47,8 @@ pub fn render(layers: &FileLayers, diagnostics: &[Diagnostic]) -> String {
     located.dedup_by(|a, b| {
         a.path == b.path && a.range == b.range && a.diagnostic.message == b.diagnostic.message
     });
-    let mut reports: Vec<String> = located.into_iter().map(LocatedDiagnostic::render).collect();
+    let mut reports: Vec<String> =
+        located.into_iter().map(|one| one.render(level.clone())).collect();
     if diagnostics.len() > MAX_DIAGNOSTICS {
         reports.push(format!("and {} more", diagnostics.len() - MAX_DIAGNOSTICS));
     }
@@ -54,9 +69,9 @@ impl<'a> LocatedDiagnostic<'a> {
         }
     }
 
-    fn render(self) -> String {
+    fn render(self, level: Level<'static>) -> String {
         let Diagnostic { span, message, hint } = self.diagnostic;
-        let title = Level::ERROR.primary_title(message);
+        let title = level.primary_title(message);
         let group = match (span, self.range) {
             (Span::Argument(argument), _) => {
                 title.element(Origin::path(format!("--set {argument}")))

@@ -42,9 +42,15 @@ pub fn table(rows: &[Row]) -> String {
         let blocks: Vec<String> = (0..rows.len()).map(|row| row_block(&columns, row)).collect();
         return blocks.join("\n\n");
     }
+    split_table(&columns)
+}
+
+/// Lays out columns as one table, or as several that repeat the first column if they are too wide.
+pub fn split_table(columns: &[FormattedColumn]) -> String {
+    let width = terminal_width();
     let mut tables = vec![];
     let mut pending = vec![];
-    for column in &columns {
+    for column in columns {
         pending.push(column);
         if pending.len() > 2 && !fits(pending.iter().copied(), width) {
             tables.push(grid(&pending[..pending.len() - 1], true));

@@ -11,11 +11,12 @@
 //! | `key` | Cache keys, and why one changed |
 //! | `cache` | Finding a key's result, here or on a remote |
 //! | `plan` | What a run would do |
+//! | `permission` | Refusing a run whose programs the user has not allowed |
 //! | `run` | The scheduler, and executing one stage |
 //! | `cluster` | Executing a stage as a Slurm job |
 //! | `lock` | Lock files |
 //!
-//! The last six each add their own methods to `Engine`. A stage's `index` is its position in
+//! The last seven each add their own methods to `Engine`. A stage's `index` is its position in
 //! `Workflow::stages`.
 
 mod cache;
@@ -27,6 +28,7 @@ mod observer;
 mod operator;
 mod options;
 mod outcome;
+mod permission;
 mod plan;
 mod run;
 mod secrets;
@@ -41,7 +43,7 @@ pub use self::cache::RemoteCache;
 pub use self::cluster::JobSpec;
 pub use self::interrupt::Interrupt;
 #[cfg(test)]
-pub use self::key::KeyInputs;
+pub use self::key::{KeyInputs, earlier_keys};
 pub use self::observer::{Observer, ProgressUpdate};
 pub use self::operator::{
     ArtifactKind, Checkpointer, EXECUTION_ONLY, InputArity, InputEdge, Job, Operator, OperatorSpec,

@@ -29,6 +29,11 @@ pub struct RunOptions {
     pub offline: bool,
     /// The hosts that the user has allowed the pipeline to send rows to.
     pub allowed_hosts: Vec<String>,
+    /// Whether the user has allowed stages to start the programs that the pipeline names.
+    pub allow_commands: bool,
+    /// Whether a locked result from an earlier version of its operator counts only under `--locked`.
+    /// Commands that just read results accept it from an adopted lock too.
+    pub needs_current_versions: bool,
     /// The value of `--device`.
     pub device: String,
     /// The GPUs that `device` stands for. Stages take turns with them.

@@ -86,11 +86,14 @@ pub struct ClusterJob {
     pub log: PathBuf,
 }
 
-/// The files that a stage reads from outside the pipeline, and the hosts that it sends rows to.
+/// The files that a stage reads from outside the pipeline, the hosts that it sends rows to, and
+/// the programs that it starts.
 #[derive(Clone, Default, Serialize)]
 pub struct FilesAndHostsUsed {
     pub files: Vec<String>,
     pub hosts: Vec<ContactedHost>,
+    /// Each program, followed by its arguments.
+    pub commands: Vec<Vec<String>>,
 }
 
 /// A host that a stage sends rows to.

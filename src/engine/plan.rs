@@ -109,6 +109,9 @@ impl Engine<'_> {
                 key_env: endpoint.key_env,
             })
             .collect();
-        FilesAndHostsUsed { files, hosts }
+        // A pinned stage never runs.
+        let is_pinned = stage.declaration.pin.is_some();
+        let commands = if is_pinned { vec![] } else { stage.operator.commands() };
+        FilesAndHostsUsed { files, hosts, commands }
     }
 }

@@ -1,10 +1,119 @@
-//! Normalises a short answer before it is compared, as HotpotQA does.
+//! Normalises a short answer before `exact` or `f1` compares it.
 
-/// Splits `text` into lower-case words, without punctuation or articles.
-pub fn normalized_words(text: &str) -> Vec<String> {
-    let bare = text.to_lowercase().replace(|c: char| c.is_ascii_punctuation(), "");
-    let words: Vec<&str> = bare.split_whitespace().collect();
-    // An article that stands alone is the answer, as `A` is to a multiple-choice question.
-    let is_kept = |word: &&&str| words.len() == 1 || !["a", "an", "the"].contains(word);
-    words.iter().filter(is_kept).map(|word| (*word).to_owned()).collect()
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+// Both rules ignore case, articles and most punctuation.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Normalization {
+    // Keeps the punctuation that changes a meaning, as in `-5`, `1.5`, `3/4` and `C++`.
+    #[default]
+    Standard,
+    // Drops all ASCII punctuation, as SQuAD and HotpotQA do.
+    Squad,
+}
+
+impl Normalization {
+    /// Splits `text` into normalised words.
+    pub fn words(self, text: &str) -> Vec<String> {
+        let text = text.to_lowercase();
+        let mut words: Vec<String> = text.split_whitespace().map(|word| self.word(word)).collect();
+        words.retain(|word| !word.is_empty());
+        if words.is_empty() && self == Self::Standard {
+            // An answer that is nothing but punctuation, such as `>`, is compared as it is.
+            return text.split_whitespace().map(str::to_owned).collect();
+        }
+        // An article that stands alone is the answer, as `A` is to a multiple-choice question.
+        if words.len() > 1 {
+            words.retain(|word| !["a", "an", "the"].contains(&word.as_str()));
+        }
+        words
+    }
+
+    fn word(self, word: &str) -> String {
+        if self == Self::Squad {
+            return word.replace(|c: char| c.is_ascii_punctuation(), "");
+        }
+        let characters: Vec<char> = word.replace('−', "-").chars().collect();
+        let mut kept = String::new();
+        for (index, &character) in characters.iter().enumerate() {
+            let rest = &characters[index + 1..];
+            if !character.is_ascii_punctuation() || is_meaningful(character, &kept, rest) {
+                kept.push(character);
+            }
+        }
+        canonical_decimal(&kept).unwrap_or(kept)
+    }
+}
+
+/// Whether a punctuation mark changes the meaning of its word, given the text `before` and `after` it.
+fn is_meaningful(mark: char, before: &str, after: &[char]) -> bool {
+    let follows_digit = before.ends_with(|c: char| c.is_ascii_digit());
+    let digits_after = after.iter().take(4).take_while(|c| c.is_ascii_digit()).count();
+    match mark {
+        ',' if follows_digit && digits_after == 3 => false,
+        _ if follows_digit && digits_after > 0 => true,
+        '.' => digits_after > 0 && ["", "-"].contains(&before),
+        '-' if before.is_empty() => {
+            after.iter().take(3).find(|c| !"$.".contains(**c)).is_some_and(char::is_ascii_digit)
+        }
+        // These end names such as `C++`, `C#` and the grade `A-`.
+        '+' | '#' => before.ends_with(|c: char| c.is_alphabetic() || c == '+'),
+        '-' => {
+            before.len() == 1
+                && !follows_digit
+                && !after.first().is_some_and(|c| c.is_alphanumeric())
+        }
+        _ => false,
+    }
+}
+
+/// Gives a decimal one spelling, so that `18.00` equals `18` and `.5` equals `0.5`.
+fn canonical_decimal(word: &str) -> Option<String> {
+    let (whole, decimals) = word.split_once('.')?;
+    let unsigned = whole.trim_start_matches('-');
+    if !unsigned.chars().chain(decimals.chars()).all(|c| c.is_ascii_digit()) {
+        return None;
+    }
+    let zero = if unsigned.is_empty() { "0" } else { "" };
+    let number = format!("{whole}{zero}.{}", decimals.trim_end_matches('0'));
+    Some(number.trim_end_matches('.').to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Normalization::*;
+
+    #[test]
+    fn punctuation_that_changes_a_meaning_is_kept_unless_the_rule_is_squad() {
+        for (one, other) in [
+            ("-5", "5"),
+            ("-$5", "$5"),
+            ("1.5", "15"),
+            (".5", "5"),
+            ("3/4", "34"),
+            ("1,2", "12"),
+            ("C++", "C#"),
+            ("A+", "A-"),
+            ("<", ">"),
+        ] {
+            assert_ne!(Standard.words(one), Standard.words(other));
+            assert_eq!(Squad.words(one), Squad.words(other));
+        }
+    }
+
+    #[test]
+    fn spellings_of_one_answer_are_equal() {
+        for (one, other) in [
+            ("18.00", "18"),
+            ("$1,200.50.", "1200.5"),
+            ("-.50", "−0.5"),
+            ("The U.S.A.", "usa"),
+            ("(well-known)", "wellknown"),
+            ("- Paris", "paris"),
+        ] {
+            assert_eq!(Standard.words(one), Standard.words(other));
+        }
+    }
 }

@@ -38,6 +38,7 @@ impl EncodedPrompt {
         GenerationRequest {
             prompt: &self.tokens,
             eos_tokens: &self.eos_tokens,
+            choices: None,
             sampling,
             sample_index: (self.duplicate_index << 32) | sample,
         }

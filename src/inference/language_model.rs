@@ -12,12 +12,8 @@ use crate::model::Model;
 use crate::model::files::ModelFiles;
 use crate::model::generate::BatchSettings;
 use crate::model::text::prompt::Prompt;
-use crate::model::text::thinking::THINK_OPEN;
 use crate::services::endpoint::Endpoint;
 use crate::table::Row;
-
-/// This many tokens at the end of a prompt are decoded to see whether it opens a thinking trace.
-const PROMPT_TAIL_TOKENS: usize = 16;
 
 /// A model that generates responses, either in this process or on a server.
 pub enum LanguageModel {
@@ -87,7 +83,7 @@ fn generate_locally(
 
     let mut responses = Vec::with_capacity(completions.len());
     for (request, completion) in requests.iter().zip(completions) {
-        let starts_in_trace = opens_trace(model, request.prompt)?;
+        let starts_in_trace = model.tokenizer.ends_in_thinking(request.prompt)?;
         responses.push(Response {
             log_prob: Some(completion.log_prob),
             num_tokens: completion.tokens.len(),
@@ -95,10 +91,4 @@ fn generate_locally(
         });
     }
     Ok(responses)
-}
-
-/// Returns whether `prompt` ends with `<think>`, which some chat templates add to it.
-fn opens_trace(model: &Model, prompt: &[u32]) -> Result<bool> {
-    let tail = &prompt[prompt.len().saturating_sub(PROMPT_TAIL_TOKENS)..];
-    Ok(model.tokenizer.decode(tail)?.trim_end().ends_with(THINK_OPEN))
 }

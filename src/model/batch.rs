@@ -37,6 +37,13 @@ pub struct SlotSpan {
     pub length: usize,
 }
 
+/// A token that may follow one row of a batch, and whose log-probability is wanted.
+#[derive(Clone, Copy)]
+pub struct RowToken {
+    pub row: usize,
+    pub token: u32,
+}
+
 impl TokenBatch {
     pub fn clear(&mut self) {
         self.tokens.clear();
@@ -103,6 +110,11 @@ impl KvSlots {
         }
         self.slots.push(slot);
         self.slots.len() - 1
+    }
+
+    /// Forgets all but the first `length` tokens of a slot, which must have no children.
+    pub fn truncate(&mut self, slot: usize, length: usize) {
+        self.slots[slot].length = length;
     }
 
     /// Gives up a slot. It becomes free for reuse once no child slot needs it.

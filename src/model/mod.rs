@@ -4,7 +4,7 @@
 //! - `files`, `config`, `rope`, `safetensors` and `adapter` read a Hugging Face folder.
 //! - `text` turns text into tokens, which `pack` and `batch` lay out for the decoder.
 //! - `decoder` is the forward and backward pass, written in the operations of `backend`.
-//! - `network` is the decoder's interface, on which `score` and `generate` are built.
+//! - `network` is the decoder's interface, on which `score`, `likelihood` and `generate` are built.
 
 pub mod adapter;
 mod backend;
@@ -16,6 +16,7 @@ mod device;
 mod families;
 pub mod files;
 pub mod generate;
+pub mod likelihood;
 pub mod memory;
 pub mod network;
 pub mod pack;

@@ -6,10 +6,14 @@ use candle_core::Tensor;
 use super::adapter::LoraAdapter;
 use super::backend::BatchLimits;
 use super::backend::sampling::{SampleRequests, SampledToken};
-use super::batch::TokenBatch;
+use super::batch::{RowToken, TokenBatch};
 use super::pack::{PackedBatch, TargetToken};
 use super::safetensors::Tensors;
 use crate::random::Seed;
+
+/// What a user is told when a model's output is NaN or infinite.
+pub const LOGITS_NOT_NUMBERS: &str =
+    "the model's logits are not numbers: its weights are damaged, or its training diverged";
 
 /// A decoder whose weights are loaded on a device. This trait hides the type of its back end.
 pub trait Network: Send + Sync {
@@ -42,11 +46,11 @@ pub trait Network: Send + Sync {
         grads: &mut Tensors,
     ) -> Result<Vec<f32>>;
 
-    /// Starts a generation with an empty KV cache.
+    /// Starts a session with an empty KV cache.
     fn decode_session(&self) -> Box<dyn DecodeSession + '_>;
 }
 
-/// A network together with the KV cache that it keeps from one generation step to the next.
+/// A network together with the KV cache that it keeps from one batch to the next.
 pub trait DecodeSession {
     /// Runs `batch`, and samples a token for each of `requests`, whose `row` is an index into
     /// `rows`. Returns `None` if the logits are not numbers.
@@ -56,6 +60,10 @@ pub trait DecodeSession {
         rows: &[usize],
         requests: &SampleRequests,
     ) -> Result<Option<Vec<SampledToken>>>;
+
+    /// Runs `batch`, and returns the log-probability of each of `tokens`, which are sorted by row.
+    /// Logits are computed once for each row that they name, and for no other.
+    fn log_probs(&mut self, batch: &TokenBatch, tokens: &[RowToken]) -> Result<Vec<f32>>;
 
     /// Runs `batch`, and returns the logits of `rows`.
     #[cfg(test)]

@@ -27,8 +27,35 @@ impl TokenSequence {
         self.targets.retain(|&position| position < length);
     }
 
+    /// Cuts the sequence into windows for a model that reads `max_length` tokens, as lm-eval does.
+    ///
+    /// Each target is in one window. A window takes as many targets as it can, and fills the rest of
+    /// its length with the tokens before them. A sequence that fits is its own only window.
+    pub fn windows(&self, max_length: usize) -> Vec<Self> {
+        let mut windows = vec![];
+        let mut remaining = &self.targets[..];
+        while let Some(&first) = remaining.first() {
+            let count = remaining.partition_point(|&position| position - first < max_length);
+            let (targets, later) = remaining.split_at(count);
+            let last = targets[count - 1];
+            // The last target is only predicted, so the model reads the `max_length` tokens before it.
+            let start = last.saturating_sub(max_length);
+            windows.push(Self {
+                tokens: self.tokens[start..=last].to_vec(),
+                targets: targets.iter().map(|position| position - start).collect(),
+            });
+            remaining = later;
+        }
+        windows
+    }
+
+    /// Returns how many tokens the decoder must run on if it has already run on `earlier`.
+    pub fn num_inputs_after(&self, earlier: &Self) -> usize {
+        self.inputs().len() - common_prefix_length(self.inputs(), earlier.inputs())
+    }
+
     /// Returns the tokens that the decoder must run on, which are those before the last target.
-    fn inputs(&self) -> &[u32] {
+    pub(super) fn inputs(&self) -> &[u32] {
         &self.tokens[..self.targets.last().copied().unwrap_or(0)]
     }
 }

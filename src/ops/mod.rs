@@ -10,15 +10,20 @@ mod countdown {
     pub mod traces;
 }
 mod data {
+    pub mod command;
+    pub mod dedup;
     pub mod exclude;
+    pub mod few_shot;
     pub mod filter;
     pub mod format;
+    pub mod join;
     pub mod load;
     pub mod map;
     pub mod mix;
     pub mod pairs;
     pub mod sample;
     pub mod split;
+    pub mod top;
 }
 mod distill {
     pub mod comments;
@@ -26,6 +31,8 @@ mod distill {
 }
 mod eval {
     pub mod arm_groups;
+    pub mod choices;
+    pub mod classification;
     pub mod compare;
     pub mod grade;
     pub mod strategies;
@@ -36,6 +43,7 @@ mod model {
     pub mod generate;
     pub mod load;
     pub mod remote;
+    pub mod score;
 }
 mod qa {
     pub mod confidence;
@@ -59,6 +67,8 @@ mod train {
     pub mod offline_trainer;
     pub mod ppo;
     pub mod reward;
+    pub mod rl_log;
+    pub mod rl_reward;
     pub mod rl_trainer;
     pub mod rloo;
     mod save_model;
@@ -85,13 +95,19 @@ pub static REGISTRY: LazyLock<Vec<RegisteredOperator>> = LazyLock::new(|| {
         RegisteredOperator::of::<data::split::DataSplit>(),
         RegisteredOperator::of::<data::mix::DataMix>(),
         RegisteredOperator::of::<data::exclude::DataExclude>(),
+        RegisteredOperator::of::<data::dedup::DataDedup>(),
+        RegisteredOperator::of::<data::top::DataTop>(),
+        RegisteredOperator::of::<data::join::DataJoin>(),
+        RegisteredOperator::of::<data::few_shot::DataFewShot>(),
         RegisteredOperator::of::<data::format::DataFormat>(),
         RegisteredOperator::of::<data::pairs::DataPairs>(),
+        RegisteredOperator::of::<data::command::DataCommand>(),
         RegisteredOperator::of::<countdown::generate::CountdownGenerate>(),
         RegisteredOperator::of::<countdown::traces::CountdownTraces>(),
         RegisteredOperator::of::<model::load::ModelLoad>(),
         RegisteredOperator::of::<model::remote::ModelRemote>(),
         RegisteredOperator::of::<model::generate::ModelGenerate>(),
+        RegisteredOperator::of::<model::score::ModelScore>(),
         RegisteredOperator::of::<OfflineTraining<train::sft::TrainSft>>(),
         RegisteredOperator::of::<OfflineTraining<train::dpo::TrainDpo>>(),
         RegisteredOperator::of::<RlTraining<train::rloo::TrainRloo>>(),
@@ -106,7 +122,9 @@ pub static REGISTRY: LazyLock<Vec<RegisteredOperator>> = LazyLock::new(|| {
         RegisteredOperator::of::<qa::confidence::QaConfidence>(),
         RegisteredOperator::of::<qa::system::QaSystem>(),
         RegisteredOperator::of::<eval::grade::EvalGrade>(),
+        RegisteredOperator::of::<eval::choices::EvalChoices>(),
         RegisteredOperator::of::<eval::strategies::EvalStrategies>(),
+        RegisteredOperator::of::<eval::classification::EvalClassification>(),
         RegisteredOperator::of::<eval::threshold_sweep::EvalThresholdSweep>(),
         RegisteredOperator::of::<eval::compare::EvalCompare>(),
         RegisteredOperator::of::<select::best::SelectBest>(),

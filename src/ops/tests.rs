@@ -6,14 +6,21 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::REGISTRY;
-use crate::engine::{EXECUTION_ONLY, InputArity, KeyInputs, RegisteredOperator, Workflow};
+use crate::engine::{
+    EXECUTION_ONLY, InputArity, KeyInputs, RegisteredOperator, Workflow, earlier_keys,
+};
 use crate::pipeline::layers::{FileLayers, read_text};
 use crate::pipeline::schema;
 use crate::store::Hash;
 
-/// Returns the cache key of a stage with the parameters `with`, or `None` if they are rejected.
-fn cache_key(definition: &RegisteredOperator, with: &Value) -> Option<Hash> {
-    let optional_inputs = ["fallback", "index", "evaluator"];
+/// Returns what the cache key of a stage with the parameters `with` is made of, and the operator's
+/// version in it, or `None` if the parameters are rejected.
+fn key_inputs(
+    definition: &RegisteredOperator,
+    with: &Value,
+    extra_inputs: &[&str],
+) -> Option<(KeyInputs, u32)> {
+    let optional_inputs = [&["fallback", "index", "evaluator"], extra_inputs].concat();
     // Each input is fed by the stage below that is named after the input's kind.
     let inputs: Value = (definition.spec.inputs.iter())
         .filter(|input| {
@@ -30,12 +37,14 @@ fn cache_key(definition: &RegisteredOperator, with: &Value) -> Option<Hash> {
     let (layers, _) =
         FileLayers::read(Path::new("p.yaml"), json!({"stages": stages}).to_string(), &read_text);
     let workflow = Workflow::new(layers.into(), &[], &REGISTRY, &|_, _| false).ok()?;
-    Some(KeyInputs::new(&workflow.stages[0], &[], |_| Hash::of_parts(["content"])).key())
+    let stage = &workflow.stages[0];
+    Some((KeyInputs::new(stage, &[], |_| Hash::of_parts(["content"])), stage.version()))
 }
 
 /// Returns the fewest parameters that the operator accepts.
 fn minimal_parameters(definition: &RegisteredOperator) -> Value {
     match definition.spec.name {
+        "data.command" => json!({"run": ["cat"]}),
         "data.filter" => json!({"where": "a"}),
         "data.split" => json!({"parts": {"a": 1}}),
         "data.format" => json!({"from": "alpaca"}),
@@ -111,10 +120,13 @@ fn every_parameter_changes_the_key_unless_it_is_execution_only() {
         }
         let mut effects: BTreeMap<String, KeyEffect> = BTreeMap::new();
         for base in bases {
-            let base_key = cache_key(definition, &base).unwrap();
+            // Some parameters of the trainers are refused without this input.
+            let key_of =
+                |with: &Value| Some(key_inputs(definition, with, &["validation"])?.0.key());
+            let base_key = key_of(&base).unwrap();
             for variants in parameter_variants(definition.schema(), &base) {
                 let ParameterVariants { name, is_in_key, with_blocks } = variants;
-                let keys = with_blocks.iter().filter_map(|with| cache_key(definition, with));
+                let keys = with_blocks.iter().filter_map(key_of);
                 let effect =
                     effects.entry(name).or_insert(KeyEffect { is_in_key, changed: vec![] });
                 effect.changed.extend(keys.map(|key| key != base_key));
@@ -136,9 +148,17 @@ fn each_operators_key_is_what_it_was_when_released() {
     let released: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
     let mut keys = json!({});
     for definition in REGISTRY.iter() {
-        let spec = &definition.spec;
-        let key = cache_key(definition, &minimal_parameters(definition)).unwrap();
-        keys[format!("{} version {}", spec.name, spec.version)] = key.to_string().into();
+        let name = definition.spec.name;
+        let (inputs, version) =
+            key_inputs(definition, &minimal_parameters(definition), &[]).unwrap();
+        keys[format!("{name} version {version}")] = inputs.key().to_string().into();
+        // A lock file from an earlier release finds its results by the keys of that release.
+        for earlier in earlier_keys(&inputs.facts, name, version) {
+            let entry = format!("{name} version {}", earlier.version);
+            if released.get(&entry).is_some() {
+                keys[entry] = earlier.key.to_string().into();
+            }
+        }
     }
     let missing_lines: String = (keys.as_object().unwrap().iter())
         .filter(|(name, key)| released[name] != **key)

@@ -84,8 +84,13 @@ impl Stage {
         matches!(self.origin_of(parameter), ValueOrigin::Argument(text) if text == set.text)
     }
 
+    /// Returns the place of `parameter`, which is a key under `with`, or several joined by dots.
+    pub fn yaml_path_of(&self, parameter: &str) -> YamlPath {
+        parameter.split('.').fold(self.yaml_path.join("with"), |path, key| path.join(key))
+    }
+
     fn origin_of(&self, parameter: &str) -> ValueOrigin {
-        self.origins.origin_of(&self.yaml_path.join("with").join(parameter))
+        self.origins.origin_of(&self.yaml_path_of(parameter))
     }
 }
 
@@ -157,6 +162,16 @@ impl Pipeline {
             ValueOrigin::File(path) => self.layers.file_defining(&path).path.parent(),
         };
         folder.unwrap_or(Path::new(""))
+    }
+
+    /// Returns the folder of the file that wrote one of a stage's parameters, or that of the
+    /// pipeline itself if `--set` gave it.
+    pub fn folder_of_file_setting(&self, stage: &Stage, parameter: &str) -> &Path {
+        let file = match stage.origin_of(parameter) {
+            ValueOrigin::Argument(_) => self.layers.top(),
+            ValueOrigin::File(path) => self.layers.file_defining(&path),
+        };
+        file.path.parent().unwrap_or(Path::new(""))
     }
 }
 

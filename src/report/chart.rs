@@ -2,7 +2,7 @@
 //!
 //! Lengths are in SVG pixels, with the origin at the top left.
 
-use indexmap::IndexSet;
+use indexmap::{IndexMap, IndexSet};
 use serde::Serialize;
 
 use super::scale::{AxisScale, AxisTick};
@@ -31,6 +31,8 @@ pub enum SeriesStyle {
     Dots,
     /// Dots with whiskers, joined by a line.
     Joined,
+    /// A ring around each point, to mark it.
+    Ring,
 }
 
 /// A sequence of points to plot. Series with the same name share a colour and a legend entry.
@@ -49,6 +51,23 @@ pub struct DataPoint {
 /// Returns an estimate that is drawn with no whisker or band.
 pub fn without_interval(mean: f64) -> Estimate {
     Estimate { mean, low: f64::NAN, high: f64::NAN }
+}
+
+/// Groups points by the series name that comes with each, and sorts each series by `x`.
+pub fn group_into_series(
+    style: SeriesStyle,
+    named_points: impl IntoIterator<Item = (String, DataPoint)>,
+) -> Vec<DataSeries> {
+    let mut groups: IndexMap<String, Vec<DataPoint>> = IndexMap::new();
+    for (name, point) in named_points {
+        groups.entry(name).or_default().push(point);
+    }
+    let mut series = vec![];
+    for (name, mut points) in groups {
+        points.sort_by(|a, b| a.x.total_cmp(&b.x));
+        series.push(DataSeries { name, style, points });
+    }
+    series
 }
 
 /// A laid-out chart. `left`, `right`, `top` and `bottom` are the edges of its plot area.
@@ -202,14 +221,14 @@ impl SeriesShapes {
         }
 
         let mut shapes = Self::empty(colour, series.style);
-        if series.style != SeriesStyle::Dots {
+        if !matches!(series.style, SeriesStyle::Dots | SeriesStyle::Ring) {
             shapes.line = polyline_path(&means);
         }
         if series.style == SeriesStyle::Band {
             shapes.band = polyline_path(lows.iter().chain(highs.iter().rev()));
         }
         // A single point gets a dot in any style, because a line through it would be invisible.
-        if matches!(series.style, SeriesStyle::Dots | SeriesStyle::Joined) || means.len() == 1 {
+        if shapes.line.is_empty() || series.style == SeriesStyle::Joined || means.len() == 1 {
             for (low, high) in lows.iter().zip(&highs) {
                 shapes.whiskers += &format!("M{} {}V{}", low.x, low.y, high.y);
             }

@@ -60,13 +60,19 @@ fn interval_suffix(name: &str, lookup: impl Fn(&str) -> Option<f64>) -> String {
     bounds.map(|(low, high)| format!(" [{low:.3}, {high:.3}]")).unwrap_or_default()
 }
 
+/// Returns whether a metric is `pass@K`, which uses the gold answer to pick among samples.
+pub fn is_ceiling(metric: &str) -> bool {
+    metric.strip_prefix("pass@").is_some_and(|k| k.parse::<usize>().is_ok())
+}
+
 /// Formats each metric, with its interval if it has one.
 pub fn metrics(metrics: &Metrics) -> IndexMap<String, String> {
     let mut formatted = IndexMap::new();
     for (name, &value) in metrics {
         if !is_interval_bound(name, |name| metrics.contains_key(name)) {
             let interval = interval_suffix(name, |name| metrics.get(name).copied());
-            formatted.insert(name.clone(), number(value) + &interval);
+            let remark = if is_ceiling(name) { " (ceiling)" } else { "" };
+            formatted.insert(name.clone(), number(value) + &interval + remark);
         }
     }
     formatted

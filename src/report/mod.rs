@@ -4,16 +4,22 @@
 //! reads the `Serialize` structs of this folder by field name, so a field must be renamed in both.
 
 mod chart;
+pub mod classification;
+pub mod confusion;
 mod diagram;
 mod evaluation;
 pub mod format;
+mod grades;
 mod results;
+mod row_card;
 mod samples;
 mod scale;
 mod section;
 mod stage_details;
 pub mod stage_graph;
+mod strategies;
 mod training;
+mod worst_rows;
 
 use anyhow::Result;
 use minijinja::Environment;
@@ -21,7 +27,7 @@ use serde::Serialize;
 
 use self::diagram::PipelineDiagram;
 use self::results::StageResults;
-use self::samples::StageSamples;
+use self::row_card::CardGroup;
 use self::section::ReportSection;
 use self::stage_details::StageDetails;
 use crate::engine::{Engine, StageOutcome, Workflow};
@@ -56,7 +62,8 @@ struct PageContext<'a> {
     missing_stages: String,
     pinned_stages: String,
     sections: Vec<ReportSection>,
-    samples: Vec<StageSamples>,
+    worst_rows: Vec<CardGroup>,
+    samples: Vec<CardGroup>,
     diagram: Option<PipelineDiagram>,
     stages: Vec<StageDetails<'a>>,
 }
@@ -80,9 +87,10 @@ pub fn render_page(
     let mut sections = vec![
         evaluation::comparison_section(&results)?,
         evaluation::selection_section(&results)?,
-        evaluation::strategy_section(&results)?,
+        strategies::strategy_section(&results)?,
         evaluation::threshold_section(&results)?,
-        evaluation::grade_section(&results),
+        grades::grade_section(&results),
+        classification::classification_section(&results)?,
         training::training_section(&results)?,
     ];
     sections.retain(|section| !section.items.is_empty());
@@ -100,17 +108,20 @@ pub fn render_page(
         missing_stages: stage_names(outcomes, |outcome| outcome.record.is_none()),
         pinned_stages: stage_names(outcomes, |outcome| outcome.pinned),
         sections,
+        worst_rows: worst_rows::collect_worst_rows(&results)?,
         samples: samples::collect_samples(&results, &nodes)?,
         diagram: (nodes.len() <= MAX_DIAGRAM_NODES).then(|| PipelineDiagram::new(&nodes)),
         stages: nodes.iter().map(StageDetails::new).collect(),
     };
-    let context = serde_json::to_value(context)?;
+    fill_template(&serde_json::to_value(context)?)
+}
 
+fn fill_template(context: &serde_json::Value) -> Result<String> {
     let mut templates = Environment::new();
     // minijinja escapes values because the template's name ends in `.html`.
     templates.add_template("page.html", include_str!("page.html"))?;
     templates.add_template("page.css", include_str!("page.css"))?;
-    Ok(templates.get_template("page.html")?.render(minijinja::value::Serde(&context))?)
+    Ok(templates.get_template("page.html")?.render(minijinja::value::Serde(context))?)
 }
 
 /// Returns a short list of the names of the stages that satisfy `predicate`.

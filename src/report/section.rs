@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use super::chart::Chart;
+use super::confusion::ConfusionMatrix;
 use super::format::{self, FormattedColumn};
 use crate::table::Row;
 
@@ -13,30 +14,34 @@ pub struct ReportSection {
     pub items: Vec<ReportItem>,
 }
 
-/// A numbered figure or table. It is a figure if it has a `chart`, and otherwise a table of `columns`.
-#[derive(Serialize)]
+/// A numbered figure or table. It is a figure if it has a `chart` or a `matrix`, and otherwise a table of `columns`.
+#[derive(Default, Serialize)]
 pub struct ReportItem {
     /// The stage that the caption names. It is empty for an item that covers several stages.
     stage: String,
     caption: String,
     chart: Option<Chart>,
+    matrix: Option<ConfusionMatrix>,
     columns: Vec<FormattedColumn>,
 }
 
 impl ReportItem {
     pub fn figure(stage: &str, caption: impl Into<String>, chart: Chart) -> Self {
-        Self {
-            stage: stage.to_owned(),
-            caption: caption.into(),
-            chart: Some(chart),
-            columns: vec![],
-        }
+        Self { chart: Some(chart), ..Self::captioned(stage, caption) }
+    }
+
+    pub fn matrix(stage: &str, caption: impl Into<String>, matrix: ConfusionMatrix) -> Self {
+        Self { matrix: Some(matrix), ..Self::captioned(stage, caption) }
     }
 
     /// Returns a table of `rows`, without the columns that are empty throughout.
     pub fn table(stage: &str, caption: impl Into<String>, rows: &[Row]) -> Self {
         let mut columns = format::columns(rows);
         columns.retain(|column| column.cells.iter().any(|cell| !cell.is_empty()));
-        Self { stage: stage.to_owned(), caption: caption.into(), chart: None, columns }
+        Self { columns, ..Self::captioned(stage, caption) }
+    }
+
+    fn captioned(stage: &str, caption: impl Into<String>) -> Self {
+        Self { stage: stage.to_owned(), caption: caption.into(), ..Self::default() }
     }
 }

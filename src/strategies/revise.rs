@@ -1,26 +1,28 @@
 //! Sequential revision: the model is told that its answer is wrong, and continues writing.
 
-use super::{Sample, SampleSpec, StrategyResult, Trial};
+use super::{Sample, SampleSpec, StrategyOutput, StrategyResult, Trial};
 
 /// Makes one attempt for each of `specs` until the verifier accepts one. `feedback` follows a wrong answer.
 pub fn revise(mut trial: Trial, specs: &[SampleSpec], feedback: &str) -> StrategyResult {
-    let mut transcript = String::new();
-    let mut last_answered: Option<&Sample> = None;
-    for (attempt, spec) in specs.iter().enumerate() {
-        let prefix = if attempt == 0 { String::new() } else { transcript.clone() + feedback };
-        let sample = trial.sample(&[SampleSpec { prefix: prefix.clone(), ..spec.clone() }])?.pop();
-        // A sample has no tokens when the transcript has filled the model's context.
+    let mut history: Vec<String> = vec![];
+    // The latest attempt that gave an answer, or else the latest attempt.
+    let mut latest: Option<&Sample> = None;
+    for spec in specs {
+        let mut context = history.clone();
+        context.extend((!history.is_empty()).then(|| feedback.to_owned()));
+        let sample =
+            trial.sample(&[SampleSpec { history: context.clone(), ..spec.clone() }])?.pop();
+        // A sample has no tokens when the history has filled the model's context.
         let Some(sample) = sample.filter(|sample| !sample.completion.tokens.is_empty()) else {
             break;
         };
-        transcript = prefix + &sample.completion.text;
-        if sample.answer.is_some() {
-            last_answered = Some(sample);
-        }
-        let is_accepted = last_answered.is_some_and(|sample| trial.verify(sample).is_accepted);
-        if is_accepted || !trial.has_calls_left() {
+        history = context;
+        history.push(sample.completion.text.clone());
+        let answered = latest.filter(|latest| latest.answer.is_some() && sample.answer.is_none());
+        let attempt = *latest.insert(answered.unwrap_or(sample));
+        if trial.verify(attempt).is_accepted || !trial.has_calls_left() {
             break;
         }
     }
-    Ok(trial.finish_with(&transcript, last_answered.and_then(|sample| sample.answer.as_deref())))
+    Ok(StrategyOutput { completion: history.concat(), ..trial.finish(latest) })
 }

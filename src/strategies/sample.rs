@@ -11,8 +11,8 @@ pub struct SampleSpec {
     pub sampling: SamplingParams,
     /// Tells apart the samples that have the same settings.
     pub index: usize,
-    /// Text that the model reads after the prompt, as if it had written it.
-    pub prefix: String,
+    /// What the model reads after the prompt: its own earlier text and the feedback on that, in turns.
+    pub history: Vec<String>,
     /// Whether generation stops at the end of a line.
     pub one_line: bool,
 }
@@ -22,7 +22,7 @@ impl Eq for SampleSpec {}
 
 impl Hash for SampleSpec {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        (self.index, &self.prefix).hash(state);
+        (self.index, &self.history).hash(state);
     }
 }
 
@@ -46,6 +46,8 @@ pub struct Sample {
 pub struct Verification {
     /// What the verifier was asked. Asking the same again is free. `None` if there was nothing to ask.
     pub query: Option<String>,
+    /// What a vote among accepted samples counts, if that is not `Sample::vote`.
+    pub answer_key: Option<String>,
     pub score: f64,
     pub is_accepted: bool,
 }

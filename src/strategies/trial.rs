@@ -15,6 +15,8 @@ pub struct MissingSamples(pub Vec<SampleSpec>);
 #[derive(Debug, Default, PartialEq)]
 pub struct StrategyOutput {
     pub completion: String,
+    /// The text that is graded: the last attempt in a revised `completion`, and otherwise all of it.
+    pub final_attempt: Option<String>,
     pub answer: Option<String>,
     pub tokens: usize,
     pub verifier_calls: usize,
@@ -101,13 +103,14 @@ impl<'a> Trial<'a> {
     pub fn finish(self, chosen: Option<&Sample>) -> StrategyOutput {
         match chosen {
             Some(sample) => self.finish_with(&sample.completion.text, sample.answer.as_deref()),
-            None => self.finish_with("", None),
+            None => StrategyOutput { final_attempt: None, ..self.finish_with("", None) },
         }
     }
 
     pub fn finish_with(self, completion: &str, answer: Option<&str>) -> StrategyOutput {
         StrategyOutput {
             completion: completion.to_owned(),
+            final_attempt: Some(completion.to_owned()),
             answer: answer.map(str::to_owned),
             tokens: self.tokens.min(self.token_budget),
             verifier_calls: self.verifier_queries.len(),

@@ -14,11 +14,12 @@ pub fn majority(mut trial: Trial, specs: &[SampleSpec]) -> StrategyResult {
 /// Takes the most common answer among those that the verifier accepts.
 pub fn verified_majority(mut trial: Trial, specs: &[SampleSpec]) -> StrategyResult {
     let samples = trial.sample(specs)?;
-    let vote_if_accepted = |sample| {
+    let mut votes = vec![];
+    for sample in &samples {
         let verification = trial.verify(sample);
-        verification.query.as_deref().filter(|_| verification.is_accepted)
-    };
-    let votes: Vec<_> = samples.iter().copied().map(vote_if_accepted).collect();
+        let vote = verification.answer_key.as_deref().or(sample.vote.as_deref());
+        votes.push(vote.filter(|_| verification.is_accepted));
+    }
     Ok(trial.finish(winner(&samples, &votes)))
 }
 

@@ -2,6 +2,8 @@
 
 pub mod cell;
 pub mod export;
+pub mod indexed;
+pub mod ngrams;
 pub mod read;
 pub mod row_key;
 pub mod split;

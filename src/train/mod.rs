@@ -1,12 +1,13 @@
 //! Optimisers, losses and training loops. Nothing here reads a stage's parameters: `ops/train/` does.
 //!
-//! - `epochs` is the loop over a fixed data set. Its objectives are `sft` and `dpo`.
+//! - `epochs` is the loop over a fixed data set, with `early_stopping`. Its objectives are `sft` and `dpo`.
 //! - `rl` is the reinforcement learning loop, with one file for each algorithm.
 //! - `reward` and `ridge` fit small models on a frozen model's hidden states.
-//! - `learner`, `head`, `adamw`, `losses`, `schedule` and `state` are what those are built from.
+//! - `trainable_model`, `head`, `adamw`, `losses`, `schedule` and `state` are what those are built from.
 
 pub mod adamw;
 pub mod dpo;
+pub mod early_stopping;
 pub mod epochs;
 pub mod head;
 pub mod losses;

@@ -45,7 +45,7 @@ pub struct BackwardOutput {
 }
 
 impl TrainableWeights {
-    fn tensors(&self) -> &Tensors {
+    pub fn tensors(&self) -> &Tensors {
         match self {
             Self::Adapter(adapter) => &adapter.tensors,
             Self::AllWeights(weights) => weights,
@@ -147,12 +147,16 @@ impl TrainableModel {
 
     /// Takes the weights and the optimiser's state out of a checkpoint.
     pub fn restore(&mut self, state: &mut TrainingState) -> Result<()> {
-        let saved = state.take_part("weights");
+        self.optimiser.restore(state.take_part("optimiser"))?;
+        self.set_weights(state.take_part("weights"))
+    }
+
+    /// Replaces the trained weights by an earlier copy of them.
+    pub fn set_weights(&mut self, saved: Tensors) -> Result<()> {
         match &mut self.weights {
             TrainableWeights::Adapter(adapter) => adapter.tensors = saved,
             TrainableWeights::AllWeights(weights) => *weights = move_to_device(saved, self.device)?,
         }
-        self.optimiser.restore(state.take_part("optimiser"))?;
         self.sync_network()
     }
 

@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::common::*;
 
 /// Each folder of `src/` may import only from those after it.
-const LAYERS: [&str; 15] = [
+const LAYERS: [&str; 16] = [
     "cli",
     "report",
     "ops",
@@ -15,6 +15,7 @@ const LAYERS: [&str; 15] = [
     "strategies",
     "grading",
     "inference",
+    "program",
     "engine",
     "pipeline",
     "store",

@@ -13,9 +13,9 @@ fn project() -> Project {
     let project = Project::with_model(
         "a: {op: countdown.generate, with: {count: 6, numbers: 3}}
         b: {op: data.map, inputs: {data: a}, with: {columns: {prompt: '{{ target }}', completion: x}}}
-        c: {op: train.sft, matrix: {lr: [1e-4, 1e-3, 1e-2]}, inputs: {model: base, data: b}, with: {lr: '${lr}', batch_size: 2}}
+        c: {op: train.sft, matrix: {lr: [1e-4, 1e-3, 1e-2]}, inputs: {model: base, data: b, validation: b}, with: {lr: '${lr}', batch_size: 2}}
         d: {op: train.rloo, inputs: {model: base, data: b}, with: {steps: 2, batch_size: 2, max_new_tokens: 4}}
-        e: {op: eval.strategies, inputs: {model: c, data: b}, with: {strategies: [single, rerank], max_new_tokens: 4}}
+        e: {op: eval.strategies, inputs: {model: c, data: b}, with: {strategies: [single, rerank], max_new_tokens: 4, pass_at: [2]}}
         f: {op: eval.compare, inputs: {results: e}}
         g: {op: data.load, with: {source: r.jsonl}}
         h: {op: eval.grade, inputs: {data: g}, with: {grader: f1, by: type}}
@@ -45,9 +45,11 @@ fn a_report_follows_from_the_kinds_of_results_and_shows_nothing_stale() {
         "tokens per problem",
         "share of questions searched",
         "Grades",
-        "The loss by",
+        "pass@2 (ceiling)",
+        "The loss by step, in training and in validation",
         "The reward by",
         "The KL from",
+        "Worst rows",
         "Samples",
         "c ×3",
     ];
@@ -60,6 +62,35 @@ fn a_report_follows_from_the_kinds_of_results_and_shows_nothing_stale() {
     assert!(partial.contains("left out: d.") && !partial.contains("The reward by"));
     project.write("p.html", "mine");
     assert_says(&project.fail("report p.yaml", 2), &["--overwrite"]);
+}
+
+#[test]
+fn the_worst_rows_come_lowest_first_shortened_and_escaped() {
+    let project = Project::new(
+        "rows: {op: data.load, with: {source: r.jsonl}}
+        graded: {op: eval.grade, inputs: {data: rows}, with: {grader: f1}}",
+    );
+    let row = |n: usize| {
+        let completion = match n {
+            100 => "red herring".to_owned(),
+            200 => format!("{HOSTILE} {} the end", "long ".repeat(100_000)),
+            _ => "red".to_owned(),
+        };
+        json!({"question": format!("question {n}?"), "completion": completion, "answer": "red"})
+    };
+    project.write_rows("r.jsonl", (0..300).map(row));
+    project.run("");
+    let page = page(&project, "");
+    let worst = &page[page.find("Worst rows").unwrap()..page.find("<h2>Samples").unwrap()];
+    assert_says(worst, &["the 8 lowest-scoring of 300 rows"]);
+    let cards: Vec<&str> = worst.split("<article>").skip(1).collect();
+    assert_eq!(cards.len(), 8);
+    assert_says(
+        cards[0],
+        &["question 200?", "&lt;script&gt;", "left out", "the end", "<b>201</b>"],
+    );
+    assert_says(cards[1], &["question 100?", "red herring", "score <b>0.667</b>"]);
+    assert!(page.len() < 50_000 && !page.contains("<script"));
 }
 
 #[test]

@@ -128,6 +128,40 @@ fn training_goes_on_from_the_middle_of_epoch_two_with_dropout_on() {
 }
 
 #[test]
+fn the_best_weights_and_the_patience_count_survive_an_interrupt() {
+    // Training makes the held-out completion ever less likely, so the best step is an early one.
+    let project = Project::with_model(
+        "rows: {op: data.load, with: {source: r.jsonl}}
+        held_out: {op: data.load, with: {source: v.jsonl}}
+        sft: {op: train.sft, inputs: {model: base, data: rows, validation: held_out}, with: {max_steps: 1000, validate_every: 2, keep: best, patience: 60, lr: 1e-2, warmup: 0}}",
+    );
+    project.write_rows("r.jsonl", [json!({"prompt": "?", "completion": "aaa"})]);
+    project.write_rows("v.jsonl", [json!({"prompt": "?", "completion": "bcd"})]);
+    let whole = project.run(CPU);
+    let best_step = whole.metric("sft", "best_step") as usize;
+    assert_eq!(project.rows("sft.log").len(), best_step + 120);
+    let undisturbed = results(&project, CPU);
+    empty_the_cache(&project);
+
+    let running = Running::until(&project, &format!("{OFTEN} {CPU}"), "running  sft");
+    let later_step = format!("\"step\":{},", best_step + 4);
+    let is_past_the_best = |file: &PathBuf| {
+        std::fs::read(file).is_ok_and(|bytes| String::from_utf8_lossy(&bytes).contains(&later_step))
+    };
+    while !checkpoints(&project).iter().any(is_past_the_best) {
+        assert!(
+            project.files("cache/latest/p/sft").is_empty(),
+            "it ended before it could be stopped"
+        );
+    }
+    running.signal("INT");
+    running.finish(130);
+    let said = finish(&mut project.command(&format!("run p.yaml {CPU}")), 0).1;
+    assert_says(&said, &["going on after step"]);
+    assert_eq!(results(&project, CPU), undisturbed);
+}
+
+#[test]
 fn a_checkpoint_that_is_damaged_or_another_keys_is_not_used() {
     let project = stopped_in_epoch_two("KILL");
     let other = project.plan("--set sft.lr=0.1").0["sft"]["key"].as_str().unwrap().to_owned();

@@ -1,13 +1,56 @@
-//! Compares tunegraph's results with those of transformers, PEFT, TRL and PyTorch.
+//! Compares tunegraph's results with those of transformers, PEFT, TRL, lm-eval and other Python packages.
 //! Each file here has a Python script of the same name, which computes the expected values.
 
+mod likelihood;
+mod metrics;
 mod models;
 mod reinforcement;
 
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, ExitCode};
 
-use serde_json::Value;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+/// A finished run of a pipeline that reads `rows.json`.
+struct ReferenceRun {
+    folder: TempDir,
+}
+
+impl ReferenceRun {
+    fn new(pipeline: &str, rows: &[Value]) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("rows.json"), json!(rows).to_string()).unwrap();
+        std::fs::write(folder.path().join("p.yaml"), pipeline).unwrap();
+        run_tunegraph(folder.path(), "run", &[]);
+        run_tunegraph(folder.path(), "lock", &[]);
+        Self { folder }
+    }
+
+    fn read(&self, file: &str) -> String {
+        std::fs::read_to_string(self.folder.path().join(file)).unwrap()
+    }
+
+    fn rows(&self, stage: &str) -> Vec<Value> {
+        let table = self.read(&format!("cache/latest/p/{stage}/data.jsonl"));
+        table.lines().map(|line| line.parse().unwrap()).collect()
+    }
+
+    fn metric(&self, stage: &str, name: &str) -> f64 {
+        let lock: Value = serde_yaml::from_str(&self.read("p.lock")).unwrap();
+        lock["stages"][stage]["metrics"][name].as_f64().unwrap()
+    }
+}
+
+/// Runs a tunegraph command on the pipeline and the cache in `folder`, and asserts that it
+/// succeeds.
+fn run_tunegraph(folder: &Path, command: &str, arguments: &[&str]) {
+    let pipeline = folder.join("p.yaml").display().to_string();
+    let cache = folder.join("cache").display().to_string();
+    let mut command_line = vec!["tunegraph", command, &pipeline, "--cache-dir", &cache];
+    command_line.extend(arguments);
+    assert_eq!(crate::run_command_line(command_line), ExitCode::SUCCESS);
+}
 
 /// Runs a script with the `python3` on the path, and returns the JSON that it prints last.
 fn python(script: &str, request: &Value) -> Value {

@@ -1,12 +1,11 @@
 //! Compares logits, training, exports, tokenization and the classifier with transformers and PEFT.
 
 use std::path::Path;
-use std::process::ExitCode;
 
 use candle_core::Tensor;
 use serde_json::{Value, json};
 
-use super::{assert_within, python};
+use super::{assert_within, python, run_tunegraph};
 use crate::model::Precision;
 use crate::model::classifier::SentimentClassifier;
 use crate::model::files::ModelFiles;
@@ -42,16 +41,6 @@ fn logits(folders: &[&Path]) -> Vec<f32> {
     let states = scores.unwrap().remove(0).hidden_states;
     let states = Tensor::from_vec(states, shape, &candle_core::Device::Cpu).unwrap();
     flat_values(&model.network.logits(&states).unwrap())
-}
-
-/// Runs a tunegraph command on the pipeline and the cache in `folder`, and asserts that it
-/// succeeds.
-fn run_tunegraph(folder: &Path, command: &str, arguments: &[&str]) {
-    let pipeline = folder.join("p.yaml").display().to_string();
-    let cache = folder.join("cache").display().to_string();
-    let mut command_line = vec!["tunegraph", command, &pipeline, "--cache-dir", &cache];
-    command_line.extend(arguments);
-    assert_eq!(crate::run_command_line(command_line), ExitCode::SUCCESS);
 }
 
 /// Compares the logits of the model at `source`, the losses of three training steps, and the logits

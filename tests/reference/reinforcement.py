@@ -112,7 +112,7 @@ def rloo():
 
 
 def grpo():
-    config = GRPOConfig(**SAMPLING, num_iterations=3, loss_type=request["loss_type"])
+    config = GRPOConfig(**SAMPLING | request["config"], num_iterations=3)
     trainer, model = adapted(FixedGrpo, reward_funcs=scores, args=config)
     trainer.current_gradient_accumulation_steps = 1
     inputs = trainer._generate_and_score_completions(ROWS)

@@ -20,12 +20,15 @@ use crate::train::adamw::AdamWConfig;
 use crate::train::dpo::Dpo;
 use crate::train::epochs::Objective;
 use crate::train::losses::policy_loss;
-use crate::train::rl::grpo::{self, GrpoAlgorithm, LossAveraging};
-use crate::train::rl::tests::{tiny_ppo, tiny_settings};
+use crate::train::rl::grpo::{GrpoAlgorithm, LossAveraging, RewardScaling};
+use crate::train::rl::tests::{tiny_grpo, tiny_ppo, tiny_settings};
 use crate::train::rl::{Episode, RlAlgorithm, RlSettings, Rollout, ppo::PpoAlgorithm, rloo};
 use crate::train::trainable_model::{ReferenceModel, TrainableModel};
 
 const SCORES: [f64; 8] = [1.0, 0.1, 0.1, 0.0, 0.0, 1.0, 1.0, 0.1];
+/// These completions are cut off, so they lack the EOS token.
+const TRUNCATED: [usize; 2] = [2, 5];
+const MAX_NEW_TOKENS: usize = 12;
 const LR: f64 = 5e-3;
 /// This must be the sampling temperature of `tiny_settings`.
 const TEMPERATURE: f32 = 0.8;
@@ -44,7 +47,9 @@ struct FixedBatch {
 fn fixed_episode(index: usize, policy: &dyn Network, reference: &dyn Network) -> Episode {
     let prompt_index = index / 4;
     let prompt = random_tokens(prompt_index as u64, 3 + prompt_index);
-    let completion = [random_tokens(9 + index as u64, 1 + index), vec![0]].concat();
+    let cut_off = TRUNCATED.contains(&index);
+    let last_token = if cut_off { 50 } else { 0 };
+    let completion = [random_tokens(9 + index as u64, 1 + index), vec![last_token]].concat();
     let sequence = completion_sequence(&prompt, &completion);
     let score_under = |network: &dyn Network| {
         score(network, &[&sequence], TEMPERATURE, WantedScores::HiddenStates).unwrap().remove(0)
@@ -55,8 +60,15 @@ fn fixed_episode(index: usize, policy: &dyn Network, reference: &dyn Network) ->
         .map(|log_prob| LogProbAndEntropy { log_prob, entropy: 0.0 })
         .collect();
     let reference = score_under(reference);
-    let completion = Completion { token_stats, ..Completion::default() };
-    Episode { prompt_index, completion, sequence, score: SCORES[index], reference }
+    let completion = Completion { token_stats, cut_off, ..Completion::default() };
+    Episode {
+        prompt_index,
+        completion,
+        sequence,
+        score: Some(SCORES[index]),
+        parts: Default::default(),
+        reference,
+    }
 }
 
 impl FixedBatch {
@@ -80,7 +92,11 @@ impl FixedBatch {
             learner,
             reference: ReferenceModel::Network(reference),
             episodes,
-            settings: RlSettings { kl_coef: 0.05, ..tiny_settings(1, LR) },
+            settings: RlSettings {
+                kl_coef: 0.05,
+                max_new_tokens: MAX_NEW_TOKENS,
+                ..tiny_settings(1, LR)
+            },
         }
     }
 
@@ -94,13 +110,22 @@ impl FixedBatch {
             .iter()
             .map(|episode| episode.sequence.tokens.split_at(episode.sequence.targets[0]));
         let (prompts, completions): (Vec<_>, Vec<_>) = parts.unzip();
+        let scores: Vec<Option<f64>> = self.episodes.iter().map(|episode| episode.score).collect();
         request["batch"] = json!({
             "folder": self.tiny.folder(),
             "prompts": prompts,
             "completions": completions,
-            "scores": SCORES,
+            "scores": scores,
         });
         python("reinforcement.py", &request)
+    }
+
+    /// Takes the score of one episode of the first group, and of all but one of the second.
+    fn without_some_scores(mut self) -> Self {
+        for index in [1, 4, 5, 7] {
+            self.episodes[index].score = None;
+        }
+        self
     }
 
     fn optimise(&mut self, algorithm: &mut dyn RlAlgorithm) -> StepMetrics {
@@ -122,14 +147,23 @@ impl FixedBatch {
     }
 }
 
+/// Writes a missing advantage as TRL does.
+fn or_zeros(advantages: Vec<Option<f64>>) -> Vec<f64> {
+    advantages.into_iter().map(|advantage| advantage.unwrap_or(0.0)).collect()
+}
+
 #[test]
 #[ignore = "needs Python"]
 fn rloo_agrees_with_trl() {
+    compare_rloo(FixedBatch::new());
+    compare_rloo(FixedBatch::new().without_some_scores());
+}
+
+fn compare_rloo(mut batch: FixedBatch) {
     // The loss is 0 at a ratio of 1, so it is compared at other ratios, some of them clipped.
     let log_ratios = [0.5, -0.4, 0.1, 0.3, -0.1, -0.6, 0.05, 0.0];
-    let mut batch = FixedBatch::new();
     let expected = batch.run_python(json!({"job": "rloo", "log_ratios": log_ratios}));
-    let advantages = rloo::advantages(&batch.episodes, &batch.settings);
+    let advantages = or_zeros(rloo::advantages(&batch.episodes, &batch.settings));
     let loss = mean(
         advantages
             .iter()
@@ -154,24 +188,51 @@ fn rloo_agrees_with_trl() {
 #[test]
 #[ignore = "needs Python"]
 fn grpo_agrees_with_trl() {
-    for (average, loss_type) in
-        [(LossAveraging::Tokens, "dapo"), (LossAveraging::Completions, "grpo")]
-    {
-        let mut batch = FixedBatch::new();
-        let expected = batch.run_python(json!({"job": "grpo", "loss_type": loss_type}));
-        let advantages = grpo::advantages(&batch.episodes, &batch.settings);
-        assert_within("GRPO's advantages", advantages, &expected["advantages"], 1e-4);
-        let metrics = batch.optimise(&mut GrpoAlgorithm { epochs: 3, clip: 0.2, average });
-        assert!(metrics["clip_fraction"] > 0.1);
-        let compared = [metrics["loss"], metrics["grad_norm"]];
-        assert_within("GRPO's loss and gradient norm", compared, &expected["figures"], 1e-3);
-        assert_within(
-            "log-probabilities after GRPO",
-            batch.log_probs(),
-            &expected["log_probs"],
-            1e-3,
-        );
-    }
+    compare_grpo(FixedBatch::new(), tiny_grpo(), json!({"loss_type": "dapo"}));
+    let as_in_paper = GrpoAlgorithm { average: LossAveraging::Completions, ..tiny_grpo() };
+    compare_grpo(FixedBatch::new(), as_in_paper, json!({"loss_type": "grpo"}));
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn dr_grpo_and_dapo_agree_with_trl() {
+    let dr_grpo = GrpoAlgorithm {
+        average: LossAveraging::Constant,
+        scale_rewards: RewardScaling::None,
+        ..tiny_grpo()
+    };
+    compare_grpo(
+        FixedBatch::new(),
+        dr_grpo,
+        json!({"loss_type": "dr_grpo", "scale_rewards": "none"}),
+    );
+    let dapo = GrpoAlgorithm { clip_high: 0.28, mask_truncated: true, ..tiny_grpo() };
+    let config =
+        json!({"loss_type": "dapo", "epsilon_high": 0.28, "mask_truncated_completions": true});
+    compare_grpo(FixedBatch::new(), dapo, config);
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn grpo_with_missing_scores_and_batch_scaling_agrees_with_trl() {
+    // TRL applies the KL penalty even to a sample with no score, so this comparison has none.
+    let mut batch = FixedBatch::new().without_some_scores();
+    batch.settings.kl_coef = 0.0;
+    let grpo = GrpoAlgorithm { scale_rewards: RewardScaling::Batch, ..tiny_grpo() };
+    compare_grpo(batch, grpo, json!({"loss_type": "dapo", "scale_rewards": "batch", "beta": 0}));
+}
+
+/// Compares three updates by `grpo` with TRL's, whose `GRPOConfig` has the arguments in `config`.
+fn compare_grpo(mut batch: FixedBatch, grpo: GrpoAlgorithm, mut config: Value) {
+    config["max_completion_length"] = MAX_NEW_TOKENS.into();
+    let expected = batch.run_python(json!({"job": "grpo", "config": config}));
+    let advantages = or_zeros(grpo.advantages(&batch.episodes, batch.settings.group_size));
+    assert_within("GRPO's advantages", advantages, &expected["advantages"], 1e-4);
+    let metrics = batch.optimise(&mut GrpoAlgorithm { epochs: 3, ..grpo });
+    assert!(metrics["clip_fraction"] > 0.1);
+    let compared = [metrics["loss"], metrics["grad_norm"]];
+    assert_within("GRPO's loss and gradient norm", compared, &expected["figures"], 1e-3);
+    assert_within("log-probabilities after GRPO", batch.log_probs(), &expected["log_probs"], 1e-3);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use crate::cli::args::{PipelineArgs, all_stages};
 use crate::cli::command_error::CommandError;
-use crate::cli::lock_file;
+use crate::cli::{diagnostics, lock_file};
 use crate::engine::{Engine, RunOptions};
 use crate::text::counted;
 
@@ -17,6 +17,7 @@ pub struct CheckArgs {
 
 pub fn cmd_check(args: &CheckArgs) -> Result<(), CommandError> {
     let workflow = args.pipeline.load_workflow()?;
+    diagnostics::print_warnings(&workflow);
     let store = args.pipeline.store()?;
     let engine = Engine::new(&workflow, &store, &(), RunOptions::default());
     lock_file::ensure_no_drift(&engine, &all_stages(&workflow))?;

@@ -6,7 +6,7 @@ use crate::cli::args::{PipelineArgs, all_stages};
 use crate::cli::command_error::CommandError;
 use crate::cli::progress::WarningPrinter;
 use crate::cli::terminal;
-use crate::engine::Engine;
+use crate::engine::{Engine, RunOptions};
 use crate::report::stage_graph::{self, StageNode};
 
 /// The fill colour of a node for each status.
@@ -40,8 +40,9 @@ enum GraphFormat {
 pub fn cmd_graph(args: &GraphArgs) -> Result<(), CommandError> {
     let workflow = args.pipeline.load_workflow()?;
     let store = args.pipeline.store()?;
-    let outcomes = Engine::new(&workflow, &store, &WarningPrinter, args.pipeline.run_options())
-        .plan(&all_stages(&workflow));
+    let options = RunOptions { needs_current_versions: true, ..args.pipeline.run_options() };
+    let outcomes =
+        Engine::new(&workflow, &store, &WarningPrinter, options).plan(&all_stages(&workflow));
     let nodes = stage_graph::build_nodes(&workflow, &outcomes, args.arms);
     let lines = match args.format {
         GraphFormat::Text => text_lines(&nodes),

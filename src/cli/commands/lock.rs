@@ -10,7 +10,7 @@ use crate::cli::command_error::CommandError;
 use crate::cli::git::project_root;
 use crate::cli::progress::ProgressPrinter;
 use crate::engine::lock::{LOCK_FILE_HEADER, LockFile};
-use crate::engine::{Engine, StageOutcome};
+use crate::engine::{Engine, RunOptions, StageOutcome};
 use crate::model::cpu_description;
 use crate::ops::REGISTRY;
 use crate::pipeline::layers::read_text;
@@ -38,7 +38,8 @@ pub fn cmd_lock(args: &LockArgs) -> Result<(), CommandError> {
         )));
     }
     let progress = ProgressPrinter::new(&workflow);
-    let engine = Engine::new(&workflow, &store, &progress, args.pipeline.run_options());
+    let options = RunOptions { needs_current_versions: true, ..args.pipeline.run_options() };
+    let engine = Engine::new(&workflow, &store, &progress, options);
     let outcomes = engine.plan_with_downloads(&all_stages(&workflow));
     let root = project_root(Some(&args.pipeline.file))?;
     let lock = engine.lock(&outcomes, &root, cpu_description(), &REGISTRY)?;

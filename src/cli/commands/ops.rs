@@ -55,7 +55,7 @@ fn print_operator_list(out: &mut impl Write) -> std::io::Result<()> {
 }
 
 fn print_operator(out: &mut impl Write, definition: &RegisteredOperator) -> anyhow::Result<()> {
-    let parameters = document_parameters(definition.schema(), "");
+    let parameters = document_parameters(definition.spec.name, definition.schema(), "");
     let rows: Vec<Row> = parameters.iter().map(to_row).collect::<anyhow::Result<_>>()?;
     writeln!(
         out,
@@ -76,7 +76,7 @@ fn print_markdown_reference(out: &mut impl Write) -> std::io::Result<()> {
         writeln!(out, "- {}", inputs_line(definition))?;
         writeln!(out, "- {}", outputs_line(definition))?;
         writeln!(out, "\n| Parameter | Default | Takes | Meaning |\n|---|---|---|---|")?;
-        for doc in document_parameters(definition.schema(), "") {
+        for doc in document_parameters(definition.spec.name, definition.schema(), "") {
             let default = match doc.default.as_str() {
                 "" | "required" => doc.default,
                 value => format!("`{value}`"),
@@ -130,7 +130,7 @@ struct ParameterDoc {
 
 /// Returns a row for each property of an object's schema, followed by those nested in it. `prefix`
 /// is the dotted path to that object.
-fn document_parameters(schema: &Value, prefix: &str) -> Vec<ParameterDoc> {
+fn document_parameters(op: &str, schema: &Value, prefix: &str) -> Vec<ParameterDoc> {
     let mut docs = vec![];
     for (name, property) in schema["properties"].as_object().into_iter().flatten() {
         let is_required = schema["required"]
@@ -146,15 +146,20 @@ fn document_parameters(schema: &Value, prefix: &str) -> Vec<ParameterDoc> {
         if property.get(EXECUTION_ONLY).is_some() {
             meaning += " The parameter itself is not part of the cache key.";
         }
+        // Settings that several operators share are listed under just one of them.
+        let documented_in = property["x-documented-in"].as_str().filter(|other| *other != op);
+        if let Some(other) = documented_in {
+            meaning += &format!(" `{other}` lists the settings.");
+        }
         docs.push(ParameterDoc {
             parameter: format!("{prefix}{name}"),
             default,
             takes: schema::describe(property),
             meaning,
         });
-        if let Some(nested) = schema::nested_struct(property) {
+        if let Some(nested) = schema::nested_struct(property).filter(|_| documented_in.is_none()) {
             let list_index = if property.get("items").is_some() { ".N" } else { "" };
-            docs.extend(document_parameters(nested, &format!("{prefix}{name}{list_index}.")));
+            docs.extend(document_parameters(op, nested, &format!("{prefix}{name}{list_index}.")));
         }
     }
     docs

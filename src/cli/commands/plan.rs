@@ -8,15 +8,16 @@ use serde_json::json;
 use crate::cli::args::{PipelineArgs, StageSelectionArgs};
 use crate::cli::command_error::CommandError;
 use crate::cli::progress::WarningPrinter;
-use crate::cli::terminal;
+use crate::cli::{diagnostics, terminal};
 use crate::engine::{Engine, RunOptions, StageOutcome};
 use crate::report::format;
+use crate::text::command_line;
 
 /// Show which stages would run and why, without running anything
 ///
 /// A stage is `cached` if its result is up to date, `stale` if it would run, and `waiting` if that
-/// depends on the result of a stale stage. The plan also lists the files that a run would read, and
-/// the hosts that it would send rows to.
+/// depends on the result of a stale stage. The plan also lists the files that a run would read, the
+/// hosts that it would send rows to, and the programs that it would start.
 #[derive(clap::Args)]
 pub struct PlanArgs {
     #[command(flatten)]
@@ -30,9 +31,14 @@ pub struct PlanArgs {
 
 pub fn cmd_plan(args: &PlanArgs) -> Result<(), CommandError> {
     let workflow = args.pipeline.load_workflow()?;
+    diagnostics::print_warnings(&workflow);
     let store = args.pipeline.store()?;
     let selected = args.selection.resolve(&workflow)?;
-    let options = RunOptions { force: selected.forced, ..args.pipeline.run_options() };
+    let options = RunOptions {
+        force: selected.forced,
+        needs_current_versions: true,
+        ..args.pipeline.run_options()
+    };
     let outcomes = Engine::new(&workflow, &store, &WarningPrinter, options).plan(&selected.targets);
 
     let mut out = anstream::stdout();
@@ -46,7 +52,7 @@ pub fn cmd_plan(args: &PlanArgs) -> Result<(), CommandError> {
         let line = terminal::stage_line(status, &outcome.name, name_width, &stage_detail(outcome));
         writeln!(out, "{line}")?;
     }
-    for line in files_and_hosts(&outcomes) {
+    for line in external_access_lines(&outcomes) {
         writeln!(out, "{}", terminal::printable(&line))?;
     }
     writeln!(out, "{}{}", format::status_tally(&outcomes), time_estimate(&outcomes))?;
@@ -87,10 +93,12 @@ fn time_estimate(outcomes: &[StageOutcome]) -> String {
     }
 }
 
-/// Returns a line for each file that a run would read, and for each host that it would send rows to.
-fn files_and_hosts(outcomes: &[StageOutcome]) -> IndexSet<String> {
+/// Returns a line for each file that a run would read, each host that it would send rows to, and
+/// each program that it would start.
+fn external_access_lines(outcomes: &[StageOutcome]) -> IndexSet<String> {
     let mut file_lines = IndexSet::new();
     let mut host_lines = IndexSet::new();
+    let mut command_lines = IndexSet::new();
     for outcome in uncached(outcomes) {
         let Some(touches) = &outcome.external_access else { continue };
         // A model's files are listed once, as the folder that holds them.
@@ -112,7 +120,12 @@ fn files_and_hosts(outcomes: &[StageOutcome]) -> IndexSet<String> {
             }
             host_lines.insert(line);
         }
+        for command in &touches.commands {
+            let command = command_line(command);
+            command_lines.insert(format!("runs {command}, only with --allow-commands"));
+        }
     }
     file_lines.extend(host_lines);
+    file_lines.extend(command_lines);
     file_lines
 }

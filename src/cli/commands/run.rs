@@ -12,7 +12,7 @@ use serde_json::json;
 use crate::cli::args::{PipelineArgs, RuntimeArgs, StageSelectionArgs};
 use crate::cli::command_error::CommandError;
 use crate::cli::progress::{ProgressPrinter, WAITING_FOR_GC};
-use crate::cli::{history, lock_comparison, lock_file, terminal};
+use crate::cli::{diagnostics, history, lock_comparison, lock_file, terminal};
 use crate::engine::{Engine, RunOptions, StageOutcome, StageStatus, Workflow};
 use crate::report::format;
 use crate::services::slurm::SlurmClient;
@@ -45,6 +45,10 @@ pub struct RunArgs {
     /// After a stage fails, keep running the stages that do not depend on it
     #[arg(long, short)]
     keep_going: bool,
+    /// Allow stages to start the programs that the pipeline names, which can do anything that you
+    /// can. `tunegraph plan` lists them
+    #[arg(long)]
+    allow_commands: bool,
     /// How often a training stage saves a checkpoint, such as 30s or 10m. With 0s, it saves after
     /// every step
     #[arg(long, value_name = "TIME", default_value = "2m", value_parser = humantime::parse_duration)]
@@ -86,6 +90,7 @@ enum Executor {
 
 pub fn cmd_run(args: &RunArgs) -> Result<(), CommandError> {
     let workflow = args.pipeline.load_workflow_offline_if(args.runtime.offline)?;
+    diagnostics::print_warnings(&workflow);
     let store = args.pipeline.store()?;
     let start = Instant::now();
     let selected = args.selection.resolve(&workflow)?;
@@ -97,6 +102,8 @@ pub fn cmd_run(args: &RunArgs) -> Result<(), CommandError> {
         jobs: args.jobs,
         threads: args.threads,
         keep_going: args.keep_going,
+        allow_commands: args.allow_commands,
+        needs_current_versions: true,
         checkpoint_every: args.checkpoint_every,
         ..args.runtime.run_options(&args.pipeline)
     };
@@ -107,6 +114,9 @@ pub fn cmd_run(args: &RunArgs) -> Result<(), CommandError> {
     let _gc_guard = store.lock_shared(|| progress.print_line(WAITING_FOR_GC));
     let engine = Engine::new(&workflow, &store, &progress, options);
     lock_file::ensure_no_drift(&engine, &selected.targets)?;
+    if let Some(refusal) = engine.refusal_of_commands(&selected.targets) {
+        return Err(CommandError::Usage(refusal));
+    }
     args.pipeline.adopt_lock(&engine, &store);
     let mut journal = store.begin_run(&RunHeader {
         force: args.selection.force.clone(),

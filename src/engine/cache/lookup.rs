@@ -7,6 +7,7 @@ use anyhow::Result;
 use super::remote::matches_lock;
 use crate::engine::Engine;
 use crate::engine::key::KeyedStage;
+use crate::engine::lock::ActiveLock;
 use crate::engine::outcome::{StageOutcome, StageStatus};
 use crate::engine::workflow::ResolvedStage;
 use crate::store::{Hash, StageRecord};
@@ -16,12 +17,25 @@ impl Engine<'_> {
         &self,
         keyed: &KeyedStage,
     ) -> Option<StageOutcome> {
-        if self.is_forced(keyed.index) { None } else { self.find_cached(keyed.stage, keyed.key) }
+        if self.is_forced(keyed.index) {
+            return None;
+        }
+        let current = || self.find_cached(keyed.stage, keyed.key);
+        let earlier = || self.find_earlier_version(keyed);
+        if self.workflow.lock.as_ref().is_some_and(ActiveLock::is_binding) {
+            earlier().or_else(current)
+        } else {
+            current().or_else(earlier)
+        }
     }
 
     /// Returns the result under `key`, if one has all of the stage's outputs. The blobs of a remote
     /// result are not fetched yet.
-    pub(super) fn find_cached(&self, stage: &ResolvedStage, key: Hash) -> Option<StageOutcome> {
+    pub(in crate::engine) fn find_cached(
+        &self,
+        stage: &ResolvedStage,
+        key: Hash,
+    ) -> Option<StageOutcome> {
         let has_all_outputs = |record: &StageRecord| {
             stage.outputs.iter().all(|output| record.outputs.contains_key(&*output.name))
         };

@@ -46,6 +46,8 @@ pub struct JobSpec {
     device: String,
     offline: bool,
     allowed_hosts: Vec<String>,
+    #[serde(default)]
+    allow_commands: bool,
     checkpoint_every: Duration,
 }
 
@@ -74,6 +76,7 @@ impl JobSpec {
             device: self.device.clone(),
             offline: self.offline,
             allowed_hosts: self.allowed_hosts.clone(),
+            allow_commands: self.allow_commands,
             checkpoint_every: self.checkpoint_every,
             ..RunOptions::default()
         }
@@ -116,6 +119,7 @@ impl Engine<'_> {
             device: self.options.device.clone(),
             offline: self.options.offline,
             allowed_hosts: self.options.allowed_hosts.clone(),
+            allow_commands: self.options.allow_commands,
             checkpoint_every: self.options.checkpoint_every,
         })
     }

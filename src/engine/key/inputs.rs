@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
+use super::version::operator_fact;
 use crate::engine::operator::{EXECUTION_ONLY, InputEdge, InputRecords};
 use crate::engine::source::Source;
 use crate::engine::workflow::ResolvedStage;
@@ -37,7 +38,7 @@ impl KeyInputs {
     ) -> Self {
         let mut inputs = Self { facts: KeyFacts::new(), labels: BTreeMap::new() };
         let spec = &stage.definition.spec;
-        inputs.add(OPERATOR, format!("{} version {}", spec.name, spec.version));
+        inputs.add(OPERATOR, operator_fact(spec.name, stage.version()));
         for (name, value) in stage.parameters.as_object().into_iter().flatten() {
             let property = &stage.definition.schema()["properties"][name];
             if property.get(EXECUTION_ONLY).is_none() {
@@ -74,8 +75,7 @@ impl KeyInputs {
     /// Hashes the facts into the key. Defaults are left out, so the key stays the same when the
     /// user spells one out, or when a release adds a parameter.
     pub fn key(&self) -> Hash {
-        let hashed = self.facts.iter().filter(|(_, fact)| !fact.is_default);
-        Hash::of_parts(hashed.flat_map(|(name, fact)| [name, &fact.value]))
+        hash_facts(&self.facts)
     }
 
     fn add(&mut self, name: &str, value: impl ToString) {
@@ -140,6 +140,11 @@ impl KeyInputs {
             self.add_parameter(&entry_name, value, default);
         }
     }
+}
+
+pub(super) fn hash_facts(facts: &KeyFacts) -> Hash {
+    let hashed = facts.iter().filter(|(_, fact)| !fact.is_default);
+    Hash::of_parts(hashed.flat_map(|(name, fact)| [name, &fact.value]))
 }
 
 /// Identifies an edge without the name of its stage, so that renaming a stage changes no key.

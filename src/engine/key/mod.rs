@@ -5,10 +5,12 @@
 
 mod explain;
 mod inputs;
+mod version;
 
 use anyhow::Result;
 
 pub use self::inputs::{KeyInputs, SOURCE_PREFIX};
+pub use self::version::{EarlierKey, earlier_keys, version_in};
 use super::Engine;
 use super::operator::InputRecords;
 use super::source::{FetchPolicy, Source};

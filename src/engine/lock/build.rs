@@ -120,7 +120,7 @@ fn lock_stage_sources(
     LockedStage {
         op: stage.definition.spec.name.to_owned(),
         key: None,
-        location: (!sources.is_empty()).then(|| stage.definition.location_hash(&stage.parameters)),
+        location: (!sources.is_empty()).then(|| stage.location_hash()),
         sources: sources.iter().map(lock_source).collect(),
         outputs: OutputHashes::default(),
         metrics: Metrics::default(),

@@ -24,6 +24,10 @@ impl ActiveLock {
                 None => LockBytesStatus::Unlocked,
                 Some(locked) if locked.outputs == record.output_hashes() => LockBytesStatus::Same,
                 Some(locked) if locked.key == outcome.key => LockBytesStatus::Differs,
+                // The key changed only because the operator has a later version.
+                Some(_) if self.earlier_key(&workflow.stages[index], &record.facts).is_some() => {
+                    LockBytesStatus::Differs
+                }
                 // The key changed only because an input was not reproduced.
                 Some(_)
                     if any_input(LockBytesStatus::Differs)

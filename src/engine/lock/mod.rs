@@ -6,6 +6,7 @@
 mod active;
 mod build;
 mod compare;
+mod earlier_version;
 mod format;
 mod sources;
 mod verdict;

@@ -24,8 +24,7 @@ impl ActiveLock {
         resolver: &SourceResolver,
     ) -> Result<Vec<Source>> {
         let locked = self.file.stages.get(&stage.name).map_or(&[][..], |stage| &stage.sources);
-        let is_covered = !locked.is_empty()
-            && self.has_sources(&stage.name, stage.definition.location_hash(&stage.parameters));
+        let is_covered = !locked.is_empty() && self.has_sources(&stage.name, stage.location_hash());
         let is_refreshed = resolver.fetch == FetchPolicy::Refresh && !self.is_binding();
         if !is_covered || is_refreshed {
             let found = stage.operator.sources(resolver)?;
@@ -41,7 +40,10 @@ impl ActiveLock {
         // The lock has the hashes, so nothing needs to be downloaded to compute the key.
         let no_downloads = SourceResolver { fetch: FetchPolicy::Never, ..*resolver };
         if let Ok(found) = stage.operator.sources(&no_downloads) {
-            if !self.is_binding() {
+            // A program's argument that names a missing file is no error, and is just not found.
+            let lacks_program_files =
+                found.len() < locked.len() && !stage.operator.commands().is_empty();
+            if !self.is_binding() && !lacks_program_files {
                 return Ok(found);
             }
             self.check_local_files(&found, locked)?;

@@ -1,6 +1,6 @@
 //! What an operator uses to validate its parameters before anything runs.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::engine::source::resolve_path;
 use crate::pipeline::diagnostic::Diagnostic;
@@ -11,6 +11,7 @@ pub struct ParamChecker<'a> {
     pub(in crate::engine) pipeline: &'a Pipeline,
     pub(in crate::engine) declaration: &'a Stage,
     pub(in crate::engine) diagnostics: &'a mut Vec<Diagnostic>,
+    pub(in crate::engine) warnings: &'a mut Vec<Diagnostic>,
     /// Whether the stage's source files must exist here. They need not if a lock file, or the run
     /// that submitted this Slurm job, has already said what they are.
     pub needs_files: bool,
@@ -20,6 +21,15 @@ impl ParamChecker<'_> {
     /// Returns how many stages the pipeline names for `input`.
     pub fn input_count(&self, input: &str) -> usize {
         self.declaration.inputs.get(input).map_or(0, Vec::len)
+    }
+
+    /// Returns whether a stage with the operator `op` feeds `input`.
+    pub fn is_fed_by(&self, input: &str, op: &str) -> bool {
+        let links = self.declaration.inputs.get(input).into_iter().flatten();
+        let mut producers = links.flat_map(|link| &link.producers);
+        producers.any(|(index, _)| {
+            self.pipeline.stages[*index].as_ref().is_some_and(|stage| stage.op == op)
+        })
     }
 
     /// Returns the matrix axes that are gathered from each stage that feeds `input`. Returns `None`
@@ -37,11 +47,21 @@ impl ParamChecker<'_> {
         resolve_path(self.pipeline, self.declaration, parameter, text)
     }
 
+    /// Returns the folder of the pipeline file that sets `parameter`.
+    pub fn pipeline_folder(&self, parameter: &str) -> &Path {
+        self.pipeline.folder_of_file_setting(self.declaration, parameter)
+    }
+
     /// Reports an error in `parameter`, which is a key under `with`, or several joined by dots.
     pub fn fail(&mut self, parameter: &str, message: impl Into<String>, hint: impl Into<String>) {
-        let with = self.declaration.yaml_path.join("with");
-        let yaml_path = parameter.split('.').fold(with, |path, key| path.join(key));
-        self.diagnostics.push(yaml_path.value_error(message).hint(hint));
+        self.diagnostics
+            .push(self.declaration.yaml_path_of(parameter).value_error(message).hint(hint));
+    }
+
+    /// Reports a likely mistake in `parameter` that does not keep the pipeline from running.
+    pub fn warn(&mut self, parameter: &str, message: impl Into<String>, hint: impl Into<String>) {
+        self.warnings
+            .push(self.declaration.yaml_path_of(parameter).value_error(message).hint(hint));
     }
 
     /// Reports an error in what feeds `input`.

@@ -64,13 +64,14 @@ impl RegisteredOperator {
         })
     }
 
-    /// Hashes the parameters that say where a stage's sources are. A lock file can then tell that
-    /// they changed, without holding a path or a secret.
-    pub fn location_hash(&self, parameters: &Value) -> Hash {
+    /// Hashes the parameters that say where a stage's sources are, and its `commands`, whose
+    /// arguments may be sources. A lock file can then tell that they changed, without holding a
+    /// path or a secret.
+    pub fn location_hash(&self, parameters: &Value, commands: &[Vec<String>]) -> Hash {
         let sorted: BTreeMap<_, _> = self.execution_only_parameters(parameters).collect();
-        Hash::of_parts(
-            sorted.into_iter().flat_map(|(name, value)| [name.clone(), value.to_string()]),
-        )
+        let settings =
+            sorted.into_iter().flat_map(|(name, value)| [name.clone(), value.to_string()]);
+        Hash::of_parts(settings.chain(commands.iter().flatten().cloned()))
     }
 }
 

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use indexmap::IndexMap;
@@ -19,7 +20,7 @@ use crate::services::requests::{ReplyCache, RequestContext};
 use crate::store::partial::SavedProgress;
 use crate::store::{Artifact, Hash, KeyFacts, Metrics, StageRecord, Store, StoredFile};
 use crate::table::{Row, Table, TableWriter};
-use crate::text::counted;
+use crate::text::{command_line, counted};
 
 /// The name of the only file in a table artifact.
 pub const ROWS_FILE: &str = "rows.jsonl";
@@ -39,13 +40,15 @@ pub struct Job<'a> {
     pub(super) scratch: &'a Path,
     /// The number of result logs that have been opened.
     pub(super) result_log_count: AtomicUsize,
+    /// Whether the job is inside `Job::unlogged`.
+    pub(super) is_unlogged: AtomicBool,
     stage: JobStage<'a>,
     inputs: &'a InputRecords,
     resolver: SourceResolver<'a>,
     /// For each output, the files that it takes from an input or a source without copying them.
     reused_files: BTreeMap<String, BTreeMap<String, StoredFile>>,
     metrics: Metrics,
-    notes: Vec<String>,
+    notes: Mutex<Vec<String>>,
     request_count: AtomicUsize,
 }
 
@@ -123,6 +126,29 @@ impl<'a> Job<'a> {
                 self.progress(done, total, "replies", detail)
             }),
         }
+    }
+
+    /// Returns the folder of the pipeline file that sets `parameter`.
+    pub fn pipeline_folder(&self, parameter: &str) -> &Path {
+        self.resolver.pipeline_folder(parameter)
+    }
+
+    /// Fails unless the user has allowed programs, and the stage's sources are here as they were hashed.
+    pub fn ensure_may_start(&self, command: &[String]) -> Result<()> {
+        let command = command_line(command);
+        ensure!(
+            self.options.allow_commands,
+            "it has to run {command}; if you trust that program, add --allow-commands"
+        );
+        for source in self.sources {
+            ensure!(
+                !source.is_absent(),
+                "{command} needs {}, which is not here; put it back, or restore it with \
+                 `cache pull --locked --sources`",
+                source.label()
+            );
+        }
+        self.verify_sources()
     }
 
     fn edges(&self, input: &str) -> &'a [InputEdge] {
@@ -217,8 +243,8 @@ impl Job<'_> {
     }
 
     /// Adds a note for the user. It is stored with the result, and shown whenever that is used.
-    pub fn note(&mut self, text: impl Into<String>) {
-        self.notes.push(text.into());
+    pub fn note(&self, text: impl Into<String>) {
+        self.notes.lock().unwrap_or_else(PoisonError::into_inner).push(text.into());
     }
 
     /// Shows the user a message now, without storing it.
@@ -227,6 +253,9 @@ impl Job<'_> {
     }
 
     pub fn progress(&self, done: usize, total: usize, unit: &str, detail: &str) {
+        if self.is_unlogged.load(Ordering::Relaxed) {
+            return;
+        }
         let update = ProgressUpdate { done: done as u64, total: Some(total as u64), unit, detail };
         self.resolver.observer.progress(self.stage.name, update);
     }
@@ -255,12 +284,13 @@ impl<'a> Job<'a> {
             options,
             scratch,
             result_log_count: AtomicUsize::new(0),
+            is_unlogged: AtomicBool::new(false),
             stage,
             inputs,
             resolver,
             reused_files: BTreeMap::new(),
             metrics: Metrics::new(),
-            notes: vec![],
+            notes: Mutex::default(),
             request_count: AtomicUsize::new(0),
         }
     }
@@ -297,7 +327,7 @@ impl<'a> Job<'a> {
             facts,
             outputs,
             metrics: self.metrics,
-            notes: self.notes,
+            notes: self.notes.into_inner().unwrap_or_else(PoisonError::into_inner),
             seconds,
         })
     }

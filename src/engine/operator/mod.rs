@@ -36,6 +36,13 @@ pub trait Operator: Send + Sync {
         None
     }
 
+    /// Returns an earlier version of the operator that gave the same result as this one does, for
+    /// these parameters and for the inputs that `is_connected` accepts. The key then holds that
+    /// version, so that stored results stay valid.
+    fn unchanged_since(&self, _is_connected: &dyn Fn(&str) -> bool) -> Option<u32> {
+        None
+    }
+
     /// Reports the errors that the parameters' types cannot rule out. It must download nothing.
     fn check(&self, _checker: &mut ParamChecker) {}
 
@@ -60,6 +67,11 @@ pub trait Operator: Send + Sync {
     /// service's `id` is part of the key.
     fn endpoint(&self) -> Option<Endpoint> {
         None
+    }
+
+    /// Returns each program that `run` starts, with its arguments. They need the user's permission.
+    fn commands(&self) -> Vec<Vec<String>> {
+        vec![]
     }
 
     /// Returns every file that `run` reads, other than its inputs. Their hashes are part of the key.

@@ -25,9 +25,21 @@ impl Job<'_> {
     pub fn result_log<T: DeserializeOwned>(&self) -> ResultLog<'_, T> {
         let file = self
             .partial
+            .filter(|_| !self.is_unlogged.load(Ordering::Relaxed))
             .map(|partial| partial.row_log(self.result_log_count.fetch_add(1, Ordering::Relaxed)));
         let finished = file.iter().flat_map(RowLog::read).collect();
         ResultLog { job: self, file, finished }
+    }
+
+    /// Runs `work` with result logs that neither save nor recall anything, and with no progress shown.
+    ///
+    /// A training step needs this to call a judge or a reward model. A resumed stage skips steps, so
+    /// it would open its logs in another order, and read the results of one step in another.
+    pub fn unlogged<T>(&self, work: impl FnOnce() -> T) -> T {
+        let was_unlogged = self.is_unlogged.swap(true, Ordering::Relaxed);
+        let result = work();
+        self.is_unlogged.store(was_unlogged, Ordering::Relaxed);
+        result
     }
 
     /// Computes one result for each item, `chunk_size` items at a time, and logs each chunk. `work`

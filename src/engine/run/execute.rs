@@ -6,11 +6,12 @@
 use std::path::Path;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::resources::ResourceLease;
 use crate::engine::Engine;
 use crate::engine::cache::LostBlobError;
+use crate::engine::interrupt::INTERRUPTED;
 use crate::engine::key::KeyedStage;
 use crate::engine::operator::{ArtifactKind, InputRecords, Job, JobStage};
 use crate::engine::outcome::{StageOutcome, StageStatus};
@@ -82,6 +83,9 @@ impl Engine<'_> {
                 }
             }
         };
+        if outcome.key == Some(keyed.key) {
+            outcome.notes.extend(self.later_version_note(&keyed));
+        }
         outcome.notes.extend(absent_sources_note(&keyed.sources));
         Ok(outcome)
     }
@@ -139,6 +143,9 @@ impl Engine<'_> {
                 job.device = gpu.unwrap_or(job.device);
                 let result = stage.operator.run(&mut job);
                 attempt.seconds = start.elapsed().as_secs_f64();
+                // Slurm signals a job's programs too, and their end is then no failure of the stage.
+                let has_lost_program = result.is_err() && !stage.operator.commands().is_empty();
+                ensure!(!(has_lost_program && self.options.interrupt.is_requested()), INTERRUPTED);
                 result?;
                 job.finish(keyed.key_inputs.facts.clone(), attempt.seconds)
             })?;

@@ -1,7 +1,7 @@
 //! Describes a stage's outcome for the journal of a run, which `tunegraph runs` reads.
 
 use crate::engine::Engine;
-use crate::engine::key::SOURCE_PREFIX;
+use crate::engine::key::{SOURCE_PREFIX, version_in};
 use crate::engine::outcome::StageOutcome;
 use crate::store::runs::RunStageEntry;
 use crate::store::{Hash, StageRecord};
@@ -30,7 +30,7 @@ impl Engine<'_> {
         RunStageEntry {
             name: stage.name.clone(),
             op: outcome.op.to_owned(),
-            version: stage.definition.spec.version,
+            version: record.and_then(|record| version_in(&record.facts)).unwrap_or(stage.version()),
             with: stage.public_parameters(),
             seed: stage.seed(),
             inputs,

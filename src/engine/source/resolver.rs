@@ -79,6 +79,11 @@ impl SourceResolver<'_> {
         resolve_path(self.pipeline, self.declaration, parameter, text)
     }
 
+    /// Returns the folder of the pipeline file that sets `parameter`.
+    pub fn pipeline_folder(&self, parameter: &str) -> &Path {
+        self.pipeline.folder_of_file_setting(self.declaration, parameter)
+    }
+
     /// Returns the local file at `path` as the source called `name`.
     pub fn file(&self, name: String, path: &Path) -> Result<Source> {
         let (hash, stamp) = self.store.hash_file(path)?;

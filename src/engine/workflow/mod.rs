@@ -35,6 +35,8 @@ pub struct Workflow {
     pub graph: DependencyGraph,
     /// The lock file, if this command uses one.
     pub lock: Option<ActiveLock>,
+    /// The likely mistakes that do not keep the pipeline from running.
+    pub warnings: Vec<Diagnostic>,
 }
 
 impl Workflow {
@@ -57,11 +59,13 @@ impl Workflow {
         if !diagnostics.is_empty() {
             return Err(deduplicate_and_blame(&pipeline, diagnostics));
         }
+        let warnings = drafts.iter().flatten().flat_map(|draft| draft.warnings.clone()).collect();
+        let warnings = deduplicate_and_blame(&pipeline, warnings);
         let stages: Option<Vec<ResolvedStage>> = std::iter::zip(&mut pipeline.stages, drafts)
             .map(|((name, declaration), draft)| draft?.finish(name.clone(), declaration.take()?))
             .collect();
         let stages = stages.ok_or(diagnostics)?;
-        Ok(Self { pipeline, graph: dependency_graph(&stages), stages, lock: None })
+        Ok(Self { pipeline, graph: dependency_graph(&stages), stages, lock: None, warnings })
     }
 
     /// Returns the stage that has this full name.

@@ -33,6 +33,7 @@ pub struct StageDraft {
     parsed: Option<ParsedOperator>,
     outputs: Option<Vec<OutputPort>>,
     inputs: InputEdges,
+    pub warnings: Vec<Diagnostic>,
 }
 
 /// Returns a draft for each stage of the pipeline, or `None` where not even the operator is known.
@@ -97,12 +98,15 @@ impl StageDraft {
         let parsed =
             definition.parse(stage.with.clone(), &stage.yaml_path.join("with"), diagnostics);
         let mut outputs = None;
+        let mut warnings = vec![];
         if let Some(ParsedOperator { operator, parameters }) = &parsed {
-            let needs_files = !has_known_sources(definition.location_hash(parameters));
+            let needs_files =
+                !has_known_sources(definition.location_hash(parameters, &operator.commands()));
             operator.check(&mut ParamChecker {
                 pipeline,
                 declaration: stage,
                 diagnostics,
+                warnings: &mut warnings,
                 needs_files,
             });
             outputs = operator.outputs();
@@ -110,7 +114,7 @@ impl StageDraft {
         if outputs.is_none() && !definition.spec.outputs.is_empty() {
             outputs = Some(definition.spec.outputs.clone());
         }
-        Some(Self { definition, parsed, outputs, inputs: InputEdges::new() })
+        Some(Self { definition, parsed, outputs, inputs: InputEdges::new(), warnings })
     }
 
     /// Gives an output that forwards the first input the kind of that input. All the edges of that

@@ -6,6 +6,7 @@ use crate::engine::operator::{InputEdge, InputEdges, Operator, OutputPort, Regis
 use crate::engine::outcome::{StageOutcome, StageStatus};
 use crate::engine::secrets::hide_secrets;
 use crate::pipeline::Stage;
+use crate::store::Hash;
 use crate::text::{quoted, suggest};
 
 /// A stage whose parameters are valid, and whose inputs are fed by outputs of the right kinds. Each
@@ -45,6 +46,18 @@ impl ResolvedStage {
         let mut parameters = self.parameters.clone();
         hide_secrets(&mut parameters);
         parameters
+    }
+
+    /// Returns the version of the operator that the stage's key holds.
+    pub fn version(&self) -> u32 {
+        let is_connected =
+            |input: &str| self.inputs.get(input).is_some_and(|edges| !edges.is_empty());
+        self.operator.unchanged_since(&is_connected).unwrap_or(self.definition.spec.version)
+    }
+
+    /// Returns the stage's `RegisteredOperator::location_hash`.
+    pub(in crate::engine) fn location_hash(&self) -> Hash {
+        self.definition.location_hash(&self.parameters, &self.operator.commands())
     }
 
     /// Returns the stage's seed, if its operator uses one.

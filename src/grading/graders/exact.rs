@@ -1,25 +1,34 @@
-//! The `exact` grader: 1 if the completion equals a reference answer once both are normalised.
+//! The `exact` grader: 1 if the text equals a reference answer once both are normalised.
 
 use anyhow::Result;
 
-use crate::grading::normalize::normalized_words;
-use crate::grading::{Grade, Grader, GraderInput, grade_by_similarity, reference_answers};
+use crate::grading::normalize::Normalization;
+use crate::grading::{Grade, Grader, GraderInput, ReferenceColumn};
 use crate::table::Row;
 
-pub struct ExactGrader;
+pub struct ExactGrader<'a> {
+    pub reference: ReferenceColumn<'a>,
+    pub normalization: Normalization,
+}
 
-impl Grader for ExactGrader {
-    fn check_row(&self, row: &Row) -> Result<()> {
-        reference_answers(row).map(drop)
+impl Grader for ExactGrader<'_> {
+    fn applies_to(&self, row: &Row) -> Result<bool> {
+        self.reference.is_given(row)
     }
 
     fn grade(&self, inputs: &[GraderInput]) -> Result<Vec<Grade>> {
-        grade_by_similarity(inputs, exact)
+        self.reference.grade_by_similarity(inputs, |text, reference| {
+            exact(text, reference, self.normalization)
+        })
+    }
+
+    fn canonical_answer(&self, text: &str) -> Option<String> {
+        Some(self.normalization.words(text).join(" ")).filter(|text| !text.is_empty())
     }
 }
 
-fn exact(answer: &str, reference: &str) -> f64 {
-    f64::from(normalized_words(answer) == normalized_words(reference))
+fn exact(text: &str, reference: &str, normalization: Normalization) -> f64 {
+    f64::from(normalization.words(text) == normalization.words(reference))
 }
 
 #[cfg(test)]
@@ -28,8 +37,11 @@ mod tests {
 
     #[test]
     fn case_articles_and_punctuation_do_not_count() {
-        assert_eq!(exact("The  Eiffel Tower.", "eiffel tower"), 1.0);
-        assert_eq!(exact("Eiffel", "eiffel tower"), 0.0);
-        assert_eq!([exact("", "A"), exact("a.", "A")], [0.0, 1.0]);
+        for normalization in [Normalization::Standard, Normalization::Squad] {
+            let exact = |text, reference| exact(text, reference, normalization);
+            assert_eq!(exact("The  Eiffel Tower.", "eiffel tower"), 1.0);
+            assert_eq!(exact("Eiffel", "eiffel tower"), 0.0);
+            assert_eq!([exact("", "A"), exact("a.", "A")], [0.0, 1.0]);
+        }
     }
 }

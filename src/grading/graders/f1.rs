@@ -2,25 +2,33 @@
 
 use anyhow::Result;
 
-use crate::grading::normalize::normalized_words;
-use crate::grading::{Grade, Grader, GraderInput, grade_by_similarity, reference_answers};
+use crate::grading::normalize::Normalization;
+use crate::grading::{Grade, Grader, GraderInput, ReferenceColumn};
 use crate::table::Row;
 
-pub struct F1Grader;
+pub struct F1Grader<'a> {
+    pub reference: ReferenceColumn<'a>,
+    pub normalization: Normalization,
+}
 
-impl Grader for F1Grader {
-    fn check_row(&self, row: &Row) -> Result<()> {
-        reference_answers(row).map(drop)
+impl Grader for F1Grader<'_> {
+    fn applies_to(&self, row: &Row) -> Result<bool> {
+        self.reference.is_given(row)
     }
 
     fn grade(&self, inputs: &[GraderInput]) -> Result<Vec<Grade>> {
-        grade_by_similarity(inputs, f1)
+        self.reference
+            .grade_by_similarity(inputs, |text, reference| f1(text, reference, self.normalization))
+    }
+
+    fn canonical_answer(&self, text: &str) -> Option<String> {
+        Some(self.normalization.words(text).join(" ")).filter(|text| !text.is_empty())
     }
 }
 
-fn f1(answer: &str, reference: &str) -> f64 {
-    let answer = normalized_words(answer);
-    let mut reference = normalized_words(reference);
+fn f1(text: &str, reference: &str, normalization: Normalization) -> f64 {
+    let answer = normalization.words(text);
+    let mut reference = normalization.words(reference);
     // HotpotQA gives no partial credit on a yes-or-no question.
     let is_yes_or_no = |words: &[String]| ["yes", "no", "noanswer"].contains(&&*words.join(" "));
     if answer != reference && (is_yes_or_no(&answer) || is_yes_or_no(&reference)) {
@@ -43,6 +51,7 @@ mod tests {
 
     #[test]
     fn overlap_counts_each_word_once_and_yes_or_no_gets_no_partial_credit() {
+        let f1 = |text, reference| f1(text, reference, Normalization::Standard);
         assert_eq!(f1("red red fox", "red dog"), 0.4);
         assert_eq!(f1("yes it is", "yes"), 0.0);
         assert_eq!(f1("", ""), 0.0);

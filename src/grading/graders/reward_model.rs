@@ -2,24 +2,31 @@
 
 use anyhow::Result;
 
+use crate::engine::Job;
 use crate::grading::{Grade, Grader, GraderInput};
 use crate::model::text::rows;
 use crate::table::Row;
 use crate::train::reward::RewardModel;
 
-pub struct RewardModelGrader(pub RewardModel);
+const CHUNK_SIZE: usize = 128;
 
-impl Grader for RewardModelGrader {
-    fn check_row(&self, row: &Row) -> Result<()> {
-        rows::prompt_from_row(row).map(drop)
+pub struct RewardModelGrader<'a> {
+    pub job: &'a Job<'a>,
+    pub model: &'a RewardModel,
+}
+
+impl Grader for RewardModelGrader<'_> {
+    fn applies_to(&self, row: &Row) -> Result<bool> {
+        rows::prompt_from_row(row).map(|_| true)
     }
 
     fn grade(&self, inputs: &[GraderInput]) -> Result<Vec<Grade>> {
         let prompts: Vec<_> =
             inputs.iter().map(|input| rows::prompt_from_row(input.row)).collect::<Result<_>>()?;
         let pairs: Vec<_> =
-            prompts.iter().zip(inputs).map(|(prompt, input)| (prompt, input.completion)).collect();
-        let scores = self.0.score(&pairs)?;
-        Ok(scores.into_iter().map(|score| Grade { score, correct: None }).collect())
+            prompts.iter().zip(inputs).map(|(prompt, input)| (prompt, input.extracted)).collect();
+        let scores =
+            self.job.in_chunks(&pairs, CHUNK_SIZE, "rows", |_, chunk| self.model.score(chunk))?;
+        Ok(scores.into_iter().map(Grade::from_score).collect())
     }
 }

@@ -26,7 +26,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::dropout::DropoutMask;
 use self::sampling::{SampleRequests, SampledToken};
-use crate::model::batch::TokenBatch;
+use crate::model::batch::{RowToken, TokenBatch};
 use crate::model::config::AttentionConfig;
 
 /// How frozen weights are held. Sums, activations and whatever is trained are always f32.
@@ -137,6 +137,10 @@ pub trait Backend: Send + Sync + Sized + 'static {
         tokens: &[u32],
         dy: &[f32],
     ) -> Result<Self::Matrix>;
+
+    /// Returns the log-probability of each of `tokens` in its row of `logits`. Unlike `log_probs`,
+    /// it takes any number of tokens in a row, and keeps nothing for a backward pass.
+    fn gather_log_probs(&self, logits: &Self::Matrix, tokens: &[RowToken]) -> Result<Vec<f32>>;
 
     /// Samples one token for each request. Returns `None` if the logits are NaN or overflow.
     fn sample(

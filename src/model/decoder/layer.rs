@@ -73,6 +73,12 @@ struct AttentionActivations<B: Backend> {
     attended: Option<B::Matrix>,
 }
 
+/// The inputs of attention, and those of the query and key norms if the layer has them.
+struct ProjectedQkv<B: Backend> {
+    qkv: [B::Matrix; 3],
+    qk_before_norms: Option<[B::Matrix; 2]>,
+}
+
 /// The activations that are saved from the MLP block.
 struct MlpActivations<B: Backend> {
     input: B::Matrix,
@@ -143,6 +149,26 @@ impl<B: Backend> DecoderLayer<B> {
         Ok(LayerOutput { hidden: mlp.hidden, activations })
     }
 
+    /// Adds the batch's keys and values to `kv_cache`, but returns only `rows` of the layer's output,
+    /// or `None` if there are no `rows`. Nothing reads the last layer's output at other rows.
+    pub fn forward_at_rows(
+        &self,
+        pass: &PassContext<B>,
+        kv_cache: &mut B::KvCache,
+        input: &B::Matrix,
+        rows: &[usize],
+    ) -> Result<Option<B::Matrix>> {
+        let projected = self.project_qkv(pass, kv_cache, input)?;
+        let attended = kv_cache.attend(pass.batch, self.index, &projected.qkv)?;
+        if rows.is_empty() {
+            return Ok(None);
+        }
+        let attended = pass.backend.select_rows(&attended, rows)?;
+        let residual = pass.backend.select_rows(input, rows)?;
+        let hidden = self.o_proj.forward(pass, &attended, Some(residual))?;
+        Ok(Some(self.mlp_forward(pass, hidden)?.hidden))
+    }
+
     /// Adds the gradients of this layer's trainable weights to `grads`.
     /// Returns the gradient of the layer's input if `needs_input_grad`, and otherwise `None`.
     pub fn backward(
@@ -159,13 +185,13 @@ impl<B: Backend> DecoderLayer<B> {
         self.attention_backward(pass, kv_cache, attention, grad_mlp_input, needs_input_grad, grads)
     }
 
-    fn attention_forward(
+    fn project_qkv(
         &self,
         pass: &PassContext<B>,
-        kv_cache: &mut B::KvCache,
-        input: B::Matrix,
-    ) -> Result<LayerOutput<B, AttentionActivations<B>>> {
-        let normed = self.attention_norm.forward(pass, &input)?;
+        kv_cache: &B::KvCache,
+        input: &B::Matrix,
+    ) -> Result<ProjectedQkv<B>> {
+        let normed = self.attention_norm.forward(pass, input)?;
         let mut qk =
             [self.q_proj.forward(pass, &normed, None)?, self.k_proj.forward(pass, &normed, None)?];
         let v = self.v_proj.forward(pass, &normed, None)?;
@@ -177,6 +203,16 @@ impl<B: Backend> DecoderLayer<B> {
         }
         let [q, k] = qk;
         let qkv = [kv_cache.apply_rope(q, ROPE_FORWARD)?, kv_cache.apply_rope(k, ROPE_FORWARD)?, v];
+        Ok(ProjectedQkv { qkv, qk_before_norms })
+    }
+
+    fn attention_forward(
+        &self,
+        pass: &PassContext<B>,
+        kv_cache: &mut B::KvCache,
+        input: B::Matrix,
+    ) -> Result<LayerOutput<B, AttentionActivations<B>>> {
+        let ProjectedQkv { qkv, qk_before_norms } = self.project_qkv(pass, kv_cache, &input)?;
         let attended = kv_cache.attend(pass.batch, self.index, &qkv)?;
         let hidden = self.o_proj.forward(pass, &attended, Some(input.clone()))?;
 

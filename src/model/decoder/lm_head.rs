@@ -73,10 +73,7 @@ impl<B: Backend> Decoder<B> {
     }
 
     /// Splits `predictions` into as few chunks of similar size as `max_logit_rows` allows.
-    pub(super) fn split_into_chunks<'a>(
-        &self,
-        predictions: &'a [Prediction<'a>],
-    ) -> Chunks<'a, Prediction<'a>> {
+    pub(super) fn split_into_chunks<'a, T>(&self, predictions: &'a [T]) -> Chunks<'a, T> {
         let num_chunks = predictions.len().div_ceil(self.backend.limits().max_logit_rows).max(1);
         predictions.chunks(predictions.len().div_ceil(num_chunks).max(1))
     }

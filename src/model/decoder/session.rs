@@ -1,15 +1,15 @@
-//! Runs the decoder step by step for generation, keeping the KV cache between steps.
+//! Runs the decoder batch by batch for generation and likelihoods, keeping the KV cache in between.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::Decoder;
 use super::pass::PassContext;
 use crate::model::backend::Backend;
 use crate::model::backend::sampling::{SampleRequests, SampledToken};
-use crate::model::batch::TokenBatch;
+use crate::model::batch::{RowToken, TokenBatch};
 use crate::model::network::DecodeSession;
 
-/// A decoder together with the KV cache of one generation.
+/// A decoder together with the KV cache of one session.
 pub struct CachedDecoder<'a, B: Backend> {
     decoder: &'a Decoder<B>,
     kv_cache: B::KvCache,
@@ -40,6 +40,32 @@ impl<B: Backend> DecodeSession for CachedDecoder<'_, B> {
     ) -> Result<Option<Vec<SampledToken>>> {
         let logits = self.forward(batch, rows)?;
         self.decoder.backend.sample(&logits, requests)
+    }
+
+    fn log_probs(&mut self, batch: &TokenBatch, tokens: &[RowToken]) -> Result<Vec<f32>> {
+        let decoder = self.decoder;
+        let pass = PassContext::for_inference(&decoder.backend, batch);
+        let by_row: Vec<&[RowToken]> = tokens.chunk_by(|a, b| a.row == b.row).collect();
+        let rows: Vec<usize> = by_row.iter().map(|tokens| tokens[0].row).collect();
+        let (last, earlier) = decoder.layers.split_last().context("the model has no layers")?;
+        let hidden = decoder.forward_no_grad(&pass, &mut self.kv_cache, earlier)?;
+        let Some(hidden) = last.forward_at_rows(&pass, &mut self.kv_cache, &hidden, &rows)? else {
+            return Ok(vec![]);
+        };
+
+        // Row `n` of `hidden` now belongs to `by_row[n]`.
+        let hidden_rows: Vec<usize> = (0..rows.len()).collect();
+        let mut log_probs = Vec::with_capacity(tokens.len());
+        for chunk in decoder.split_into_chunks(&hidden_rows) {
+            let logits = decoder.apply_lm_head(&decoder.final_states(&pass, &hidden, chunk)?)?;
+            let mut chunk_tokens = vec![];
+            for (row, &hidden_row) in chunk.iter().enumerate() {
+                chunk_tokens
+                    .extend(by_row[hidden_row].iter().map(|&token| RowToken { row, ..token }));
+            }
+            log_probs.extend(decoder.backend.gather_log_probs(&logits, &chunk_tokens)?);
+        }
+        Ok(log_probs)
     }
 
     #[cfg(test)]

@@ -6,6 +6,7 @@
 //! draw the same tokens.
 
 mod branch;
+mod choices;
 mod queue;
 mod scheduler;
 mod stop;
@@ -13,6 +14,7 @@ mod stop;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
+pub use self::choices::ChoiceTrie;
 use self::scheduler::BatchScheduler;
 pub use self::stop::end_of_first_stop;
 use super::Model;
@@ -26,6 +28,9 @@ pub struct GenerationRequest<'a> {
     pub prompt: &'a [u32],
     /// The completion ends at any of these tokens.
     pub eos_tokens: &'a [u32],
+    /// The texts of which the completion must be one. They must fit in `max_new_tokens` and in the
+    /// model's context. Either all the requests in one call have choices, or none has.
+    pub choices: Option<&'a ChoiceTrie>,
     pub sampling: SamplingParams,
     /// This goes into the seed, so that otherwise equal requests give different samples.
     pub sample_index: usize,
@@ -37,7 +42,8 @@ pub struct BatchSettings<'a> {
     pub max_new_tokens: usize,
     /// A completion ends after any of these strings.
     pub stop: &'a [String],
-    /// Whether to fill in `Completion::token_stats`. Every temperature must then be above 0.
+    /// Whether to fill in `Completion::token_stats`. Every temperature must then be above 0, and no
+    /// request may have choices.
     pub record_stats: bool,
 }
 

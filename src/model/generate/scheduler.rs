@@ -9,10 +9,11 @@ use super::stop::{StopStrings, end_of_first_stop};
 use super::{BatchSettings, Completion, GenerationRequest};
 use crate::model::Model;
 use crate::model::backend::BatchLimits;
-use crate::model::backend::sampling::{SampleRequest, SampleRequests};
-use crate::model::batch::{KvSlots, TokenBatch};
+use crate::model::backend::cpu::Candidates;
+use crate::model::backend::sampling::{SampleRequest, SampleRequests, SampledToken};
+use crate::model::batch::{KvSlots, RowToken, TokenBatch};
 use crate::model::config::ModelConfig;
-use crate::model::network::DecodeSession;
+use crate::model::network::{DecodeSession, LOGITS_NOT_NUMBERS};
 
 /// At most this many times `max_sequences` samples run at once. Each may fork into a branch of its
 /// own, so this bounds the rows of logits in a step.
@@ -128,14 +129,10 @@ impl<'a> BatchScheduler<'a> {
                 uniform: sample.rng.random(),
             }));
         }
-        let sample_requests = SampleRequests {
-            requests: &self.sample_requests,
-            vocab_size: self.model.tokenizer.vocab_size(),
-            record_stats: self.settings.record_stats,
-        };
-        let sampled_tokens = self.session.step(&self.batch, &self.logit_rows, &sample_requests)?.context(
-            "the model's logits are not numbers: its weights are damaged, or its training diverged",
-        )?;
+        let has_choices = self.requests[0].choices.is_some();
+        let sampled_tokens =
+            if has_choices { self.sample_choices()? } else { self.sample_freely()? };
+        let sampled_tokens = sampled_tokens.context(LOGITS_NOT_NUMBERS)?;
 
         let samples = self.branches.iter_mut().flat_map(|branch| &mut branch.samples);
         for (sample, sampled) in samples.zip(sampled_tokens) {
@@ -144,6 +141,51 @@ impl<'a> BatchScheduler<'a> {
             sample.completion.token_stats.extend(sampled.stats);
         }
         Ok(self.num_running)
+    }
+
+    /// Runs the batch, and samples from the whole vocabulary. Returns `None` if the logits are not
+    /// numbers.
+    fn sample_freely(&mut self) -> Result<Option<Vec<SampledToken>>> {
+        let sample_requests = SampleRequests {
+            requests: &self.sample_requests,
+            vocab_size: self.model.tokenizer.vocab_size(),
+            record_stats: self.settings.record_stats,
+        };
+        self.session.step(&self.batch, &self.logit_rows, &sample_requests)
+    }
+
+    /// Does as `sample_freely`, but samples only from the tokens that continue one of the choices.
+    fn sample_choices(&mut self) -> Result<Option<Vec<SampledToken>>> {
+        let samples = self.branches.iter().flat_map(|branch| &branch.samples);
+        let mut allowed_by_sample: Vec<Vec<RowToken>> = vec![];
+        for (sample, request) in samples.zip(&self.sample_requests) {
+            let choices = self.requests[sample.request_index].choices;
+            let choices = choices.context("only some of the requests have choices")?;
+            let row = self.logit_rows[request.row];
+            let tokens = choices.next_tokens(&sample.completion.tokens);
+            allowed_by_sample
+                .push(tokens.into_iter().map(|token| RowToken { row, token }).collect());
+        }
+        let log_probs = self.session.log_probs(&self.batch, &allowed_by_sample.concat())?;
+        if !log_probs.iter().all(|log_prob| log_prob.is_finite()) {
+            return Ok(None);
+        }
+
+        let mut candidates = Candidates::default();
+        let mut start = 0;
+        let sampled =
+            allowed_by_sample.iter().zip(&self.sample_requests).map(|(allowed, request)| {
+                let log_probs = &log_probs[start..][..allowed.len()];
+                start += allowed.len();
+                candidates.select(log_probs, request.sampling);
+                let index = candidates.sample(request.uniform)? as usize;
+                Some(SampledToken {
+                    token: allowed[index].token,
+                    log_prob: log_probs[index],
+                    stats: None,
+                })
+            });
+        Ok(sampled.collect())
     }
 
     /// Moves each finished sample to its place in `completions`, and forks the branches whose
@@ -171,12 +213,17 @@ impl<'a> BatchScheduler<'a> {
         Ok(finished)
     }
 
-    /// Returns whether the sample has reached an EOS token, a stop string or its length limit.
-    /// If it has, this fills in the completion's `text` and `cut_off`.
+    /// Returns whether the sample has reached an EOS token, a stop string, its length limit or the
+    /// end of a choice. If it has, this fills in the completion's `text` and `cut_off`.
     fn finish_if_done(&mut self, sample: &mut RunningSample) -> Result<bool> {
         let request = &self.requests[sample.request_index];
         let completion = &mut sample.completion;
         let tokens = &completion.tokens;
+        if let Some(choices) = request.choices {
+            let Some(text) = choices.completed_by(tokens) else { return Ok(false) };
+            completion.text = text.to_owned();
+            return Ok(true);
+        }
         let ends_with_eos = tokens.last().is_some_and(|last| request.eos_tokens.contains(last));
         let stopped = ends_with_eos || self.stop_strings.is_reached(tokens)?;
         if !stopped && tokens.len() < self.max_new_tokens(request) {

@@ -15,7 +15,13 @@ fn generate(
     let mut requests = vec![];
     for prompt in prompts {
         for sample_index in 0..samples {
-            requests.push(GenerationRequest { prompt, eos_tokens: &[0], sampling, sample_index });
+            requests.push(GenerationRequest {
+                prompt,
+                eos_tokens: &[0],
+                choices: None,
+                sampling,
+                sample_index,
+            });
         }
     }
     let settings =

@@ -1,12 +1,13 @@
 //! Encodes text for training and scoring, and marks which of its tokens are targets: the loss mask.
 //!
-//! Target text is always encoded separately from the text before it. No token can then span the
+//! Target text is encoded separately from the text before it. No token can then span the
 //! boundary, so training sees exactly the prompt tokens that generation sees.
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::prompt::{Prompt, TrainingExample};
+use super::rows::example_from_prompt;
 use super::tokenizer::Tokenizer;
 use crate::model::pack::TokenSequence;
 
@@ -29,6 +30,28 @@ impl Tokenizer {
                 self.encode_conversation(messages, *num_prompt_messages)
             }
         }
+    }
+
+    /// Returns the tokens that training teaches for `completion` after `prompt`. They end with an EOS
+    /// token, even if the chat template closes a turn without one.
+    pub fn encode_completion(&self, prompt: &Prompt, completion: &str) -> Result<Vec<u32>> {
+        let sequence = self.encode_example(&example_from_prompt(prompt.clone(), completion))?;
+        let mut tokens: Vec<u32> =
+            sequence.targets.iter().map(|&position| sequence.tokens[position]).collect();
+        if tokens.last().is_none_or(|last| !self.eos_tokens(prompt).contains(last)) {
+            tokens.push(self.plain_eos_tokens[0]);
+        }
+        Ok(tokens)
+    }
+
+    /// Decodes each run of targets in `sequence`, without its EOS token.
+    pub fn decode_targets(&self, sequence: &TokenSequence) -> Result<Vec<String>> {
+        let decode_run = |positions: &[usize]| {
+            let mut tokens = sequence.tokens[positions[0]..][..positions.len()].to_vec();
+            tokens.pop_if(|last| self.chat_eos_tokens.contains(last));
+            self.decode(&tokens)
+        };
+        sequence.targets.chunk_by(|a, b| a + 1 == *b).map(decode_run).collect()
     }
 
     /// Encodes a prompt followed by `text`, whose tokens are the targets. No EOS token is added.

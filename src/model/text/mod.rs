@@ -1,6 +1,7 @@
 //! Turns rows, prompts and conversations into tokens, and tokens back into text.
 
 mod chat_template;
+pub mod continuation;
 mod loss_mask;
 pub mod prompt;
 pub mod rows;

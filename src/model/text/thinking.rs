@@ -15,6 +15,11 @@ pub fn split(content: &str, starts_in_trace: bool) -> (&str, &str) {
     (trace.trim(), answer.trim_start())
 }
 
+/// Puts a trace back before its answer, in the layout that reasoning models write.
+pub fn join(trace: &str, answer: &str) -> String {
+    format!("{THINK_OPEN}\n{trace}\n{THINK_CLOSE}\n\n{answer}")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::chat_template::ChatTemplate;
 use super::prompt::Prompt;
+use super::thinking::THINK_OPEN;
 use crate::model::files::{
     CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, ModelFiles, TOKENIZER, TOKENIZER_CONFIG,
 };
@@ -15,6 +16,9 @@ use crate::model::files::{
 /// side of it is encoded separately, so a message cannot forge a special token and end its own
 /// turn. It is a noncharacter, which Unicode reserves for such internal use.
 const TOKEN_BREAK: char = '\u{fdd0}';
+
+/// This many tokens at the end of a prompt are decoded to see whether it opens a thinking trace.
+const PROMPT_TAIL_TOKENS: usize = 16;
 
 /// A model's tokenizer, together with its EOS tokens and its chat template.
 pub struct Tokenizer {
@@ -28,6 +32,8 @@ pub struct Tokenizer {
     /// These are `plain_eos_tokens` and the token with which the template closes an assistant's
     /// turn.
     pub(super) chat_eos_tokens: Vec<u32>,
+    /// The context from which a text's first token is predicted: BOS, or EOS if there is none.
+    pub(super) prefix_token: u32,
     /// A missing or invalid template is reported only when it is used, as plain prompts do not need
     /// it.
     template: Result<ChatTemplate>,
@@ -61,7 +67,9 @@ impl Tokenizer {
         let mut special_tokens: Vec<String> =
             added_tokens.filter(|token| token.special).map(|token| token.content).collect();
         special_tokens.sort_unstable();
+        let prefix_token = bos_text.and_then(|bos| inner.token_to_id(bos)).unwrap_or(eos_tokens[0]);
         let mut tokenizer = Self {
+            prefix_token,
             inner,
             vocab_size,
             special_tokens,
@@ -112,6 +120,12 @@ impl Tokenizer {
     /// Decodes `tokens`, including any special tokens among them.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
         self.inner.decode(tokens, false).map_err(anyhow::Error::from_boxed)
+    }
+
+    /// Returns whether a prompt ends with `<think>`, which some chat templates add to it.
+    pub fn ends_in_thinking(&self, prompt_tokens: &[u32]) -> Result<bool> {
+        let tail = &prompt_tokens[prompt_tokens.len().saturating_sub(PROMPT_TAIL_TOKENS)..];
+        Ok(self.decode(tail)?.trim_end().ends_with(THINK_OPEN))
     }
 
     /// Applies the chat template to `messages`, after escaping any special tokens that they spell

@@ -1,6 +1,7 @@
 //! `data.load` reads a table from local files, a URL or the Hugging Face Hub.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use glob::{MatchOptions, Pattern};
@@ -9,9 +10,9 @@ use indexmap::IndexSet;
 use crate::engine::{Source, SourceResolver};
 use crate::ops::prelude::*;
 use crate::services::http::without_secrets;
-use crate::services::hub::HubRepo;
+use crate::services::hub::{HubRepo, HubSnapshot, Subset};
 use crate::table::read::{self, DataFile, FileFormat, ReadOptions};
-use crate::text::{quoted, suggest};
+use crate::text::{self, quoted, suggest};
 
 /// Globs match as they do in a shell: `*` matches neither a `/` nor a leading dot.
 const SHELL_GLOB: MatchOptions = MatchOptions {
@@ -22,6 +23,9 @@ const SHELL_GLOB: MatchOptions = MatchOptions {
 
 /// The name of a compressed source ends with this. See `DataLoad::source_name`.
 const GZIP_SUFFIX: &str = " gzip";
+
+/// The file in which a data set on the hub lists its subsets and splits.
+const DATASET_CARD: &str = "README.md";
 
 /// Operators read these columns by name.
 const STANDARD_COLUMNS: [&str; 20] = [
@@ -51,10 +55,17 @@ const STANDARD_COLUMNS: [&str; 20] = [
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct DataLoad {
-    /// A file, a glob, a URL, or `hf://datasets/OWNER/NAME[@REVISION]/FILES`. Without it, the input
+    /// A file, a glob, a URL, or `hf://datasets/OWNER/NAME[@REVISION][/FILES]`. Without it, the input
     /// `fallback` is read.
     #[schemars(extend("x-execution-only" = true))]
     source: Option<String>,
+    /// For a data set on the hub: its subset, which `datasets` calls a configuration. It may be left
+    /// out if the data set has a default one.
+    #[schemars(extend("x-execution-only" = true))]
+    subset: Option<String>,
+    /// For a data set on the hub: its split, such as `train`. It may be left out if there is only one.
+    #[schemars(extend("x-execution-only" = true))]
+    split: Option<String>,
     /// The file format. By default, each file's extension decides.
     #[schemars(extend("x-execution-only" = true))]
     format: Option<FileFormat>,
@@ -91,7 +102,10 @@ impl Operator for DataLoad {
             checker.fail("rename", "two columns are given the same new name", hint);
         }
         match self.source.as_deref() {
-            Some(source) => check_source(checker, source),
+            Some(source) => {
+                check_source(checker, source);
+                self.check_subset_and_split(checker, source);
+            }
             None if checker.input_count("fallback") == 0 => checker.fail(
                 "source",
                 "`source` is missing",
@@ -106,8 +120,8 @@ impl Operator for DataLoad {
         if is_url(source) {
             let name = self.source_name(0, &without_secrets(source))?;
             Ok(vec![resolver.url(name, source)?])
-        } else if let Some(hub_glob) = HubGlob::parse(source) {
-            self.hub_sources(resolver, &hub_glob)
+        } else if let Some(address) = HubAddress::parse(source) {
+            self.hub_sources(resolver, &address)
         } else {
             self.local_sources(resolver, source)
         }
@@ -144,6 +158,22 @@ impl Operator for DataLoad {
 }
 
 impl DataLoad {
+    /// Reports a `subset` or a `split` that would be ignored, because `source` already names files.
+    fn check_subset_and_split(&self, checker: &mut ParamChecker, source: &str) {
+        if HubAddress::parse(source).is_some_and(|address| address.files.is_none()) {
+            return;
+        }
+        for (name, value) in [("subset", &self.subset), ("split", &self.split)] {
+            if value.is_some() {
+                checker.fail(
+                    name,
+                    format!("`{name}` is only for a whole data set on the hub"),
+                    "remove it, or write `source` as hf://datasets/OWNER/NAME",
+                );
+            }
+        }
+    }
+
     fn local_sources(&self, resolver: &SourceResolver, source: &str) -> Result<Vec<Source>> {
         let paths = matching_files(source, |text| resolver.path("source", text))?;
         let mut sources = vec![];
@@ -153,20 +183,21 @@ impl DataLoad {
         Ok(sources)
     }
 
-    fn hub_sources(&self, resolver: &SourceResolver, hub_glob: &HubGlob) -> Result<Vec<Source>> {
-        let HubGlob { repo, revision, pattern } = hub_glob;
-        let snapshot = resolver.snapshot(repo, revision)?;
-        let files = snapshot.files.keys().filter(|file| pattern.matches_with(file, SHELL_GLOB));
+    fn hub_sources(&self, resolver: &SourceResolver, address: &HubAddress) -> Result<Vec<Source>> {
+        let snapshot = resolver.snapshot(&address.repo, address.revision)?;
+        let files = match &address.files {
+            Some(pattern) => matching_hub_files(&snapshot, pattern)?,
+            None => {
+                let card = read_dataset_card(resolver, &snapshot)?;
+                Subset::from_readme(&card, self.subset.as_deref())
+                    .and_then(|subset| snapshot.split_files(&subset, self.split.as_deref()))
+                    .with_context(|| format!("the data set `{}`", snapshot.repo.id))?
+            }
+        };
         let mut sources = vec![];
-        for (index, file) in files.enumerate() {
+        for (index, file) in files.into_iter().enumerate() {
             sources.push(resolver.hub_file(self.source_name(index, file)?, &snapshot, file)?);
         }
-        ensure!(
-            !sources.is_empty(),
-            "`{}` has no file {pattern}; it has {}",
-            repo.id,
-            quoted(snapshot.files.keys().take(20))
-        );
         Ok(sources)
     }
 
@@ -266,11 +297,11 @@ impl DataLoad {
 /// Reports a malformed `hf://` address, or a local path or glob that matches no file.
 fn check_source(checker: &mut ParamChecker, source: &str) {
     if source.starts_with("hf://") {
-        if HubGlob::parse(source).is_none() {
+        if HubAddress::parse(source).is_none() {
             checker.fail(
                 "source",
                 "this does not name files on the hub",
-                "write hf://datasets/OWNER/NAME/FILES, such as …/data/train-*.parquet",
+                "write hf://datasets/OWNER/NAME, or add files such as …/data/train-*.parquet",
             );
         }
     } else if checker.needs_files
@@ -308,23 +339,46 @@ fn matching_files(source: &str, resolve: impl Fn(&str) -> PathBuf) -> Result<Vec
     Ok(files)
 }
 
-/// A glob over the files of a data set on the Hub: `hf://datasets/OWNER/NAME[@REVISION]/FILES`.
-struct HubGlob<'a> {
-    repo: HubRepo,
-    revision: &'a str,
-    pattern: Pattern,
+fn matching_hub_files<'a>(snapshot: &'a HubSnapshot, pattern: &Pattern) -> Result<Vec<&'a str>> {
+    let files = snapshot.files.keys().map(String::as_str);
+    let files: Vec<&str> = files.filter(|file| pattern.matches_with(file, SHELL_GLOB)).collect();
+    ensure!(
+        !files.is_empty(),
+        "`{}` has no file {pattern}; it has {}",
+        snapshot.repo.id,
+        quoted(snapshot.files.keys().take(20))
+    );
+    Ok(files)
 }
 
-impl<'a> HubGlob<'a> {
+/// Returns a data set's README, or an empty text if it has none. The README only chooses the files,
+/// so it is not part of the key.
+fn read_dataset_card(resolver: &SourceResolver, snapshot: &HubSnapshot) -> Result<String> {
+    let mut bytes = vec![];
+    if snapshot.files.contains_key(DATASET_CARD) {
+        let card = resolver.hub_file(DATASET_CARD.to_owned(), snapshot, DATASET_CARD)?;
+        text::open(&resolver.locate(&card)?)?.read_to_end(&mut bytes)?;
+    }
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// A data set on the Hub, or some of its files: `hf://datasets/OWNER/NAME[@REVISION][/FILES]`.
+struct HubAddress<'a> {
+    repo: HubRepo,
+    revision: &'a str,
+    files: Option<Pattern>,
+}
+
+impl<'a> HubAddress<'a> {
     fn parse(source: &'a str) -> Option<Self> {
         let (owner, rest) = source.strip_prefix("hf://datasets/")?.split_once('/')?;
-        let (name, files) = rest.split_once('/')?;
+        let (name, files) = rest.split_once('/').unwrap_or((rest, ""));
         let (name, revision) = name.split_once('@').unwrap_or((name, "main"));
         let id = format!("{owner}/{name}");
         if !HubRepo::is_valid_id(&id) {
             return None;
         }
-        let pattern = Pattern::new(files).ok()?;
-        Some(Self { repo: HubRepo { is_dataset: true, id }, revision, pattern })
+        let files = (!files.is_empty()).then(|| Pattern::new(files)).transpose().ok()?;
+        Some(Self { repo: HubRepo { is_dataset: true, id }, revision, files })
     }
 }

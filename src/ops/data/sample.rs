@@ -1,12 +1,11 @@
 //! `data.sample` takes a random subset of a table, or its first rows.
 
-use std::collections::{BTreeMap, HashMap};
-
 use rand::seq::SliceRandom;
 
 use crate::ops::prelude::*;
 use crate::random::Seed;
 use crate::table::Table;
+use crate::table::indexed::IndexedTable;
 
 /// Takes a subset of the rows. A larger `count` includes every row that a smaller one took.
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -48,19 +47,14 @@ impl Operator for DataSample {
     }
 }
 
-/// Returns the first `count` rows of a random permutation. Only those rows are held in memory.
+/// Returns the first `count` rows of a random permutation. Each is read when its turn comes.
 fn shuffled_rows(
     data: &Table,
     count: usize,
     seed: Seed,
 ) -> Result<impl Iterator<Item = Result<Row>>> {
-    let mut permutation: Vec<usize> = (0..data.count()?).collect();
+    let rows = IndexedTable::open(data)?;
+    let mut permutation: Vec<usize> = (0..rows.count()).collect();
     permutation.shuffle(&mut seed.rng());
-    let output_positions: HashMap<usize, usize> = permutation.into_iter().zip(0..count).collect();
-    let by_position: BTreeMap<usize, Result<Row>> = data
-        .rows()?
-        .enumerate()
-        .filter_map(|(index, row)| Some((*output_positions.get(&index)?, row)))
-        .collect();
-    Ok(by_position.into_values())
+    Ok(permutation.into_iter().take(count).map(move |index| rows.row(index)))
 }

@@ -1,6 +1,6 @@
 //! `distill.comments` collects a teacher's critiques of answers, to train an evaluator on.
 
-use crate::grading::reference_answers;
+use crate::grading::{ANSWER, ReferenceColumn};
 use crate::inference::generation_config::GenerationConfig;
 use crate::inference::language_model::LanguageModel;
 use crate::inference::prompt_template::{self, PromptTemplate};
@@ -128,7 +128,7 @@ fn comment_by_rule(row: Row) -> Result<CommentWithTrace> {
         None => Err("it has no `score`".into()),
     };
     let gold_answers = match cell::optional(&row, "answer") {
-        Some(_) => reference_answers(&row)?,
+        Some(_) => ReferenceColumn(ANSWER).answers(&row)?,
         None => vec![],
     };
     let trace =

@@ -2,24 +2,25 @@
 
 use indexmap::IndexMap;
 
-use crate::grading::rating::Rater;
-use crate::grading::{self, GraderInput};
-use crate::inference::language_model::LanguageModel;
+use crate::engine::{Source, SourceResolver};
+use crate::grading::graders::judge::JudgeSettings;
+use crate::grading::weighted_sum::{ModelOutput, TotalGrade, WeightedSum};
 use crate::inference::prompt_template::{self, PromptTemplate};
-use crate::inference::unusable::{report_unusable, value_or_error_columns};
-use crate::ops::grader_config::GraderConfig;
+use crate::ops::grader_config::{GraderConfig, GraderContext, GraderModels};
 use crate::ops::prelude::*;
 use crate::statistics::estimate_mean;
 use crate::table::{Table, TableWriter};
-use crate::tasks::qa::prompts::JUDGE_RUBRIC;
+use crate::text::counted;
 
-const CHUNK_SIZE: usize = 128;
+/// How many rows are held at once, unless a model grades them.
+const CHUNK_SIZE: usize = 1024;
 
-/// Scores each row's `completion`, and adds `score`. The `countdown` grader adds `correct` too.
+/// Scores each row's `completion`, and adds `score`. A model's thinking is not graded.
 ///
-/// The metrics `score` and `accuracy` have 95% intervals, which assume that rows are independent. A remote judge writes
-/// a number from 0 to 1. A local judge's score is its probability of the first of `labels`. If a judge's reply cannot be used,
-/// `score` is null and `score_error` says why; the row is counted in `unusable`, and left out of the means.
+/// A grader that tells right from wrong adds `correct`, `extract` adds `extracted`, and each named part adds its own
+/// column and metric. The metrics have 95% intervals, which assume that rows are independent. A row with a null
+/// `completion` or an unusable reply from a judge gets a null `score` and a `score_error`. It is counted in `unusable`,
+/// and left out of the means.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct EvalGrade {
@@ -27,12 +28,12 @@ pub struct EvalGrade {
     grading: GraderConfig,
     /// Also report the metrics for each value of these columns, as `VALUE/score`.
     by: Vec<String>,
-    /// The judge's prompt template. The default shows it `question`, `answer` and `completion`.
+    /// The `prompt` of a judge that has none of its own.
     prompt: Option<PromptTemplate>,
-    /// For a local judge: the word that means 1, and the one that means 0. Defaults to `yes` and `no`.
+    /// The `labels` of a judge that has none of its own.
     #[schemars(inner(length(min = 1)))]
     labels: Option<[String; 2]>,
-    /// For a remote judge: the maximum number of tokens in a reply, including its thinking.
+    /// The `max_new_tokens` of a judge that has none of its own.
     #[schemars(range(min = 1))]
     max_new_tokens: usize,
 }
@@ -44,28 +45,51 @@ impl Default for EvalGrade {
             by: vec![],
             prompt: None,
             labels: None,
-            max_new_tokens: 2048,
+            max_new_tokens: JudgeSettings::default().max_new_tokens,
         }
     }
 }
 
-/// Writes the graded rows, and collects the values that each metric averages.
+/// Writes the graded rows, and collects what the metrics are computed from.
 struct GradeWriter<'a> {
     writer: TableWriter,
     by: &'a [String],
+    has_judge: bool,
+    has_extraction: bool,
     values_by_metric: IndexMap<String, Vec<f64>>,
+    not_extracted: usize,
+    /// How many rows no grader applied to.
+    unscored: usize,
+    unusable: usize,
+    first_error: Option<String>,
 }
 
 impl GradeWriter<'_> {
-    fn add(&mut self, mut row: Row, added: Row) -> Result<()> {
+    fn write(&mut self, mut row: Row, grade: TotalGrade) -> Result<()> {
         let group = (!self.by.is_empty()).then(|| cell::group_label(&row, self.by)).transpose()?;
         for prefix in [String::new()].into_iter().chain(group.map(|group| group + "/")) {
-            for (name, column) in [("score", "score"), ("accuracy", "correct")] {
-                if let Ok(value) = cell::number(&added, column) {
+            let totals = [("score", grade.score), ("accuracy", grade.correct.map(f64::from))];
+            let parts = grade.part_scores().map(|(name, score)| (name, Some(score)));
+            for (name, value) in totals.into_iter().chain(parts) {
+                if let Some(value) = value {
                     self.values_by_metric.entry(format!("{prefix}{name}")).or_default().push(value);
                 }
             }
         }
+        self.not_extracted += usize::from(grade.is_extraction_missing);
+        self.unscored += usize::from(grade.score.is_none() && grade.error.is_none());
+        self.unusable += usize::from(grade.error.is_some());
+        self.first_error = self.first_error.take().or(grade.error.clone());
+
+        let mut added = to_row(json!({"score": grade.score}))?;
+        added.extend(grade.correct.map(|correct| ("correct".to_owned(), correct.into())));
+        if self.has_judge || grade.error.is_some() {
+            added.insert("score_error".to_owned(), grade.error.into());
+        }
+        if self.has_extraction {
+            added.insert("extracted".to_owned(), grade.extracted.into());
+        }
+        added.extend(grade.parts);
         // Columns from an earlier grader are removed, since they would be mistaken for this one's.
         row.retain(|name, _| {
             added.contains_key(name) || !["correct", "score_error"].contains(&&**name)
@@ -73,60 +97,104 @@ impl GradeWriter<'_> {
         row.extend(added);
         self.writer.write(&row)
     }
-}
 
-impl EvalGrade {
-    fn grade_with_grader(&self, job: &Job, data: &Table, results: &mut GradeWriter) -> Result<()> {
-        let grader = self.grading.open(job)?;
-        let total = data.count()?;
-        let mut rows = data.map(|row| {
-            cell::group_label(&row, &self.by)?;
-            grader.check_row(&row)?;
-            Ok((cell::text(&row, "completion")?.into_owned(), row))
-        })?;
-        let mut result_log = job.result_log();
-        for done in (0..total).step_by(CHUNK_SIZE) {
-            let chunk = rows.by_ref().take(CHUNK_SIZE).collect::<Result<Vec<_>>>()?;
-            let inputs = chunk.iter().map(|(completion, row)| GraderInput { row, completion });
-            let grade = || grader.grade(&inputs.collect::<Vec<_>>());
-            // Only a reward model's grades are slow enough to be worth saving for a resumed run.
-            let grades = if job.has_input("reward") {
-                result_log.get_or_compute(done, grade)?
-            } else {
-                grade()?
-            };
-            job.progress(done + chunk.len(), total, "rows", "");
-            for ((.., row), grading::Grade { score, correct }) in chunk.into_iter().zip(grades) {
-                let mut added = to_row(json!({"score": score}))?;
-                added.extend(correct.map(|correct| ("correct".to_owned(), correct.into())));
-                results.add(row, added)?;
+    fn finish(self, job: &mut Job) -> Result<()> {
+        let rows = self.writer.finish()?;
+        job.record_metric("rows", rows as f64);
+        for (name, values) in self.values_by_metric {
+            for (name, value) in estimate_mean(&values).named_values(&name) {
+                job.record_metric(name, value);
             }
+        }
+        if self.has_extraction {
+            job.record_metric("not_extracted", self.not_extracted as f64);
+        }
+        if self.has_judge || self.unusable > 0 {
+            job.record_metric("unusable", self.unusable as f64);
+        }
+        if let Some(error) = self.first_error {
+            let unusable = counted(self.unusable, "row");
+            job.note(format!(
+                "{unusable} of {rows} got no `score`, as `score_error` says: {error}"
+            ));
+        }
+        if self.unscored > 0 {
+            job.record_metric("unscored", self.unscored as f64);
+            let unscored = counted(self.unscored, "row");
+            job.note(format!(
+                "no grader applies to {unscored} of {rows}, so `score` is null there"
+            ));
         }
         Ok(())
     }
+}
 
-    fn grade_with_judge(
-        &self,
-        job: &mut Job,
-        data: &Table,
-        results: &mut GradeWriter,
-    ) -> Result<Vec<Option<String>>> {
-        let judge = LanguageModel::from_input(job, "judge")?;
-        let rater = Rater::new(
-            &judge,
-            &JUDGE_RUBRIC,
-            self.prompt.as_ref(),
-            self.labels.as_ref(),
-            self.max_new_tokens,
-        );
-        let prompts =
-            data.collect(|row| cell::group_label(&row, &self.by).and(rater.prompt(&row)))?;
-        let ratings = rater.rate(job, &prompts)?;
-        for (row, rating) in data.rows()?.zip(&ratings) {
-            results.add(row?, value_or_error_columns("score", &rating.value))?;
+impl EvalGrade {
+    fn grade_table(&self, job: &Job, data: &Table) -> Result<GradeWriter<'_>> {
+        let models = GraderModels::load(job)?;
+        let judge_defaults = JudgeSettings {
+            prompt: self.prompt.as_ref(),
+            labels: self.labels.as_ref(),
+            max_new_tokens: self.max_new_tokens,
+        };
+        let context = GraderContext { judge_defaults, ..self.grading.context(job, &models) };
+        let graders = self.grading.resolve(|input| job.has_input(input));
+        let grader = graders.open(&context, "grader")?;
+        let mut writer = GradeWriter {
+            writer: job.table_writer("data")?,
+            by: &self.by,
+            has_judge: job.has_input("judge"),
+            has_extraction: grader.has_extraction(),
+            values_by_metric: IndexMap::new(),
+            not_extracted: 0,
+            unscored: 0,
+            unusable: 0,
+            first_error: None,
+        };
+        let total = data.count()?;
+        let mut rows = data.map(|row| {
+            cell::group_label(&row, &self.by)?;
+            self.grading.check_row(&grader, &row)?;
+            if !cell::required(&row, "completion")?.is_null() {
+                cell::text(&row, "completion")?;
+            }
+            Ok(row)
+        })?;
+        // A model reports its own progress, and a server is kept busy only if it is given all the rows.
+        let uses_model = job.has_input("judge") || job.has_input("reward");
+        let chunk_size = if uses_model { total.max(1) } else { CHUNK_SIZE };
+        for start in (0..total).step_by(chunk_size) {
+            let chunk = rows.by_ref().take(chunk_size).collect::<Result<Vec<_>>>()?;
+            let locations: Vec<_> =
+                (start..start + chunk.len()).map(|row| data.describe_row(row)).collect();
+            let grades = grade_rows(&grader, &chunk, &locations)?;
+            job.progress(start + chunk.len(), total, "rows", "");
+            for (row, grade) in chunk.into_iter().zip(grades) {
+                writer.write(row, grade)?;
+            }
         }
-        Ok(ratings.into_iter().map(|rating| rating.value.err()).collect())
+        grader.finish()?;
+        Ok(writer)
     }
+}
+
+/// Grades each row's `completion`. One that is null gets an error in place of a score.
+fn grade_rows(grader: &WeightedSum, rows: &[Row], locations: &[String]) -> Result<Vec<TotalGrade>> {
+    let texts: Vec<_> =
+        rows.iter().map(|row| cell::optional(row, "completion").map(cell::display)).collect();
+    let outputs = rows.iter().zip(locations).zip(&texts).filter_map(|((row, location), text)| {
+        Some(ModelOutput { row, location, text: text.as_ref()?, starts_in_thinking: false })
+    });
+    let mut grades = grader.grade(&outputs.collect::<Vec<_>>())?.into_iter();
+    let without_completion = |row: &Row| {
+        let cause = cell::optional(row, "completion_error")
+            .map(|error| format!(": {}", cell::display(error)));
+        grader.failed(format!("there is no `completion`{}", cause.unwrap_or_default()))
+    };
+    let all = rows.iter().zip(&texts).map(|(row, text)| {
+        text.as_ref().and_then(|_| grades.next()).unwrap_or_else(|| without_completion(row))
+    });
+    Ok(all.collect())
 }
 
 impl Operator for EvalGrade {
@@ -136,7 +204,14 @@ impl Operator for EvalGrade {
             REWARD_MODEL.optional("reward"),
             MODEL.optional("judge").or(&[REMOTE_MODEL]),
         ];
-        OperatorSpec::new("eval.grade", inputs, [TABLE.output("data")])
+        OperatorSpec {
+            version: 2,
+            ..OperatorSpec::new("eval.grade", inputs, [TABLE.output("data")])
+        }
+    }
+
+    fn unchanged_since(&self, is_connected: &dyn Fn(&str) -> bool) -> Option<u32> {
+        self.grading.grades_as_version_1(is_connected).then_some(1)
     }
 
     fn check(&self, checker: &mut ParamChecker) {
@@ -144,27 +219,15 @@ impl Operator for EvalGrade {
         prompt_template::check(checker, "prompt", &self.prompt, &[]);
     }
 
+    fn commands(&self) -> Vec<Vec<String>> {
+        self.grading.commands()
+    }
+
+    fn sources(&self, resolver: &SourceResolver) -> Result<Vec<Source>> {
+        self.grading.sources(resolver)
+    }
+
     fn run(&self, job: &mut Job) -> Result<()> {
-        let data = job.table("data")?;
-        let mut results = GradeWriter {
-            writer: job.table_writer("data")?,
-            by: &self.by,
-            values_by_metric: IndexMap::new(),
-        };
-        let errors = match job.has_input("judge") {
-            true => Some(self.grade_with_judge(job, &data, &mut results)?),
-            false => self.grade_with_grader(job, &data, &mut results).map(|()| None)?,
-        };
-        job.record_metric("rows", results.writer.finish()? as f64);
-        for (name, values) in results.values_by_metric {
-            estimate_mean(&values)
-                .named_values(&name)
-                .into_iter()
-                .for_each(|(name, value)| job.record_metric(name, value));
-        }
-        if let Some(errors) = errors {
-            report_unusable(job, "score", errors.iter().map(Option::as_ref));
-        }
-        Ok(())
+        self.grade_table(job, &job.table("data")?)?.finish(job)
     }
 }

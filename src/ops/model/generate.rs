@@ -1,24 +1,35 @@
 //! `model.generate` samples completions from a local or a remote model.
 
+use std::rc::Rc;
 use std::time::Instant;
 
-use crate::inference::generation::{encode_prompts, generate_resumable};
+use indexmap::IndexSet;
+
+use crate::inference::choices::ChoiceEncoder;
+use crate::inference::generation::{EncodedPrompt, encode_prompts, generate_resumable};
 use crate::inference::generation_config::GenerationConfig;
 use crate::inference::language_model::LanguageModel;
 use crate::inference::remote::RemoteModel;
 use crate::inference::unusable::{report_unusable, value_or_error_columns};
 use crate::model::Model;
-use crate::model::generate::{BatchSettings, SamplingParams};
+use crate::model::generate::{BatchSettings, ChoiceTrie, GenerationRequest, SamplingParams};
 use crate::model::text::rows::prompt_from_row;
+use crate::model::text::thinking;
 use crate::ops::prelude::*;
+use crate::text::counted;
+
+const REMOTE_CANNOT_CHOOSE: &str = "a remote model cannot be held to `choices`";
+const REMOTE_CHOICES_FIX: &str =
+    "list the choices in the prompt instead, or use a local model from `model.load`";
 
 /// Generates completions for each row's `prompt` or `messages`, and writes one row per sample.
 ///
 /// It adds `sample` (from 0), `completion`, `logprob` (of the whole completion, at temperature 1)
 /// and `finish_reason` (`stop` or `length`). The metric `decoding_tokens_per_second` excludes
-/// prefill. A remote model also adds its reasoning `trace`, and gives a `logprob` only if its
-/// `options` request `logprobs`. If it refuses or its reply is empty, `completion` is null and
-/// `completion_error` says why.
+/// prefill. A model's thinking is set aside in `trace`, which a local model adds only if it thought.
+/// A remote model gives a `logprob` only if its `options` request `logprobs`. If it refuses or its
+/// reply is empty, `completion` is null and `completion_error` says why. The input `choices` is a
+/// table whose distinct values of `completion` take the place of the parameter `choices`.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct ModelGenerate {
@@ -39,6 +50,11 @@ pub struct ModelGenerate {
     /// Stop strings. The one that ends a completion is kept in it.
     #[schemars(inner(length(min = 1)))]
     stop: Vec<String>,
+    /// For a local model: the completion is made to be one of these texts.
+    #[schemars(length(min = 1), inner(length(min = 1)))]
+    choices: Option<Vec<String>>,
+    /// Leave the model's thinking in `completion`, to train on it.
+    keep_thinking: bool,
 }
 
 impl Default for ModelGenerate {
@@ -50,17 +66,47 @@ impl Default for ModelGenerate {
             top_k: 0,
             top_p: 1.0,
             stop: vec![],
+            choices: None,
+            keep_thinking: false,
         }
     }
 }
 
 impl Operator for ModelGenerate {
     fn spec() -> OperatorSpec {
-        OperatorSpec::new(
-            "model.generate",
-            [MODEL.input("model").or(&[REMOTE_MODEL]), TABLE.input("data")],
-            [TABLE.output("data")],
-        )
+        let inputs = [
+            MODEL.input("model").or(&[REMOTE_MODEL]),
+            TABLE.input("data"),
+            TABLE.optional("choices"),
+        ];
+        OperatorSpec {
+            version: 2,
+            ..OperatorSpec::new("model.generate", inputs, [TABLE.output("data")])
+        }
+    }
+
+    fn check(&self, checker: &mut ParamChecker) {
+        let has_table = checker.input_count("choices") > 0;
+        if self.choices.is_none() && !has_table {
+            return;
+        }
+        if checker.is_fed_by("model", "model.remote") {
+            checker.fail_input("model", REMOTE_CANNOT_CHOOSE, REMOTE_CHOICES_FIX);
+        }
+        if self.choices.is_some() && has_table {
+            checker.fail(
+                "choices",
+                "`choices` is given both as a list and as an input",
+                "remove one of them",
+            );
+        }
+        if !self.stop.is_empty() {
+            checker.fail(
+                "stop",
+                "`stop` has no effect with `choices`",
+                "remove it: a completion ends with its choice",
+            );
+        }
     }
 
     fn uses_seed(&self) -> bool {
@@ -68,73 +114,190 @@ impl Operator for ModelGenerate {
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
-        let Self { samples, max_new_tokens, temperature, top_k, top_p, ref stop } = *self;
+        let Self { samples, max_new_tokens, temperature, top_k, top_p, ref stop, .. } = *self;
         let sampling = SamplingParams { temperature, top_k, top_p };
         let seed = job.seed("samples")?;
         let config =
             GenerationConfig { num_samples: samples, sampling, max_new_tokens, stop, seed };
+        let choices = self.read_choices(job)?;
         match LanguageModel::from_input(job, "model")? {
-            LanguageModel::Local(model) => generate_locally(job, &model, &config),
-            LanguageModel::Remote(model) => generate_remotely(job, &model, &config),
+            LanguageModel::Local(model) => self.generate_locally(job, &model, &config, choices),
+            LanguageModel::Remote(model) => {
+                ensure!(choices.is_none(), "{REMOTE_CANNOT_CHOOSE}; {REMOTE_CHOICES_FIX}");
+                self.generate_remotely(job, &model, &config)
+            }
         }
     }
 }
 
-fn generate_locally(job: &mut Job, model: &Model, config: &GenerationConfig) -> Result<()> {
-    let GenerationConfig { num_samples: samples, sampling, max_new_tokens, stop, seed } = *config;
-    let prompts = encode_prompts(model, &job.table("data")?)?;
-    let each_sample =
-        || prompts.iter().flat_map(|prompt| (0..samples).map(move |sample| (prompt, sample)));
-    let requests: Vec<_> =
-        each_sample().map(|(prompt, sample)| prompt.request(sampling, sample)).collect();
-    let settings = BatchSettings { seed, max_new_tokens, stop, record_stats: false };
-    let output = generate_resumable(job, model, &requests, &settings)?;
-
-    let rows = each_sample().zip(&output.completions).map(|((prompt, sample), completion)| {
-        let added = json!({
-            "sample": sample,
-            "completion": completion.text,
-            "logprob": completion.log_prob,
-            "finish_reason": finish_reason(completion.cut_off),
-        });
-        cell::with_columns(&prompt.row, added)
-    });
-    job.write("data", rows)?;
-
-    let new_tokens = output.completions.iter().map(|completion| completion.tokens.len()).sum();
-    job.record_tokens(new_tokens, output.tokens_per_second);
-    job.record_metric(
-        "prompt_tokens",
-        prompts.iter().map(|prompt| prompt.tokens.len() as f64).sum(),
-    );
-    job.record_metric("decoding_tokens_per_second", output.decode_tokens_per_second);
-    Ok(())
+/// A local model's completion, with any thinking set aside.
+struct SplitCompletion<'a> {
+    /// This is `None` if the model did not think, or if its thinking stays in `answer`.
+    trace: Option<&'a str>,
+    answer: &'a str,
 }
 
-fn generate_remotely(job: &mut Job, model: &RemoteModel, config: &GenerationConfig) -> Result<()> {
-    let data = job.table("data")?;
-    let start = Instant::now();
-    let responses = model.generate(job, &data.collect(|row| prompt_from_row(&row))?, config)?;
+impl<'a> SplitCompletion<'a> {
+    fn new(text: &'a str, starts_in_trace: bool) -> Self {
+        let (trace, answer) = thinking::split(text, starts_in_trace);
+        Self { trace: (answer.len() < text.len()).then_some(trace), answer }
+    }
+}
 
-    let input_rows = data.collect(Ok)?;
-    let rows = responses.iter().enumerate().map(|(index, response)| {
-        let mut row = input_rows[index / config.num_samples].clone();
-        row.insert("sample".to_owned(), (index % config.num_samples).into());
-        row.extend(value_or_error_columns("completion", &response.text));
-        let added = json!({
-            "trace": response.trace,
-            "logprob": response.log_prob,
-            "finish_reason": finish_reason(response.cut_off),
+impl ModelGenerate {
+    /// Returns the distinct choices, from the parameter or the input, if there is either.
+    fn read_choices(&self, job: &Job) -> Result<Option<IndexSet<String>>> {
+        if !job.has_input("choices") {
+            return Ok(self.choices.as_ref().map(|choices| choices.iter().cloned().collect()));
+        }
+        let table = job.table("choices")?;
+        let completions = table.map(|row| {
+            let choice = cell::text(&row, "completion")?;
+            ensure!(
+                !choice.is_empty(),
+                "`completion` is empty, so it cannot be a choice; filter such rows out"
+            );
+            Ok(choice.into_owned())
+        })?;
+        let choices: IndexSet<String> = completions.collect::<Result<_>>()?;
+        ensure!(!choices.is_empty(), "`{}` has no rows to take the choices from", table.name);
+        Ok(Some(choices))
+    }
+
+    /// Returns the trie of `choices` for each prompt.
+    fn encode_choices(
+        &self,
+        job: &mut Job,
+        model: &Model,
+        prompts: &[EncodedPrompt],
+        choices: &IndexSet<String>,
+    ) -> Result<Vec<Rc<ChoiceTrie>>> {
+        let data = job.table("data")?;
+        let mut encoder = ChoiceEncoder::new(model, choices, self.max_new_tokens);
+        let mut tries = vec![];
+        for (index, prompt) in prompts.iter().enumerate() {
+            tries.push(encoder.trie_after(prompt).with_context(|| data.describe_row(index))?);
+        }
+        if job.has_input("choices") && encoder.has_added_space() {
+            job.note(
+                "a space was put between the prompt and each choice, where `train.sft` puts none; if the \
+                 model was trained on these rows, begin each `completion` with a space",
+            );
+        }
+        Ok(tries)
+    }
+
+    fn generate_locally(
+        &self,
+        job: &mut Job,
+        model: &Model,
+        config: &GenerationConfig,
+        choices: Option<IndexSet<String>>,
+    ) -> Result<()> {
+        let GenerationConfig { num_samples: samples, sampling, max_new_tokens, stop, seed } =
+            *config;
+        let prompts = encode_prompts(model, &job.table("data")?)?;
+        let tries = choices
+            .map(|choices| self.encode_choices(job, model, &prompts, &choices))
+            .transpose()?;
+        let mut requests = vec![];
+        for (index, prompt) in prompts.iter().enumerate() {
+            let choices = tries.as_ref().map(|tries| &*tries[index]);
+            requests.extend(
+                (0..samples).map(|sample| GenerationRequest {
+                    choices,
+                    ..prompt.request(sampling, sample)
+                }),
+            );
+        }
+        let settings = BatchSettings { seed, max_new_tokens, stop, record_stats: false };
+        let output = generate_resumable(job, model, &requests, &settings)?;
+
+        let mut splits = vec![];
+        for (request, completion) in requests.iter().zip(&output.completions) {
+            splits.push(if self.keep_thinking || request.choices.is_some() {
+                SplitCompletion { trace: None, answer: &completion.text }
+            } else {
+                SplitCompletion::new(
+                    &completion.text,
+                    model.tokenizer.ends_in_thinking(request.prompt)?,
+                )
+            });
+        }
+        let has_thinking = splits.iter().any(|split| split.trace.is_some());
+        let rows = output.completions.iter().zip(&splits).enumerate().map(
+            |(index, (completion, split))| {
+                let added = json!({"sample": index % samples, "completion": split.answer});
+                let mut row = cell::with_columns(&prompts[index / samples].row, added)?;
+                if has_thinking {
+                    row.insert("trace".to_owned(), split.trace.unwrap_or_default().into());
+                }
+                row.insert("logprob".to_owned(), completion.log_prob.into());
+                row.insert("finish_reason".to_owned(), finish_reason(completion.cut_off).into());
+                Ok(row)
+            },
+        );
+        job.write("data", rows)?;
+
+        let new_tokens = output.completions.iter().map(|completion| completion.tokens.len()).sum();
+        job.record_tokens(new_tokens, output.tokens_per_second);
+        job.record_metric(
+            "prompt_tokens",
+            prompts.iter().map(|prompt| prompt.tokens.len() as f64).sum(),
+        );
+        job.record_metric("decoding_tokens_per_second", output.decode_tokens_per_second);
+        let unanswered =
+            splits.iter().filter(|split| split.trace.is_some() && split.answer.is_empty()).count();
+        if unanswered > 0 {
+            job.note(format!(
+                "{} of {} ended before any answer, with only thinking in `trace`; raise `max_new_tokens`, \
+                 or set `keep_thinking`",
+                counted(unanswered, "sample"),
+                splits.len()
+            ));
+        }
+        Ok(())
+    }
+
+    fn generate_remotely(
+        &self,
+        job: &mut Job,
+        model: &RemoteModel,
+        config: &GenerationConfig,
+    ) -> Result<()> {
+        let data = job.table("data")?;
+        let start = Instant::now();
+        let mut responses =
+            model.generate(job, &data.collect(|row| prompt_from_row(&row))?, config)?;
+        for response in &mut responses {
+            if self.keep_thinking
+                && !response.trace.is_empty()
+                && let Ok(answer) = &mut response.text
+            {
+                *answer = thinking::join(&response.trace, answer);
+            }
+        }
+
+        let input_rows = data.collect(Ok)?;
+        let rows = responses.iter().enumerate().map(|(index, response)| {
+            let mut row = input_rows[index / config.num_samples].clone();
+            row.insert("sample".to_owned(), (index % config.num_samples).into());
+            row.extend(value_or_error_columns("completion", &response.text));
+            let added = json!({
+                "trace": response.trace,
+                "logprob": response.log_prob,
+                "finish_reason": finish_reason(response.cut_off),
+            });
+            cell::with_columns(&row, added)
         });
-        cell::with_columns(&row, added)
-    });
-    job.write("data", rows)?;
+        job.write("data", rows)?;
 
-    let new_tokens = responses.iter().map(|response| response.num_tokens).sum();
-    job.record_tokens(new_tokens, new_tokens as f64 / start.elapsed().as_secs_f64());
-    let errors = responses.iter().map(|response| response.text.as_ref().err());
-    report_unusable(job, "completion", errors);
-    Ok(())
+        let new_tokens = responses.iter().map(|response| response.num_tokens).sum();
+        job.record_tokens(new_tokens, new_tokens as f64 / start.elapsed().as_secs_f64());
+        let errors = responses.iter().map(|response| response.text.as_ref().err());
+        report_unusable(job, "completion", errors);
+        Ok(())
+    }
 }
 
 fn finish_reason(is_cut_off: bool) -> &'static str {

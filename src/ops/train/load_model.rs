@@ -10,7 +10,7 @@ use crate::train::trainable_model::TrainableModel;
 
 /// Loads the input `model` for LoRA training or for full fine-tuning, as `lora` says.
 pub fn load_trainable_model(
-    job: &mut Job,
+    job: &Job,
     lora: &LoraChoice,
     adamw: AdamWConfig,
 ) -> Result<TrainableModel> {

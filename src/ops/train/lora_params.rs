@@ -73,7 +73,7 @@ impl Default for LoraParams {
 impl LoraParams {
     /// Returns the adapter to train: the model's own if it has one, and otherwise a new one. A note
     /// tells the user if the model's own adapter overrides parameters that they set.
-    pub fn initial_adapter(&self, job: &mut Job, model: &StoredModel) -> Result<LoraAdapter> {
+    pub fn initial_adapter(&self, job: &Job, model: &StoredModel) -> Result<LoraAdapter> {
         let targets: Vec<String> = self.targets.iter().cloned().collect();
         let seed = job.seed("adapter")?;
         let requested = LoraAdapter::new(&model.config, self.rank, self.alpha, &targets, seed)?;

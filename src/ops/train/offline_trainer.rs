@@ -11,6 +11,7 @@ use crate::ops::train::lora_params::LoraChoice;
 use crate::ops::train::save_model::save_trained_model;
 use crate::ops::train::training_run::{TrainingHistory, TrainingRun};
 use crate::table::Table;
+use crate::train::early_stopping::Keep;
 use crate::train::epochs::{self, EpochSettings, Objective, RowSequences, StepLog};
 use crate::train::schedule::{LrSchedule, LrScheduler};
 use crate::train::state::SnapshotFn;
@@ -49,6 +50,19 @@ pub struct OfflineTraining<T: OfflineTrainer> {
     /// The number of passes over the data.
     #[schemars(range(min = 1))]
     epochs: usize,
+    /// The number of optimiser steps. If given, it replaces `epochs`, and the data repeats as needed.
+    #[schemars(range(min = 1))]
+    max_steps: Option<usize>,
+    /// The number of steps between two passes over `validation`. Defaults to one epoch. The last step
+    /// is always validated.
+    #[schemars(range(min = 1))]
+    validate_every: Option<usize>,
+    /// Whether the output is the model after the `last` step, or the `best` by validation loss. With
+    /// `best`, the metrics `best_step` and `validation_loss` describe that model.
+    keep: Keep,
+    /// Stop early after this many validations in a row without a lower loss.
+    #[schemars(range(min = 1))]
+    patience: Option<usize>,
     /// The number of rows per batch.
     #[schemars(range(min = 1))]
     batch_size: usize,
@@ -79,6 +93,10 @@ impl<T: OfflineTrainer> Default for OfflineTraining<T> {
             schedule: LrSchedule::Linear,
             warmup: 0.05,
             epochs: 1,
+            max_steps: None,
+            validate_every: None,
+            keep: Keep::Last,
+            patience: None,
             batch_size: 8,
             grad_accum: 1,
             max_length: 1024,
@@ -98,10 +116,36 @@ struct TokenizedDataset {
     num_dropped: usize,
 }
 
+/// What a finished run reports.
+struct TrainingOutcome {
+    history: TrainingHistory,
+    /// The steps that the run takes unless it stops early.
+    total_steps: usize,
+    /// The step whose weights were kept, with `keep: best`.
+    best_step: Option<usize>,
+}
+
 impl<T: OfflineTrainer> Operator for OfflineTraining<T> {
     fn spec() -> OperatorSpec {
         let inputs = [MODEL.input("model"), TABLE.input("data"), TABLE.optional("validation")];
         OperatorSpec::new(T::NAME, inputs, [MODEL.output("model"), TABLE.output("log")])
+    }
+
+    fn check(&self, checker: &mut ParamChecker) {
+        let needs_validation = [
+            ("validate_every", self.validate_every.is_some()),
+            ("keep", self.keep == Keep::Best),
+            ("patience", self.patience.is_some()),
+        ];
+        for (parameter, is_set) in needs_validation {
+            if is_set && checker.input_count("validation") == 0 {
+                checker.fail(
+                    parameter,
+                    format!("`{parameter}` needs the input `validation`"),
+                    "hold out some rows with `data.split`, and give them as `validation`",
+                );
+            }
+        }
     }
 
     fn uses_seed(&self) -> bool {
@@ -120,11 +164,12 @@ impl<T: OfflineTrainer> Operator for OfflineTraining<T> {
         let lengths = data.rows.iter().flatten().map(|sequence| sequence.tokens.len());
         check_activation_memory(job, &trainable, lengths.max().unwrap_or(0), "`max_length`")?;
 
-        let history = self.train(job, &mut trainable, &data.rows, &validation.rows)?;
+        let outcome = self.train(job, &mut trainable, &data.rows, &validation.rows)?;
 
-        Self::record_metrics(job, &history);
+        Self::record_metrics(job, &outcome);
+        self.record_notes(job, &outcome);
         job.record_dropped(data.num_dropped, "with nothing to learn");
-        job.write("log", history.log.into_iter().map(Ok))?;
+        job.write("log", outcome.history.log.into_iter().map(Ok))?;
         save_trained_model(job, &trainable)
     }
 }
@@ -171,7 +216,7 @@ impl<T: OfflineTrainer> OfflineTraining<T> {
         trainable: &mut TrainableModel,
         rows: &[RowSequences],
         validation: &[RowSequences],
-    ) -> Result<TrainingHistory> {
+    ) -> Result<TrainingOutcome> {
         let settings = EpochSettings {
             lr_scheduler: LrScheduler {
                 peak: self.lr,
@@ -179,11 +224,16 @@ impl<T: OfflineTrainer> OfflineTraining<T> {
                 warmup: self.warmup,
             },
             epochs: self.epochs,
+            max_steps: self.max_steps,
             rows_per_step: self.batch_size.saturating_mul(self.grad_accum),
             shuffle: self.shuffle,
             dropout: self.lora.dropout(),
+            validate_every: self.validate_every,
+            keep: self.keep,
+            patience: self.patience,
             seed: job.seed("sft")?,
         };
+        let total_steps = settings.total_steps(rows.len());
         let objective = self.trainer.objective(trainable)?;
 
         let (mut run, resume) = TrainingRun::start(job, "step")?;
@@ -191,20 +241,56 @@ impl<T: OfflineTrainer> OfflineTraining<T> {
             run.record_step(log, log.tokens, snapshot)?;
             let speed = run.history.tokens_per_second();
             let detail = format!("loss {:.3}, {speed:.0} tokens/s", log.loss);
-            job.progress(log.step, settings.total_steps(rows.len()), "steps", &detail);
+            job.progress(log.step, total_steps, "steps", &detail);
             Ok(())
         };
-        epochs::train(trainable, &*objective, rows, validation, &settings, resume, &mut on_step)?;
-        Ok(run.finish())
+        let best_step = epochs::train(
+            trainable,
+            &*objective,
+            rows,
+            validation,
+            &settings,
+            resume,
+            &mut on_step,
+        )?;
+        Ok(TrainingOutcome { history: run.finish(), total_steps, best_step })
     }
 
-    fn record_metrics(job: &mut Job, history: &TrainingHistory) {
+    fn record_metrics(job: &mut Job, outcome: &TrainingOutcome) {
+        let history = &outcome.history;
         for &name in T::METRICS {
             job.record_metric(name, history.final_mean(name));
         }
-        let validation_loss = history.log.last().and_then(|row| row["validation_loss"].as_f64());
+        let kept_step = outcome.best_step.unwrap_or(history.log.len());
+        let validation_loss = history.log[kept_step - 1]["validation_loss"].as_f64();
         job.record_metric("validation_loss", validation_loss.unwrap_or(f64::NAN));
+        if let Some(step) = outcome.best_step {
+            job.record_metric("best_step", step as f64);
+        }
         job.record_tokens(history.tokens, history.tokens_per_second());
+    }
+
+    /// Notes an early stop, and a `keep` or a `patience` that had too few validations to act on.
+    fn record_notes(&self, job: &mut Job, outcome: &TrainingOutcome) {
+        let TrainingOutcome { history: TrainingHistory { log, .. }, total_steps, .. } = outcome;
+        let num_validations = log.iter().filter(|row| row["validation_loss"].is_number()).count();
+        let too_few = |setting: &str| {
+            format!("`{setting}` had too few validations to act on; set a lower `validate_every`")
+        };
+        if log.len() < *total_steps {
+            job.note(format!(
+                "stopped early after step {} of {total_steps}: the validation loss no longer fell",
+                log.len()
+            ));
+        } else if self.keep == Keep::Best && num_validations == 1 {
+            job.note(too_few("keep: best"));
+        } else if self
+            .patience
+            .is_some_and(|patience| patience >= num_validations.saturating_sub(1))
+        {
+            // The first validation sets the loss to beat, and the last leaves no step to skip.
+            job.note(too_few("patience"));
+        }
     }
 }
 

@@ -2,20 +2,24 @@
 //!
 //! `train.rloo`, `train.grpo` and `train.ppo` are each an `RlTraining` of their own `RlTrainer`.
 
-use crate::grading::{Grader, GraderInput};
+use crate::engine::{Source, SourceResolver};
 use crate::inference::generation::{EncodedPrompt, encode_prompts};
 use crate::model::Model;
 use crate::model::generate::SamplingParams;
 use crate::model::text::rows::example_from_prompt;
-use crate::ops::grader_config::GraderConfig;
+use crate::ops::grader_config::{GraderConfig, GraderModels};
 use crate::ops::prelude::*;
 use crate::ops::train::adamw_params::AdamWParams;
 use crate::ops::train::load_model::{check_activation_memory, load_trainable_model};
 use crate::ops::train::lora_params::LoraChoice;
+use crate::ops::train::rl_log::{self, RlSummary};
+use crate::ops::train::rl_reward::RolloutGrader;
 use crate::ops::train::save_model::save_trained_model;
 use crate::ops::train::training_run::{TrainingHistory, TrainingRun};
 use crate::random::Seed;
-use crate::train::rl::{self, Episode, RlAlgorithm, RlPrompt, RlSettings, RlStepLog};
+use crate::train::rl::{
+    self, Episode, RewardFn, RewardRequest, RlAlgorithm, RlPrompt, RlSettings, RlStepLog,
+};
 use crate::train::schedule::{LrSchedule, LrScheduler};
 use crate::train::state::SnapshotFn;
 use crate::train::trainable_model::TrainableModel;
@@ -123,24 +127,22 @@ impl<T: RlTrainer> Default for RlTraining<T> {
 
 impl<T: RlTrainer> Operator for RlTraining<T> {
     fn spec() -> OperatorSpec {
-        let inputs = [MODEL.input("model"), TABLE.input("data"), REWARD_MODEL.optional("reward")];
-        OperatorSpec::new(
-            T::NAME,
-            inputs,
-            [MODEL.output("model"), TABLE.output("log"), TABLE.output("rollouts")],
-        )
+        let inputs = [
+            MODEL.input("model"),
+            TABLE.input("data"),
+            REWARD_MODEL.optional("reward"),
+            MODEL.optional("judge").or(&[REMOTE_MODEL]),
+        ];
+        let outputs = [MODEL.output("model"), TABLE.output("log"), TABLE.output("rollouts")];
+        OperatorSpec { version: 2, ..OperatorSpec::new(T::NAME, inputs, outputs) }
+    }
+
+    fn unchanged_since(&self, is_connected: &dyn Fn(&str) -> bool) -> Option<u32> {
+        self.grading.grades_as_version_1(is_connected).then_some(1)
     }
 
     fn check(&self, checker: &mut ParamChecker) {
-        if self.grading.is_judge() {
-            checker.fail(
-                "grader",
-                "a judge does not grade during training",
-                "fit `train.reward` to its scores, and give that as `reward`",
-            );
-        } else {
-            self.grading.check(checker);
-        }
+        self.grading.check(checker);
         if self.samples < T::MIN_SAMPLES {
             checker.fail(
                 "samples",
@@ -154,23 +156,24 @@ impl<T: RlTrainer> Operator for RlTraining<T> {
         true
     }
 
+    fn commands(&self) -> Vec<Vec<String>> {
+        self.grading.commands()
+    }
+
+    fn sources(&self, resolver: &SourceResolver) -> Result<Vec<Source>> {
+        self.grading.sources(resolver)
+    }
+
     fn run(&self, job: &mut Job) -> Result<()> {
-        // The rows are checked first, so that one that cannot be graded fails before the policy loads.
-        let data = job.table("data")?;
-        let grader = self.grading.open(job)?;
-        let num_rows = data.collect(|row| grader.check_row(&row))?.len();
-        ensure!(num_rows > 0, "`{}` has no rows to train on", data.name);
-
-        let adamw = self.adamw.to_config(self.max_grad_norm);
-        let mut policy = load_trainable_model(job, &self.lora, adamw)?;
-        let algorithm = self.trainer.algorithm(job, &policy.model)?;
-        let prompts = encode_prompts(&policy.model, &data)?;
-
-        let history = self.train(job, &mut policy, algorithm, &prompts, &*grader)?;
-
-        job.record_metric("first_reward", history.initial_mean("reward"));
-        job.record_metric("reward", history.final_mean("reward"));
-        job.record_metric("kl", history.final_mean("kl"));
+        let (policy, mut history) = self.load_and_train(job)?;
+        let num_samples = self.steps * self.batch_size * self.samples;
+        let RlSummary { metrics, notes } = rl_log::finish(&mut history, num_samples)?;
+        for (name, value) in metrics {
+            job.record_metric(name, value);
+        }
+        for note in notes {
+            job.note(note);
+        }
         job.record_tokens(history.tokens, history.tokens_per_second());
         job.write("rollouts", history.rollouts.into_iter().map(Ok))?;
         job.write("log", history.log.into_iter().map(Ok))?;
@@ -179,6 +182,27 @@ impl<T: RlTrainer> Operator for RlTraining<T> {
 }
 
 impl<T: RlTrainer> RlTraining<T> {
+    fn load_and_train(&self, job: &Job) -> Result<(TrainableModel, TrainingHistory)> {
+        // The rows are checked first, so that one that cannot be graded fails before the policy loads.
+        let data = job.table("data")?;
+        let models = GraderModels::load(job)?;
+        let graders = self.grading.resolve(|input| job.has_input(input));
+        let grader = graders.open(&self.grading.context(job, &models), "grader")?;
+        let num_rows = data.collect(|row| self.grading.check_row(&grader, &row))?.len();
+        ensure!(num_rows > 0, "`{}` has no rows to train on", data.name);
+
+        let adamw = self.adamw.to_config(self.max_grad_norm);
+        let mut policy = load_trainable_model(job, &self.lora, adamw)?;
+        let algorithm = self.trainer.algorithm(job, &policy.model)?;
+        let prompts = encode_prompts(&policy.model, &data)?;
+
+        let rollout_grader = RolloutGrader::new(job, &grader, &policy.model, &data, &prompts)?;
+        let reward_fn = |requests: &[RewardRequest]| rollout_grader.grade(requests);
+        let history = self.train(job, &mut policy, algorithm, &prompts, &reward_fn)?;
+        grader.finish()?;
+        Ok((policy, history))
+    }
+
     /// Runs the training loop, with checkpoints and a progress bar.
     fn train(
         &self,
@@ -186,7 +210,7 @@ impl<T: RlTrainer> RlTraining<T> {
         policy: &mut TrainableModel,
         mut algorithm: Box<dyn RlAlgorithm>,
         prompts: &[EncodedPrompt],
-        grader: &dyn Grader,
+        reward_fn: RewardFn,
     ) -> Result<TrainingHistory> {
         let rl_prompts: Vec<RlPrompt> = (prompts.iter())
             .map(|prompt| self.to_rl_prompt(&policy.model, prompt))
@@ -195,23 +219,18 @@ impl<T: RlTrainer> RlTraining<T> {
         check_activation_memory(job, policy, max_tokens, "the length of the longest prompt")?;
 
         let settings = self.rl_settings(job.seed("rollouts")?);
-        let reward_fn = |completions: &[(usize, &str)]| {
-            let inputs: Vec<GraderInput> = (completions.iter())
-                .map(|&(index, completion)| GraderInput { row: &prompts[index].row, completion })
-                .collect();
-            Ok(grader.grade(&inputs)?.into_iter().map(|grade| grade.score).collect())
-        };
-
         let (mut run, resume) = TrainingRun::start(job, "step")?;
         let mut on_step = |log: &RlStepLog, episodes: &[Episode], snapshot: SnapshotFn| {
+            let row = rl_log::log_row(&mut run.history, log, episodes)?;
             // The output `rollouts` shows only the samples of the step's first prompt.
-            for episode in &episodes[..self.samples] {
-                run.history.rollouts.push(rollout_row(log.step, episode, prompts)?);
-            }
+            let prompt = &prompts[episodes[0].prompt_index].prompt;
+            rl_log::add_rollouts(&mut run.history, log.step, prompt, &episodes[..self.samples])?;
             let tokens = episodes.iter().map(|episode| episode.completion.tokens.len()).sum();
-            run.record_step(log, tokens, snapshot)?;
+            run.record_step(&row, tokens, snapshot)?;
             let speed = run.history.tokens_per_second();
-            let detail = format!("reward {:.3}, KL {:.2}, {speed:.0} tokens/s", log.reward, log.kl);
+            let reward =
+                log.reward.map_or("no score".to_owned(), |mean| format!("reward {mean:.3}"));
+            let detail = format!("{reward}, KL {:.2}, {speed:.0} tokens/s", log.kl);
             job.progress(log.step, self.steps, "steps", &detail);
             Ok(())
         };
@@ -219,7 +238,7 @@ impl<T: RlTrainer> RlTraining<T> {
             policy,
             &mut *algorithm,
             &rl_prompts,
-            &reward_fn,
+            reward_fn,
             &settings,
             resume,
             &mut on_step,
@@ -269,13 +288,4 @@ fn first_gold_answer(row: &Row) -> Option<&Value> {
         Value::Array(answers) => answers.first(),
         answer => Some(answer),
     }
-}
-
-fn rollout_row(step: usize, episode: &Episode, prompts: &[EncodedPrompt]) -> Result<Row> {
-    to_row(json!({
-        "step": step,
-        "prompt": prompts[episode.prompt_index].prompt,
-        "completion": episode.completion.text,
-        "score": episode.score,
-    }))
 }

@@ -8,7 +8,9 @@ use crate::train::rl::{RlAlgorithm, rloo};
 /// Runs reinforcement learning with a leave-one-out baseline (RLOO).
 ///
 /// `log` has one row per step, and `rollouts` has the samples of each step's first prompt. The metrics
-/// `first_reward` and `reward` are means over the first and the last 10% of the steps.
+/// `first_reward` and `reward` are means over the first and the last 10% of the steps. Each part of the
+/// reward adds a column to both tables, and the metrics `first_NAME` and `NAME`. Samples with no score
+/// are not trained on, and are counted in `unscored`.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 pub struct TrainRloo {}
 

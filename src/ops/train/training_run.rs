@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use candle_core::{Device, Tensor};
+use indexmap::IndexMap;
 
 use crate::engine::Checkpointer;
 use crate::model::safetensors;
@@ -20,6 +21,9 @@ pub struct TrainingHistory {
     /// The log has exactly one row for each finished step.
     pub log: Vec<Row>,
     pub rollouts: Vec<Row>,
+    /// The column of each part of an RL reward, in the order in which the parts first appeared.
+    #[serde(default)]
+    pub part_columns: IndexMap<String, String>,
     pub tokens: usize,
     pub seconds: f64,
 }
@@ -29,14 +33,18 @@ impl TrainingHistory {
         self.tokens as f64 / self.seconds
     }
 
-    /// Returns the mean of a column of the log over the first 10% of the steps.
+    /// Returns the mean of a column of the log over the first 10% of the steps, skipping nulls. If
+    /// they are all null, it returns the column's first value.
     pub fn initial_mean(&self, column: &str) -> f64 {
-        column_mean(&self.log[..self.tenth_of_steps()], column)
+        let first_steps = &self.log[..self.tenth_of_steps()];
+        mean_or(first_steps, column, numbers(&self.log, column).next())
     }
 
-    /// Returns the mean of a column of the log over the last 10% of the steps.
+    /// Returns the mean of a column of the log over the last 10% of the steps, skipping nulls. If
+    /// they are all null, it returns the column's last value.
     pub fn final_mean(&self, column: &str) -> f64 {
-        column_mean(&self.log[self.log.len() - self.tenth_of_steps()..], column)
+        let last_steps = &self.log[self.log.len() - self.tenth_of_steps()..];
+        mean_or(last_steps, column, numbers(&self.log, column).next_back())
     }
 
     fn tenth_of_steps(&self) -> usize {
@@ -44,8 +52,14 @@ impl TrainingHistory {
     }
 }
 
-fn column_mean(rows: &[Row], column: &str) -> f64 {
-    mean(rows.iter().map(|row| row[column].as_f64().unwrap_or(f64::NAN)))
+fn numbers(rows: &[Row], column: &str) -> impl DoubleEndedIterator<Item = f64> {
+    rows.iter().filter_map(move |row| row.get(column)?.as_f64())
+}
+
+/// Returns the mean of the numbers in `column`, or else `fallback`, or else NaN.
+fn mean_or(rows: &[Row], column: &str, fallback: Option<f64>) -> f64 {
+    let values: Vec<f64> = numbers(rows, column).collect();
+    if values.is_empty() { fallback.unwrap_or(f64::NAN) } else { mean(values) }
 }
 
 /// A training stage in progress. It records each step, and saves a checkpoint when one is due.
@@ -99,5 +113,18 @@ impl<'a> TrainingRun<'a> {
 
     pub fn finish(self) -> TrainingHistory {
         self.history
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_means_of_the_first_and_last_tenth_skip_nulls() {
+        let has_value = |step: usize| ![2, 30].contains(&step);
+        let row = |step: usize| to_row(json!({"reward": has_value(step).then_some(step)})).unwrap();
+        let history = TrainingHistory { log: (1..=30).map(row).collect(), ..Default::default() };
+        assert_eq!([history.initial_mean("reward"), history.final_mean("reward")], [2.0, 28.5]);
     }
 }

@@ -4,12 +4,15 @@
 
 mod api;
 mod cache;
+mod dataset_card;
+mod dataset_splits;
 mod environment;
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::dataset_card::Subset;
 pub use self::environment::is_offline;
 
 /// A model or dataset repository on the Hub.

@@ -70,6 +70,19 @@ fn check_part(value: &Value, bytes_left: &mut usize, depth: usize) -> Result<(),
     Ok(())
 }
 
-fn too_large_error() -> Error {
+/// Returns whether `predicate` holds for some value at any depth that is not itself a list or a map.
+/// `value` must have passed `check_storable`.
+pub fn any_part(value: &Value, predicate: &impl Fn(&Value) -> bool) -> bool {
+    let items = || value.try_iter().into_iter().flatten();
+    match value.kind() {
+        ValueKind::Seq | ValueKind::Iterable => items().any(|item| any_part(&item, predicate)),
+        ValueKind::Map => {
+            items().flat_map(|key| value.get_item(&key)).any(|item| any_part(&item, predicate))
+        }
+        _ => predicate(value),
+    }
+}
+
+pub fn too_large_error() -> Error {
     jinja_error(format!("the template gives more than {} MB for one row", MAX_ROW_BYTES >> 20))
 }

@@ -2,47 +2,54 @@
 
 mod comparisons;
 mod limits;
+mod names;
 mod nested;
+mod nulls;
+mod regex_filters;
+#[cfg(test)]
+mod tests;
+mod tokens;
 
 use std::collections::HashSet;
 use std::sync::LazyLock;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
+use minijinja::value::{Rest, Serde};
 use minijinja::{Environment, ErrorKind, UndefinedBehavior};
 use serde_json::Value;
 
 use self::comparisons::{TO_NUMBER_FILTER, coerce_numeric_comparisons, to_number};
-use self::limits::{MAX_INSTRUCTIONS, check_storable, render_within_limit};
+use self::limits::{MAX_INSTRUCTIONS, any_part, check_storable, render_within_limit};
+use self::names::check_names;
 pub use self::nested::NestedTemplate;
+use self::nulls::{add_null_guards, guard_concatenations};
+use self::regex_filters::{regex_findall, regex_replace, regex_search};
+use self::tokens::{expression_tokens, template_tokens};
 use super::Row;
-use crate::text::suggest;
+use crate::text::{shorten, suggest};
+
+/// The name under which a text template is kept in its environment.
+const TEMPLATE_NAME: &str = "<template>";
 
 static JINJA: LazyLock<Environment<'static>> = LazyLock::new(|| {
-    let mut environment = Environment::new();
+    let mut environment = strict_environment();
     environment.set_syntax(
         SyntaxConfig::builder().keep_trailing_newline(true).build().unwrap_or_default(),
     );
-    environment.set_undefined_behavior(UndefinedBehavior::Strict);
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    environment.set_fuel(Some(MAX_INSTRUCTIONS));
+    add_null_guards(&mut environment);
     environment.add_filter(TO_NUMBER_FILTER, to_number);
-    environment.set_formatter(|out, state, value| {
-        if value.is_none() {
-            return Err(jinja_error(
-                "a null would be written as `None`; add `| default('', true)`".into(),
-            ));
-        }
-        minijinja::escape_formatter(out, state, value)
-    });
+    environment.add_filter("regex_search", regex_search);
+    environment.add_filter("regex_findall", regex_findall);
+    environment.add_filter("regex_replace", regex_replace);
+    environment.add_filter("fromjson", fromjson);
     environment
 });
 
 /// A compiled Jinja template or expression, whose variables are the columns of a row.
 pub enum Template<'a> {
-    /// A template, which always gives text.
-    Text(minijinja::Template<'a, 'a>),
+    /// A template, which always gives text. minijinja lets only an environment own a template's source.
+    Text(Box<Environment<'static>>),
     /// An expression, which may give a value of any type.
     Expression(minijinja::Expression<'a, 'a>),
 }
@@ -56,7 +63,7 @@ impl<'a> Template<'a> {
         {
             return Ok(template);
         }
-        Ok(Self::Text(jinja().template_from_str(source).map_err(to_user_error)?))
+        Self::compile_text(source).map_err(to_user_error)
     }
 
     /// Compiles an expression, with or without braces around it.
@@ -65,13 +72,46 @@ impl<'a> Template<'a> {
         Self::compile_expression(expression).map_err(to_user_error)
     }
 
-    fn compile_expression(expression: &str) -> Result<Self, minijinja::Error> {
-        let expression = coerce_numeric_comparisons(expression);
-        jinja().compile_expression_owned(expression).map(Self::Expression)
+    fn compile_text(source: &str) -> Result<Self, minijinja::Error> {
+        let mut environment = Box::new(JINJA.clone());
+        environment.add_template_owned(TEMPLATE_NAME, source.to_owned())?;
+        let tokens = template_tokens(source);
+        check_names(&tokens)?;
+        if let Some(guarded) = guard_concatenations(source, &tokens) {
+            environment.add_template_owned(TEMPLATE_NAME, guarded)?;
+        }
+        Ok(Self::Text(environment))
     }
 
+    fn compile_expression(source: &str) -> Result<Self, minijinja::Error> {
+        let compile =
+            |source: &str| jinja().compile_expression_owned(coerce_numeric_comparisons(source));
+        let mut expression = compile(source)?;
+        let tokens = expression_tokens(source);
+        check_names(&tokens)?;
+        if let Some(guarded) = guard_concatenations(source, &tokens) {
+            expression = compile(&guarded)?;
+        }
+        Ok(Self::Expression(expression))
+    }
+
+    /// Returns the value for `row`. NaN and infinity become null, since JSON has neither.
     pub fn evaluate(&self, row: &Row) -> Result<Value> {
         Ok(serde_json::to_value(self.run(row)?)?)
+    }
+
+    /// Returns the value for `row`, and fails if it is or holds NaN or infinity.
+    pub fn finite_value(&self, row: &Row) -> Result<Value> {
+        let value = self.run(row)?;
+        let is_not_finite = |part: &minijinja::Value| {
+            f64::try_from(part.clone()).is_ok_and(|number| !number.is_finite())
+        };
+        ensure!(
+            !any_part(&value, &is_not_finite),
+            "it gives {}, and must give a finite number; look for a division by zero",
+            shorten(&value.to_string(), 60)
+        );
+        Ok(serde_json::to_value(value)?)
     }
 
     /// Returns whether the value for `row` is true by Jinja's rules.
@@ -82,14 +122,20 @@ impl<'a> Template<'a> {
     /// Returns the variables that the template reads, which include any of Jinja's global functions.
     pub fn columns(&self) -> HashSet<String> {
         match self {
-            Self::Text(template) => template.undeclared_variables(false),
+            Self::Text(environment) => environment
+                .get_template(TEMPLATE_NAME)
+                .map(|template| template.undeclared_variables(false))
+                .unwrap_or_default(),
             Self::Expression(expression) => expression.undeclared_variables(false),
         }
     }
 
     fn run(&self, row: &Row) -> Result<minijinja::Value> {
         let result = match self {
-            Self::Text(template) => render_within_limit(template, row).map(minijinja::Value::from),
+            Self::Text(environment) => environment
+                .get_template(TEMPLATE_NAME)
+                .and_then(|template| render_within_limit(&template, row))
+                .map(minijinja::Value::from),
             Self::Expression(expression) => expression.eval(Serde(row)),
         };
         let error = match result.and_then(|value| check_storable(&value).map(|()| value)) {
@@ -105,6 +151,32 @@ impl<'a> Template<'a> {
             Some(name) => bail!("there is no column `{name}`; {}", suggest(name, row.keys())),
             None => Err(to_user_error(error)),
         }
+    }
+}
+
+/// Returns an environment in which an undefined value is an error, and work is limited.
+fn strict_environment() -> Environment<'static> {
+    let mut environment = Environment::new();
+    environment.set_undefined_behavior(UndefinedBehavior::Strict);
+    environment.set_fuel(Some(MAX_INSTRUCTIONS));
+    environment
+}
+
+/// The filter `fromjson`. Text that is not JSON gives `fallback`, if there is one. A value that is not
+/// text passes through, because the CSV reader parses a column of JSON by itself.
+fn fromjson(
+    value: minijinja::Value,
+    fallback: Rest<minijinja::Value>,
+) -> Result<minijinja::Value, minijinja::Error> {
+    let Some(text) = value.as_str() else { return Ok(value) };
+    match serde_json::from_str::<Value>(text) {
+        Ok(parsed) => Ok(Serde(parsed).into()),
+        Err(error) => fallback.first().cloned().ok_or_else(|| {
+            jinja_error(format!(
+                "{:?} is not JSON ({error}); `fromjson(none)` gives a null for such text",
+                shorten(text, 60)
+            ))
+        }),
     }
 }
 

@@ -24,26 +24,6 @@ pub const TEACHER_PROMPT: &str = "Question: {{ question }}\nProposed answer: {{ 
 pub const EVALUATOR_PROMPT: &str = "Comment on whether this answer is right.\n\
     Question: {{ question }}\nAnswer: {{ completion | trim }}\nComment:\n";
 
-/// Grades an answer against the reference answer.
-pub const JUDGE_RUBRIC: Rubric = Rubric {
-    subject: "Question: {{ question }}\n\
-        Reference answer: {{ answer | join(' or ') if answer is sequence else answer }}\n\
-        Proposed answer: {{ completion | trim }}\n",
-    for_number: "\nHow well does the proposed answer agree with the reference answer? \
-        Reply with only a number from 0 (wrong) to 1 (fully right).",
-    for_label: "Does the proposed answer agree with the reference answer, yes or no?\nVerdict:",
-    labels: ["yes", "no"],
-};
-
-/// Rates an answer without the reference answer, which a gate must not see.
-pub const BLIND_JUDGE_RUBRIC: Rubric = Rubric {
-    subject: "Question: {{ question }}\nProposed answer: {{ completion | trim }}\n",
-    for_number: "\nHow likely is the proposed answer to be right? \
-        Reply with only a number from 0 (surely wrong) to 1 (surely right).",
-    for_label: "Is the proposed answer right, yes or no?\nVerdict:",
-    labels: ["yes", "no"],
-};
-
 /// Rates how favourable a comment is.
 pub const SENTIMENT_RUBRIC: Rubric = Rubric {
     subject: "A reviewer wrote: \"{{ comment }}\"\n",

@@ -5,6 +5,20 @@
 
 use crate::statistics::{mean, variance};
 
+/// Applies `advantages_of` to the rewards that are present in `group`. A missing reward has no
+/// advantage. That of a lone one is 0, since there is nothing to compare it with.
+pub fn among_scored(
+    group: &[Option<f64>],
+    advantages_of: impl Fn(&[f64]) -> Vec<f64>,
+) -> Vec<Option<f64>> {
+    let rewards: Vec<f64> = group.iter().flatten().copied().collect();
+    if rewards.len() < 2 {
+        return group.iter().map(|reward| reward.and(Some(0.0))).collect();
+    }
+    let mut advantages = advantages_of(&rewards).into_iter();
+    group.iter().map(|reward| reward.and_then(|_| advantages.next())).collect()
+}
+
 /// Returns RLOO's advantages: each reward minus the mean of the others in its group.
 ///
 /// It averages differences, so that equal rewards give exact zeros.
@@ -16,13 +30,17 @@ pub fn leave_one_out(group: &[f64]) -> Vec<f64> {
         .collect()
 }
 
-/// Returns GRPO's advantages: `(reward - mean(group)) / (std(group) + 1e-4)`.
+/// Returns GRPO's advantages: `(reward - mean(group)) / scale`.
 ///
 /// It rescales `leave_one_out`, so that equal rewards give exact zeros.
-pub fn group_relative(group: &[f64]) -> Vec<f64> {
+pub fn group_relative(group: &[f64], scale: f64) -> Vec<f64> {
     let size = group.len() as f64;
-    let std_dev = variance(group).sqrt() + 1e-4;
-    leave_one_out(group).into_iter().map(|gap| gap * (size - 1.0) / size / std_dev).collect()
+    leave_one_out(group).into_iter().map(|gap| gap * (size - 1.0) / size / scale).collect()
+}
+
+/// Returns what GRPO divides advantages by: `std(rewards) + 1e-4`.
+pub fn reward_scale(rewards: &[f64]) -> f64 {
+    variance(rewards).sqrt() + 1e-4
 }
 
 /// Returns PPO's reward for each token: the KL penalty on all of them, and `score` on the last.
@@ -89,9 +107,17 @@ mod tests {
     }
 
     #[test]
+    fn a_missing_reward_is_in_no_baseline_and_a_lone_one_has_an_advantage_of_0() {
+        let advantages = among_scored(&[Some(3.0), None, Some(1.0)], leave_one_out);
+        assert_eq!(advantages, [Some(2.0), None, Some(-2.0)]);
+        assert_eq!(among_scored(&[None, Some(1.0), None], leave_one_out), [None, Some(0.0), None]);
+    }
+
+    #[test]
     fn a_group_is_standardised_unless_its_rewards_are_equal() {
-        assert_eq!(rounded(&group_relative(&[1.0, 2.0, 3.0])), [-0.9999, 0.0, 0.9999]);
-        assert_eq!(group_relative(&[0.1; 7]), [0.0; 7]);
+        let standardised = |group: &[f64]| group_relative(group, reward_scale(group));
+        assert_eq!(rounded(&standardised(&[1.0, 2.0, 3.0])), [-0.9999, 0.0, 0.9999]);
+        assert_eq!(standardised(&[0.1; 7]), [0.0; 7]);
     }
 
     #[test]

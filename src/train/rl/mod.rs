@@ -1,7 +1,7 @@
 //! The loop that every RL algorithm shares: sample a rollout, grade it, optimise on it, and log.
 //!
 //! ```text
-//! episode   one sampled completion of a prompt, with its score
+//! episode   one sampled completion of a prompt, with its score if the grader gave one
 //! group     the episodes of one prompt
 //! rollout   all the episodes of one step, group after group
 //! π         the policy that is being trained
@@ -20,7 +20,10 @@ pub mod rloo;
 #[cfg(test)]
 pub mod tests;
 
+use std::num::NonZeroUsize;
+
 use anyhow::{Context, Result, ensure};
+use indexmap::IndexMap;
 use rand::seq::SliceRandom;
 use serde::Serialize;
 
@@ -62,8 +65,24 @@ pub struct RlPrompt {
     pub gold: Option<TokenSequence>,
 }
 
-/// Returns a score for each completion, which is given as its prompt's index and its text.
-pub type RewardFn<'a> = &'a dyn Fn(&[(usize, &str)]) -> Result<Vec<f64>>;
+/// A completion to grade.
+#[derive(Clone, Copy)]
+pub struct RewardRequest<'a> {
+    pub prompt_index: usize,
+    pub completion: &'a str,
+}
+
+/// What the grader gives one completion.
+#[derive(Clone, Default)]
+pub struct Reward {
+    /// A completion with no score is not trained on, and is in no baseline.
+    pub score: Option<f64>,
+    /// The named parts of the score that apply to this completion. They are only logged.
+    pub parts: IndexMap<String, f64>,
+}
+
+/// Returns one reward for each request, in order.
+pub type RewardFn<'a> = &'a dyn Fn(&[RewardRequest]) -> Result<Vec<Reward>>;
 
 /// One sampled completion of a prompt, with its score.
 pub struct Episode {
@@ -71,8 +90,10 @@ pub struct Episode {
     pub completion: Completion,
     /// The prompt and the completion together. The completion's tokens are its targets.
     pub sequence: TokenSequence,
-    /// The grader's score, minus any `missing_eos_penalty`.
-    pub score: f64,
+    /// The grader's score, minus any `missing_eos_penalty`. An episode with none gets no gradient.
+    pub score: Option<f64>,
+    /// The parts of the grader's score.
+    pub parts: IndexMap<String, f64>,
     /// The reference policy's scores for `sequence`. They may be empty if the algorithm needs none.
     pub reference: SequenceScores,
 }
@@ -113,7 +134,7 @@ pub struct Rollout<'a> {
 pub trait RlAlgorithm {
     /// Returns what the algorithm needs in `Episode::reference`, if anything.
     fn reference_output(&self, settings: &RlSettings) -> Option<WantedScores>;
-    /// Updates the policy, and returns metrics for the log.
+    /// Updates the policy, and returns metrics for the log. At least one episode has a score.
     fn optimise(&mut self, learner: &mut TrainableModel, rollout: &Rollout) -> Result<StepMetrics>;
     /// Returns any weights that it trains beside the policy, so that checkpoints include them.
     fn extra_weights(&mut self) -> Option<&mut Tensors> {
@@ -125,8 +146,11 @@ pub trait RlAlgorithm {
 #[derive(Clone, Serialize)]
 pub struct RlStepLog {
     pub step: usize,
-    /// The mean score of the episodes.
-    pub reward: f64,
+    /// The mean score of the episodes that have one.
+    pub reward: Option<f64>,
+    /// The number of episodes with no score, if there are any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unscored: Option<NonZeroUsize>,
     /// The mean of `log π_old - log π_ref` per completion.
     pub kl: f64,
     /// The mean entropy per token.
@@ -181,10 +205,15 @@ pub fn train(
         add_reference_scores(learner, &reference, &mut episodes[..num_compared], settings, output)
             .with_context(failed)?;
 
-        // Update the policy.
+        // Update the policy, unless no episode has a score.
+        let scores: Vec<f64> = episodes.iter().filter_map(|episode| episode.score).collect();
         let rollout =
             Rollout { episodes: &episodes, prompts, reference: &reference, settings, lr, seed };
-        let metrics = algorithm.optimise(learner, &rollout).with_context(failed)?;
+        let metrics = if scores.is_empty() {
+            StepMetrics::new()
+        } else {
+            algorithm.optimise(learner, &rollout).with_context(failed)?
+        };
         if step == settings.steps {
             // No later rollout would notice if this update ruined the weights.
             ensure_not_diverged(learner, &episodes[0].sequence).with_context(failed)?;
@@ -194,7 +223,8 @@ pub fn train(
         let token_stats = episodes.iter().flat_map(|episode| &episode.completion.token_stats);
         let log = RlStepLog {
             step,
-            reward: mean(episodes.iter().map(|episode| episode.score)),
+            reward: (!scores.is_empty()).then(|| mean(scores.iter().copied())),
+            unscored: NonZeroUsize::new(episodes.len() - scores.len()),
             kl: mean(episodes[..num_compared].iter().map(Episode::sequence_kl)),
             entropy: mean(token_stats.map(|stats| stats.entropy.into())),
             length: mean(episodes.iter().map(|episode| episode.completion.tokens.len() as f64)),
@@ -234,6 +264,7 @@ fn sample_episodes(
         .map(|(sample_index, &prompt_index)| GenerationRequest {
             prompt: &prompts[prompt_index].tokens,
             eos_tokens: &prompts[prompt_index].eos_tokens,
+            choices: None,
             sampling: settings.sampling,
             sample_index,
         })
@@ -246,22 +277,48 @@ fn sample_episodes(
     };
     let completions = learner.model.generate(&requests, &batch_settings, &mut |_| ())?;
 
-    let texts = completions.iter().map(|completion| completion.text.as_str());
-    let to_grade: Vec<(usize, &str)> = prompt_indices.iter().copied().zip(texts).collect();
-    let scores = reward_fn(&to_grade)?;
+    let to_grade: Vec<RewardRequest> = (prompt_indices.iter().zip(&completions))
+        .map(|(&prompt_index, completion)| RewardRequest {
+            prompt_index,
+            completion: &completion.text,
+        })
+        .collect();
+    let rewards = reward_fn(&to_grade)?;
+    check_rewards(&to_grade, &rewards)?;
 
     let mut episodes = Vec::with_capacity(completions.len());
-    for ((prompt_index, completion), score) in
-        prompt_indices.into_iter().zip(completions).zip(scores)
+    for ((prompt_index, completion), Reward { score, parts }) in
+        prompt_indices.into_iter().zip(completions).zip(rewards)
     {
         let mut sequence = TokenSequence::default();
         sequence.push(&prompts[prompt_index].tokens, false);
         sequence.push(&completion.tokens, true);
-        let score = score - settings.missing_eos_penalty * f64::from(completion.cut_off);
+        let penalty = settings.missing_eos_penalty * f64::from(completion.cut_off);
+        let score = score.map(|score| score - penalty);
         let reference = SequenceScores::default();
-        episodes.push(Episode { prompt_index, completion, sequence, score, reference });
+        episodes.push(Episode { prompt_index, completion, sequence, score, parts, reference });
     }
     Ok(episodes)
+}
+
+/// Fails unless each request has a reward, all of whose numbers are finite.
+fn check_rewards(requests: &[RewardRequest], rewards: &[Reward]) -> Result<()> {
+    ensure!(
+        rewards.len() == requests.len(),
+        "the grader gave {} rewards to {} samples",
+        rewards.len(),
+        requests.len()
+    );
+    for (request, reward) in requests.iter().zip(rewards) {
+        for value in reward.score.iter().chain(reward.parts.values()) {
+            ensure!(
+                value.is_finite(),
+                "the grader gave {value} to a sample of row {}; a score must be finite, or null",
+                request.prompt_index + 1
+            );
+        }
+    }
+    Ok(())
 }
 
 /// Fills in `Episode::reference` for each of `episodes`.

@@ -13,7 +13,7 @@
 use anyhow::Result;
 use candle_core::{D, Device, Tensor};
 
-use super::{RlAlgorithm, RlSettings, Rollout};
+use super::{Episode, RlAlgorithm, RlSettings, Rollout};
 use crate::model::network::LossGrad;
 use crate::model::pack::{TargetToken, TokenSequence};
 use crate::model::score::{SequenceScores, WantedScores};
@@ -51,13 +51,16 @@ impl RlAlgorithm for WeightedLikelihood {
             WantedScores::HiddenStates,
         )?;
 
-        // Train on the episodes, followed by the gold answers.
+        // Train on the episodes that have a score, followed by the gold answers.
+        let scored: Vec<&Episode> =
+            episodes.iter().filter(|episode| episode.score.is_some()).collect();
         let sequences: Vec<&TokenSequence> =
-            episodes.iter().map(|episode| &episode.sequence).chain(gold).collect();
+            scored.iter().map(|episode| &episode.sequence).chain(gold).collect();
         let references: Vec<&SequenceScores> =
-            episodes.iter().map(|episode| &episode.reference).chain(&gold_references).collect();
+            scored.iter().map(|episode| &episode.reference).chain(&gold_references).collect();
         let weight = |sequence: usize| {
-            likelihood_weight(episodes.get(sequence).map_or(GOLD_SCORE, |episode| episode.score))
+            let score = scored.get(sequence).and_then(|episode| episode.score);
+            likelihood_weight(score.unwrap_or(GOLD_SCORE))
         };
         let num_sequences = sequences.len() as f64;
 

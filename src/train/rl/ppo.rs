@@ -87,7 +87,8 @@ impl RlAlgorithm for PpoAlgorithm {
 }
 
 impl PpoAlgorithm {
-    /// Runs the critic on each episode, and computes its tokens' returns and advantages.
+    /// Runs the critic on each episode that has a score, and computes its tokens' returns and
+    /// advantages.
     pub fn estimate_advantages<'a>(
         &self,
         episodes: &'a [Episode],
@@ -96,9 +97,10 @@ impl PpoAlgorithm {
         let mut estimates = vec![];
         let mut all_advantages = vec![];
         for episode in episodes {
+            let Some(score) = episode.score else { continue };
             let predictions = self.critic.predict(&episode.reference.hidden_states)?;
             let old_values: Vec<f64> = predictions.into_iter().map(f64::from).collect();
-            let rewards = token_rewards(&episode.token_kl(), kl_coef, episode.score);
+            let rewards = token_rewards(&episode.token_kl(), kl_coef, score);
             let advantages = gae(&rewards, &old_values, self.gamma, self.lambda);
             let returns = advantages
                 .iter()

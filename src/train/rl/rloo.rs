@@ -6,11 +6,12 @@
 //! loss      = mean(-advantage * π / π_old)                   over all episodes
 //! ```
 //!
-//! Each rollout gives one update, so the ratio π / π_old is 1 and is never clipped.
+//! Each rollout gives one update, so the ratio π / π_old is 1 and is never clipped. As in TRL, an
+//! episode with no score has an advantage of 0, and still counts in the loss's divisor.
 
 use anyhow::Result;
 
-use super::advantages::leave_one_out;
+use super::advantages::{among_scored, leave_one_out};
 use super::{Episode, RlAlgorithm, RlSettings, Rollout};
 use crate::model::network::LossGrad;
 use crate::model::pack::TokenSequence;
@@ -23,13 +24,16 @@ use crate::train::trainable_model::{BackwardOutput, TrainableModel, sum_log_prob
 /// The RLOO algorithm, which has no hyperparameters of its own.
 pub struct RlooAlgorithm;
 
-/// Returns each episode's advantage.
-pub fn advantages(episodes: &[Episode], settings: &RlSettings) -> Vec<f64> {
-    let rewards: Vec<f64> = episodes
+/// Returns each episode's advantage, if it has one.
+pub fn advantages(episodes: &[Episode], settings: &RlSettings) -> Vec<Option<f64>> {
+    let rewards: Vec<Option<f64>> = episodes
         .iter()
-        .map(|episode| episode.score - settings.kl_coef * episode.sequence_kl())
+        .map(|episode| Some(episode.score? - settings.kl_coef * episode.sequence_kl()))
         .collect();
-    rewards.chunks(settings.group_size).flat_map(leave_one_out).collect()
+    rewards
+        .chunks(settings.group_size)
+        .flat_map(|group| among_scored(group, leave_one_out))
+        .collect()
 }
 
 impl RlAlgorithm for RlooAlgorithm {
@@ -45,7 +49,9 @@ impl RlAlgorithm for RlooAlgorithm {
         let mut trained: Vec<&Episode> = vec![];
         let mut sequence_grads = vec![];
         for (episode, advantage) in episodes.iter().zip(advantages(episodes, settings)) {
-            if advantage != 0.0 {
+            if let Some(advantage) = advantage
+                && advantage != 0.0
+            {
                 trained.push(episode);
                 sequence_grads.push(policy_loss(0.0, advantage, 0.0).grad / num_episodes);
             }

@@ -14,6 +14,7 @@ use self::attention::CandleKvCache;
 use super::free_memory::device_free_bytes;
 use super::sampling::{SampleRequests, SampledToken};
 use super::{Backend, BatchLimits, DropoutMask, Precision};
+use crate::model::batch::RowToken;
 use crate::model::config::AttentionConfig;
 
 /// Runs a model on one candle device.
@@ -209,6 +210,14 @@ impl Backend for CandleBackend {
             &dy,
             1,
         )?)
+    }
+
+    fn gather_log_probs(&self, logits: &Tensor, tokens: &[RowToken]) -> Result<Vec<f32>> {
+        let vocab_size = logits.dim(1)?;
+        let indices =
+            tokens.iter().map(|&RowToken { row, token }| row * vocab_size + token as usize);
+        let log_probs = ops::log_softmax(logits, D::Minus1)?.flatten_all()?;
+        Ok(log_probs.index_select(&index_tensor(indices, &self.device)?, 0)?.to_vec1()?)
     }
 
     fn sample(

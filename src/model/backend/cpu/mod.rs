@@ -24,6 +24,7 @@ use self::support::threads::ParForEach;
 use super::free_memory::host_free_bytes;
 use super::sampling::{SampleRequests, SampledToken};
 use super::{Backend, BatchLimits, DropoutMask, Precision};
+use crate::model::batch::RowToken;
 use crate::model::config::AttentionConfig;
 
 /// Runs a model on the CPU, with the microkernels of one instruction set.
@@ -240,6 +241,16 @@ impl Backend for CpuBackend {
             row[tokens[index] as usize] -= 1.0;
             rowwise::scale(row, -dy[index]);
         }))
+    }
+
+    fn gather_log_probs(&self, logits: &Matrix, tokens: &[RowToken]) -> Result<Vec<f32>> {
+        let mut log_normalizers = vec![0.0; logits.rows()];
+        log_normalizers.par_iter_mut().enumerate().par_for_each(|(row, log_normalizer)| {
+            *log_normalizer = rowwise::log_sum_exp(logits.row(row), 1.0);
+        });
+        let log_prob =
+            |&RowToken { row, token }| logits.row(row)[token as usize] - log_normalizers[row];
+        Ok(tokens.iter().map(log_prob).collect())
     }
 
     fn sample(

@@ -81,7 +81,7 @@ pub struct StrategyConfig {
     /// For `confidence`: compare the mean log-probability of a token, instead of the sum.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub per_token: bool,
-    /// For `rerank`, `revise` and `tree_search`: the limit on verifier calls. A repeated expression is not a new call. Defaults to 8 for `tree_search`, and to no limit for the others.
+    /// For `rerank`, `revise` and `tree_search`: the limit on verifier calls. A repeated answer is not a new call. Defaults to 8 for `tree_search`, and to no limit for the others.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub max_verifier_calls: Option<usize>,
@@ -89,13 +89,13 @@ pub struct StrategyConfig {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 1000))]
     pub max_expansions: Option<usize>,
-    /// For `revise`: the text that follows a wrong answer. Defaults to `Wrong.` on a line of its own.
+    /// For `revise`: the text that follows a wrong answer, or in a chat the user's next message. Defaults to `Wrong.` on a line of its own.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub feedback: Option<String>,
 }
 
 // A strategy under `strategies`, with its defaults left unset.
-#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(from = "NameOrSettings", into = "NameOrSettings")]
 pub struct StrategyEntry(pub StrategyConfig);
 
@@ -166,6 +166,11 @@ impl StrategyConfig {
         })
     }
 
+    pub fn needs_countdown(&self) -> bool {
+        use StrategyKind::*;
+        matches!(self.method, ParseMultiple | AltVerifier | TreeSearch)
+    }
+
     pub fn uses_verifier(&self) -> bool {
         use StrategyKind::*;
         !matches!(self.method, Single | SelfConsistency | Confidence | LearnedVerifier)
@@ -216,7 +221,7 @@ impl StrategyConfig {
             (0..self.samples.unwrap_or(samples)).map(move |index| SampleSpec {
                 sampling: SamplingParams { temperature, top_k, top_p },
                 index,
-                prefix: String::new(),
+                history: vec![],
                 one_line: false,
             })
         };
@@ -224,7 +229,7 @@ impl StrategyConfig {
     }
 
     /// Returns the strategy's answer, or the samples that it needs before it can continue.
-    pub fn run(&self, trial: Trial, problem: &Problem) -> StrategyResult {
+    pub fn run(&self, trial: Trial, countdown: Option<&Problem>) -> StrategyResult {
         let trial = trial.with_max_verifier_calls(self.verifier_call_limit());
         let specs = &self.sample_specs();
         match self.method {
@@ -237,11 +242,17 @@ impl StrategyConfig {
             StrategyKind::Revise => {
                 revise::revise(trial, specs, self.feedback.as_deref().unwrap_or(WRONG_MARK))
             }
-            StrategyKind::ParseMultiple => parse_multiple::parse_multiple(trial, specs, problem),
-            StrategyKind::AltVerifier => alt_verifier::alt_verifier(trial, specs, problem),
-            StrategyKind::TreeSearch => {
+            StrategyKind::ParseMultiple | StrategyKind::AltVerifier | StrategyKind::TreeSearch => {
+                // `check` refuses these strategies on any other task.
+                let Some(problem) = countdown else { return Ok(trial.finish(None)) };
                 let max_expansions = self.max_expansions.unwrap_or(DEFAULT_MAX_EXPANSIONS);
-                tree_search::tree_search(trial, specs, problem, max_expansions)
+                match self.method {
+                    StrategyKind::ParseMultiple => {
+                        parse_multiple::parse_multiple(trial, specs, problem)
+                    }
+                    StrategyKind::AltVerifier => alt_verifier::alt_verifier(trial, specs, problem),
+                    _ => tree_search::tree_search(trial, specs, problem, max_expansions),
+                }
             }
         }
     }

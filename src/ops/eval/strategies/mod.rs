@@ -1,36 +1,48 @@
 //! The operator `eval.strategies`.
 
 mod config;
+mod countdown_task;
+mod evaluation;
+mod graded_task;
 mod sampler;
+mod task;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeSet;
 
-use indexmap::IndexSet;
-
 use self::config::{StrategyConfig, StrategyEntry, StrategyKind};
-use self::sampler::{GeneratedSample, SampleId, StrategySampler};
+use self::countdown_task::CountdownTask;
+use self::evaluation::{StrategyEvaluation, StrategyResults};
+use self::graded_task::{GradedProblem, GradedTask, blind};
+use self::sampler::StrategySampler;
+use self::task::StrategyTask;
+use crate::engine::{Source, SourceResolver};
+use crate::grading::GOLD_COLUMNS;
 use crate::inference::generation::encode_prompts;
 use crate::inference::load;
+use crate::ops::grader_config::{
+    GraderConfig, GraderKind, GraderList, GraderModels, MODEL_INPUTS, NO_GRADER,
+};
 use crate::ops::prelude::*;
 use crate::pipeline::{NAME_RULE, is_valid_name};
-use crate::statistics::{estimate_mean, mean, pass_at_k};
-use crate::strategies::{Sample, SampleCache, SampleSpec, StrategyOutput, Trial};
 use crate::tasks::countdown::Problem;
-use crate::tasks::countdown::strategies::read_sample;
-use crate::tasks::countdown::verifier::{Verdict, VerdictScores, extract_answer};
+use crate::text::counted;
 
-/// Answers Countdown problems with each test-time strategy, and grades the answers strictly.
+/// Answers each row's prompt with each test-time strategy, and grades the answers.
 ///
-/// The output has a row for each problem and strategy, with `strategy`, `completion`, `expression`, `score`, `correct`,
-/// `uses_verifier` and `operations` (`sums` or `products`). `tokens`, `verifier_calls` and `step_checks` are what the strategy
-/// would cost alone, although strategies share samples where their settings agree. `guess_accuracy` is the accuracy of random
-/// expressions with as many verifier calls. The input `reward` is for `learned_verifier`.
+/// The output has a row for each problem and strategy, with `strategy`, `completion`, `extracted`, `score`, `uses_verifier`,
+/// and `correct` if every score is 0 or 1. `tokens` and `verifier_calls` are what the strategy would cost alone, although
+/// strategies share samples where their settings agree. Votes are on `extracted`, and no strategy sees the gold answer.
+/// The input `reward` is for `learned_verifier` and the `reward` grader.
+///
+/// With no `grader` the rows are Countdown problems, and their exact verifier is used. The output then has `expression` in place of
+/// `extracted`, and also `step_checks`, `operations` (`sums` or `products`), and `guess_accuracy`: the accuracy of random
+/// expressions with as many verifier calls.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct EvalStrategies {
-    /// Each strategy is a name, or a map such as `{use: rerank, name: best_of_16, samples: 16}`.
+    /// Each strategy is a name, or a map such as `{use: rerank, name: best_of_16, samples: 16}`. The default list loses those that cannot run on the task.
     #[schemars(length(min = 1))]
     strategies: Vec<StrategyEntry>,
     /// The maximum number of tokens in a completion.
@@ -39,12 +51,15 @@ pub struct EvalStrategies {
     /// Strings that end a completion. They are kept in it.
     #[schemars(inner(length(min = 1)))]
     stop: Vec<String>,
-    /// The scores that the verifier gives.
-    scores: VerdictScores,
+    #[serde(flatten)]
+    grading: GraderConfig,
+    /// The grader that strategies such as `rerank` and `revise` may ask. It cannot read the gold answer. It accepts a sample by scoring it 1.
+    #[schemars(extend("x-documented-in" = "eval.grade"))]
+    verifier: Option<GraderList>,
     /// The output `budgets` gives each strategy's accuracy when it may generate only this many tokens for a problem.
     #[schemars(length(min = 1), inner(range(min = 1)))]
     token_budgets: BTreeSet<usize>,
-    /// Each k adds the metric `pass@k`: the probability that k samples at temperature 0.6, top-k 20 and top-p 0.95 include a right one.
+    /// Each k adds the metric `pass@k`: the chance that k samples at temperature 0.6, top-k 20 and top-p 0.95 include a right one. It uses the gold answer, so it is a ceiling.
     #[schemars(inner(range(min = 1, max = 10_000)))]
     pass_at: BTreeSet<usize>,
 }
@@ -53,264 +68,246 @@ impl Default for EvalStrategies {
     fn default() -> Self {
         Self {
             strategies: StrategyKind::IN_THE_PAPER
-                .map(|method| StrategyEntry(StrategyConfig::new(method)))
+                .map(|kind| StrategyEntry(StrategyConfig::new(kind)))
                 .into(),
             max_new_tokens: 256,
             stop: vec![],
-            scores: VerdictScores::default(),
+            grading: GraderConfig::default(),
+            verifier: None,
             token_budgets: [64, 128, 256, 512, 1024].into(),
             pass_at: BTreeSet::new(),
         }
     }
 }
 
-/// A problem with every sample that has been generated for it.
-struct SampledProblem {
-    problem: Problem,
-    samples: SampleCache,
-}
-
-impl SampledProblem {
-    fn is_right(&self, expression: Option<&str>) -> bool {
-        self.problem.verify(expression) == Verdict::Right
-    }
-}
-
 impl EvalStrategies {
-    fn configs(&self) -> impl Iterator<Item = &StrategyConfig> {
-        self.strategies.iter().map(|StrategyEntry(strategy)| strategy)
+    /// Returns the graders. The input `reward` implies none, since it may be meant for `learned_verifier`.
+    fn graders(&self, has_judge: bool) -> GraderList {
+        let verifier_judges =
+            self.verifier.as_ref().is_some_and(|verifier| verifier.uses(GraderKind::Judge));
+        self.grading.resolve(|input| input == "judge" && has_judge && !verifier_judges)
     }
 
-    fn trial<'a>(&'a self, case: &'a SampledProblem) -> Trial<'a> {
-        Trial::new(&case.samples, self.max_new_tokens)
+    fn is_countdown(&self, has_judge: bool) -> bool {
+        self.verifier.is_none() && self.graders(has_judge).is_plain_countdown()
     }
 
-    fn run_strategy(
-        &self,
-        strategy: &StrategyConfig,
-        case: &SampledProblem,
-        token_budget: usize,
-    ) -> Result<StrategyOutput> {
-        strategy
-            .run(self.trial(case).with_token_budget(token_budget), &case.problem)
-            .ok()
-            .context("a sample was not generated")
-    }
-
-    /// Returns the samples that pass@k is estimated from.
-    fn pass_at_specs(&self) -> Vec<SampleSpec> {
-        let samples = Some(self.pass_at.last().copied().unwrap_or(0));
-        StrategyConfig { samples, ..StrategyConfig::new(StrategyKind::Single) }.sample_specs()
-    }
-
-    /// Generates samples in rounds, until every strategy has what it needs on every problem.
-    fn generate_samples(
-        &self,
-        sampler: &StrategySampler,
-        cases: &mut [SampledProblem],
-    ) -> Result<()> {
-        let mut unfinished = vec![];
-        let mut wanted = IndexSet::new();
-        for problem in 0..cases.len() {
-            unfinished.extend(self.configs().map(|strategy| (problem, strategy)));
-            wanted.extend(self.pass_at_specs().into_iter().map(|spec| SampleId { problem, spec }));
-        }
-        loop {
-            unfinished.retain(|&(problem, strategy)| {
-                let case = &cases[problem];
-                let Err(missing) = strategy.run(self.trial(case), &case.problem) else {
-                    return false;
-                };
-                wanted.extend(missing.0.into_iter().map(|spec| SampleId { problem, spec }));
-                true
+    /// Returns the strategies to run. Those in the default list that the task cannot use are left out.
+    fn configs(&self, has_judge: bool) -> Vec<StrategyConfig> {
+        let mut configs: Vec<_> = self.strategies.iter().map(|entry| entry.0.clone()).collect();
+        if !self.is_countdown(has_judge) && self.strategies == Self::default().strategies {
+            configs.retain(|config| {
+                !config.needs_countdown() && (self.verifier.is_some() || !config.uses_verifier())
             });
-            if wanted.is_empty() {
-                return Ok(());
-            }
-            for GeneratedSample { id, completion, reward } in
-                sampler.generate(std::mem::take(&mut wanted))?
-            {
-                let case = &mut cases[id.problem];
-                let sample = read_sample(&case.problem, &self.scores, completion);
-                case.samples.insert(id.spec, Sample { reward, ..sample });
-            }
         }
+        configs
     }
 
-    /// Returns the columns that `strategy` adds to a problem's row.
-    fn columns(
-        &self,
-        strategy: &StrategyConfig,
-        case: &SampledProblem,
-        guess_probability: f64,
-    ) -> Result<Value> {
-        let output = self.run_strategy(strategy, case, usize::MAX)?;
-        let verdict = case.problem.verify(output.answer.as_deref());
-        let guesses = strategy.guess_budget().max(output.verifier_calls);
-        Ok(json!({
-            "strategy": strategy.name(),
-            "completion": output.completion,
-            "expression": output.answer,
-            "score": self.scores.score_for(verdict),
-            "correct": verdict == Verdict::Right,
-            "tokens": output.tokens,
-            "uses_verifier": strategy.uses_verifier(),
-            "verifier_calls": output.verifier_calls,
-            "step_checks": output.step_checks,
-            "guess_accuracy": 1.0 - (1.0 - guess_probability).powf(guesses as f64),
-        }))
+    /// Returns the columns that may hold the gold answer.
+    fn hidden_columns<'a>(&self, graders: &'a GraderList) -> Vec<&'a str> {
+        GOLD_COLUMNS.into_iter().chain(graders.0.iter().map(|part| part.answer_column())).collect()
     }
 
-    fn accuracy_at_budget(
-        &self,
-        strategy: &StrategyConfig,
-        cases: &[SampledProblem],
-        budget: usize,
-    ) -> Result<Row> {
-        let correct = cases.iter().map(|case| {
-            let output = self.run_strategy(strategy, case, budget)?;
-            Ok(f64::from(case.is_right(output.answer.as_deref())))
-        });
-        let accuracy =
-            estimate_mean(&correct.collect::<Result<Vec<_>>>()?).named_values("accuracy");
-        let mut row = to_row(json!({"strategy": strategy.name(), "budget": budget}))?;
-        row.extend(accuracy.map(|(name, value)| (name, value.into())));
-        Ok(row)
-    }
-
-    fn record_metrics(&self, job: &mut Job, cases: &[SampledProblem], rows: &[Row]) -> Result<()> {
-        for (index, strategy) in self.configs().enumerate() {
-            let own = rows.iter().skip(index).step_by(self.strategies.len());
-            for (metric, column) in [
-                ("accuracy", "correct"),
-                ("reward", "score"),
-                ("tokens", "tokens"),
-                ("verifier_calls", "verifier_calls"),
-                ("step_checks", "step_checks"),
-                ("guess_accuracy", "guess_accuracy"),
-            ] {
-                let values = own.clone().map(|row| cell::number(row, column));
-                let values = values.collect::<Result<Vec<_>>>()?;
-                job.record_metric(format!("{}/{metric}", strategy.name()), mean(values));
-            }
-        }
-        let pass_at_specs = self.pass_at_specs();
-        let right: Vec<usize> = cases
-            .iter()
-            .map(|case| {
-                let samples = pass_at_specs.iter().map(|spec| &case.samples[spec]);
-                samples
-                    .filter(|sample| case.is_right(extract_answer(&sample.completion.text)))
-                    .count()
-            })
-            .collect();
-        for &k in &self.pass_at {
-            let chances = right.iter().map(|&right| pass_at_k(k, right, pass_at_specs.len()));
-            job.record_metric(format!("pass@{k}"), mean(chances));
-        }
-        let samples = cases.iter().flat_map(|case| case.samples.values());
-        job.record_metric(
-            "tokens",
-            samples.map(|sample| sample.completion.tokens.len() as f64).sum(),
-        );
-        Ok(())
-    }
-}
-
-impl Operator for EvalStrategies {
-    fn spec() -> OperatorSpec {
-        let inputs = [MODEL.input("model"), TABLE.input("data"), REWARD_MODEL.optional("reward")];
-        let outputs = [TABLE.output("data"), TABLE.output("budgets")];
-        OperatorSpec { version: 2, ..OperatorSpec::new("eval.strategies", inputs, outputs) }
-    }
-
-    fn check(&self, checker: &mut ParamChecker) {
+    fn check_strategies(&self, checker: &mut ParamChecker) {
+        let has_judge = checker.input_count("judge") > 0;
+        let is_countdown = self.is_countdown(has_judge);
         let mut names = BTreeSet::new();
-        for (index, strategy) in self.configs().enumerate() {
-            let (place, name) = (format!("strategies.{index}"), strategy.name());
+        for (index, strategy) in self.configs(has_judge).iter().enumerate() {
+            let path = format!("strategies.{index}");
+            let name = strategy.name();
             if !is_valid_name(&name) {
-                checker.fail(&place, format!("a strategy cannot be called `{name}`"), NAME_RULE);
+                checker.fail(&path, format!("a strategy cannot be called `{name}`"), NAME_RULE);
             } else if !names.insert(name.clone()) {
                 checker.fail(
-                    &place,
+                    &path,
                     format!("two strategies are called `{name}`"),
                     "give one a `name` of its own",
                 );
             }
             if strategy.method == StrategyKind::Single && strategy.sample_specs().len() > 1 {
                 checker.fail(
-                    &place,
+                    &path,
                     "`single` draws one sample",
                     "to pick from several, use `rerank` or `self_consistency`",
                 );
             }
             if let Some(setting) = strategy.unused_setting() {
                 let message = format!("`{name}` has no use for `{setting}`");
-                checker.fail(&format!("{place}.{setting}"), message, "remove it");
+                checker.fail(&format!("{path}.{setting}"), message, "remove it");
+            }
+            if strategy.method == StrategyKind::LearnedVerifier
+                && checker.input_count("reward") == 0
+            {
+                let hint = "under `inputs`, add `reward:` with a `train.reward` stage";
+                checker.fail(&path, "`learned_verifier` needs a reward model", hint);
+            }
+            if !is_countdown && strategy.needs_countdown() {
+                let message =
+                    format!("`{name}` only suits Countdown, with no `grader` or `verifier`");
+                checker.fail(
+                    &path,
+                    message,
+                    "use `rerank`, `self_consistency`, `confidence` or `revise`",
+                );
+            } else if !is_countdown && strategy.uses_verifier() && self.verifier.is_none() {
+                let hint = "set `verifier` to a grader that needs no gold answer, such as `json`, `command` or `judge`";
+                checker.fail(&path, format!("`{name}` needs a `verifier`"), hint);
             }
         }
-        let learned =
-            self.configs().position(|strategy| strategy.method == StrategyKind::LearnedVerifier);
-        match (learned, checker.input_count("reward")) {
-            (Some(index), 0) => checker.fail(
-                &format!("strategies.{index}"),
-                "`learned_verifier` needs a reward model",
-                "under `inputs`, add `reward:` with a `train.reward` stage",
-            ),
-            (None, 1..) => checker.fail(
-                "strategies",
-                "no strategy would use the input `reward`",
-                "add `learned_verifier` to `strategies`, or remove the input",
-            ),
-            _ => {}
+    }
+
+    fn check_graders(&self, checker: &mut ParamChecker) {
+        let has_judge = checker.input_count("judge") > 0;
+        let graders = self.graders(has_judge);
+        let configs = self.configs(has_judge);
+        self.grading.check_graders(checker, &graders);
+        if let Some(verifier) = &self.verifier {
+            verifier.check(checker, "verifier", &self.hidden_columns(&graders));
+            MODEL_INPUTS
+                .iter()
+                .for_each(|model| model.check_connected(checker, "verifier", verifier));
+            if !configs.iter().any(StrategyConfig::uses_verifier) {
+                let hint = "add `rerank` or `revise` to `strategies`, or remove `verifier`";
+                checker.warn("verifier", "no strategy asks the verifier", hint);
+            }
+        }
+        let is_used =
+            |kind| [&graders].into_iter().chain(&self.verifier).any(|list| list.uses(kind));
+        self.grading.check_scores_are_used(checker, is_used(GraderKind::Countdown));
+        for model in MODEL_INPUTS.iter().filter(|model| !is_used(model.kind)) {
+            if model.kind != GraderKind::Reward {
+                model.check_not_connected(checker);
+            } else if checker.input_count("reward") > 0
+                && configs.iter().all(|config| config.method != StrategyKind::LearnedVerifier)
+            {
+                let hint = "add `learned_verifier` to `strategies`, or remove the input";
+                checker.fail("strategies", "no strategy would use the input `reward`", hint);
+            }
         }
     }
 
-    fn uses_seed(&self) -> bool {
-        true
-    }
-
-    fn run(&self, job: &mut Job) -> Result<()> {
+    fn evaluate(&self, job: &Job) -> Result<StrategyResults> {
         let data = job.table("data")?;
-        let mut cases = data.collect(|row| {
-            Ok(SampledProblem { problem: Problem::from_row(&row)?, samples: SampleCache::new() })
-        })?;
+        let is_countdown = self.is_countdown(job.has_input("judge"));
+        let countdown_problems = is_countdown.then(|| {
+            data.collect(|row| {
+                ensure!(self.grading.grader.is_some() || row.contains_key("nums"), NO_GRADER);
+                Problem::from_row(&row)
+            })
+        });
+        let countdown_problems = countdown_problems.transpose()?;
         let model = load::model_from_input(job, "model")?;
         let prompts = encode_prompts(&model, &data)?;
-        let learned =
-            self.configs().filter(|strategy| strategy.method == StrategyKind::LearnedVerifier);
+        let models = GraderModels::load(job)?;
+        let strategies = self.configs(job.has_input("judge"));
+        let specs_of = |is_wanted: fn(&&StrategyConfig) -> bool| {
+            strategies.iter().filter(is_wanted).flat_map(StrategyConfig::sample_specs).collect()
+        };
         let sampler = StrategySampler {
             job,
             model: &model,
             prompts: &prompts,
             max_new_tokens: self.max_new_tokens,
             stop: &self.stop,
-            reward_model: load::reward_model(job)?,
-            rewarded: learned.flat_map(StrategyConfig::sample_specs).collect(),
+            reward_model: models.reward.as_ref(),
+            rewarded: specs_of(|config| config.method == StrategyKind::LearnedVerifier),
+            is_countdown,
         };
-        self.generate_samples(&sampler, &mut cases)?;
-
-        let mut rows = vec![];
-        for (prompt, case) in prompts.iter().zip(&cases) {
-            let guess_probability = case.problem.guess_accuracy();
-            let row = cell::with_columns(
-                &prompt.row,
-                json!({"operations": case.problem.required_operations()}),
-            )?;
-            for strategy in self.configs() {
-                rows.push(cell::with_columns(
-                    &row,
-                    self.columns(strategy, case, guess_probability)?,
-                )?);
+        let run = |task: &dyn StrategyTask| {
+            let token_budgets = &self.token_budgets;
+            StrategyEvaluation {
+                task,
+                sampler: &sampler,
+                strategies: &strategies,
+                token_budgets,
+                pass_at: &self.pass_at,
             }
+            .run()
+        };
+        if let Some(problems) = countdown_problems {
+            return run(&CountdownTask { problems, scores: self.grading.scores });
         }
-        let budgets = self.configs().flat_map(|strategy| {
-            self.token_budgets
+
+        let context = self.grading.context(job, &models);
+        let graders = self.graders(job.has_input("judge"));
+        let grader = graders.open(&context, "grader")?;
+        let verifier =
+            self.verifier.as_ref().map(|list| list.open(&context, "verifier")).transpose()?;
+        let hidden = self.hidden_columns(&graders);
+        let mut problems = vec![];
+        for (index, prompt) in prompts.iter().enumerate() {
+            let location = data.describe_row(index);
+            let blind_row = blind(&prompt.row, &hidden);
+            self.grading.check_row(&grader, &prompt.row).context(location.clone())?;
+            verifier
                 .iter()
-                .map(|&budget| self.accuracy_at_budget(strategy, &cases, budget))
-        });
-        job.write("budgets", budgets)?;
-        self.record_metrics(job, &cases, &rows)?;
+                .try_for_each(|verifier| verifier.check_row(&blind_row))
+                .context(location.clone())?;
+            let starts_in_thinking = model.tokenizer.ends_in_thinking(&prompt.tokens)?;
+            problems.push(GradedProblem {
+                row: &prompt.row,
+                blind_row,
+                location,
+                starts_in_thinking,
+            });
+        }
+        let verified = specs_of(|config| config.uses_verifier());
+        let results =
+            run(&GradedTask { problems, grader: &grader, verifier: verifier.as_ref(), verified })?;
+        [&grader].into_iter().chain(&verifier).try_for_each(|grader| grader.finish())?;
+        Ok(results)
+    }
+}
+
+impl Operator for EvalStrategies {
+    fn spec() -> OperatorSpec {
+        let inputs = [
+            MODEL.input("model"),
+            TABLE.input("data"),
+            REWARD_MODEL.optional("reward"),
+            MODEL.optional("judge").or(&[REMOTE_MODEL]),
+        ];
+        let outputs = [TABLE.output("data"), TABLE.output("budgets")];
+        OperatorSpec { version: 2, ..OperatorSpec::new("eval.strategies", inputs, outputs) }
+    }
+
+    fn check(&self, checker: &mut ParamChecker) {
+        self.check_strategies(checker);
+        self.check_graders(checker);
+    }
+
+    fn uses_seed(&self) -> bool {
+        true
+    }
+
+    fn commands(&self) -> Vec<Vec<String>> {
+        let of_verifier = self.verifier.iter().flat_map(GraderList::commands);
+        self.grading.commands().into_iter().chain(of_verifier).collect()
+    }
+
+    fn sources(&self, resolver: &SourceResolver) -> Result<Vec<Source>> {
+        let mut sources = self.grading.sources(resolver)?;
+        if let Some(verifier) = &self.verifier {
+            sources.extend(verifier.sources(resolver, "verifier")?);
+        }
+        Ok(sources)
+    }
+
+    fn run(&self, job: &mut Job) -> Result<()> {
+        let StrategyResults { rows, budget_rows, metrics } = self.evaluate(job)?;
+        job.write("budgets", budget_rows.into_iter().map(Ok))?;
+        metrics.into_iter().for_each(|(name, value)| job.record_metric(name, value));
+        if !self.pass_at.is_empty() {
+            job.note("pass@k is a ceiling, and not a strategy: it counts a problem as solved if any sample is right");
+        }
+        let unscored = rows.iter().filter(|row| row["score"].is_null()).count();
+        if unscored > 0 {
+            job.record_metric("unscored", unscored as f64);
+            job.note(format!(
+                "{} got no `score`, and count in no mean",
+                counted(unscored, "answer")
+            ));
+        }
         job.write("data", rows.into_iter().map(Ok)).map(drop)
     }
 }

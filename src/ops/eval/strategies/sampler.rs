@@ -5,6 +5,8 @@ use indexmap::IndexSet;
 use crate::inference::generation::{EncodedPrompt, generate_resumable};
 use crate::model::Model;
 use crate::model::generate::{BatchSettings, Completion, GenerationRequest};
+use crate::model::text::prompt::Prompt;
+use crate::model::text::thinking;
 use crate::ops::prelude::*;
 use crate::strategies::SampleSpec;
 use crate::train::reward::RewardModel;
@@ -33,9 +35,11 @@ pub struct StrategySampler<'a> {
     pub prompts: &'a [EncodedPrompt],
     pub max_new_tokens: usize,
     pub stop: &'a [String],
-    pub reward_model: Option<RewardModel>,
+    pub reward_model: Option<&'a RewardModel>,
     /// The samples that the reward model scores.
     pub rewarded: IndexSet<SampleSpec>,
+    /// Countdown's models revise within one reply, and their reward models read the thinking too.
+    pub is_countdown: bool,
 }
 
 impl StrategySampler<'_> {
@@ -47,12 +51,11 @@ impl StrategySampler<'_> {
         Ok(samples)
     }
 
-    /// A prefix that fills the model's context gets a completion with no tokens.
+    /// A history that fills the model's context gets a completion with no tokens.
     fn generate_until(&self, ids: Vec<SampleId>, stop: &[String]) -> Result<Vec<GeneratedSample>> {
         let mut contexts = vec![];
         for id in &ids {
-            let prefix = self.model.tokenizer.encode_fragment(&id.spec.prefix)?;
-            let tokens = [&self.prompts[id.problem].tokens[..], &prefix].concat();
+            let tokens = self.context(id)?;
             contexts.push(Some(tokens).filter(|tokens| self.model.check_prompt(tokens).is_ok()));
         }
         let requests = ids.iter().zip(&contexts).filter_map(|(id, context)| {
@@ -75,20 +78,43 @@ impl StrategySampler<'_> {
         Ok(samples.collect())
     }
 
+    /// Returns what the model reads before a sample: the prompt, and then the sample's history.
+    fn context(&self, id: &SampleId) -> Result<Vec<u32>> {
+        let prompt = &self.prompts[id.problem];
+        let history = &id.spec.history;
+        match &prompt.prompt {
+            Prompt::Chat(messages) if !self.is_countdown && !history.is_empty() => {
+                let turns = history.iter().zip(["assistant", "user"].iter().cycle());
+                let turns = turns.map(|(text, role)| json!({"role": role, "content": text.trim()}));
+                self.model
+                    .tokenizer
+                    .encode_prompt(&Prompt::Chat(messages.iter().cloned().chain(turns).collect()))
+            }
+            _ => {
+                Ok([&prompt.tokens[..], &self.model.tokenizer.encode_fragment(&history.concat())?]
+                    .concat())
+            }
+        }
+    }
+
     /// Scores each distinct completion of a problem once.
     fn add_rewards(&self, samples: &mut [GeneratedSample]) -> Result<()> {
         let mut distinct = IndexSet::new();
         let mut positions = vec![];
         for GeneratedSample { id, completion, .. } in samples.iter() {
             let is_rewarded = self.rewarded.contains(&id.spec);
-            let pair = (id.problem, completion.text.as_str());
+            let text = match self.is_countdown {
+                true => completion.text.as_str(),
+                false => thinking::split(&completion.text, false).1,
+            };
+            let pair = (id.problem, text);
             positions.push(is_rewarded.then(|| distinct.insert_full(pair).0));
         }
         let pairs: Vec<_> =
             distinct.iter().map(|&(problem, text)| (&self.prompts[problem].prompt, text)).collect();
         let rewards =
             self.job.in_chunks(&pairs, REWARD_CHUNK_SIZE, "samples scored", |_, chunk| {
-                self.reward_model.as_ref().context("there is no reward model")?.score(chunk)
+                self.reward_model.context("there is no reward model")?.score(chunk)
             })?;
         for (sample, position) in samples.iter_mut().zip(positions) {
             sample.reward = position.map(|position| rewards[position]);

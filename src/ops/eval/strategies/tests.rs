@@ -19,7 +19,9 @@ fn run(
     let scores = VerdictScores::default();
     let mut samples = SampleCache::new();
     loop {
-        match strategy.run(Trial::new(&samples, 100).with_token_budget(token_budget), &problem) {
+        match strategy
+            .run(Trial::new(&samples, 100).with_token_budget(token_budget), Some(&problem))
+        {
             Ok(outcome) => return outcome,
             Err(MissingSamples(specs)) => samples.extend(specs.into_iter().map(|spec| {
                 let (text, tokens, log_prob) = model(&spec);
@@ -100,7 +102,7 @@ fn a_strategy_stops_when_its_tokens_or_its_calls_run_out() {
 fn revise_goes_on_from_its_own_wrong_answers() {
     let (mut read, mut model) = (vec![], saying(&["2+3", "3+4", "2*3*4"]));
     let outcome = run(&StrategyConfig::new(Revise), 100, |spec| {
-        read.push(spec.prefix.clone());
+        read.push(spec.history.concat());
         model(spec)
     });
     let [first, second] = ["2+3", "3+4"].map(|answer| block(answer) + WRONG_MARK);
@@ -111,7 +113,7 @@ fn revise_goes_on_from_its_own_wrong_answers() {
 
 /// Its likeliest first lines slip or invent a number, and its likeliest claim is false.
 fn stepping(spec: &SampleSpec) -> (String, usize, f64) {
-    let lines: [(&str, f64); 4] = match spec.prefix.as_str() {
+    let lines: [(&str, f64); 4] = match spec.history.concat().as_str() {
         "" => [("4+3=8\n", 0.4), ("6+6=12\n", 0.3), ("4+3=7\n", 0.2), ("4*3=12\n", 0.1)],
         "4+3=7\n" => [("7*2=24 yes\n", 0.9); 4],
         "4*3=12\n" => [("12*2=24 yes\n", 0.9); 4],

@@ -21,6 +21,8 @@ pub fn read_sample(problem: &Problem, scores: &VerdictScores, completion: Comple
         vote: expression.and_then(evaluate).map(|evaluated| evaluated.value.to_string()),
         verification: Verification {
             query: expression.map(verifier_query),
+            // Every right expression has the same value, so right ones vote by their spelling.
+            answer_key: expression.map(verifier_query),
             score: scores.score_for(verdict),
             is_accepted: verdict == Verdict::Right,
         },

@@ -145,7 +145,7 @@ pub fn tree_search(
         let proposals = specs.iter().map(|spec| SampleSpec {
             sampling: spec.sampling,
             index: node.expansions * specs.len() + spec.index,
-            prefix: node.text.clone(),
+            history: vec![node.text.clone()],
             one_line: true,
         });
         for sample in trial.sample(&proposals.collect::<Vec<_>>())? {

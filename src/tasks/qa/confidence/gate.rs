@@ -9,6 +9,7 @@ use serde_json::json;
 use super::GOLD_COLUMNS;
 use super::config::{ConfidenceConfig, ConfidenceMethod};
 use crate::engine::Job;
+use crate::grading::graders::judge;
 use crate::grading::rating::{Rater, Rating};
 use crate::inference::generation_config::GenerationConfig;
 use crate::inference::language_model::LanguageModel;
@@ -21,7 +22,7 @@ use crate::statistics::mean;
 use crate::table::{Row, Table, cell, to_row};
 use crate::tasks::qa::benefit::{DirectAnswer, predictor_inputs};
 use crate::tasks::qa::benefit_predictor::BenefitPredictor;
-use crate::tasks::qa::prompts::{BLIND_JUDGE_RUBRIC, EVALUATOR_PROMPT, SENTIMENT_RUBRIC};
+use crate::tasks::qa::prompts::{EVALUATOR_PROMPT, SENTIMENT_RUBRIC};
 
 const NO_LOGPROB: &str = "the answer has no `logprob`";
 const CLASSIFIER_CHUNK_SIZE: usize = 64;
@@ -180,7 +181,7 @@ impl ConfidenceGate<'_> {
         let ConfidenceConfig { prompt, labels, max_new_tokens, .. } = self.config;
         let rater = Rater::new(
             judge,
-            &BLIND_JUDGE_RUBRIC,
+            &judge::WITHOUT_REFERENCE,
             prompt.as_ref(),
             labels.as_ref(),
             *max_new_tokens,

@@ -24,6 +24,11 @@ impl KeyCache {
         }
     }
 
+    /// Returns how many tokens fit in the buffer.
+    pub fn capacity(&self, head_dim: usize) -> usize {
+        self.0.len() / head_dim * LANES
+    }
+
     /// Returns the first `tokens` tokens. Arbitrary values fill the rest of their last panel.
     pub fn as_rhs(&self, tokens: usize, head_dim: usize) -> GemmRhs<'_> {
         GemmRhs::packed(bytemuck::cast_slice(&self.0), tokens.div_ceil(LANES), head_dim, LANES)

@@ -39,6 +39,9 @@ use crate::model::config::AttentionConfig;
 
 /// The keys and values of a batch with fewer tokens than this are stored by one thread.
 const MIN_TOKENS_FOR_PARALLEL_STORE: usize = 8;
+/// A slot that is reused gives up its buffers if they hold more tokens than this. Otherwise every
+/// slot would in time grow to the size of the longest text.
+const MAX_REUSED_TOKENS: usize = 256;
 
 /// The CPU's KV cache, with the layout of the batch that it was last prepared for.
 pub struct CpuKvCache {
@@ -94,6 +97,9 @@ impl CpuKvCache {
             let Some(segment_index) = self.segment_of_slot[index / num_kv_heads] else { return };
             let segment = &batch.segments[segment_index];
             let kv_head = index % num_kv_heads;
+            if segment.cached_len == 0 && cache.keys.capacity(head_dim) > MAX_REUSED_TOKENS {
+                *cache = HeadCache::default();
+            }
             for (row, token) in segment.rows.clone().zip(segment.cached_len..) {
                 cache.keys.set(token, head_slice(k.row(row), kv_head, head_dim));
                 cache.values.set(token, head_slice(v.row(row), kv_head, head_dim));

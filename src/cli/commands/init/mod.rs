@@ -1,12 +1,18 @@
 //! `tunegraph init` writes a starter pipeline from the copies that are built into the binary.
 
+mod adapt;
+mod columns;
+
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use self::adapt::AdaptedPipeline;
+use self::columns::FileSummary;
 use crate::cli::command_error::CommandError;
 use crate::engine::editor_schema;
 use crate::ops::REGISTRY;
 
+const SHARED_FILES: [&str; 2] = ["sft.yaml", "data/examples.csv"];
 const SCHEMA_FILE: &str = "tunegraph.schema.json";
 
 /// Write a starter pipeline, and a JSON Schema for your editor
@@ -27,8 +33,8 @@ pub struct InitArgs {
         value_parser = |text: &str| anyhow::Ok(PathBuf::from(text))
     )]
     to: PathBuf,
-    /// Train on this file instead of the example rows. It needs the columns `prompt` and
-    /// `completion`. Applies only to the `sft` template
+    /// Use this file instead of the example rows. The pipeline is fitted to its columns. Does not
+    /// apply to `countdown` or `qa`
     #[arg(long, value_name = "FILE")]
     data: Option<PathBuf>,
 }
@@ -38,6 +44,12 @@ pub struct InitArgs {
 enum StarterTemplate {
     /// Fine-tune a model on your own file, and compare it with the base model
     Sft,
+    /// Train a model to label texts, with accuracy, macro-F1 and a confusion matrix
+    Classify,
+    /// Teach a model word problems with few-shot prompts, rejection sampling and GRPO
+    Math,
+    /// Measure what a fine-tune made the model forget, on multiple-choice benchmarks
+    Benchmarks,
     /// Compare test-time strategies on the Countdown puzzle, with a sweep, tree search, GRPO and DPO
     Countdown,
     /// Build a question-answering system that searches when it is not confident of its answer
@@ -53,17 +65,15 @@ struct StarterFile {
 
 pub fn cmd_init(args: &InitArgs) -> Result<(), CommandError> {
     let mut files = args.template.files();
-    if let Some(data) = &args.data {
-        if !data.is_file() {
-            return Err(CommandError::Usage(format!("there is no file {}", data.display())));
-        }
-        if args.template != StarterTemplate::Sft {
-            return Err(CommandError::Usage("--data is for the template `sft`".to_owned()));
-        }
-        let example_data = files.remove(1);
-        let pipeline = &mut files[0];
-        pipeline.text = pipeline.text.replace(example_data.name, &path_as_yaml(data, &args.to)?);
-    }
+    let notes = match &args.data {
+        Some(data) => use_data_file(&mut files, data, args)?,
+        None => vec![],
+    };
+    // Several starters share `sft.yaml` and some data files. Only the one that is asked for must be new.
+    let first = files[0].name;
+    let is_shared =
+        |name: &str| name != first && SHARED_FILES.contains(&name) && args.data.is_none();
+    files.retain(|file| !is_shared(file.name) || !args.to.join(file.name).exists());
     for file in &mut files {
         if file.name.ends_with(".yaml") {
             file.text.insert_str(0, &format!("# yaml-language-server: $schema={SCHEMA_FILE}\n"));
@@ -90,8 +100,48 @@ pub fn cmd_init(args: &InitArgs) -> Result<(), CommandError> {
     for file in &files {
         writeln!(std::io::stdout(), "{}", args.to.join(file.name).display())?;
     }
+    for note in notes {
+        writeln!(std::io::stderr(), "note: {note}")?;
+    }
     writeln!(std::io::stderr(), "next: tunegraph run {}", args.to.join(files[0].name).display())?;
     Ok(())
+}
+
+/// Fits the pipeline that reads the example rows to `data`, and leaves those rows out. Returns notes for the user.
+fn use_data_file(
+    files: &mut Vec<StarterFile>,
+    data: &Path,
+    args: &InitArgs,
+) -> Result<Vec<String>, CommandError> {
+    if !data.is_file() {
+        return Err(CommandError::Usage(format!("there is no file {}", data.display())));
+    }
+    let (pipeline, unneeded): (&str, &[&str]) = match args.template {
+        StarterTemplate::Sft | StarterTemplate::Benchmarks => ("sft.yaml", &["data/examples.csv"]),
+        StarterTemplate::Classify => {
+            ("classify.yaml", &["data/tickets.csv", "classify-banking77.yaml"])
+        }
+        StarterTemplate::Math => ("math.yaml", &["data/word-problems.jsonl", "math-gsm8k.yaml"]),
+        StarterTemplate::Countdown | StarterTemplate::Qa => {
+            let message = "--data is for the templates `sft`, `classify`, `math` and `benchmarks`";
+            return Err(CommandError::Usage(message.to_owned()));
+        }
+    };
+    files.retain(|file| !unneeded.contains(&file.name));
+    let Some(file) = files.iter_mut().find(|file| file.name == pipeline) else { return Ok(vec![]) };
+    let path = path_from(&args.to, data)?;
+    let summary = FileSummary::read(data)?;
+    let mut adapted = AdaptedPipeline::new(&file.text, &summary);
+    let fitted = match args.template {
+        StarterTemplate::Classify => adapted.fit_classify(),
+        StarterTemplate::Math => adapted.fit_math(),
+        _ => adapted.fit_sft(),
+    };
+    fitted
+        .and_then(|()| adapted.read_from(&path))
+        .map_err(|error| CommandError::Usage(format!("{}: {error}", data.display())))?;
+    file.text = adapted.text;
+    Ok(adapted.notes)
 }
 
 /// Builds these files of the repository's `pipelines/` folder into the binary.
@@ -99,7 +149,7 @@ macro_rules! embed_files {
     ($($name:literal),+) => {
         vec![$(StarterFile {
             name: $name,
-            text: include_str!(concat!("../../../pipelines/", $name)).to_owned(),
+            text: include_str!(concat!("../../../../pipelines/", $name)).to_owned(),
         }),+]
     };
 }
@@ -109,6 +159,18 @@ impl StarterTemplate {
     fn files(self) -> Vec<StarterFile> {
         match self {
             Self::Sft => embed_files!["sft.yaml", "data/examples.csv"],
+            Self::Classify => {
+                embed_files!["classify.yaml", "classify-banking77.yaml", "data/tickets.csv"]
+            }
+            Self::Math => embed_files!["math.yaml", "math-gsm8k.yaml", "data/word-problems.jsonl"],
+            Self::Benchmarks => embed_files![
+                "benchmarks.yaml",
+                "benchmarks-hub.yaml",
+                "sft.yaml",
+                "data/examples.csv",
+                "data/science.jsonl",
+                "data/everyday.jsonl"
+            ],
             Self::Countdown => embed_files![
                 "countdown.yaml",
                 "countdown-sweep.yaml",
@@ -126,11 +188,9 @@ impl StarterTemplate {
     }
 }
 
-/// Returns `file` as a quoted string for a pipeline in `folder`. The path is relative if the file is
-/// inside that folder, and `${` is escaped so that it is not read as a parameter.
-fn path_as_yaml(file: &Path, folder: &Path) -> std::io::Result<String> {
+/// Returns how a pipeline in `folder` names `file`: by a relative path if the file is inside that folder.
+fn path_from(folder: &Path, file: &Path) -> std::io::Result<String> {
     let file = std::path::absolute(file)?;
     let folder = std::path::absolute(folder.join("."))?;
-    let path = file.strip_prefix(folder).unwrap_or(&file).to_string_lossy().replace("${", "$${");
-    Ok(serde_json::Value::from(path).to_string())
+    Ok(file.strip_prefix(folder).unwrap_or(&file).to_string_lossy().into_owned())
 }

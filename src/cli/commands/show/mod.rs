@@ -1,10 +1,12 @@
 //! `tunegraph show` prints a stage's cached result.
 
+mod selection;
+
 use std::io::{BufWriter, Write};
 
-use anyhow::Result;
-use indexmap::IndexSet;
+use anyhow::{Context, Result};
 
+use self::selection::{LabelledTable, RowCounts, Selection};
 use crate::cli::args::PipelineArgs;
 use crate::cli::command_error::CommandError;
 use crate::cli::progress::WarningPrinter;
@@ -12,6 +14,7 @@ use crate::cli::stored_output::StoredOutput;
 use crate::cli::terminal;
 use crate::engine::{ArtifactKind, Engine, Workflow};
 use crate::pipeline::reference::StageRef;
+use crate::report::classification::{self, ClassificationSummary, without_class_metrics};
 use crate::report::format;
 use crate::table::export::{write_csv, write_jsonl};
 use crate::table::{Row, Table, cell};
@@ -28,8 +31,15 @@ pub struct ShowArgs {
     #[command(flatten)]
     pipeline: PipelineArgs,
     /// The result to print, as STAGE or STAGE.OUTPUT. Add @AXIS=VALUE to select arms of a matrix. If
-    /// several results match, a table compares their metrics
+    /// several results match, a table compares their metrics, unless --columns or --where asks for rows
     stage: String,
+    /// Print only these columns, in this order. Rows of several arms keep their axes in front
+    #[arg(long, value_delimiter = ',', value_name = "A,B")]
+    columns: Vec<String>,
+    /// Print only the rows for which this Jinja expression is true, such as "score == 0". It may read
+    /// any column, and applies before --limit
+    #[arg(long = "where", value_name = "EXPRESSION")]
+    condition: Option<String>,
     /// The output format
     #[arg(long, default_value = "table")]
     format: ShowFormat,
@@ -67,19 +77,25 @@ pub fn cmd_show(args: &ShowArgs) -> Result<(), CommandError> {
         if match_count > 1 { label_columns(&workflow, &outputs) } else { vec![Row::new()] };
 
     let mut out = BufWriter::new(std::io::stdout());
-    if args.format != ShowFormat::Table {
+    let table_limit = args.limit.unwrap_or(DEFAULT_ROW_LIMIT);
+    let selects_part = !args.columns.is_empty() || args.condition.is_some();
+    if args.format != ShowFormat::Table || selects_part {
         let mut tables = vec![];
         for (output, labels) in outputs.iter().zip(labels) {
             tables.push(LabelledTable { labels, table: open_table(&workflow, &engine, output)? });
         }
-        write_concatenated(out, &tables, args.format, args.limit.unwrap_or(usize::MAX))?;
-        return Ok(());
-    }
-    if match_count > 1 {
+        let selection = Selection::new(&tables, &args.columns, args.condition.as_deref())
+            .map_err(|error| CommandError::Usage(format!("{error:#}")))?;
+        match args.format {
+            ShowFormat::Table => print_selection(&mut out, &selection, table_limit)?,
+            format => {
+                write_selection(&mut out, &selection, format, args.limit.unwrap_or(usize::MAX))?
+            }
+        }
+    } else if match_count > 1 {
         print_metrics_side_by_side(&mut out, &outputs, &labels)?;
     } else {
-        let limit = args.limit.unwrap_or(DEFAULT_ROW_LIMIT);
-        print_result(&mut out, &workflow, &engine, &outputs[0], limit)?;
+        print_result(&mut out, &workflow, &engine, &outputs[0], table_limit)?;
     }
     out.flush()?;
     Ok(())
@@ -103,12 +119,6 @@ fn label_columns(workflow: &Workflow, outputs: &[StoredOutput]) -> Vec<Row> {
     labels
 }
 
-/// A result's table, with the columns to put in front of each of its rows.
-struct LabelledTable {
-    labels: Row,
-    table: Table,
-}
-
 /// Opens an output as a table. If that fails and the stage has a log, the error points to the log.
 fn open_table(
     workflow: &Workflow,
@@ -125,33 +135,32 @@ fn open_table(
     })
 }
 
-/// Streams the rows of all tables, one table after another, as JSON Lines or CSV.
-fn write_concatenated(
+/// Streams the selected rows as JSON Lines or CSV. The count of matches goes to standard error.
+fn write_selection(
     out: impl Write,
-    tables: &[LabelledTable],
+    selection: &Selection,
     format: ShowFormat,
     limit: usize,
 ) -> Result<()> {
-    let rows = tables.iter().flat_map(LabelledTable::rows).take(limit);
-    if format == ShowFormat::Jsonl {
-        return write_jsonl(rows, out);
+    let matched = selection.stream(limit, |rows| match format {
+        ShowFormat::Csv => write_csv(&selection.column_names()?, rows, out),
+        _ => write_jsonl(rows, out),
+    })?;
+    if matched.is_some() {
+        let counts = RowCounts { total: selection.total_rows()?, matched };
+        writeln!(std::io::stderr(), "{}", counts.summary())?;
     }
-    let mut columns: IndexSet<String> =
-        tables.iter().flat_map(|labelled| labelled.labels.keys().cloned()).collect();
-    for labelled in tables {
-        columns.extend(labelled.table.columns()?);
-    }
-    let columns: Vec<String> = columns.into_iter().collect();
-    write_csv(&columns, rows, out)
+    Ok(())
 }
 
-impl LabelledTable {
-    fn rows(&self) -> Box<dyn Iterator<Item = Result<Row>> + '_> {
-        match self.table.rows() {
-            Ok(rows) => Box::new(rows.map(|row| cell::with_columns(&self.labels, row?.into()))),
-            Err(error) => Box::new(std::iter::once(Err(error))),
-        }
-    }
+/// Prints up to `limit` selected rows. The stage's metrics are left out, since they are about all its rows.
+fn print_selection(out: &mut impl Write, selection: &Selection, limit: usize) -> Result<()> {
+    let matched = selection.stream(limit, |rows| {
+        let rows: Vec<Row> = rows.collect::<Result<_>>()?;
+        print_table(out, &rows)
+    })?;
+    let counts = RowCounts { total: selection.total_rows()?, matched };
+    Ok(writeln!(out, "{}", counts.footer(limit))?)
 }
 
 fn print_metrics_side_by_side(
@@ -161,7 +170,8 @@ fn print_metrics_side_by_side(
 ) -> Result<()> {
     let mut rows = vec![];
     for (output, labels) in outputs.iter().zip(labels) {
-        rows.push(cell::with_columns(labels, format::metrics_row(&output.outcome.metrics).into())?);
+        let metrics = without_class_metrics(output.outcome.op, &output.outcome.metrics);
+        rows.push(cell::with_columns(labels, format::metrics_row(&metrics).into())?);
     }
     writeln!(out, "{}", terminal::table(&rows))?;
     writeln!(
@@ -201,12 +211,41 @@ fn print_result(
             }
         }
     }
+    if outcome.op == classification::OPERATOR && output.output_name == "data" {
+        print_classification(out, engine, output)?;
+    }
+    let metrics = without_class_metrics(outcome.op, &outcome.metrics);
     // The row count has been printed already, and a summary table holds its own metrics.
-    if outcome.metrics.keys().any(|name| name != "rows") && !stage.outputs[0].is_summary {
-        writeln!(out, "\n{}", terminal::name_value_table(format::metrics(&outcome.metrics)))?;
+    if metrics.keys().any(|name| name != "rows") && !stage.outputs[0].is_summary {
+        writeln!(out, "\n{}", terminal::name_value_table(format::metrics(&metrics)))?;
     }
     for note in &outcome.notes {
         writeln!(out, "note: {}", terminal::printable(note))?;
+    }
+    Ok(())
+}
+
+/// Prints a confusion matrix and the worst classes, in place of three metrics for each class.
+fn print_classification(
+    out: &mut impl Write,
+    engine: &Engine,
+    output: &StoredOutput,
+) -> Result<()> {
+    let table = |name: &str| {
+        let artifact = output.record.outputs.get(name);
+        engine.table(
+            &output.outcome.name,
+            artifact.with_context(|| format!("there is no output `{name}`"))?,
+        )
+    };
+    let Some(summary) = ClassificationSummary::read(&table("confusion")?, &table("classes")?)?
+    else {
+        return Ok(());
+    };
+    let matrix = terminal::split_table(&summary.matrix.text_columns());
+    writeln!(out, "\n{}\n{matrix}", summary.matrix_caption)?;
+    for table in &summary.tables {
+        writeln!(out, "\n{}\n{}", table.caption, terminal::table(&table.rows))?;
     }
     Ok(())
 }
@@ -224,20 +263,18 @@ fn print_rows(
     limit: usize,
     sampling: RowSampling,
 ) -> Result<()> {
-    let total = table.count()?;
-    let shown = limit.min(total);
     let rows = match sampling {
         RowSampling::First => table.rows()?.take(limit).collect::<Result<_>>()?,
         RowSampling::EvenlySpaced => table.evenly_spaced_rows(limit)?,
     };
-    if shown > 0 {
-        writeln!(out, "{}", terminal::table(&rows))?;
-    }
-    let all_rows = counted(total, "row");
-    if shown < total {
-        writeln!(out, "{shown} of {all_rows}; --limit N or --format jsonl gives more")?;
-    } else {
-        writeln!(out, "{all_rows}")?;
+    print_table(out, &rows)?;
+    let counts = RowCounts { total: table.count()?, matched: None };
+    Ok(writeln!(out, "{}", counts.footer(limit))?)
+}
+
+fn print_table(out: &mut impl Write, rows: &[Row]) -> Result<()> {
+    if !rows.is_empty() {
+        writeln!(out, "{}", terminal::table(rows))?;
     }
     Ok(())
 }

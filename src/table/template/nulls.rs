@@ -1,0 +1,120 @@
+//! Keeps a null from becoming the word `None`, which is how Jinja writes it.
+//!
+//! A text filter passes a null on. Wherever a null would become part of a text, it is an error.
+
+use std::collections::BTreeSet;
+use std::sync::LazyLock;
+
+use minijinja::value::{Kwargs, Rest, ValueOrKwargs};
+use minijinja::{Environment, Error, State, Value};
+use minijinja_contrib::pycompat;
+
+use super::limits::{any_part, check_storable};
+use super::tokens::{Token, depth_change, is_string};
+use super::{jinja_error, strict_environment};
+
+/// The built-in filters that turn their input into text.
+const TEXT_FILTERS: &str =
+    "capitalize e escape format indent join lower pprint replace safe string title trim upper";
+/// The name of the filter that guards each operand of `~`.
+const NOT_NULL_FILTER: &str = "_not_null";
+
+/// An environment in which the text filters are still minijinja's own.
+static BUILT_IN: LazyLock<Environment<'static>> = LazyLock::new(strict_environment);
+
+pub fn add_null_guards(environment: &mut Environment<'static>) {
+    environment.set_formatter(|out, state, value| {
+        if value.is_none() {
+            return Err(null_error());
+        }
+        minijinja::escape_formatter(out, state, value)
+    });
+    environment.set_unknown_method_callback(|state, value, method, arguments| {
+        if ["format", "join", "replace"].contains(&method) {
+            arguments.iter().try_for_each(refuse_nulls)?;
+        }
+        pycompat::unknown_method_callback(state, value, method, arguments)
+    });
+    environment.add_filter(NOT_NULL_FILTER, |value: Value| refuse_nulls(&value).map(|()| value));
+    for name in TEXT_FILTERS.split_whitespace() {
+        environment.add_filter(name, move |state: &State, arguments: Rest<ValueOrKwargs>| {
+            apply_text_filter(state, name, &arguments.into_values())
+        });
+    }
+}
+
+/// Fails if `value` is a null, or a list or map that holds one.
+pub fn refuse_nulls(value: &Value) -> Result<(), Error> {
+    if value.as_object().is_some() {
+        check_storable(value)?;
+    }
+    if any_part(value, &Value::is_none) { Err(null_error()) } else { Ok(()) }
+}
+
+fn null_error() -> Error {
+    jinja_error("a null would be written as `None`; add `| default('', true)`".into())
+}
+
+/// The first of `arguments` is the filter's input.
+fn apply_text_filter(state: &State, name: &str, arguments: &[Value]) -> Result<Value, Error> {
+    let mut built_in = BUILT_IN.empty_state();
+    if let [input, ..] = arguments
+        && input.is_none()
+    {
+        return Ok(input.clone());
+    }
+    if let ("join", [items, rest @ ..]) = (name, arguments)
+        && let Some(attribute) = joined_attribute(rest)
+    {
+        // Only the attribute that is joined is written, so an item's others may be null.
+        let attribute = Kwargs::from_iter([("attribute", attribute)]);
+        refuse_nulls(&built_in.apply_filter("map", &[items.clone(), attribute.into()])?)?;
+    } else {
+        arguments.iter().try_for_each(refuse_nulls)?;
+    }
+    let result = built_in.apply_filter(name, arguments)?;
+    state.consume_fuel(built_in.fuel_levels().map_or(0, |(consumed, _)| consumed))?;
+    Ok(result)
+}
+
+/// Returns the argument `attribute` of `join`, which is given by name or comes second.
+fn joined_attribute(arguments: &[Value]) -> Option<Value> {
+    let named = arguments.last().filter(|last| last.is_kwargs());
+    let named = named.and_then(|named| named.get_attr("attribute").ok());
+    let second = arguments.get(1).filter(|second| !second.is_kwargs()).cloned();
+    second.or(named).filter(|attribute| attribute.as_str().is_some())
+}
+
+/// Rewrites `a ~ b` as `a|_not_null ~ b|_not_null`. Returns `None` if `source` has no `~`.
+pub fn guard_concatenations(source: &str, tokens: &[Token]) -> Option<String> {
+    let mut operand_ends = BTreeSet::new();
+    for index in (1..tokens.len()).filter(|&index| tokens[index].text == "~") {
+        operand_ends.insert(tokens[index - 1].end);
+        operand_ends.extend(operand_end(&tokens[index + 1..]));
+    }
+    let mut rewritten = String::new();
+    let mut copied = 0;
+    for &end in &operand_ends {
+        rewritten += &format!("{}|{NOT_NULL_FILTER} ", &source[copied..end]);
+        copied = end;
+    }
+    (!operand_ends.is_empty()).then(|| rewritten + &source[copied..])
+}
+
+/// Returns where the operand that `tokens` start with ends, with its attributes, calls and filters.
+/// Returns `None` if the operand is a test, which never gives a null.
+fn operand_end(tokens: &[Token]) -> Option<usize> {
+    let mut depth = 0;
+    for (index, token) in tokens.iter().enumerate() {
+        depth += depth_change(token.text);
+        let next = tokens.get(index + 1).map_or("", |next| next.text);
+        let continues = depth > 0
+            || ["-", ".", "|"].contains(&token.text)
+            || [".", "|", "(", "["].contains(&next)
+            || is_string(token.text) && is_string(next);
+        if !continues {
+            return (next != "is").then_some(token.end);
+        }
+    }
+    None
+}
