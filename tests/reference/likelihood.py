@@ -1,6 +1,6 @@
 """Runs one lm-eval task on a local file, and prints its metrics and the seconds that scoring took.
 
-The request has `model`, `dtype`, `batch_size`, `file` and `task`, which holds lm-eval's own settings.
+The request has `model`, `dtype`, `batch_size`, `file` and `task`, with lm-eval's own settings.
 `benches/likelihood.rs` uses this script too.
 """
 

@@ -1,4 +1,4 @@
-"""Prints ROUGE-L, chrF and classification metrics as rouge-score, sacreBLEU and scikit-learn give them."""
+"""Prints ROUGE-L, chrF and classification metrics from rouge-score, sacreBLEU and scikit-learn."""
 
 import json
 import sys
