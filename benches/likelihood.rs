@@ -26,9 +26,12 @@ struct Arguments {
     /// lm-eval runs once with each of these batch sizes
     #[arg(long, value_delimiter = ',')]
     batch_sizes: Vec<usize>,
-    /// Run both sides in f32, and not in bf16
-    #[arg(long)]
-    f32: bool,
+    /// tunegraph's precision
+    #[arg(long, default_value = "bf16")]
+    precision: String,
+    /// lm-eval's dtype. Use float32 on a CPU without BF16 instructions, where it is the faster one
+    #[arg(long, default_value = "bfloat16")]
+    dtype: String,
     /// cargo passes this.
     #[arg(long, hide = true)]
     bench: bool,
@@ -63,10 +66,9 @@ struct Outcome {
     seconds: f64,
 }
 
-fn ours(project: &Project, task: &Task, f32: bool) -> Outcome {
+fn ours(project: &Project, task: &Task, precision: &str) -> Outcome {
     let answer = format!("{{{{ {} }}}}", task.answer_column);
     let columns = json!({"prompt": task.prompt, "choices": task.choices, "answer": answer});
-    let precision = if f32 { "f32" } else { "bf16" };
     project.pipeline(&format!(
         "base: {{op: model.load, with: {{source: {MODEL}, precision: {precision}}}}}
          rows: {{op: data.load, with: {{source: rows.jsonl}}}}
@@ -81,10 +83,10 @@ fn ours(project: &Project, task: &Task, f32: bool) -> Outcome {
     }
 }
 
-fn lm_eval(project: &Project, task: &Task, f32: bool, batch_size: usize) -> Outcome {
+fn lm_eval(project: &Project, task: &Task, dtype: &str, batch_size: usize) -> Outcome {
     let request = json!({
         "model": MODEL,
-        "dtype": if f32 { "float32" } else { "bfloat16" },
+        "dtype": dtype,
         "batch_size": batch_size,
         "file": project.path("rows.jsonl"),
         "task": {
@@ -114,7 +116,7 @@ fn main() {
         let rows = text.as_ref().unwrap().lines().take(arguments.rows.unwrap_or(usize::MAX));
         project.write("rows.jsonl", Vec::from_iter(rows).join("\n"));
 
-        let own = ours(&project, task, arguments.f32);
+        let own = ours(&project, task, &arguments.precision);
         let print = |side: &str, Outcome { accuracy, accuracy_norm, seconds }: &Outcome| {
             let ratio = seconds / own.seconds;
             println!(
@@ -124,7 +126,7 @@ fn main() {
         };
         print("tunegraph", &own);
         for &batch_size in &arguments.batch_sizes {
-            let theirs = lm_eval(&project, task, arguments.f32, batch_size);
+            let theirs = lm_eval(&project, task, &arguments.dtype, batch_size);
             print(&format!("lm-eval, batch {batch_size}"), &theirs);
         }
     }

@@ -52,9 +52,16 @@ pub struct ExtractArguments {
 pub enum Extractor {
     Named(NamedExtraction),
     After(String),
-    Tag { open: String, close: String },
+    Tag {
+        open: String,
+        close: String,
+    },
     Regex(Regex),
-    Json { pointer: String },
+    /// A string is extracted without its quotes, unless `keeps_quotes`.
+    Json {
+        pointer: String,
+        keeps_quotes: bool,
+    },
 }
 
 impl Extractor {
@@ -71,13 +78,20 @@ impl Extractor {
             }
             (None, None, Some(pattern), None) => Self::Regex(compile_pattern(&pattern)?),
             (None, None, None, Some(pointer)) if pointer.is_empty() || pointer.starts_with('/') => {
-                Self::Json { pointer }
+                Self::Json { pointer, keeps_quotes: false }
             }
             (None, None, None, Some(pointer)) => {
                 bail!("a JSON pointer starts with a slash, as in `/{pointer}`")
             }
             _ => bail!("`extract` takes exactly one of `after`, `tag`, `regex` and `json`"),
         })
+    }
+
+    /// Makes a value that is extracted from JSON stay valid JSON, for a grader that parses it again.
+    pub fn keep_json_quotes(&mut self) {
+        if let Self::Json { keeps_quotes, .. } = self {
+            *keeps_quotes = true;
+        }
     }
 
     /// Returns the extracted text, trimmed, or `None` if there is nothing to extract.
@@ -96,11 +110,14 @@ impl Extractor {
                 blocks.last().map(|(contents, _)| contents)
             }
             Self::Regex(regex) => last_match(regex, text)?,
-            Self::Json { pointer } => {
+            Self::Json { pointer, keeps_quotes } => {
                 let value = last_json(text);
                 let found = value.as_ref().and_then(|value| value.pointer(pointer));
                 let found = found.filter(|found| !found.is_null());
-                return Ok(found.map(|found| cell::display(found).into_owned()));
+                return Ok(found.map(|found| match keeps_quotes {
+                    true => found.to_string(),
+                    false => cell::display(found).into_owned(),
+                }));
             }
         };
         Ok(found.map(str::trim).filter(|found| !found.is_empty()).map(str::to_owned))
@@ -148,13 +165,30 @@ fn last_json(mut text: &str) -> Option<Value> {
                 last = Some(value);
                 values.byte_offset()
             }
-            // A value that was cut off is not replaced by one of the values inside it.
+            // A value that is cut off or malformed is not replaced by one of the values inside it.
             Some(Err(error)) if error.is_eof() => break,
-            _ => 1,
+            _ => match bracketed_length(&text[start..]) {
+                Some(length) => length,
+                // Prose may leave a square bracket open, as in the interval `[0, 1)`.
+                None if text[start..].starts_with('[') => 1,
+                None => break,
+            },
         };
         text = &text[start + length..];
     }
     last
+}
+
+/// Returns the length of `text` up to the bracket that closes its first, if one does.
+fn bracketed_length(text: &str) -> Option<usize> {
+    let mut depth = 0;
+    for (index, bracket) in text.match_indices(['{', '[', '}', ']']) {
+        depth += if ["{", "["].contains(&bracket) { 1 } else { -1 };
+        if depth == 0 {
+            return Some(index + 1);
+        }
+    }
+    None
 }
 
 #[cfg(test)]
@@ -194,6 +228,8 @@ mod tests {
             (json!({"after": "####"}), "####\n5"),
             (json!({"tag": "answer"}), "<answer>5"),
             (json!({"json": ""}), r#"{"a": {"b": 1}, "c"#),
+            (json!({"json": ""}), "{'name': 'Ada', 'tags': []}"),
+            (json!({"json": ""}), r#"{"a": [1],}"#),
             (json!({"json": "/b"}), r#"{"a": 1}"#),
         ] {
             assert_eq!(extract(config, text), None, "{text}");

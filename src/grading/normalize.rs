@@ -21,7 +21,7 @@ impl Normalization {
         let mut words: Vec<String> = text.split_whitespace().map(|word| self.word(word)).collect();
         words.retain(|word| !word.is_empty());
         if words.is_empty() && self == Self::Standard {
-            // An answer that is nothing but punctuation, such as `>`, is compared as it is.
+            // An answer that is nothing but punctuation, such as `?`, is compared as it is.
             return text.split_whitespace().map(str::to_owned).collect();
         }
         // An article that stands alone is the answer, as `A` is to a multiple-choice question.
@@ -35,11 +35,17 @@ impl Normalization {
         if self == Self::Squad {
             return word.replace(|c: char| c.is_ascii_punctuation(), "");
         }
+        if ["<", ">", "<=", ">="].contains(&word) {
+            return word.to_owned();
+        }
         let characters: Vec<char> = word.replace('−', "-").chars().collect();
         let mut kept = String::new();
         for (index, &character) in characters.iter().enumerate() {
             let rest = &characters[index + 1..];
-            if !character.is_ascii_punctuation() || is_meaningful(character, &kept, rest) {
+            if !character.is_ascii_punctuation()
+                || is_meaningful(character, &kept, rest)
+                || is_math_sign(character, &characters[..index], rest)
+            {
                 kept.push(character);
             }
         }
@@ -67,6 +73,20 @@ fn is_meaningful(mark: char, before: &str, after: &[char]) -> bool {
         }
         _ => false,
     }
+}
+
+/// Whether `mark` is a minus or a comparison in a formula, as in `x=-5`, `1e-5`, `-x` and `x<5`.
+fn is_math_sign(mark: char, before: &[char], after: &[char]) -> bool {
+    let letters_after = after.iter().take(2).take_while(|c| c.is_alphabetic()).count();
+    let starts_term = letters_after == 1 || after.first().is_some_and(char::is_ascii_digit);
+    starts_term
+        && match (mark, before) {
+            ('-', [] | [.., '=' | '<' | '>' | '(' | '^' | '*' | '/'] | [.., '0'..='9', 'e']) => {
+                true
+            }
+            ('<' | '>', [.., last]) => last.is_alphanumeric(),
+            _ => false,
+        }
 }
 
 /// Gives a decimal one spelling, so that `18.00` equals `18` and `.5` equals `0.5`.
@@ -97,6 +117,11 @@ mod tests {
             ("C++", "C#"),
             ("A+", "A-"),
             ("<", ">"),
+            ("x=-5", "x=5"),
+            ("1e-5", "1e5"),
+            ("-x", "x"),
+            ("x < 5", "x > 5"),
+            ("x<5", "x>5"),
         ] {
             assert_ne!(Standard.words(one), Standard.words(other));
             assert_eq!(Squad.words(one), Squad.words(other));

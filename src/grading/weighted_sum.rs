@@ -13,6 +13,10 @@ pub struct WeightedGrader<'a> {
     /// The name of the part's own column, metric and curve, if it has them.
     pub name: Option<String>,
     pub weight: f64,
+    /// The lowest score that passes. Without one, only a right answer or a score of 1 does.
+    pub threshold: Option<f64>,
+    /// Whether the part compares with a reference answer, and does not just check a form.
+    pub reads_answer: bool,
     pub extractor: Option<Extractor>,
     pub grader: Box<dyn Grader + 'a>,
 }
@@ -37,9 +41,9 @@ pub struct ModelOutput<'a> {
 pub struct TotalGrade {
     /// The weighted sum of the parts that apply. It is `None` if none applies, or if one has an error.
     pub score: Option<f64>,
-    /// Set only by a single grader that tells right from wrong.
+    /// Set only by a single grader: if it tells right from wrong, or its `extract` found nothing.
     pub correct: Option<bool>,
-    /// Whether there is a score, and every part that applies gave full marks.
+    /// Whether there is a score, and every part that applies passes.
     pub passes: bool,
     pub error: Option<String>,
     /// What the first part with an `extract` found.
@@ -75,6 +79,13 @@ impl WeightedSum<'_> {
         self.0.iter().any(|part| part.extractor.is_some())
     }
 
+    /// Whether this is a single grader that tells right from wrong. For an expression or a program,
+    /// only its `grades` can show that.
+    pub fn reports_correct<'g>(&self, mut grades: impl Iterator<Item = &'g TotalGrade>) -> bool {
+        matches!(&self.0[..], [only] if only.grader.reports_correct())
+            || grades.any(|grade| grade.correct.is_some() && !grade.is_extraction_missing)
+    }
+
     pub fn grade(&self, outputs: &[ModelOutput]) -> Result<Vec<TotalGrade>> {
         let mut totals = vec![TotalGrade { passes: true, ..TotalGrade::default() }; outputs.len()];
         let first_extraction = self.0.iter().position(|part| part.extractor.is_some());
@@ -108,9 +119,12 @@ impl WeightedSum<'_> {
         TotalGrade { error: Some(error), parts, ..TotalGrade::default() }
     }
 
-    /// Reads the answer in `output` without looking at its row, as the first part with an `extract` does.
+    /// Reads the answer in `output` without looking at its row. The part that reads it is the first
+    /// that compares with a reference answer, or else the first with an `extract`.
     pub fn read_answer(&self, output: &ModelOutput) -> Result<Option<ExtractedAnswer>> {
-        let part = self.0.iter().find(|part| part.extractor.is_some()).unwrap_or(&self.0[0]);
+        let parts = self.0.iter();
+        let part = parts.min_by_key(|part| (!part.reads_answer, part.extractor.is_none()));
+        let part = part.context("there is no grader")?;
         let (_, completion) = part.split_thinking(output);
         let Some(extractor) = &part.extractor else {
             let canonical = part.grader.canonical_answer(completion);
@@ -153,8 +167,7 @@ impl WeightedGrader<'_> {
                 result.is_extraction_missing =
                     self.extractor.is_some() && result.extracted.is_none();
                 if result.is_extraction_missing {
-                    let correct = self.grader.reports_correct().then_some(false);
-                    result.grade = Grade { correct, ..Grade::from_score(0.0) };
+                    result.grade = Grade::from_correct(false);
                 } else {
                     to_grade.push(index);
                 }
@@ -187,11 +200,14 @@ impl TotalGrade {
         if let Some(score) = grade.score {
             self.score = Some(self.score.unwrap_or(0.0) + part.weight * score);
             // A penalty passes where it is not incurred, and a part with no weight is only watched.
-            let has_full_marks = grade.correct.unwrap_or(score == 1.0);
+            let is_good_enough = match part.threshold {
+                Some(threshold) => score >= threshold,
+                None => grade.correct.unwrap_or(score == 1.0),
+            };
             self.passes &= match part.weight {
                 0.0 => true,
                 ..0.0 => score == 0.0,
-                _ => has_full_marks,
+                _ => is_good_enough,
             };
         }
         self.error = self.error.take().or(grade.error);

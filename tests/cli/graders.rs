@@ -145,6 +145,35 @@ fn a_weighted_sum_has_a_column_and_a_metric_for_each_part_that_applies() {
 }
 
 #[test]
+fn a_missing_extraction_counts_as_wrong_if_the_grader_tells_right_from_wrong() {
+    let rows = || {
+        [json!("1"), json!(r"\boxed{1}"), json!(null), json!("no")]
+            .map(|completion| json!({"completion": completion, "answer": "1"}))
+    };
+    let project =
+        grading("{use: expression, score: 'extracted == answer', extract: boxed}", rows());
+    assert_eq!(project.run("").metric("graded", "accuracy"), 1.0 / 3.0);
+    assert_eq!(project.column("graded", "correct"), json!([false, true, null, false]));
+
+    let project = grading("{use: f1, extract: boxed}", rows());
+    assert!(project.run("").0["graded"]["metrics"].get("accuracy").is_none());
+    assert!(project.rows("graded").iter().all(|row| row.get("correct").is_none()));
+}
+
+#[test]
+fn json_compares_an_extracted_field_and_skips_rows_whose_named_answer_is_null() {
+    assert_scores(
+        "{use: json, extract: {json: /name}, answer_column: answer}",
+        json!([
+            [r#"{"name": "Ada"}"#, "Ada", 1],
+            [r#"{"name": "42"}"#, "42", 1],
+            [r#"{"name": "Ada"}"#, "Bob", 0],
+            [r#"{"name": "Ada"}"#, null, null],
+        ]),
+    );
+}
+
+#[test]
 fn a_score_that_is_not_finite_is_an_error_that_names_the_row() {
     let rows = [1, 0].map(|n| json!({"completion": "", "n": n}));
     let project = grading("{use: expression, score: '1.0 / n'}", rows);

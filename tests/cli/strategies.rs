@@ -15,7 +15,8 @@ fn trying(with: &str) -> Project {
 }
 
 fn write_problems(project: &Project, answer: &str) {
-    let problem = |n: u32| json!({"prompt": format!("{} is", n * 37), "answer": answer});
+    let problem =
+        |n: u32| json!({"prompt": format!("{} is", n * 37), "answer": answer, "trace": answer});
     project.write_rows("rows.jsonl", (0..24).map(problem));
 }
 
@@ -32,6 +33,27 @@ fn strategies_that_ask_a_verifier_find_what_it_accepts_and_pass_at_k_is_a_ceilin
     assert_eq!(accuracy("rerank"), report.metric("tried", "pass@8"));
     assert_eq!(report.metric("tried", "single/verifier_calls"), 0.0);
     assert_says(&report.0["tried"]["notes"].to_string(), &["ceiling"]);
+}
+
+#[test]
+fn a_threshold_lets_a_verifier_with_partial_scores_accept() {
+    let calls = |threshold: &str| {
+        let project = trying(&format!(
+            "grader: match, verifier: {{use: expression, score: '0.7'{threshold}}}, \
+             strategies: [{{use: revise, samples: 3}}]"
+        ));
+        project.run("").metric("tried", "revise/verifier_calls")
+    };
+    assert!(calls("") > 1.0);
+    assert_eq!(calls(", threshold: 0.5"), 1.0);
+}
+
+#[test]
+fn a_sum_that_comes_to_1_is_not_taken_for_a_right_answer() {
+    let project = trying("grader: [match, {use: regex, pattern: ''}], strategies: [single]");
+    write_problems(&project, "too long to be written");
+    assert_eq!(project.run("").metric("tried", "single/reward"), 1.0);
+    assert!(project.rows("tried").iter().all(|row| row.get("correct").is_none()));
 }
 
 #[test]

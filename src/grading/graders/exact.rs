@@ -17,18 +17,21 @@ impl Grader for ExactGrader<'_> {
     }
 
     fn grade(&self, inputs: &[GraderInput]) -> Result<Vec<Grade>> {
-        self.reference.grade_by_similarity(inputs, |text, reference| {
-            exact(text, reference, self.normalization)
-        })
+        self.reference
+            .grade_by_match(inputs, |text, reference| exact(text, reference, self.normalization))
     }
 
     fn canonical_answer(&self, text: &str) -> Option<String> {
         Some(self.normalization.words(text).join(" ")).filter(|text| !text.is_empty())
     }
+
+    fn reports_correct(&self) -> bool {
+        true
+    }
 }
 
-fn exact(text: &str, reference: &str, normalization: Normalization) -> f64 {
-    f64::from(normalization.words(text) == normalization.words(reference))
+fn exact(text: &str, reference: &str, normalization: Normalization) -> bool {
+    normalization.words(text) == normalization.words(reference)
 }
 
 #[cfg(test)]
@@ -38,7 +41,7 @@ mod tests {
     #[test]
     fn case_articles_and_punctuation_do_not_count() {
         for normalization in [Normalization::Standard, Normalization::Squad] {
-            let exact = |text, reference| exact(text, reference, normalization);
+            let exact = |text, reference| f64::from(exact(text, reference, normalization));
             assert_eq!(exact("The  Eiffel Tower.", "eiffel tower"), 1.0);
             assert_eq!(exact("Eiffel", "eiffel tower"), 0.0);
             assert_eq!([exact("", "A"), exact("a.", "A")], [0.0, 1.0]);

@@ -8,7 +8,7 @@ use crate::grading::{Grade, Grader, GraderInput, grade_each};
 use crate::table::{Row, cell};
 
 pub struct JsonGrader<'a> {
-    /// The column with the expected value. Where it is null or absent, any value will do.
+    /// The column with the expected value. Where the default column is null or absent, any value will do.
     pub answer_column: &'a str,
     /// Whether the user has named that column, which must then exist.
     pub is_column_required: bool,
@@ -23,10 +23,7 @@ pub fn compile_schema(schema: &Row) -> Result<Validator> {
 
 impl Grader for JsonGrader<'_> {
     fn applies_to(&self, row: &Row) -> Result<bool> {
-        if self.is_column_required {
-            cell::required(row, self.answer_column)?;
-        }
-        Ok(true)
+        Ok(!self.is_column_required || !cell::required(row, self.answer_column)?.is_null())
     }
 
     fn grade(&self, inputs: &[GraderInput]) -> Result<Vec<Grade>> {
@@ -36,8 +33,9 @@ impl Grader for JsonGrader<'_> {
             };
             let fits = self.schema.as_ref().is_none_or(|schema| schema.is_valid(&value));
             let expected = cell::optional(input.row, self.answer_column);
-            let equals =
-                expected.is_none_or(|expected| canonical(parsed(expected)) == canonical(value));
+            let equals = expected.is_none_or(|expected| {
+                *expected == value || canonical(parsed(expected)) == canonical(value)
+            });
             Ok(Grade::from_correct(fits && equals))
         })
     }

@@ -71,9 +71,10 @@ impl<'a> JudgeGrader<'a> {
     }
 
     /// Renders the judge's prompt. A row with no `question` is asked about its prompt's last message.
-    fn prompt(&self, mut row: Row) -> Result<Prompt> {
+    fn prompt(&self, input: &GraderInput) -> Result<Prompt> {
+        let mut row = GraderInput { completion: input.extracted, ..*input }.to_row();
         if let Some(column) = self.answer_column {
-            row.insert(ANSWER.to_owned(), cell::required(&row, column)?.clone());
+            row.insert(ANSWER.to_owned(), cell::required(input.row, column)?.clone());
         }
         if cell::optional(&row, "question").is_none()
             && let Ok(prompt) = rows::prompt_from_row(&row)
@@ -90,14 +91,13 @@ impl<'a> JudgeGrader<'a> {
 
 impl Grader for JudgeGrader<'_> {
     fn applies_to(&self, row: &Row) -> Result<bool> {
-        self.answer_column.map_or(Ok(true), |column| cell::required(row, column).map(|_| true))
+        self.answer_column.map_or(Ok(true), |column| Ok(!cell::required(row, column)?.is_null()))
     }
 
     fn grade(&self, inputs: &[GraderInput]) -> Result<Vec<Grade>> {
         let mut prompts = vec![];
         for input in inputs {
-            let row = GraderInput { completion: input.extracted, ..*input }.to_row();
-            prompts.push(self.prompt(row).with_context(|| input.location.to_owned())?);
+            prompts.push(self.prompt(input).with_context(|| input.location.to_owned())?);
         }
         // The two raters differ only in their prompts.
         let ratings = self.with_reference.rate(self.job, &prompts)?.into_iter();

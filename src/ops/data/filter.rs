@@ -1,7 +1,7 @@
 //! `data.filter` selects rows with a Jinja expression.
 
 use crate::ops::prelude::*;
-use crate::table::template::Template;
+use crate::table::template::{Template, may_stringify_null};
 
 /// Keeps the rows for which a condition is true.
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -12,7 +12,13 @@ pub struct DataFilter {
 
 impl Operator for DataFilter {
     fn spec() -> OperatorSpec {
-        OperatorSpec::new("data.filter", [TABLE.input("data")], [TABLE.output("data")])
+        let spec = OperatorSpec::new("data.filter", [TABLE.input("data")], [TABLE.output("data")]);
+        OperatorSpec { version: 2, ..spec }
+    }
+
+    /// Version 1 let a text filter write a null as `None`.
+    fn unchanged_since(&self, _: &dyn Fn(&str) -> bool) -> Option<u32> {
+        (!may_stringify_null(&self.r#where)).then_some(1)
     }
 
     fn check(&self, checker: &mut ParamChecker) {

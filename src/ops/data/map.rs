@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::ops::prelude::*;
-use crate::table::template::NestedTemplate;
+use crate::table::template::{NestedTemplate, may_stringify_null};
 
 /// Adds columns that are computed from each row.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
@@ -18,7 +18,13 @@ pub struct DataMap {
 
 impl Operator for DataMap {
     fn spec() -> OperatorSpec {
-        OperatorSpec::new("data.map", [TABLE.input("data")], [TABLE.output("data")])
+        let spec = OperatorSpec::new("data.map", [TABLE.input("data")], [TABLE.output("data")]);
+        OperatorSpec { version: 2, ..spec }
+    }
+
+    /// Version 1 let a text filter write a null as `None`.
+    fn unchanged_since(&self, _: &dyn Fn(&str) -> bool) -> Option<u32> {
+        (!may_stringify_null(&json!(self.columns).to_string())).then_some(1)
     }
 
     fn check(&self, checker: &mut ParamChecker) {

@@ -56,6 +56,8 @@ struct GradeWriter<'a> {
     by: &'a [String],
     has_judge: bool,
     has_extraction: bool,
+    /// Whether the grader has been seen to tell right from wrong.
+    has_correct: bool,
     values_by_metric: IndexMap<String, Vec<f64>>,
     not_extracted: usize,
     /// How many rows no grader applied to.
@@ -82,7 +84,9 @@ impl GradeWriter<'_> {
         self.first_error = self.first_error.take().or(grade.error.clone());
 
         let mut added = to_row(json!({"score": grade.score}))?;
-        added.extend(grade.correct.map(|correct| ("correct".to_owned(), correct.into())));
+        if self.has_correct {
+            added.insert("correct".to_owned(), grade.correct.into());
+        }
         if self.has_judge || grade.error.is_some() {
             added.insert("score_error".to_owned(), grade.error.into());
         }
@@ -102,6 +106,9 @@ impl GradeWriter<'_> {
         let rows = self.writer.finish()?;
         job.record_metric("rows", rows as f64);
         for (name, values) in self.values_by_metric {
+            if !self.has_correct && name.rsplit('/').next() == Some("accuracy") {
+                continue;
+            }
             for (name, value) in estimate_mean(&values).named_values(&name) {
                 job.record_metric(name, value);
             }
@@ -145,6 +152,7 @@ impl EvalGrade {
             by: &self.by,
             has_judge: job.has_input("judge"),
             has_extraction: grader.has_extraction(),
+            has_correct: false,
             values_by_metric: IndexMap::new(),
             not_extracted: 0,
             unscored: 0,
@@ -168,6 +176,7 @@ impl EvalGrade {
             let locations: Vec<_> =
                 (start..start + chunk.len()).map(|row| data.describe_row(row)).collect();
             let grades = grade_rows(&grader, &chunk, &locations)?;
+            writer.has_correct |= grader.reports_correct(grades.iter());
             job.progress(start + chunk.len(), total, "rows", "");
             for (row, grade) in chunk.into_iter().zip(grades) {
                 writer.write(row, grade)?;

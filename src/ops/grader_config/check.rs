@@ -38,7 +38,7 @@ pub const RESERVED_NAMES: &[&str] = &[
     "trace",
 ];
 
-/// Returns the settings that a kind of grader reads besides `name`, `weight` and `extract`.
+/// Returns the settings that a kind of grader reads besides `name`, `weight`, `threshold` and `extract`.
 fn own_settings(kind: GraderKind) -> &'static [&'static str] {
     match kind {
         GraderKind::Match | GraderKind::Contains => &["answer_column", "ignore_case"],
@@ -97,7 +97,8 @@ impl GraderList {
 fn check_settings(part: &GraderPart, checker: &mut ParamChecker, path: &str) {
     let kind = part.kind.name();
     let given = part.given_settings();
-    let allowed = [&["use", "name", "weight", "extract"], own_settings(part.kind)].concat();
+    let allowed =
+        [&["use", "name", "weight", "threshold", "extract"], own_settings(part.kind)].concat();
     for setting in given.keys().filter(|setting| !allowed.contains(&setting.as_str())) {
         let message = format!("the grader `{kind}` has no use for `{setting}`");
         checker.fail(&format!("{path}.{setting}"), message, "remove it");
@@ -132,10 +133,14 @@ fn check_hidden_columns(
     path: &str,
     hidden: &[&str],
 ) {
-    prompt_template::check(checker, &format!("{path}.prompt"), &part.prompt, hidden);
+    // In a template, these names stand for the sample, whatever columns the row has.
+    let is_of_sample = |column: &str| ["completion", "extracted", "trace"].contains(&column);
+    let of_row = Vec::from_iter(hidden.iter().copied().filter(|column| !is_of_sample(column)));
+    prompt_template::check(checker, &format!("{path}.prompt"), &part.prompt, &of_row);
     let expression = part.score.as_deref().and_then(|score| Template::expression(score).ok());
     let mut read = expression.map(|expression| expression.columns()).unwrap_or_default();
-    if part.answer_column.is_some() || GraderKind::NEED_AN_ANSWER.contains(&part.kind) {
+    read.retain(|column| !is_of_sample(column));
+    if part.reads_answer() {
         read.insert(part.answer_column().to_owned());
     }
     if let Some(column) = hidden.iter().find(|column| read.contains(**column)) {

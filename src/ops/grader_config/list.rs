@@ -34,9 +34,11 @@ impl From<Vec<NameOrSettings>> for GraderList {
 /// The shortest spelling is the one that goes into the cache key, so all spellings share a key.
 impl Serialize for GraderList {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let shortest = |part: &GraderPart| match part.given_settings() {
-            settings if settings.len() == 1 => json!(part.kind),
-            settings => settings.into(),
+        let shortest = |part: &GraderPart| {
+            let mut settings = part.given_settings();
+            // Raising a timeout must not lose a stage's checkpoint.
+            settings.shift_remove("timeout");
+            if settings.len() == 1 { json!(part.kind) } else { settings.into() }
         };
         match &self.0[..] {
             [only] => shortest(only).serialize(serializer),

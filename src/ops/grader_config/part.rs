@@ -49,7 +49,7 @@ pub enum GraderKind {
 
 impl GraderKind {
     /// The graders that cannot work without a reference answer.
-    pub const NEED_AN_ANSWER: &[Self] = &[
+    const NEED_AN_ANSWER: &[Self] = &[
         Self::Match,
         Self::Contains,
         Self::Number,
@@ -75,6 +75,8 @@ pub struct GraderPart {
     pub name: Option<String>,
     /// What the score is multiplied by. Defaults to 1.
     pub weight: Option<f64>,
+    /// In `eval.strategies`: the lowest score that a verifier accepts, and that `pass_at` counts. Defaults to 1.
+    pub threshold: Option<f64>,
     /// The part of the completion to grade. If it is not there, the score is 0.
     pub extract: Option<ExtractConfig>,
     /// The column with the reference answer. Defaults to `answer`. For `json`, `""` compares with no answer.
@@ -97,7 +99,7 @@ pub struct GraderPart {
     pub run: Option<Vec<String>>,
     /// For `command`: further files or globs that the program reads.
     pub files: Option<Vec<String>>,
-    /// For `command`: the seconds to wait for each reply, as in `data.command`.
+    /// For `command`: the seconds to wait for each reply, as in `data.command`. It is not in the cache key.
     #[schemars(extend("exclusiveMinimum" = 0))]
     pub timeout: Option<f64>,
     /// For `judge`: the prompt template. The default shows the question, any reference answer and the completion.
@@ -143,6 +145,12 @@ impl GraderPart {
         self.answer_column.as_deref().unwrap_or(ANSWER)
     }
 
+    /// Whether the part always compares with a reference answer.
+    pub fn reads_answer(&self) -> bool {
+        self.answer_column.as_ref().is_some_and(|column| !column.is_empty())
+            || GraderKind::NEED_AN_ANSWER.contains(&self.kind)
+    }
+
     pub fn program(&self) -> Option<ProgramConfig> {
         Some(ProgramConfig {
             run: self.run.clone()?,
@@ -158,10 +166,16 @@ impl GraderPart {
         parameter: &str,
         is_alone: bool,
     ) -> Result<WeightedGrader<'a>> {
+        let mut extractor = self.extract.as_ref().map(Extractor::new).transpose()?;
+        if self.kind == GraderKind::Json {
+            extractor.iter_mut().for_each(Extractor::keep_json_quotes);
+        }
         Ok(WeightedGrader {
             name: self.column_name(is_alone),
             weight: self.weight.unwrap_or(1.0),
-            extractor: self.extract.as_ref().map(Extractor::new).transpose()?,
+            threshold: self.threshold,
+            reads_answer: self.reads_answer(),
+            extractor,
             grader: self.grader(context, parameter)?,
         })
     }

@@ -23,6 +23,7 @@ use self::comparisons::{TO_NUMBER_FILTER, coerce_numeric_comparisons, to_number}
 use self::limits::{MAX_INSTRUCTIONS, any_part, check_storable, render_within_limit};
 use self::names::check_names;
 pub use self::nested::NestedTemplate;
+pub use self::nulls::may_stringify_null;
 use self::nulls::{add_null_guards, guard_concatenations};
 use self::regex_filters::{regex_findall, regex_replace, regex_search};
 use self::tokens::{expression_tokens, template_tokens};

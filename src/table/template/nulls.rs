@@ -8,6 +8,7 @@ use std::sync::LazyLock;
 use minijinja::value::{Kwargs, Rest, ValueOrKwargs};
 use minijinja::{Environment, Error, State, Value};
 use minijinja_contrib::pycompat;
+use regex::Regex;
 
 use super::limits::{any_part, check_storable};
 use super::tokens::{Token, depth_change, is_string};
@@ -41,6 +42,15 @@ pub fn add_null_guards(environment: &mut Environment<'static>) {
             apply_text_filter(state, name, &arguments.into_values())
         });
     }
+}
+
+/// Whether the templates in `source` may turn a null into text, as they could before these guards.
+/// It errs on the side of yes.
+pub fn may_stringify_null(source: &str) -> bool {
+    static USE: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(&format!(r"~|[|.]\s*({})\b", TEXT_FILTERS.replace(' ', "|"))).unwrap()
+    });
+    USE.is_match(source)
 }
 
 /// Fails if `value` is a null, or a list or map that holds one.

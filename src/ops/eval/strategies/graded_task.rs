@@ -10,7 +10,7 @@ use crate::ops::prelude::*;
 use crate::strategies::{Sample, SampleSpec, Verification};
 
 pub struct GradedTask<'a> {
-    pub problems: Vec<GradedProblem<'a>>,
+    pub problems: Vec<GradedProblem>,
     pub grader: &'a WeightedSum<'a>,
     pub verifier: Option<&'a WeightedSum<'a>>,
     /// The samples that a strategy may ask the verifier about, whatever text precedes them.
@@ -18,8 +18,8 @@ pub struct GradedTask<'a> {
 }
 
 /// A row of the input, in the two forms that graders see.
-pub struct GradedProblem<'a> {
-    pub row: &'a Row,
+pub struct GradedProblem {
+    pub row: Row,
     /// The row without its gold answer, which is all that the strategies and the verifier get.
     pub blind_row: Row,
     pub location: String,
@@ -38,7 +38,7 @@ pub fn blind(row: &Row, hidden: &[&str]) -> Row {
     row
 }
 
-impl GradedProblem<'_> {
+impl GradedProblem {
     fn output<'o>(&'o self, row: &'o Row, text: &'o str) -> ModelOutput<'o> {
         ModelOutput {
             row,
@@ -107,20 +107,23 @@ impl StrategyTask for GradedTask<'_> {
     fn grade(&self, outputs: &[ProblemOutput]) -> Result<Vec<GradedOutput>> {
         let texts =
             outputs.iter().map(|one| Some((one.problem, one.output.final_attempt.as_deref()?)));
-        let grades = self.grade_distinct(self.grader, |problem| problem.row, texts)?;
-        let scores = grades.iter().flatten().filter_map(|grade| grade.score);
-        let is_right_or_wrong = scores.into_iter().all(|score| score == 0.0 || score == 1.0);
+        let grades = self.grade_distinct(self.grader, |problem| &problem.row, texts)?;
+        let has_correct = self.grader.reports_correct(grades.iter().flatten());
         let mut graded = vec![];
         for (ProblemOutput { problem, output }, grade) in outputs.iter().zip(grades) {
             // A strategy whose token budget covered no sample has given no answer.
-            let grade = grade.unwrap_or(TotalGrade { score: Some(0.0), ..TotalGrade::default() });
+            let grade = grade.unwrap_or(TotalGrade {
+                score: Some(0.0),
+                correct: Some(false),
+                ..TotalGrade::default()
+            });
             let (trace, completion) =
                 thinking::split(&output.completion, self.problems[*problem].starts_in_thinking);
             let mut columns = to_row(json!({"completion": completion}))?;
             columns.extend((!trace.is_empty()).then(|| ("trace".to_owned(), trace.into())));
             columns.extend(to_row(json!({"extracted": output.answer, "score": grade.score}))?);
-            if is_right_or_wrong {
-                columns.insert("correct".to_owned(), grade.score.map(|score| score == 1.0).into());
+            if has_correct {
+                columns.insert("correct".to_owned(), grade.correct.into());
             }
             columns
                 .extend(grade.error.clone().map(|error| ("score_error".to_owned(), error.into())));

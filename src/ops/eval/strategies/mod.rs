@@ -32,7 +32,7 @@ use crate::text::counted;
 /// Answers each row's prompt with each test-time strategy, and grades the answers.
 ///
 /// The output has a row for each problem and strategy, with `strategy`, `completion`, `extracted`, `score`, `uses_verifier`,
-/// and `correct` if every score is 0 or 1. `tokens` and `verifier_calls` are what the strategy would cost alone, although
+/// and `correct` if the grader tells right from wrong. `tokens` and `verifier_calls` are what the strategy would cost alone, although
 /// strategies share samples where their settings agree. Votes are on `extracted`, and no strategy sees the gold answer.
 /// The input `reward` is for `learned_verifier` and the `reward` grader.
 ///
@@ -53,7 +53,7 @@ pub struct EvalStrategies {
     stop: Vec<String>,
     #[serde(flatten)]
     grading: GraderConfig,
-    /// The grader that strategies such as `rerank` and `revise` may ask. It cannot read the gold answer. It accepts a sample by scoring it 1.
+    /// The grader that strategies such as `rerank` and `revise` may ask. It cannot read the gold answer. It accepts a sample that scores 1, or that reaches its `threshold`.
     #[schemars(extend("x-documented-in" = "eval.grade"))]
     verifier: Option<GraderList>,
     /// The output `budgets` gives each strategy's accuracy when it may generate only this many tokens for a problem.
@@ -170,6 +170,19 @@ impl EvalStrategies {
                 let hint = "add `rerank` or `revise` to `strategies`, or remove `verifier`";
                 checker.warn("verifier", "no strategy asks the verifier", hint);
             }
+            // `rerank` falls back on the highest score, and the others need a yes or a no.
+            let needs_verdict = configs
+                .iter()
+                .find(|config| config.uses_verifier() && config.method != StrategyKind::Rerank);
+            let is_continuous = verifier.0.iter().any(|part| {
+                MODEL_INPUTS.iter().any(|model| model.kind == part.kind) && part.threshold.is_none()
+            });
+            if let Some(strategy) = needs_verdict.filter(|_| is_continuous) {
+                let name = strategy.name();
+                let message =
+                    format!("a model rarely scores exactly 1, so `{name}` may accept no sample");
+                checker.warn("verifier", message, "give the verifier a `threshold`, such as 0.5");
+            }
         }
         let is_used =
             |kind| [&graders].into_iter().chain(&self.verifier).any(|list| list.uses(kind));
@@ -237,19 +250,17 @@ impl EvalStrategies {
         let mut problems = vec![];
         for (index, prompt) in prompts.iter().enumerate() {
             let location = data.describe_row(index);
-            let blind_row = blind(&prompt.row, &hidden);
-            self.grading.check_row(&grader, &prompt.row).context(location.clone())?;
+            // A `trace` from an earlier stage would be mistaken for the model's own thinking.
+            let mut row = prompt.row.clone();
+            row.shift_remove("trace");
+            let blind_row = blind(&row, &hidden);
+            self.grading.check_row(&grader, &row).context(location.clone())?;
             verifier
                 .iter()
                 .try_for_each(|verifier| verifier.check_row(&blind_row))
                 .context(location.clone())?;
             let starts_in_thinking = model.tokenizer.ends_in_thinking(&prompt.tokens)?;
-            problems.push(GradedProblem {
-                row: &prompt.row,
-                blind_row,
-                location,
-                starts_in_thinking,
-            });
+            problems.push(GradedProblem { row, blind_row, location, starts_in_thinking });
         }
         let verified = specs_of(|config| config.uses_verifier());
         let results =

@@ -105,7 +105,11 @@ impl StrategySampler<'_> {
             let is_rewarded = self.rewarded.contains(&id.spec);
             let text = match self.is_countdown {
                 true => completion.text.as_str(),
-                false => thinking::split(&completion.text, false).1,
+                false => {
+                    let prompt = &self.prompts[id.problem].tokens;
+                    let starts_in_thinking = self.model.tokenizer.ends_in_thinking(prompt)?;
+                    thinking::split(&completion.text, starts_in_thinking).1
+                }
             };
             let pair = (id.problem, text);
             positions.push(is_rewarded.then(|| distinct.insert_full(pair).0));
