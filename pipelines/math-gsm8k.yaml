@@ -5,8 +5,8 @@ params:
   model: HuggingFaceTB/SmolLM2-360M-Instruct
   data: hf://datasets/openai/gsm8k
   test: hf://datasets/openai/gsm8k
-  problems: 128
-  test_count: 200
+  problems: 64
+  test_count: 150
   steps: 12
   max_new_tokens: 160
 

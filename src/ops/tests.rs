@@ -65,6 +65,7 @@ fn candidate_values(property: &Value) -> Vec<Value> {
     let others = json!([
         3, 5, 0.25, true, false, "x", [0.5, 0.6], [3, 4], {"x": 1}, {"x": "y"}, {"use": "rerank"},
         {"wrong": 0}, {"rank": 2}, ["x", "y"], {"samples": 2}, "TUNEGRAPH_KEY_X", url,
+        "Cargo.toml", "f1",
     ]);
     enum_choices.chain(others.as_array().unwrap().clone()).collect()
 }
@@ -112,6 +113,7 @@ struct KeyEffect {
 
 #[test]
 fn every_parameter_changes_the_key_unless_it_is_execution_only() {
+    let mut faults = vec![];
     for definition in REGISTRY.iter() {
         let mut bases = vec![minimal_parameters(definition)];
         if definition.spec.name == "eval.strategies" {
@@ -134,10 +136,17 @@ fn every_parameter_changes_the_key_unless_it_is_execution_only() {
         }
         for (name, KeyEffect { is_in_key, changed }) in effects {
             let name = format!("{name} of {}", definition.spec.name);
-            assert!(!changed.is_empty(), "nothing was accepted for {name}");
-            assert_eq!(changed.contains(&true), is_in_key, "{name}");
+            if changed.is_empty() {
+                faults.push(format!("nothing was accepted for {name}"));
+            } else if changed.contains(&true) != is_in_key {
+                faults.push(format!(
+                    "{name} should {}change the key",
+                    if is_in_key { "" } else { "not " }
+                ));
+            }
         }
     }
+    assert!(faults.is_empty(), "{faults:#?}");
 }
 
 /// A changed key invalidates every cached result of its operator, so a key may change only together

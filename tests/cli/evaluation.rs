@@ -13,7 +13,10 @@ fn a_grader_reads_a_number_as_its_text() {
         [json!(4), json!("4b")].map(|answer| json!({"answer": answer, "completion": "4"})),
     );
     assert_eq!(project.run("").metric("graded", "score"), 0.5);
-    assert_eq!(project.rows("graded")[1], json!({"answer": "4b", "completion": "4", "score": 0.0}));
+    assert_eq!(
+        project.rows("graded")[1],
+        json!({"answer": "4b", "completion": "4", "score": 0.0, "correct": false})
+    );
 }
 
 #[test]

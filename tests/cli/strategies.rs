@@ -22,9 +22,9 @@ fn write_problems(project: &Project, answer: &str) {
 
 #[test]
 fn strategies_that_ask_a_verifier_find_what_it_accepts_and_pass_at_k_is_a_ceiling() {
-    let digit = "{use: regex, pattern: '[0-9]'}";
+    let capital = "{use: regex, pattern: '[A-Z]'}";
     let project = trying(&format!(
-        "grader: {digit}, verifier: {digit}, pass_at: [1, 8], \
+        "grader: {capital}, verifier: {capital}, pass_at: [1, 8], \
          strategies: [single, {{use: rerank, samples: 8}}, {{use: revise, samples: 8}}]"
     ));
     let report = project.run("");

@@ -35,13 +35,15 @@ fn chrf(text: &str, reference: &str) -> f64 {
     let mut recall = 0.0;
     for order in 1..=orders {
         let matches = shared_ngrams(&text, &reference, order) as f64;
-        precision += matches / text.windows(order).len() as f64 / orders as f64;
-        recall += matches / reference.windows(order).len() as f64 / orders as f64;
+        precision += matches / text.windows(order).len() as f64;
+        recall += matches / reference.windows(order).len() as f64;
     }
     if precision + recall == 0.0 {
         return 0.0;
     }
-    ((1.0 + BETA * BETA) * precision * recall / (BETA * BETA * precision + recall)).min(1.0)
+    precision /= orders as f64;
+    recall /= orders as f64;
+    (1.0 + BETA * BETA) * precision * recall / (BETA * BETA * precision + recall)
 }
 
 fn shared_ngrams(text: &[char], reference: &[char], order: usize) -> usize {

@@ -181,6 +181,21 @@ fn fromjson(
     }
 }
 
+/// Python's `list.index`, which lm-eval's task templates use and minijinja lacks.
+fn list_index(
+    list: &minijinja::Value,
+    wanted: &minijinja::Value,
+) -> Result<minijinja::Value, minijinja::Error> {
+    let position = list.try_iter()?.position(|item| item == *wanted);
+    position.map(Into::into).ok_or_else(|| {
+        jinja_error(format!(
+            "{:?} is not in the list {}",
+            shorten(&wanted.to_string(), 60),
+            shorten(&list.to_string(), 60)
+        ))
+    })
+}
+
 /// Returns the shared environment, with its lifetime shortened to that of a template's source.
 fn jinja<'a>() -> &'a Environment<'a> {
     &JINJA

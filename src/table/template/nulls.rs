@@ -5,14 +5,14 @@
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
-use minijinja::value::{Kwargs, Rest, ValueOrKwargs};
+use minijinja::value::{Kwargs, Rest, ValueKind, ValueOrKwargs};
 use minijinja::{Environment, Error, State, Value};
 use minijinja_contrib::pycompat;
 use regex::Regex;
 
 use super::limits::{any_part, check_storable};
 use super::tokens::{Token, depth_change, is_string};
-use super::{jinja_error, strict_environment};
+use super::{jinja_error, list_index, strict_environment};
 
 /// The built-in filters that turn their input into text.
 const TEXT_FILTERS: &str =
@@ -33,6 +33,9 @@ pub fn add_null_guards(environment: &mut Environment<'static>) {
     environment.set_unknown_method_callback(|state, value, method, arguments| {
         if ["format", "join", "replace"].contains(&method) {
             arguments.iter().try_for_each(refuse_nulls)?;
+        }
+        if let ("index", ValueKind::Seq, [wanted]) = (method, value.kind(), arguments) {
+            return list_index(value, wanted);
         }
         pycompat::unknown_method_callback(state, value, method, arguments)
     });

@@ -123,7 +123,7 @@ impl<'a> AdaptedPipeline<'a> {
         if !with_gaps.is_empty() {
             let conditions: Vec<_> = with_gaps
                 .iter()
-                .map(|name| format!("{name} | default(none) is not none"))
+                .map(|name| format!("{name} | default(none) not in [none, '']"))
                 .collect();
             let filter = format!(
                 "  rows:\n    op: data.filter\n    inputs: {{data: all_rows}}\n    with: {{where: {}}}\n  all_rows:\n",

@@ -51,7 +51,7 @@ pub struct ColumnSummary {
     pub filled_rows: usize,
     pub max_chars: usize,
     pub has_line_breaks: bool,
-    /// The first value that is not null.
+    /// The first value that is not null or empty.
     pub example: Value,
     total_chars: usize,
     /// Its distinct short values, until there are too many for a label.
@@ -66,7 +66,7 @@ pub struct FileSummary {
 
 impl ColumnSummary {
     fn add(&mut self, value: &Value) {
-        if value.is_null() {
+        if value.is_null() || value == "" {
             return;
         }
         let text = cell::display(value);
