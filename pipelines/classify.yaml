@@ -6,7 +6,7 @@ params:
   data: data/tickets.csv
   test: null   # a file of test rows; without one, a fifth of `data` is held out
   text: "{{ text }}"   # each {{ … }} names a column of the file
-  label: "{{ label }}"
+  label: "{{ label | trim }}"
   epochs: 2
   batch_size: 8
   lr: 1e-3

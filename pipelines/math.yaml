@@ -13,14 +13,18 @@ params:
   test_count: 32
   steps: 10
   max_new_tokens: 64
-  temperature: 1.0   # for GRPO, and for measuring the reward that it optimises
 
 x-columns: &columns
   columns: {question: "${question}", answer: "${solution}"}
   keep: []
-x-request: &request
-  role: user
-  content: "{{ question }}\nSolve it step by step, and end with #### and the number."
+x-prompt: &prompt
+  columns:
+    prompt: "{% for one in examples %}Question: {{ one.question }}\nSolution: {{ one.answer }}\n\n{% endfor %}Question: {{ question }}\nSolution:"
+  keep: [question, answer]
+x-sampling: &sampling
+  temperature: 1.0
+  max_new_tokens: ${max_new_tokens}
+  stop: ["\n\n"]
 x-reward: &reward
   - {use: number, name: right}
   - {use: regex, name: format, pattern: '#### -?[\d,.]+\s*$', weight: 0.5}
@@ -47,38 +51,26 @@ stages:
   unseen:
     op: data.exclude
     inputs: {data: examples, other: test_examples}
-  train_prompts:
-    op: data.map
-    inputs: {data: unseen}
-    with: {columns: {prompt: [*request]}}
   test_sample:
     op: data.sample
     inputs: {data: test_examples}
     with: {count: "${test_count}"}
-  test_prompts:
-    op: data.map
-    inputs: {data: test_sample}
-    with: {columns: {prompt: [*request]}}
 
-  # Rejection sampling: sample with worked examples in the prompt, and train on the right answers without them.
+  # Every prompt starts with the same worked examples, which are training rows.
+  train_shots: {op: data.few_shot, inputs: {data: unseen, examples: unseen}, with: {count: "${shots}"}}
+  test_shots: {op: data.few_shot, inputs: {data: test_sample, examples: unseen}, with: {count: "${shots}"}}
+  train_prompts: {op: data.map, inputs: {data: train_shots}, with: *prompt}
+  test_prompts: {op: data.map, inputs: {data: test_shots}, with: *prompt}
+
+  # Rejection sampling: train on the model's own right answers.
   to_solve:
     op: data.sample
-    inputs: {data: unseen}
+    inputs: {data: train_prompts}
     with: {count: "${problems}"}
-  with_shots:
-    op: data.few_shot
-    inputs: {data: to_solve, examples: unseen}
-    with: {count: "${shots}"}
-  few_shot_prompts:
-    op: data.map
-    inputs: {data: with_shots}
-    with:
-      columns:
-        prompt: "{% for one in examples %}Question: {{ one.question }}\nSolution: {{ one.answer }}\n\n{% endfor %}Question: {{ question }}\nSolution:"
   samples:
     op: model.generate
-    inputs: {model: base, data: few_shot_prompts}
-    with: {samples: 4, temperature: 0.7, max_new_tokens: "${max_new_tokens}", stop: "\n\n"}
+    inputs: {model: base, data: to_solve}
+    with: {<<: *sampling, temperature: 0.7, samples: 4}
   graded:
     op: eval.grade
     inputs: {data: samples}
@@ -91,13 +83,9 @@ stages:
     op: data.top
     inputs: {data: accepted}
     with: {by: question, order_by: logprob, count: 2}
-  solutions:
-    op: data.map
-    inputs: {data: best}
-    with: {columns: {prompt: [*request], completion: "{{ completion | trim }}"}}
   sft:
     op: train.sft
-    inputs: {model: base, data: solutions}
+    inputs: {model: base, data: best}
     with:
       lr: 1e-4
       lora: {rank: 16, targets: all-linear}
@@ -107,19 +95,18 @@ stages:
     op: train.grpo
     inputs: {model: sft, data: train_prompts}
     with:
+      <<: *sampling
       grader: *reward
       steps: ${steps}
       lr: 2e-4
       kl: 0
-      temperature: ${temperature}
-      max_new_tokens: ${max_new_tokens}
 
   # Evaluation
   answers:
     op: model.generate
     matrix: {by: [base, sft, grpo]}
     inputs: {model: "${by}", data: test_prompts}
-    with: {temperature: "${temperature}", max_new_tokens: "${max_new_tokens}"}
+    with: *sampling
   eval:
     op: eval.grade
     inputs: {data: answers}

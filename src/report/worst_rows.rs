@@ -53,7 +53,7 @@ pub fn collect_worst_rows(stages: &[StageResults]) -> Result<Vec<CardGroup>> {
 }
 
 impl WorstRows {
-    /// Reads `rows` once, and holds no more than `count` of them. A row that is correct and has the
+    /// Reads `rows` once, and holds no more than `count` of them. A row that is right and has the
     /// table's highest score is left out, since nothing is wrong with it.
     fn find(rows: impl Iterator<Item = Result<Row>>, count: usize) -> Result<Self> {
         let mut worst = Self { rows: vec![], scored: 0, unscored: 0 };
@@ -71,8 +71,13 @@ impl WorstRows {
             worst.rows.insert(place, new);
             worst.rows.truncate(count);
         }
-        let is_correct = |row: &Row| row.get("correct").is_some_and(|correct| *correct == true);
-        worst.rows.retain(|kept| kept.score < highest || !is_correct(&kept.row));
+        let is_right = |kept: &ScoredRow| {
+            kept.row
+                .get("correct")
+                .and_then(|correct| correct.as_bool())
+                .unwrap_or(kept.score == 1.0)
+        };
+        worst.rows.retain(|kept| kept.score < highest || !is_right(kept));
         worst.rows.sort_by(|a, b| a.score.total_cmp(&b.score).then(a.index.cmp(&b.index)));
         Ok(worst)
     }

@@ -39,7 +39,7 @@ fn math_runs_whole_and_shows_no_test_problem_as_an_example() {
     let table = |stage: &str| {
         project.succeed(&format!("show math.yaml {stage} {TINY} {small} --format jsonl"))
     };
-    let shown = table("few_shot_prompts");
+    let shown = table("train_prompts");
     for line in table("test_examples").lines() {
         assert!(
             !shown

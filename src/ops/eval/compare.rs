@@ -16,7 +16,8 @@ use crate::text::{counted, suggest};
 /// Compares the means of groups, with 95% intervals and paired differences from a baseline.
 ///
 /// A group is one input, one arm and one value of `by`, with a name such as `eval_sft/single` or
-/// `lr=0.001/single`. The rows of each problem are averaged first. `tunegraph run` prints the table.
+/// `lr=0.001/single`. The rows of each problem are averaged first. `relative` is the difference
+/// divided by the baseline's mean, unless that is 0. `tunegraph run` prints the table.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct EvalCompare {

@@ -74,6 +74,9 @@ impl<'a> AdaptedPipeline<'a> {
             self.set_param("completion", json!(format!(" {}", placeholder(output))));
         }
         self.fit_generation(output);
+        if output.example.is_object() {
+            self.text = self.text.replace("grader: f1", "grader: json");
+        }
         if output.is_label() {
             self.notes.push(format!(
                 "`{}` looks like a label; `tunegraph init classify --data FILE` trains a classifier instead",
@@ -88,7 +91,8 @@ impl<'a> AdaptedPipeline<'a> {
         let output = self.file.output(input, true).context(ONE_COLUMN)?;
         self.use_pair(input, output);
         self.set_param("text", json!(placeholder(input)));
-        self.set_param("label", json!(placeholder(output)));
+        // A stray space must not make a class of its own.
+        self.set_param("label", json!(placeholder(output).replace(" }}", " | trim }}")));
         Ok(())
     }
 
