@@ -12,14 +12,14 @@
 
 #[path = "../../src/tasks/countdown/expression.rs"]
 mod expression;
-#[path = "../../src/pipeline/mod.rs"]
-mod pipeline;
 #[path = "../../src/grading/judge_reply.rs"]
 mod judge_reply;
-#[path = "../../src/model/text/thinking.rs"]
-mod thinking;
+#[path = "../../src/pipeline/mod.rs"]
+mod pipeline;
 #[path = "../../src/text.rs"]
 mod text;
+#[path = "../../src/model/text/thinking.rs"]
+mod thinking;
 
 #[path = "../../src/table"]
 mod table {
@@ -53,7 +53,11 @@ fn read(text: &str, overrides: &[Override]) {
     if diagnostics.is_empty() {
         Pipeline::parse(layers.into(), overrides, |op| op == "gathers", &mut diagnostics);
     }
-    for span in diagnostics.iter().take(3).filter_map(|diagnostic| locate::byte_range(text, &diagnostic.span)) {
+    for span in diagnostics
+        .iter()
+        .take(3)
+        .filter_map(|diagnostic| locate::byte_range(text, &diagnostic.span))
+    {
         assert!(text.get(span).is_some());
     }
 }

@@ -151,7 +151,7 @@ impl<'a> Template<'a> {
             Some(name) if name == "len" => bail!("Jinja has no `len(x)`; write `x | length`"),
             Some(name) => bail!("there is no column `{name}`; {}", suggest(name, row.keys())),
             None if error.kind() == ErrorKind::UndefinedError => bail!(
-                "it reads a key or an item that this row's value lacks; add `| default(…)` after it"
+                "a value is undefined, such as a key that this row's map lacks; add `| default(…)` after it"
             ),
             None => Err(to_user_error(error)),
         }
