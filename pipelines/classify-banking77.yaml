@@ -6,6 +6,7 @@ params:
   test: hf://datasets/mteb/banking77
   label: "{{ label_text }}"
   batch_size: 16
+  epochs: 1
 
 stages:
   rows:

@@ -6,7 +6,7 @@ params:
   data: hf://datasets/openai/gsm8k
   test: hf://datasets/openai/gsm8k
   problems: 64
-  test_count: 150
+  test_count: 300
   steps: 12
   max_new_tokens: 160
 

@@ -56,6 +56,20 @@ fn minimal_parameters(definition: &RegisteredOperator) -> Value {
     }
 }
 
+/// Returns graders that between them accept every setting.
+fn example_graders() -> [Value; 8] {
+    [
+        json!({"use": "match", "answer_column": "other"}),
+        json!({"use": "exact", "answer_column": "other"}),
+        json!({"use": "number", "answer_column": "other"}),
+        json!({"use": "regex", "pattern": "a"}),
+        json!({"use": "json"}),
+        json!({"use": "expression", "score": "1"}),
+        json!({"use": "command", "run": ["cat"]}),
+        json!({"use": "judge"}),
+    ]
+}
+
 /// Returns values of many types, so that every parameter accepts one that is not its default.
 fn candidate_values(property: &Value) -> Vec<Value> {
     let description = schema::describe(property);
@@ -65,7 +79,7 @@ fn candidate_values(property: &Value) -> Vec<Value> {
     let others = json!([
         3, 5, 0.25, true, false, "x", [0.5, 0.6], [3, 4], {"x": 1}, {"x": "y"}, {"use": "rerank"},
         {"wrong": 0}, {"rank": 2}, ["x", "y"], {"samples": 2}, "TUNEGRAPH_KEY_X", url,
-        "Cargo.toml", "f1",
+        "Cargo.toml", "/x", "json",
     ]);
     enum_choices.chain(others.as_array().unwrap().clone()).collect()
 }
@@ -120,11 +134,17 @@ fn every_parameter_changes_the_key_unless_it_is_execution_only() {
             bases
                 .extend(["tree_search", "revise"].map(|name| json!({"strategies": {"use": name}})));
         }
+        for parameter in ["grader", "verifier"] {
+            if definition.schema()["properties"].get(parameter).is_some() {
+                bases.extend(example_graders().map(|grader| json!({parameter: grader})));
+            }
+        }
         let mut effects: BTreeMap<String, KeyEffect> = BTreeMap::new();
         for base in bases {
-            // Some parameters of the trainers are refused without this input.
-            let key_of =
-                |with: &Value| Some(key_inputs(definition, with, &["validation"])?.0.key());
+            // Some parameters are refused without these inputs.
+            let has_judge = base.to_string().contains("judge");
+            let inputs: &[&str] = if has_judge { &["judge"] } else { &["validation"] };
+            let key_of = |with: &Value| Some(key_inputs(definition, with, inputs)?.0.key());
             let base_key = key_of(&base).unwrap();
             for variants in parameter_variants(definition.schema(), &base) {
                 let ParameterVariants { name, is_in_key, with_blocks } = variants;

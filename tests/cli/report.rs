@@ -82,9 +82,9 @@ fn the_worst_rows_come_lowest_first_shortened_and_escaped() {
     project.run("");
     let page = page(&project, "");
     let worst = &page[page.find("Worst rows").unwrap()..page.find("<h2>Samples").unwrap()];
-    assert_says(worst, &["the 8 lowest-scoring of 300 rows"]);
+    assert_says(worst, &["the 2 lowest-scoring of 300 rows"]);
     let cards: Vec<&str> = worst.split("<article>").skip(1).collect();
-    assert_eq!(cards.len(), 8);
+    assert_eq!(cards.len(), 2);
     assert_says(
         cards[0],
         &["question 200?", "&lt;script&gt;", "left out", "the end", "<b>201</b>"],

@@ -99,8 +99,8 @@ pub struct GraderPart {
     pub run: Option<Vec<String>>,
     /// For `command`: further files or globs that the program reads.
     pub files: Option<Vec<String>>,
-    /// For `command`: the seconds to wait for each reply, as in `data.command`. It is not in the cache key.
-    #[schemars(extend("exclusiveMinimum" = 0))]
+    /// For `command`: the seconds to wait for each reply, as in `data.command`.
+    #[schemars(extend("exclusiveMinimum" = 0, "x-execution-only" = true))]
     pub timeout: Option<f64>,
     /// For `judge`: the prompt template. The default shows the question, any reference answer and the completion.
     pub prompt: Option<PromptTemplate>,
