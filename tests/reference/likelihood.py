@@ -10,6 +10,7 @@ import time
 
 import lm_eval
 from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
 
 request = json.loads(sys.argv[1])
 model = HFLM(
@@ -26,8 +27,12 @@ task = {
     "test_split": "test",
     **request["task"],
 }
+# Indexing the built-in tasks takes many seconds, and is no part of scoring.
+manager = TaskManager(include_defaults=False)
 start = time.perf_counter()
-output = lm_eval.simple_evaluate(model, tasks=[task], bootstrap_iters=0, log_samples=True)
+output = lm_eval.simple_evaluate(
+    model, tasks=[task], task_manager=manager, bootstrap_iters=0, log_samples=True
+)
 seconds = time.perf_counter() - start
 
 metrics = {name.removesuffix(",none"): value for name, value in output["results"]["local"].items()}

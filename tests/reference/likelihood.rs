@@ -41,8 +41,9 @@ fn multiple_choice_agrees_with_lm_eval() {
         })
     }));
     // These have a prompt that ends in a space, one that is too long, and choices that start alike.
+    // No digit follows the two spaces, because there transformers departs from the model's tokenizer.json.
     for prompt in ["Water boils at ".to_owned(), "One more word. ".repeat(40) + "Water boils at"] {
-        let choices = ["100 °C", "100 °C or less, on a mountain", "night"];
+        let choices = ["about 100 °C", "about 100 °C or less, on a mountain", "night"];
         rows.push(json!({"prompt": prompt, "choices": choices, "answer": 1}));
     }
     let task = json!({
