@@ -46,8 +46,8 @@ pub use self::interrupt::Interrupt;
 pub use self::key::{KeyInputs, earlier_keys};
 pub use self::observer::{Observer, ProgressUpdate};
 pub use self::operator::{
-    ArtifactKind, Checkpointer, EXECUTION_ONLY, InputArity, InputEdge, Job, Operator, OperatorSpec,
-    OutputPort, ParamChecker, RegisteredOperator,
+    ArtifactKind, Checkpointer, Correction, EXECUTION_ONLY, InputArity, InputCheck, InputEdge, Job,
+    Operator, OperatorSpec, OutputPort, ParamChecker, ROWS_FILE, RegisteredOperator,
 };
 pub use self::options::RunOptions;
 pub use self::outcome::{StageOutcome, StageStatus};

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 
+use super::omissions::OmissionCounts;
 use crate::engine::Job;
 use crate::model::Model;
 use crate::model::generate::{
@@ -45,17 +46,21 @@ impl EncodedPrompt {
     }
 }
 
-/// Reads and encodes the prompt of every row of `data`.
-pub fn encode_prompts(model: &Model, data: &Table) -> Result<Vec<EncodedPrompt>> {
+/// Reads and encodes the prompt of every row of `data`, and notes what the model does not see.
+pub fn encode_prompts(job: &Job, model: &Model, data: &Table) -> Result<Vec<EncodedPrompt>> {
     let mut times_seen: HashMap<Vec<u32>, usize> = HashMap::new();
-    data.collect(|row| {
+    let mut omissions = OmissionCounts::default();
+    let prompts = data.collect(|row| {
         let prompt = rows::prompt_from_row(&row)?;
+        omissions.add_prompt(&model.tokenizer, &row, &prompt)?;
         let mut encoded = EncodedPrompt::new(model, row, prompt)?;
         let count = times_seen.entry(encoded.tokens.clone()).or_default();
         encoded.duplicate_index = *count;
         *count += 1;
         Ok(encoded)
-    })
+    })?;
+    omissions.report(job, data);
+    Ok(prompts)
 }
 
 /// The completions for a list of requests, in the same order, and how fast this run generated its

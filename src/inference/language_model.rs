@@ -42,7 +42,7 @@ impl LanguageModel {
             Self::Local(model) if !model.tokenizer.has_chat_template() => {
                 Prompt::Plain(text + "\n")
             }
-            _ => Prompt::Chat(Prompt::Plain(text).to_messages()),
+            _ => Prompt::Chat(Prompt::Plain(text).to_chat()),
         }
     }
 

@@ -66,8 +66,8 @@ pub fn score_rows<T>(
         max_length <= context_length,
         "`max_length` is {max_length}, and the model reads at most {context_length} tokens; lower it"
     );
-    let network = &model.network;
-    let mut scorer = LikelihoodScorer::new(network.decode_session(), network.limits().max_tokens);
+    let network = &*model.network;
+    let mut scorer = LikelihoodScorer::new(network, network.limits().max_tokens);
     let mut log = job.result_log();
     let start = Instant::now();
     // The speed leaves out the targets that an interrupted run had saved.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::Result;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::generation_config::GenerationConfig;
 use super::response::Response;
@@ -12,6 +12,7 @@ use crate::engine::{Job, ParamChecker};
 use crate::model::files::ModelFiles;
 use crate::model::generate::end_of_first_stop;
 use crate::model::text::prompt::Prompt;
+use crate::model::text::tool_calls;
 use crate::random::Seed;
 use crate::services::chat::{ChatModel, ChatReply, ChatRequest};
 use crate::services::endpoint::{ApiProvider, ConnectionConfig, Endpoint};
@@ -70,13 +71,16 @@ fn build_requests(prompts: &[Prompt], config: &GenerationConfig) -> Vec<ChatRequ
     let is_random = sampling.temperature > 0.0;
     let mut times_seen: HashMap<Seed, usize> = HashMap::new();
     let mut requests = vec![];
-    for messages in prompts.iter().map(Prompt::to_messages) {
-        let prompt_seed = config.seed.derive(json!(messages).to_string());
+    for chat in prompts.iter().map(Prompt::to_chat) {
+        let prompt_seed = config.seed.derive(json!(chat).to_string());
+        let messages = to_api_messages(chat.messages);
         let count = times_seen.entry(prompt_seed).or_default();
         let seed = prompt_seed.at(*count);
         *count += 1;
         requests.extend((0..config.num_samples).map(|sample| ChatRequest {
             messages: messages.clone(),
+            tools: chat.tools.clone(),
+            template_kwargs: chat.template_kwargs.clone(),
             max_tokens: config.max_new_tokens,
             temperature: sampling.temperature,
             top_k: Some(sampling.top_k).filter(|&top_k| is_random && top_k > 0),
@@ -88,12 +92,23 @@ fn build_requests(prompts: &[Prompt], config: &GenerationConfig) -> Vec<ChatRequ
     requests
 }
 
-/// Converts a server's reply, and cuts its answer after the first of the `stop` strings.
-/// The server is not given those, because it would drop them from the text and would also stop
-/// inside a trace.
+/// Returns messages as OpenAI's API takes them, which knows no `weight`.
+fn to_api_messages(mut messages: Vec<Value>) -> Vec<Value> {
+    tool_calls::stringify_arguments(&mut messages);
+    for message in messages.iter_mut().filter_map(Value::as_object_mut) {
+        message.shift_remove("weight");
+    }
+    messages
+}
+
+/// Converts a server's reply, with any tool calls written into its text as a local model would.
+/// The answer is cut after the first of the `stop` strings. The server is not given those, because
+/// it would drop them from the text and would also stop inside a trace.
 fn to_response(reply: ChatReply, stop: &[String]) -> Response {
     let finish_reason = reply.finish_reason.as_deref();
-    let mut response = Response::new(&reply.content, false, finish_reason == Some("length"));
+    let calls = tool_calls::from_json(&reply.tool_calls).unwrap_or_default();
+    let content = tool_calls::to_text(&reply.content, &calls);
+    let mut response = Response::new(&content, false, finish_reason == Some("length"));
     if let Ok(text) = &mut response.text
         && let Some(end) = end_of_first_stop(stop, text)
     {

@@ -5,10 +5,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::{DType, Device, Tensor};
+use indexmap::IndexSet;
 use rand::Rng;
 use serde_json::{Value, json};
 
-use super::config::{ModelConfig, ProjectionSpec};
+use super::config::{ModelConfig, NESTED_TEXT_MODEL, ProjectionSpec, current_tensor_name};
 use super::files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFiles, ModelLocation};
 use super::safetensors::{self, SafetensorsReader, Tensors};
 use crate::random::Seed;
@@ -61,6 +62,7 @@ pub fn lora_tensor_names(projection: &str) -> [String; 2] {
 impl LoraAdapter {
     /// Creates an adapter with a random A and a zero B, so that it changes nothing yet.
     /// Each of `targets` is the end of a projection's name, such as `q_proj`, or is `all-linear`.
+    /// A fused projection is adapted as a whole if any of its parts is a target.
     pub fn new(
         config: &ModelConfig,
         rank: usize,
@@ -75,9 +77,9 @@ impl LoraAdapter {
                 .filter(|projection| is_targeted(projection, target))
                 .peekable();
             if matched.peek().is_none() {
-                let known = config
-                    .projections(0)
-                    .map(|projection| module_name(&projection.name).to_owned());
+                let known: IndexSet<String> = (config.all_projections())
+                    .map(|projection| module_name(&projection.name).to_owned())
+                    .collect();
                 bail!("the LoRA target `{target}` matches no layer; {}", suggest(target, known));
             }
             for projection in matched {
@@ -97,7 +99,8 @@ impl LoraAdapter {
     pub fn read(files: &ModelFiles, config: &ModelConfig) -> Result<Self> {
         let PeftConfig { rank, alpha } =
             parse_peft_config(&files.json(ADAPTER_CONFIG)?).context(ADAPTER_CONFIG)?;
-        let reader = SafetensorsReader::open([files.require(ADAPTER_WEIGHTS)?])?;
+        let reader = SafetensorsReader::open([files.require(ADAPTER_WEIGHTS)?])?
+            .renamed(current_tensor_name);
         let mut unused: BTreeSet<&str> = reader.names().collect();
         let mut tensors = Tensors::new();
         for projection in config.all_projections() {
@@ -137,7 +140,7 @@ impl LoraAdapter {
             "lora_alpha": self.alpha,
             "lora_dropout": 0.0,
             "bias": "none",
-            "target_modules": self.target_modules(),
+            "target_modules": self.peft_target_modules(),
             "inference_mode": true,
         });
         fs_err::write(folder.join(ADAPTER_CONFIG), format!("{config:#}\n"))?;
@@ -154,6 +157,16 @@ impl LoraAdapter {
         let projections =
             self.tensors.keys().filter_map(|name| name.strip_suffix(".lora_A.weight"));
         projections.map(module_name).collect()
+    }
+
+    /// Returns `target_modules` for PEFT. In a multimodal model it is a pattern, because the vision
+    /// tower has projections of the same names.
+    fn peft_target_modules(&self) -> Value {
+        let modules = Vec::from_iter(self.target_modules());
+        if self.tensors.keys().any(|name| name.contains(NESTED_TEXT_MODEL)) {
+            return format!(r".*language_model\..*\.({})", modules.join("|")).into();
+        }
+        modules.into()
     }
 
     /// Returns the matrices for a projection, or `None` if it is not adapted.
@@ -176,6 +189,7 @@ fn is_targeted(projection: &ProjectionSpec, target: &str) -> bool {
     target == "all-linear"
         || projection.name == target
         || projection.name.ends_with(&format!(".{target}"))
+        || projection.fused_parts.iter().any(|(part, _)| *part == target)
 }
 
 /// Returns what follows the last dot of a projection's name, such as `q_proj`.

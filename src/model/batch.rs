@@ -26,6 +26,8 @@ pub struct BatchSegment {
     /// How many tokens the slot held before this segment. Zero means that any old contents are
     /// discarded.
     pub cached_len: usize,
+    /// Whether the sequence is too long for LongRoPE's short frequencies.
+    pub is_long_context: bool,
     /// The part of the batch's `spans` that is this segment's context.
     spans: Range<usize>,
 }
@@ -66,7 +68,9 @@ impl TokenBatch {
         self.tokens.extend(tokens);
         self.positions.extend(context_length - tokens.len()..context_length);
         let spans = first_span..self.spans.len();
-        self.segments.push(BatchSegment { slot, rows: rows.clone(), cached_len, spans });
+        let is_long_context = slots.slots[slot].is_long_context;
+        let segment = BatchSegment { slot, rows: rows.clone(), cached_len, is_long_context, spans };
+        self.segments.push(segment);
         rows
     }
 
@@ -95,21 +99,29 @@ struct SlotState {
     length: usize,
     /// The number of child slots, plus one until whoever opened the slot releases it.
     ref_count: usize,
+    is_long_context: bool,
 }
 
 impl KvSlots {
     /// Allocates an empty slot that continues `parent`. The parent must not grow afterwards.
-    pub fn open(&mut self, parent: Option<usize>) -> usize {
+    ///
+    /// With LongRoPE, long sequences have other keys than short ones from their first token on. So
+    /// `is_long_context` must be the same for a slot and its parent.
+    pub fn open(&mut self, parent: Option<usize>, is_long_context: bool) -> usize {
         if let Some(parent) = parent {
             self.slots[parent].ref_count += 1;
         }
-        let slot = SlotState { parent, length: 0, ref_count: 1 };
+        let slot = SlotState { parent, length: 0, ref_count: 1, is_long_context };
         if let Some(index) = self.free.pop() {
             self.slots[index] = slot;
             return index;
         }
         self.slots.push(slot);
         self.slots.len() - 1
+    }
+
+    pub fn is_long_context(&self, slot: usize) -> bool {
+        self.slots[slot].is_long_context
     }
 
     /// Forgets all but the first `length` tokens of a slot, which must have no children.

@@ -20,8 +20,12 @@ pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 /// The scalar head of a reward model. This file is tunegraph's own.
 pub const REWARD_HEAD: &str = "reward_head.safetensors";
 
+/// The arguments and the date for the chat template. This file is tunegraph's own too.
+pub const CHAT_SETTINGS: &str = "chat_settings.json";
+
 /// The files that say how a model reads and writes text. Training passes them on unchanged.
-pub const TEXT_FILES: [&str; 4] = [TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, GENERATION_CONFIG];
+pub const TEXT_FILES: [&str; 5] =
+    [TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, CHAT_SETTINGS, GENERATION_CONFIG];
 
 /// Returns whether the file `name` is a shard of the base model's weights.
 pub fn is_base_weights(name: &str) -> bool {

@@ -7,7 +7,7 @@
 use anyhow::{Result, ensure};
 
 use super::batch::{KvSlots, RowToken, TokenBatch};
-use super::network::{DecodeSession, LOGITS_NOT_NUMBERS};
+use super::network::{DecodeSession, LOGITS_NOT_NUMBERS, Network};
 use super::pack::TokenSequence;
 use super::prefix_tree::{PrefixTree, common_prefix_length};
 
@@ -16,6 +16,7 @@ use super::prefix_tree::{PrefixTree, common_prefix_length};
 pub struct LikelihoodScorer<'a> {
     session: Box<dyn DecodeSession + 'a>,
     max_batch_tokens: usize,
+    max_short_context: usize,
     slots: KvSlots,
     /// The tokens that `context_slot` holds.
     context: Vec<u32>,
@@ -46,13 +47,14 @@ struct OpenNode {
 }
 
 impl<'a> LikelihoodScorer<'a> {
-    pub fn new(session: Box<dyn DecodeSession + 'a>, max_batch_tokens: usize) -> Self {
+    pub fn new(network: &'a dyn Network, max_batch_tokens: usize) -> Self {
         let mut slots = KvSlots::default();
         Self {
-            session,
+            session: network.decode_session(),
             max_batch_tokens,
+            max_short_context: network.max_short_context(),
             context: vec![],
-            context_slot: slots.open(None),
+            context_slot: slots.open(None, false),
             slots,
             batch: TokenBatch::default(),
             batch_targets: vec![],
@@ -64,16 +66,31 @@ impl<'a> LikelihoodScorer<'a> {
     /// Returns the sum of the log-probabilities of each sequence's targets.
     pub fn log_likelihoods(&mut self, sequences: &[TokenSequence]) -> Result<Vec<f64>> {
         self.totals = vec![0.0; sequences.len()];
-        let mut order: Vec<usize> = (0..sequences.len()).collect();
-        order.retain(|&index| !sequences[index].targets.is_empty());
-        order.sort_by_key(|&index| sequences[index].inputs());
+        for is_long in [false, true] {
+            let mut order: Vec<usize> = (0..sequences.len()).collect();
+            order.retain(|&index| {
+                let length = sequences[index].inputs().len();
+                length > 0 && (length > self.max_short_context) == is_long
+            });
+            order.sort_by_key(|&index| sequences[index].inputs());
+            self.add_to_totals(sequences, &order, is_long)?;
+        }
+        Ok(std::mem::take(&mut self.totals))
+    }
 
-        let context = shared_context(sequences, &order);
-        let root_slot = self.set_context(context)?;
+    /// Scores the sequences at `order`, which are sorted, and are all long contexts or all short.
+    fn add_to_totals(
+        &mut self,
+        sequences: &[TokenSequence],
+        order: &[usize],
+        is_long: bool,
+    ) -> Result<()> {
+        let context = shared_context(sequences, order);
+        let root_slot = self.set_context(context, is_long)?;
         let inputs: Vec<&[u32]> =
             order.iter().map(|&index| &sequences[index].inputs()[context.len()..]).collect();
         let tree = PrefixTree::new(&inputs);
-        let node_targets = targets_by_node(&tree, sequences, &order, context.len());
+        let node_targets = targets_by_node(&tree, sequences, order, context.len());
 
         let mut open: Vec<OpenNode> = vec![];
         for member in 0..order.len() {
@@ -82,20 +99,25 @@ impl<'a> LikelihoodScorer<'a> {
                 open.iter().zip(&path).take_while(|(open, node)| open.node == **node).count();
             self.finished_slots.extend(open.drain(shared..).map(|open| open.slot));
             for &node in &path[shared..] {
-                let slot = self.slots.open(open.last().map(|parent| parent.slot).or(root_slot));
+                let parent = open.last().map(|parent| parent.slot).or(root_slot);
+                let slot = self.slots.open(parent, is_long);
                 self.append(slot, tree.nodes[node].tokens, &node_targets[node])?;
                 open.push(OpenNode { node, slot });
             }
         }
         self.finished_slots.extend(open.iter().map(|open| open.slot));
-        self.run_batch()?;
-        Ok(std::mem::take(&mut self.totals))
+        self.run_batch()
     }
 
     /// Caches `context`, reusing what it shares with the last one. Returns its slot, unless it is empty.
-    fn set_context(&mut self, context: &[u32]) -> Result<Option<usize>> {
+    fn set_context(&mut self, context: &[u32], is_long: bool) -> Result<Option<usize>> {
         if context.is_empty() {
             return Ok(None);
+        }
+        if self.slots.is_long_context(self.context_slot) != is_long {
+            self.slots.release(self.context_slot);
+            self.context_slot = self.slots.open(None, is_long);
+            self.context.clear();
         }
         let reused = common_prefix_length(&self.context, context);
         self.slots.truncate(self.context_slot, reused);
@@ -145,7 +167,7 @@ impl<'a> LikelihoodScorer<'a> {
 /// Returns the longest prefix that the sequences at `order` share, and that predicts no target.
 fn shared_context<'a>(sequences: &'a [TokenSequence], order: &[usize]) -> &'a [u32] {
     let contexts = order.iter().map(|&index| {
-        let TokenSequence { tokens, targets } = &sequences[index];
+        let TokenSequence { tokens, targets, .. } = &sequences[index];
         &tokens[..targets[0] - 1]
     });
     contexts.reduce(|a, b| &a[..common_prefix_length(a, b)]).unwrap_or_default()
@@ -161,7 +183,7 @@ fn targets_by_node(
 ) -> Vec<Vec<Target>> {
     let mut node_targets = vec![vec![]; tree.nodes.len()];
     for (member, &sequence) in order.iter().enumerate() {
-        let TokenSequence { tokens, targets } = &sequences[sequence];
+        let TokenSequence { tokens, targets, .. } = &sequences[sequence];
         let mut positions = targets.iter().copied().peekable();
         let mut start = context_length;
         for node in tree.path(member) {

@@ -31,19 +31,22 @@ pub fn full_training_bytes(config: &ModelConfig) -> u64 {
     count_parameters(config) * F32_BYTES * 23 / 4
 }
 
-/// Returns the bytes of the activations that one layer saves for its backward pass.
-fn layer_activation_bytes(config: &ModelConfig, tokens: usize) -> u64 {
-    let attention = &config.attention;
-    let qkv_size = (attention.num_heads + 2 * attention.num_kv_heads) * attention.head_dim;
-    let floats_per_token = 2 * config.hidden_size + qkv_size + 2 * config.intermediate_size;
-    floats_per_token as u64 * tokens as u64 * F32_BYTES
+/// Returns the bytes of the activations that each layer saves for its backward pass.
+fn layer_activation_bytes(config: &ModelConfig, tokens: usize) -> impl Iterator<Item = u64> {
+    config.layers.iter().map(move |layer| {
+        let heads = &layer.attention.heads;
+        let qkv_size = heads.q_size() + 2 * heads.kv_size();
+        let floats_per_token = 2 * config.hidden_size + qkv_size + 2 * layer.mlp.intermediate_size;
+        floats_per_token as u64 * tokens as u64 * F32_BYTES
+    })
 }
 
 /// Returns the bytes of a training pass's activations with gradient checkpointing: all of one
 /// layer's, and the input of every other layer.
 pub fn activation_bytes(config: &ModelConfig, tokens: usize) -> u64 {
-    let inputs_per_token = config.num_layers.saturating_sub(1) * config.hidden_size;
-    layer_activation_bytes(config, tokens) + inputs_per_token as u64 * tokens as u64 * F32_BYTES
+    let inputs_per_token = (config.layers.len() - 1) * config.hidden_size;
+    let largest_layer = layer_activation_bytes(config, tokens).max().unwrap_or(0);
+    largest_layer + inputs_per_token as u64 * tokens as u64 * F32_BYTES
 }
 
 /// Returns whether to use gradient checkpointing, which is when all layers' activations would take
@@ -55,7 +58,7 @@ pub fn needs_checkpointing(
 ) -> bool {
     const NEGLIGIBLE_BYTES: u64 = 64 << 20;
     const DEFAULT_FREE_BYTES: u64 = 8 << 30;
-    let bytes = config.num_layers as u64 * layer_activation_bytes(config, tokens);
+    let bytes: u64 = layer_activation_bytes(config, tokens).sum();
     bytes > NEGLIGIBLE_BYTES && bytes > free_bytes().unwrap_or(DEFAULT_FREE_BYTES) / 2
 }
 

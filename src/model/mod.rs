@@ -1,7 +1,7 @@
 //! Loads language models, and runs them for scoring, training and generation.
 //!
-//! - `families` says how each supported architecture differs. A new one is added there.
-//! - `files`, `config`, `rope`, `safetensors` and `adapter` read a Hugging Face folder.
+//! - `config` describes a model layer by layer, and `families` fills that in for each architecture.
+//! - `files`, `safetensors` and `adapter` read a Hugging Face folder.
 //! - `text` turns text into tokens, which `pack` and `batch` lay out for the decoder.
 //! - `decoder` is the forward and backward pass, written in the operations of `backend`.
 //! - `network` is the decoder's interface, on which `score`, `likelihood` and `generate` are built.
@@ -21,7 +21,6 @@ pub mod memory;
 pub mod network;
 pub mod pack;
 mod prefix_tree;
-mod rope;
 pub mod safetensors;
 pub mod score;
 #[cfg(test)]
@@ -35,7 +34,7 @@ use candle_core::{DType, Tensor};
 
 use self::adapter::LoraAdapter;
 pub use self::backend::Precision;
-use self::config::ModelConfig;
+use self::config::{LM_HEAD, ModelConfig, NESTED_TEXT_MODEL, current_tensor_name};
 pub use self::device::Device;
 use self::files::{ADAPTER_CONFIG, CONFIG, ModelFiles, WEIGHTS};
 use self::network::Network;
@@ -60,9 +59,9 @@ pub struct Model {
 impl StoredModel {
     /// Reads the config, the tokenizer and any adapter, and checks that they fit the weights.
     pub fn open(files: &ModelFiles) -> Result<Self> {
-        let config =
-            ModelConfig::parse(&files::read_json(files.require(CONFIG)?)?).context(CONFIG)?;
-        let base_weights = SafetensorsReader::open(files.base_weight_shards())?;
+        let config = read_config(files)?;
+        let base_weights =
+            SafetensorsReader::open(files.base_weight_shards())?.renamed(current_tensor_name);
         check_weight_shapes(&base_weights, &config)?;
         let tokenizer = Tokenizer::load(files)?;
         ensure!(
@@ -103,16 +102,13 @@ impl StoredModel {
     }
 }
 
+/// Reads the model's `config.json`.
+pub fn read_config(files: &ModelFiles) -> Result<ModelConfig> {
+    families::describe(&files::read_json(files.require(CONFIG)?)?).context(CONFIG)
+}
+
 /// Fails unless `weights` has every tensor that `config` calls for, in the right shape.
 fn check_weight_shapes(weights: &SafetensorsReader, config: &ModelConfig) -> Result<()> {
-    // This comes first, because listing the tensors of an absurd number of layers would exhaust
-    // memory.
-    ensure!(
-        config.num_layers <= weights.num_tensors(),
-        "config.json calls for {} layers, but the weights hold only {} tensors",
-        config.num_layers,
-        weights.num_tensors()
-    );
     for (name, expected) in config.tensor_shapes() {
         let actual = weights.shape(&name)?;
         ensure!(
@@ -143,5 +139,22 @@ pub fn write_weights(original: &ModelFiles, weights: &Tensors, folder: &Path) ->
         }
     }
     fs_err::write(folder.join(CONFIG), format!("{config:#}\n"))?;
-    safetensors::save(weights, &folder.join(WEIGHTS))
+    safetensors::save(&as_checkpoint(original, weights)?, &folder.join(WEIGHTS))
+}
+
+/// Returns `weights` under the names that `original` stores them by. A multimodal checkpoint also
+/// keeps the tensors that are outside its text model, so that it stays whole.
+fn as_checkpoint(original: &ModelFiles, weights: &Tensors) -> Result<Tensors> {
+    let is_multimodal = read_config(original)?.root_module == NESTED_TEXT_MODEL;
+    let stored = SafetensorsReader::open(original.base_weight_shards())?;
+    let mut tensors = Tensors::new();
+    for stored_name in stored.names() {
+        let name = current_tensor_name(stored_name);
+        if let Some(weight) = weights.get(&name) {
+            tensors.insert(stored_name.to_owned(), weight.clone());
+        } else if is_multimodal && name != LM_HEAD {
+            tensors.insert(stored_name.to_owned(), stored.read(stored_name)?);
+        }
+    }
+    Ok(tensors)
 }

@@ -7,7 +7,7 @@ use super::adapter::LoraAdapter;
 use super::backend::BatchLimits;
 use super::backend::sampling::{SampleRequests, SampledToken};
 use super::batch::{RowToken, TokenBatch};
-use super::pack::{PackedBatch, TargetToken};
+use super::pack::{PackLimits, PackedBatch, TargetToken};
 use super::safetensors::Tensors;
 use crate::random::Seed;
 
@@ -18,6 +18,16 @@ pub const LOGITS_NOT_NUMBERS: &str =
 /// A decoder whose weights are loaded on a device. This trait hides the type of its back end.
 pub trait Network: Send + Sync {
     fn limits(&self) -> BatchLimits;
+
+    /// Returns `ModelConfig::max_short_context`. A longer input shares no prefix with a shorter one.
+    fn max_short_context(&self) -> usize;
+
+    fn pack_limits(&self) -> PackLimits {
+        PackLimits {
+            max_tokens: self.limits().max_tokens,
+            max_short_context: self.max_short_context(),
+        }
+    }
 
     /// Returns the free memory of the network's device, if it can be measured.
     fn free_bytes(&self) -> Option<u64>;

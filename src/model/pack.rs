@@ -10,6 +10,9 @@ pub struct TokenSequence {
     /// The positions of the targets, in ascending order. None is 0, as nothing predicts the first
     /// token.
     pub targets: Vec<usize>,
+    /// Whether this is a later reply of the same example as the sequence before it. A chat template
+    /// that rewrites earlier turns needs a sequence for each reply.
+    pub continues_example: bool,
 }
 
 impl TokenSequence {
@@ -20,6 +23,11 @@ impl TokenSequence {
         if are_targets {
             self.targets.extend(start.max(1)..self.tokens.len());
         }
+    }
+
+    /// Returns the positions of each stretch of consecutive targets.
+    pub fn target_runs(&self) -> impl Iterator<Item = std::ops::Range<usize>> {
+        self.targets.chunk_by(|a, b| a + 1 == *b).map(|run| run[0]..run[0] + run.len())
     }
 
     pub fn truncate(&mut self, length: usize) {
@@ -43,6 +51,7 @@ impl TokenSequence {
             windows.push(Self {
                 tokens: self.tokens[start..=last].to_vec(),
                 targets: targets.iter().map(|position| position - start).collect(),
+                continues_example: false,
             });
             remaining = later;
         }
@@ -88,39 +97,93 @@ impl PackedBatch {
     }
 }
 
-/// Packs the sequences that have targets into batches of at most `max_tokens` tokens, in which a
-/// shared prefix counts once. A sequence that is longer than that gets a batch of its own.
-pub fn pack_sequences(sequences: &[&TokenSequence], max_tokens: usize) -> Vec<PackedBatch> {
-    let mut order: Vec<usize> = (0..sequences.len()).collect();
-    order.retain(|&index| !sequences[index].targets.is_empty());
-    order.sort_by_key(|&index| sequences[index].inputs());
-
-    let mut groups: Vec<Vec<usize>> = vec![];
-    let mut previous: &[u32] = &[];
-    let mut group_tokens = 0;
-    for index in order {
-        let inputs = sequences[index].inputs();
-        group_tokens += inputs.len() - common_prefix_length(previous, inputs);
-        previous = inputs;
-        match groups.last_mut() {
-            Some(group) if group_tokens <= max_tokens => group.push(index),
-            _ => {
-                groups.push(vec![index]);
-                group_tokens = inputs.len();
-            }
-        }
-    }
-    groups.iter().map(|group| pack_group(sequences, group)).collect()
+/// Splits `sequences` into the runs that are each one example.
+pub fn examples<'a, 's>(
+    sequences: &'a [&'s TokenSequence],
+) -> impl Iterator<Item = &'a [&'s TokenSequence]> {
+    sequences.chunk_by(|_, next| next.continues_example)
 }
 
-/// Builds one batch from the sequences at the indices in `group`, which are sorted by their inputs.
-fn pack_group(sequences: &[&TokenSequence], group: &[usize]) -> PackedBatch {
+/// The sizes that decide which sequences may share a batch.
+#[derive(Clone, Copy)]
+pub struct PackLimits {
+    /// The most tokens in a batch, in which a shared prefix counts once.
+    pub max_tokens: usize,
+    /// Longer inputs are packed apart from the others. See `ModelConfig::max_short_context`.
+    pub max_short_context: usize,
+}
+
+/// Sequences that go into one batch whatever their length, so that their prefix is computed once.
+struct Bundle {
+    sequences: Vec<usize>,
+    /// The tokens that the sequences need, with what each shares with the one before counted once.
+    num_tokens: usize,
+    is_long_context: bool,
+}
+
+/// Packs the sequences that have targets into batches. A sequence or an example that has more than
+/// `max_tokens` gets a batch of its own.
+pub fn pack_sequences(sequences: &[&TokenSequence], limits: PackLimits) -> Vec<PackedBatch> {
+    let first_inputs = |bundle: &Bundle| sequences[bundle.sequences[0]].inputs();
+    let mut bundles = bundle_examples(sequences, limits);
+    bundles.sort_by_key(|bundle| (bundle.is_long_context, first_inputs(bundle)));
+
+    let mut groups: Vec<Bundle> = vec![];
+    let mut previous: &[u32] = &[];
+    for bundle in bundles {
+        let inputs = first_inputs(&bundle);
+        let new_tokens = bundle.num_tokens - common_prefix_length(previous, inputs);
+        previous = inputs;
+        match groups.last_mut() {
+            Some(group)
+                if group.num_tokens + new_tokens <= limits.max_tokens
+                    && group.is_long_context == bundle.is_long_context =>
+            {
+                group.sequences.extend(bundle.sequences);
+                group.num_tokens += new_tokens;
+            }
+            _ => groups.push(bundle),
+        }
+    }
+    groups.into_iter().map(|group| pack_group(sequences, group)).collect()
+}
+
+/// Bundles the replies of each example. To bound memory, a bundle ends before it passes both
+/// `max_tokens` and twice the length of its last sequence.
+fn bundle_examples(sequences: &[&TokenSequence], limits: PackLimits) -> Vec<Bundle> {
+    let mut bundles: Vec<Bundle> = vec![];
+    for (index, sequence) in sequences.iter().enumerate() {
+        if sequence.targets.is_empty() {
+            continue;
+        }
+        let length = sequence.inputs().len();
+        let is_long_context = length > limits.max_short_context;
+        if sequence.continues_example
+            && let Some(bundle) = bundles.last_mut()
+            && let Some(&last) = bundle.sequences.last()
+            && let num_tokens = bundle.num_tokens + sequence.num_inputs_after(sequences[last])
+            && num_tokens <= limits.max_tokens.max(2 * length)
+            && bundle.is_long_context == is_long_context
+        {
+            bundle.sequences.push(index);
+            bundle.num_tokens = num_tokens;
+        } else {
+            bundles.push(Bundle { sequences: vec![index], num_tokens: length, is_long_context });
+        }
+    }
+    bundles
+}
+
+/// Builds one batch from the sequences of `bundle`.
+fn pack_group(sequences: &[&TokenSequence], bundle: Bundle) -> PackedBatch {
+    let mut group = bundle.sequences;
+    group.sort_by_key(|&index| sequences[index].inputs());
     let inputs: Vec<&[u32]> = group.iter().map(|&index| sequences[index].inputs()).collect();
     let tree = PrefixTree::new(&inputs);
     let mut batch = TokenBatch::default();
     let mut slots = KvSlots::default();
     for node in &tree.nodes {
-        let slot = slots.open(node.parent);
+        let slot = slots.open(node.parent, bundle.is_long_context);
         batch.push(&mut slots, slot, node.tokens);
     }
 
@@ -128,7 +191,7 @@ fn pack_group(sequences: &[&TokenSequence], group: &[usize]) -> PackedBatch {
     for (member, &sequence) in group.iter().enumerate() {
         let path = tree.path(member).into_iter();
         let rows: Vec<usize> = path.flat_map(|node| batch.segments[node].rows.clone()).collect();
-        let TokenSequence { tokens, targets: positions } = sequences[sequence];
+        let TokenSequence { tokens, targets: positions, .. } = sequences[sequence];
         targets.extend(positions.iter().enumerate().map(|(index, &position)| TargetToken {
             row: rows[position - 1],
             token: tokens[position],

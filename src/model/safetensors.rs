@@ -52,8 +52,9 @@ impl SafetensorsReader {
         self.0.keys().map(String::as_str)
     }
 
-    pub fn num_tensors(&self) -> usize {
-        self.0.len()
+    /// Gives each tensor the name that `rename` returns for its stored one.
+    pub fn renamed(self, rename: impl Fn(&str) -> String) -> Self {
+        Self(self.0.into_iter().map(|(name, location)| (rename(&name), location)).collect())
     }
 
     pub fn shape(&self, name: &str) -> Result<&[usize]> {

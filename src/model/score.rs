@@ -30,7 +30,7 @@ pub fn score(
     output: WantedScores,
 ) -> Result<Vec<SequenceScores>> {
     let mut scores = vec![SequenceScores::default(); sequences.len()];
-    for pack in pack_sequences(sequences, network.limits().max_tokens) {
+    for pack in pack_sequences(sequences, network.pack_limits()) {
         network.score(&pack, temperature, &mut |target, log_prob, hidden_state| {
             let scores = &mut scores[target.sequence];
             scores.log_probs.push(log_prob);

@@ -23,6 +23,7 @@ mod data {
     pub mod pairs;
     pub mod sample;
     pub mod split;
+    pub mod tokenize;
     pub mod top;
 }
 mod distill {
@@ -101,6 +102,7 @@ pub static REGISTRY: LazyLock<Vec<RegisteredOperator>> = LazyLock::new(|| {
         RegisteredOperator::of::<data::few_shot::DataFewShot>(),
         RegisteredOperator::of::<data::format::DataFormat>(),
         RegisteredOperator::of::<data::pairs::DataPairs>(),
+        RegisteredOperator::of::<data::tokenize::DataTokenize>(),
         RegisteredOperator::of::<data::command::DataCommand>(),
         RegisteredOperator::of::<countdown::generate::CountdownGenerate>(),
         RegisteredOperator::of::<countdown::traces::CountdownTraces>(),
@@ -138,7 +140,8 @@ mod prelude {
     pub use serde::{Deserialize, Serialize};
     pub use serde_json::{Value, json};
 
-    pub use crate::engine::{ArtifactKind, Job, Operator, OperatorSpec, ParamChecker};
+    pub use crate::engine::{ArtifactKind, Correction, Job, Operator, OperatorSpec, ParamChecker};
+    pub use crate::inference::corrections;
     pub use crate::inference::load::{MODEL, REMOTE_MODEL, REWARD_MODEL};
     pub use crate::table::{Row, cell, to_row};
 

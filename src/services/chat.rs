@@ -35,6 +35,9 @@ pub struct ChatModel {
 /// The messages and sampling parameters for one completion.
 pub struct ChatRequest {
     pub messages: Vec<Value>,
+    pub tools: Vec<Value>,
+    /// vLLM and llama.cpp pass these to the chat template.
+    pub template_kwargs: Map<String, Value>,
     pub max_tokens: usize,
     pub temperature: f64,
     pub top_k: Option<usize>,
@@ -49,6 +52,8 @@ pub struct ChatReply {
     pub content: String,
     /// The reasoning trace, if the server gave it in a field of its own.
     pub reasoning: String,
+    /// The message's `tool_calls`, or null.
+    pub tool_calls: Value,
     pub refusal: Option<String>,
     pub finish_reason: Option<String>,
     /// The sum of the tokens' log probabilities, if the server gave all of them.
@@ -74,6 +79,7 @@ impl ChatModel {
     fn request_body(&self, endpoint: &Endpoint, request: &ChatRequest) -> Value {
         let max_tokens_field =
             if endpoint.is_official { MAX_TOKENS_FIELD.alias } else { MAX_TOKENS_FIELD.name };
+        let template_kwargs = Some(&request.template_kwargs).filter(|kwargs| !kwargs.is_empty());
         let fields = [
             ("model", json!(self.model)),
             ("messages", json!(request.messages)),
@@ -82,6 +88,7 @@ impl ChatModel {
             ("top_k", json!(request.top_k)),
             ("top_p", json!(request.top_p)),
             ("seed", json!(request.seed)),
+            ("chat_template_kwargs", json!(template_kwargs)),
         ];
         let mut body: Map<String, Value> =
             fields.into_iter().map(|(name, value)| (name.to_owned(), value)).collect();
@@ -90,6 +97,10 @@ impl ChatModel {
         // The body's text is part of the reply's cache key, so its order must be fixed.
         let mut body = Value::from(body);
         body.sort_all_objects();
+        // The keys of a tool keep their order, since the server writes them into the prompt.
+        if !request.tools.is_empty() && !self.options.contains_key("tools") {
+            body["tools"] = request.tools.clone().into();
+        }
         body
     }
 }
@@ -111,6 +122,7 @@ impl ChatReply {
         Self {
             content,
             reasoning: reasoning.unwrap_or_default(),
+            tool_calls: message["tool_calls"].clone(),
             refusal: non_empty_text(&message["refusal"]),
             finish_reason: non_empty_text(&choice["finish_reason"]),
             log_prob,

@@ -13,6 +13,12 @@ pub fn optional<'a>(row: &'a Row, column: &str) -> Option<&'a Value> {
     row.get(column).filter(|value| !value.is_null())
 }
 
+/// Returns whether a column is missing, null, or text that is all whitespace.
+pub fn is_blank(row: &Row, column: &str) -> bool {
+    optional(row, column)
+        .is_none_or(|value| value.as_str().is_some_and(|text| text.trim().is_empty()))
+}
+
 /// Returns a column's value, which may be null. It fails if the column is missing.
 pub fn required<'a>(row: &'a Row, column: &str) -> Result<&'a Value> {
     row.get(column)

@@ -1,7 +1,7 @@
-//! Direct preference optimisation. Sequences come in pairs, the chosen one first. Dropout is off.
+//! Direct preference optimisation. Examples come in pairs, the chosen one first. Dropout is off.
 //!
 //! ```text
-//! reward = beta * (log π(completion) - log π_ref(completion))   for each sequence
+//! reward = beta * (log π(completion) - log π_ref(completion))   for each example
 //! margin = reward(chosen) - reward(rejected)                    for each pair
 //! loss   = mean(-log sigmoid(margin))                           over the pairs
 //! ```
@@ -13,7 +13,7 @@ use super::epochs::{Objective, StepOutput};
 use super::losses::preference_loss;
 use super::trainable_model::{ReferenceModel, TrainableModel, sum_log_probs};
 use crate::model::network::{LoraDropout, LossGrad};
-use crate::model::pack::TokenSequence;
+use crate::model::pack::{TokenSequence, examples};
 use crate::model::score::{WantedScores, score};
 use crate::statistics::mean;
 
@@ -45,14 +45,14 @@ impl Dpo {
         let reference =
             learner.score_reference(&self.reference, sequences, 1.0, WantedScores::LogProbs)?;
         let policy = score(&*learner.model.network, sequences, 1.0, WantedScores::LogProbs)?;
-        let reward = |sequence: usize| {
-            let log_prob = sum_log_probs(&policy[sequence].log_probs);
-            let ref_log_prob = sum_log_probs(&reference[sequence].log_probs);
-            self.beta * (log_prob - ref_log_prob)
-        };
-        Ok((0..sequences.len() / 2)
-            .map(|pair| PairRewards { chosen: reward(2 * pair), rejected: reward(2 * pair + 1) })
-            .collect())
+        let mut log_ratios = policy.iter().zip(&reference).map(|(policy, reference)| {
+            sum_log_probs(&policy.log_probs) - sum_log_probs(&reference.log_probs)
+        });
+        let rewards: Vec<f64> = examples(sequences)
+            .map(|example| self.beta * log_ratios.by_ref().take(example.len()).sum::<f64>())
+            .collect();
+        let (pairs, _) = rewards.as_chunks();
+        Ok(pairs.iter().map(|&[chosen, rejected]| PairRewards { chosen, rejected }).collect())
     }
 }
 
@@ -73,11 +73,13 @@ impl Objective for Dpo {
     ) -> Result<StepOutput> {
         // A token's gradient depends on its whole pair, so all pairs are scored first.
         let pairs = self.pair_rewards(learner, sequences)?;
-        let mut sequence_grads = Vec::with_capacity(sequences.len());
-        for pair in &pairs {
+        let example_grads = pairs.iter().flat_map(|pair| {
             let chosen_grad = self.beta * preference_loss(pair.margin()).grad / pairs.len() as f64;
-            sequence_grads.extend([chosen_grad as f32, -chosen_grad as f32]);
-        }
+            [chosen_grad as f32, -chosen_grad as f32]
+        });
+        let sequence_grads: Vec<f32> = (example_grads.zip(examples(sequences)))
+            .flat_map(|(grad, example)| std::iter::repeat_n(grad, example.len()))
+            .collect();
         let loss_grad = LossGrad {
             temperature: 1.0,
             log_prob_grad: &|target, _| sequence_grads[target.sequence],

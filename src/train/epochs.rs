@@ -14,7 +14,8 @@ use crate::model::pack::TokenSequence;
 use crate::model::safetensors::Tensors;
 use crate::random::Seed;
 
-/// The sequences of one row of the data: one for SFT, and the chosen and the rejected for DPO.
+/// The sequences of one row of the data: one example for SFT, and the chosen and the rejected one
+/// for DPO. An example may have several sequences.
 pub type RowSequences = Vec<TokenSequence>;
 
 /// A loss on rows of a fixed data set. `sequences` holds the sequences of whole rows, end to end.

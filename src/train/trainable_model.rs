@@ -104,7 +104,7 @@ impl TrainableModel {
         let train_all_weights = matches!(self.weights, TrainableWeights::AllWeights(_));
         let mut log_probs = vec![vec![]; sequences.len()];
         let mut grads = Tensors::new();
-        let packs = pack_sequences(sequences, network.limits().max_tokens);
+        let packs = pack_sequences(sequences, network.pack_limits());
         for (index, pack) in packs.iter().enumerate() {
             let dropout =
                 dropout.map(|dropout| LoraDropout { seed: dropout.seed.at(index), ..dropout });

@@ -1,10 +1,13 @@
 //! Compares tunegraph's results with those of transformers, PEFT, TRL, lm-eval and other Python packages.
 //! Each file here has a Python script of the same name, which computes the expected values.
 
+mod chat_templates;
+mod families;
 mod likelihood;
 mod metrics;
 mod models;
 mod reinforcement;
+mod sentence_piece;
 
 use std::path::Path;
 use std::process::{Command, ExitCode};

@@ -6,18 +6,16 @@ use candle_core::Tensor;
 use serde_json::{Value, json};
 
 use super::{assert_within, python, run_tunegraph};
-use crate::model::Precision;
 use crate::model::classifier::SentimentClassifier;
 use crate::model::files::ModelFiles;
 use crate::model::score::{WantedScores, score};
-use crate::model::tests::{
-    TinyModel, completion_sequence, files_in, flat_values, open_model, test_device,
-};
-use crate::model::text::prompt::{Prompt, TrainingExample};
+use crate::model::tests::{completion_sequence, files_in, flat_values, open_model, test_device};
+use crate::model::text::prompt::{Chat, Prompt, TrainingExample};
 use crate::model::text::tokenizer::Tokenizer;
+use crate::model::{Device, Precision};
 
-const TEXT: &str = "Make 98 from 44, 19, 35.\n44+35+19=98 yes";
-const PIPELINE: &str = "stages:
+pub const TEXT: &str = "Make 98 from 44, 19, 35.\n44+35+19=98 yes";
+pub const PIPELINE: &str = "stages:
   start: {op: model.load, with: {source: ./theirs, precision: f32}}
   rows: {op: data.load, with: {source: rows.json}}
   sft:
@@ -25,9 +23,13 @@ const PIPELINE: &str = "stages:
     inputs: {model: start, data: rows}
     with: {lr: 1e-3, schedule: constant, warmup: 0, batch_size: 2, shuffle: false}";
 
-/// Returns the logits at every position of `TEXT`, from the model that `folders` make together.
 fn logits(folders: &[&Path]) -> Vec<f32> {
-    let model = open_model(folders).load(test_device(), Precision::F32).unwrap();
+    logits_on(test_device(), folders)
+}
+
+/// Returns the logits at every position of `TEXT`, from the model that `folders` make together.
+pub fn logits_on(device: Device, folders: &[&Path]) -> Vec<f32> {
+    let model = open_model(folders).load(device, Precision::F32).unwrap();
     let mut tokens = model.tokenizer.encode_prompt(&Prompt::Plain(TEXT.to_owned())).unwrap();
     let shape = (tokens.len(), model.config.hidden_size);
     // The last position is scored only if it has a token to predict.
@@ -100,21 +102,12 @@ fn smollm2_agrees_with_transformers_and_peft() {
     assert_agrees_with_transformers("HuggingFaceTB/SmolLM2-135M", false);
 }
 
-/// If `TUNEGRAPH_DATA` is set, the model takes its config and tokenizer from `qwen2.5-0.5b/` there.
+/// The model takes its config and tokenizer from Qwen2.5-0.5B.
 #[test]
-#[ignore = "needs Python"]
-fn a_random_qwen2_agrees_with_transformers_and_peft() {
-    let tiny = TinyModel::new("qwen2");
-    let real = std::env::var("TUNEGRAPH_DATA").map(|data| format!("{data}/qwen2.5-0.5b"));
-    assert_agrees_with_transformers(&real.unwrap_or(tiny.folder().display().to_string()), true);
-}
-
-#[test]
-#[ignore = "needs Python"]
-fn a_random_qwen3_and_llama_3_2_agree_with_transformers_and_peft() {
-    for family in ["qwen3", "llama3.2"] {
-        assert_agrees_with_transformers(TinyModel::new(family).folder().to_str().unwrap(), true);
-    }
+#[ignore = "needs Python and TUNEGRAPH_DATA"]
+fn on_real_data_a_random_qwen2_agrees_with_transformers_and_peft() {
+    let data = std::env::var("TUNEGRAPH_DATA").unwrap();
+    assert_agrees_with_transformers(&format!("{data}/qwen2.5-0.5b"), true);
 }
 
 #[test]
@@ -143,7 +136,7 @@ fn on_real_data_qwens_tokenizer_and_chat_template_give_the_ids_of_transformers()
     let prompts = texts
         .map(|text| Prompt::Plain(text.to_owned()))
         .into_iter()
-        .chain(chats.clone().map(Prompt::Chat));
+        .chain(chats.clone().map(Chat::new).map(Prompt::Chat));
     let ours: Value = prompts.map(|prompt| tokenizer.encode_prompt(&prompt).unwrap()).collect();
     assert_eq!(ours, theirs);
 
@@ -151,13 +144,17 @@ fn on_real_data_qwens_tokenizer_and_chat_template_give_the_ids_of_transformers()
     let end_of_turn = 151_645;
     let messages = vec![turn("user", "Hi"), turn("assistant", "Hello")];
     let row = tokenizer
-        .encode_example(&TrainingExample::Chat { messages, num_prompt_messages: 0 })
-        .unwrap();
+        .encode_example(&TrainingExample::Chat {
+            chat: Chat::new(messages),
+            num_prompt_messages: 0,
+        })
+        .unwrap()
+        .remove(0);
     assert_eq!(row.targets.last().map(|&last| row.tokens[last]), Some(end_of_text));
     assert!(
         [end_of_text, end_of_turn]
             .iter()
-            .all(|end| tokenizer.eos_tokens(&Prompt::Chat(vec![])).contains(end))
+            .all(|end| tokenizer.eos_tokens(&Prompt::Chat(Chat::default())).contains(end))
     );
 }
 

@@ -23,7 +23,12 @@ impl Engine<'_> {
         self.known_sources.add(&spec.known);
         let records = spec.inputs.into_iter().map(|(index, record)| (index, Arc::new(record)));
         let inputs = InputRecords(records.collect());
-        let keyed = self.compute_key_with_sources(spec.index, &inputs, spec.sources);
+        let keyed = self.compute_key_with_sources(
+            spec.index,
+            &inputs,
+            spec.sources,
+            self.default_fetch_policy(),
+        );
         ensure!(keyed.key == spec.key, VERSION_MISMATCH);
 
         let mut attempt = keyed.stage.outcome(StageStatus::Failed, spec.reason);

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 
 use indexmap::IndexSet;
 
-use super::inputs::{ARMS_PREFIX, INPUT_PREFIX, KeyInputs, METRIC_PREFIX, OPERATOR, SOURCE_PREFIX};
+use super::inputs::{
+    ARMS_PREFIX, CHECKED_FOR, INPUT_PREFIX, KeyInputs, METRIC_PREFIX, OPERATOR, SOURCE_PREFIX,
+};
 use crate::store::KeyFacts;
 use crate::text::shorten;
 
@@ -16,7 +18,14 @@ const MAX_SHOWN_CHARS: usize = 48;
 impl KeyInputs {
     /// Describes how these facts differ from those of an earlier result.
     pub fn explain_changes(&self, earlier: &KeyFacts) -> String {
-        if self.facts.get(OPERATOR) != earlier.get(OPERATOR) {
+        let operator_name = |facts: &KeyFacts| {
+            facts.get(OPERATOR).and_then(|fact| fact.value.split(' ').next()).map(str::to_owned)
+        };
+        // Within one release, the version changes only as a result of a change to the inputs.
+        let is_same_release = earlier.contains_key(CHECKED_FOR)
+            && earlier.get(CHECKED_FOR) == self.facts.get(CHECKED_FOR)
+            && operator_name(earlier) == operator_name(&self.facts);
+        if self.facts.get(OPERATOR) != earlier.get(OPERATOR) && !is_same_release {
             return self.explain_change(OPERATOR, earlier);
         }
         let names: BTreeSet<&String> = earlier.keys().chain(self.facts.keys()).collect();
@@ -24,7 +33,9 @@ impl KeyInputs {
         // nothing else changed.
         let (secondary, primary): (Vec<_>, Vec<_>) = names
             .into_iter()
-            .filter(|name| hashed_value(earlier, name) != hashed_value(&self.facts, name))
+            .filter(|name| {
+                *name != OPERATOR && hashed_value(earlier, name) != hashed_value(&self.facts, name)
+            })
             .partition(|name| name.starts_with(ARMS_PREFIX) || name.starts_with(METRIC_PREFIX));
         let mentioned = if primary.is_empty() { secondary } else { primary };
 

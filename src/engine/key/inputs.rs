@@ -14,6 +14,8 @@ use crate::store::{Hash, KeyFact, KeyFacts};
 // hashed into keys, so they must never change. Each has a space, which a parameter's name has only
 // inside quotes, so the two cannot collide.
 pub const OPERATOR: &str = "the operator";
+/// This fact is not hashed. It says for which `Correction` the inputs were checked.
+pub const CHECKED_FOR: &str = "the inputs were checked for";
 const SEED: &str = "the seed";
 const SERVICE: &str = "the service";
 pub const INPUT_PREFIX: &str = "input ";
@@ -23,6 +25,7 @@ pub const METRIC_PREFIX: &str = "the metric of ";
 pub const SOURCE_PREFIX: &str = "source ";
 
 /// Everything that a stage's result depends on, as named facts.
+#[derive(Clone)]
 pub struct KeyInputs {
     pub facts: KeyFacts,
     /// For each fact about an input or a source, the name by which the user knows that.
@@ -38,7 +41,7 @@ impl KeyInputs {
     ) -> Self {
         let mut inputs = Self { facts: KeyFacts::new(), labels: BTreeMap::new() };
         let spec = &stage.definition.spec;
-        inputs.add(OPERATOR, operator_fact(spec.name, stage.version()));
+        inputs.set_version(spec.name, stage.version());
         for (name, value) in stage.parameters.as_object().into_iter().flatten() {
             let property = &stage.definition.schema()["properties"][name];
             if property.get(EXECUTION_ONLY).is_none() {
@@ -70,6 +73,15 @@ impl KeyInputs {
             let value = Value::from(records.metrics(edge).get(metric).copied());
             self.add_labelled(name, value, format!("`{}`", edge.name));
         }
+    }
+
+    pub(super) fn set_version(&mut self, operator: &str, version: u32) {
+        self.add(OPERATOR, operator_fact(operator, version));
+    }
+
+    pub(super) fn mark_checked(&mut self, correction_version: u32) {
+        let fact = KeyFact { value: format!("version {correction_version}"), is_default: true };
+        self.facts.insert(CHECKED_FOR.to_owned(), fact);
     }
 
     /// Hashes the facts into the key. Defaults are left out, so the key stays the same when the

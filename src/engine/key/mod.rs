@@ -3,6 +3,7 @@
 //! Both come from one list of named facts, so they cannot disagree. The facts are stored with each
 //! result, to be compared with those of a later run.
 
+mod correction;
 mod explain;
 mod inputs;
 mod version;
@@ -26,6 +27,13 @@ pub struct KeyedStage<'a> {
     pub key: Hash,
 }
 
+impl KeyedStage<'_> {
+    /// Returns the version of the operator that the key holds.
+    pub fn version(&self) -> u32 {
+        version_in(&self.key_inputs.facts).unwrap_or(self.stage.version())
+    }
+}
+
 impl<'a> Engine<'a> {
     /// Resolves a stage's sources, and computes its key.
     pub(super) fn compute_key(
@@ -34,7 +42,7 @@ impl<'a> Engine<'a> {
         inputs: &InputRecords,
         fetch: FetchPolicy,
     ) -> Result<KeyedStage<'a>> {
-        Ok(self.compute_key_with_sources(index, inputs, self.stage_sources(index, fetch)?))
+        Ok(self.compute_key_with_sources(index, inputs, self.stage_sources(index, fetch)?, fetch))
     }
 
     /// Computes a stage's key, and remembers its sources for the stages that read its result.
@@ -43,11 +51,13 @@ impl<'a> Engine<'a> {
         index: usize,
         inputs: &InputRecords,
         sources: Vec<Source>,
+        fetch: FetchPolicy,
     ) -> KeyedStage<'a> {
         let stage = &self.workflow.stages[index];
         self.known_sources.add(&sources);
         let mut key_inputs = KeyInputs::new(stage, &sources, |edge| inputs.artifact(edge).hash());
         key_inputs.add_metrics(stage, inputs);
+        self.apply_correction(index, inputs, fetch, &mut key_inputs);
         KeyedStage { index, stage, sources, key: key_inputs.key(), key_inputs }
     }
 }

@@ -4,7 +4,7 @@
 
 use super::active::ActiveLock;
 use crate::engine::Engine;
-use crate::engine::key::{EarlierKey, KeyedStage, earlier_keys};
+use crate::engine::key::{EarlierKey, KeyedStage, earlier_keys, version_in};
 use crate::engine::outcome::StageOutcome;
 use crate::engine::workflow::ResolvedStage;
 use crate::store::KeyFacts;
@@ -16,7 +16,7 @@ impl ActiveLock {
         stage: &ResolvedStage,
         facts: &KeyFacts,
     ) -> Option<EarlierKey> {
-        let keys = earlier_keys(facts, stage.definition.spec.name, stage.version());
+        let keys = earlier_keys(facts, stage.definition.spec.name, version_in(facts)?);
         keys.into_iter().find(|earlier| self.stage_with_key(earlier.key).is_some())
     }
 }
@@ -38,7 +38,7 @@ impl Engine<'_> {
             "this is the locked result, from version {} of `{}`; a run without --locked computes it with version {}",
             earlier.version,
             outcome.op,
-            keyed.stage.version()
+            keyed.version()
         ));
         Some(outcome)
     }
@@ -51,7 +51,7 @@ impl Engine<'_> {
             "it was locked with version {} of `{}`, and this result is from version {}, so it may differ",
             earlier.version,
             keyed.stage.definition.spec.name,
-            keyed.stage.version()
+            keyed.version()
         ))
     }
 }

@@ -5,6 +5,7 @@
 
 mod checker;
 mod checkpoint;
+mod correction;
 mod definition;
 mod inputs;
 mod job;
@@ -15,6 +16,7 @@ use anyhow::Result;
 
 pub use self::checker::ParamChecker;
 pub use self::checkpoint::Checkpointer;
+pub use self::correction::{Correction, InputCheck};
 pub use self::definition::{EXECUTION_ONLY, ParsedOperator, RegisteredOperator};
 pub use self::inputs::{InputEdge, InputEdges, InputRecords};
 pub use self::job::{Job, JobStage, ROWS_FILE};
@@ -40,6 +42,11 @@ pub trait Operator: Send + Sync {
     /// these parameters and for the inputs that `is_connected` accepts. The key then holds that
     /// version, so that stored results stay valid.
     fn unchanged_since(&self, _is_connected: &dyn Fn(&str) -> bool) -> Option<u32> {
+        None
+    }
+
+    /// Returns a later version of the operator that changed the result only for some inputs.
+    fn correction(&self, _is_connected: &dyn Fn(&str) -> bool) -> Option<Correction> {
         None
     }
 

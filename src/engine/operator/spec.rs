@@ -6,7 +6,7 @@ use std::borrow::Cow;
 pub struct OperatorSpec {
     pub name: &'static str,
     /// The version is part of the key. Raise it whenever the same parameters and inputs would give
-    /// another result, or a default changes.
+    /// another result, or a default changes, and then past that of any `Operator::correction`.
     pub version: u32,
     pub inputs: Vec<InputPort>,
     /// The first output is the main one, which a bare stage name refers to.

@@ -2,7 +2,9 @@
 
 use serde_json::Value;
 
-use crate::engine::operator::{InputEdge, InputEdges, Operator, OutputPort, RegisteredOperator};
+use crate::engine::operator::{
+    Correction, InputEdge, InputEdges, Operator, OutputPort, RegisteredOperator,
+};
 use crate::engine::outcome::{StageOutcome, StageStatus};
 use crate::engine::secrets::hide_secrets;
 use crate::pipeline::Stage;
@@ -48,11 +50,18 @@ impl ResolvedStage {
         parameters
     }
 
-    /// Returns the version of the operator that the stage's key holds.
+    /// Returns the version of the operator that the stage's key holds, unless `correction` applies.
     pub fn version(&self) -> u32 {
-        let is_connected =
-            |input: &str| self.inputs.get(input).is_some_and(|edges| !edges.is_empty());
-        self.operator.unchanged_since(&is_connected).unwrap_or(self.definition.spec.version)
+        let unchanged_since = self.operator.unchanged_since(&|input| self.is_connected(input));
+        unchanged_since.unwrap_or(self.definition.spec.version)
+    }
+
+    pub(in crate::engine) fn correction(&self) -> Option<Correction> {
+        self.operator.correction(&|input| self.is_connected(input))
+    }
+
+    fn is_connected(&self, input: &str) -> bool {
+        self.inputs.get(input).is_some_and(|edges| !edges.is_empty())
     }
 
     /// Returns the stage's `RegisteredOperator::location_hash`.

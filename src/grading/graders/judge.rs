@@ -78,7 +78,7 @@ impl<'a> JudgeGrader<'a> {
         }
         if cell::optional(&row, "question").is_none()
             && let Ok(prompt) = rows::prompt_from_row(&row)
-            && let Some(last) = prompt.to_messages().last()
+            && let Some(last) = prompt.to_chat().messages.last()
         {
             row.insert("question".to_owned(), last["content"].clone());
         }

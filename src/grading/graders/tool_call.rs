@@ -3,8 +3,9 @@
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::json::{canonical, parsed};
+use super::json::canonical;
 use crate::grading::{Grade, Grader, GraderInput, grade_each};
+use crate::model::text::tool_calls::{self, ToolCall};
 use crate::table::{Row, cell};
 
 pub struct ToolCallGrader<'a> {
@@ -17,7 +18,7 @@ impl ToolCallGrader<'_> {
         let calls = match cell::required(row, self.answer_column)? {
             Value::Null => return Ok(None),
             Value::String(text) => calls_in_text(text),
-            value => calls_in_value(value),
+            value => tool_calls::from_json(value).map(spell_calls),
         };
         calls.map(Some).with_context(|| {
             format!(
@@ -49,28 +50,14 @@ impl Grader for ToolCallGrader<'_> {
     }
 }
 
-/// Reads Qwen's `<tool_call>` blocks, or a text that is all JSON, as Llama 3 writes it.
-/// Prose makes no calls. A call that cannot be read gives `None`.
 fn calls_in_text(text: &str) -> Option<Vec<String>> {
-    let bare = text.trim().trim_start_matches("<|python_tag|>").trim_start();
-    if bare.starts_with(['{', '[']) {
-        return calls_in_value(&serde_json::from_str(bare).ok()?);
-    }
-    let blocks = text.split("<tool_call>").skip(1);
-    let calls = blocks.map(|block| serde_json::from_str(block.split_once("</tool_call>")?.0).ok());
-    calls_in_value(&Value::Array(calls.collect::<Option<_>>()?))
+    tool_calls::from_text(text).map(spell_calls)
 }
 
 /// Spells each call canonically. The calls are sorted, because parallel calls have no order.
-fn calls_in_value(value: &Value) -> Option<Vec<String>> {
-    let spell = |call: &Value| {
-        // OpenAI nests a call under `function`, and gives its arguments as a JSON string.
-        let call = call.get("function").unwrap_or(call);
-        let arguments = call.get("arguments").or(call.get("parameters")).map_or(json!({}), parsed);
-        Some(canonical(json!([call["name"].as_str()?, arguments])))
-    };
-    let calls = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-    let mut calls: Vec<String> = calls.iter().map(spell).collect::<Option<_>>()?;
+fn spell_calls(calls: Vec<ToolCall>) -> Vec<String> {
+    let mut calls: Vec<String> =
+        calls.into_iter().map(|call| canonical(json!([call.name, call.arguments]))).collect();
     calls.sort();
-    Some(calls)
+    calls
 }

@@ -27,7 +27,7 @@ use serde::{Deserialize, Serialize};
 pub use self::dropout::DropoutMask;
 use self::sampling::{SampleRequests, SampledToken};
 use crate::model::batch::{RowToken, TokenBatch};
-use crate::model::config::AttentionConfig;
+use crate::model::config::{Activation, AttentionConfig};
 
 /// How frozen weights are held. Sums, activations and whatever is trained are always f32.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -71,6 +71,14 @@ pub trait Backend: Send + Sync + Sized + 'static {
         rows: &[usize],
         add_to: Self::Matrix,
     ) -> Result<Self::Matrix>;
+    /// Cuts `x` into matrices of these `widths`, which add up to its own.
+    fn split_columns(&self, x: &Self::Matrix, widths: &[usize]) -> Result<Vec<Self::Matrix>>;
+    /// Puts `parts` side by side. This is the backward pass of `split_columns`.
+    fn concat_columns(&self, parts: &[Self::Matrix]) -> Result<Self::Matrix>;
+    /// Returns `x + y`.
+    fn add(&self, x: Self::Matrix, y: &Self::Matrix) -> Result<Self::Matrix>;
+    /// Returns `factor * x`.
+    fn scale(&self, x: Self::Matrix, factor: f32) -> Result<Self::Matrix>;
     /// Adds the `[1, columns]` bias to every row of `x`.
     fn add_bias(&self, x: Self::Matrix, bias: &Self::Matrix) -> Result<Self::Matrix>;
     /// Applies dropout. The backward pass is the same call on `dy`, with the same mask.
@@ -110,15 +118,43 @@ pub trait Backend: Send + Sync + Sized + 'static {
         add_to: Self::Matrix,
     ) -> Result<Self::Matrix>;
 
-    /// Returns `y = silu(gate) * up`. All three are `[tokens, intermediate_size]`.
-    fn swiglu(&self, gate: &Self::Matrix, up: &Self::Matrix) -> Result<Self::Matrix>;
-    /// Returns `[d_gate, d_up]` for `swiglu`.
-    fn swiglu_backward(
+    /// Rotates the start of each head by its token's position (RoPE).
+    ///
+    /// `cos_sin` is `[tokens, rotary_dim]`: the cosine of each pair's angle, and then the sines.
+    /// `direction` is `1.0` in the forward pass and `-1.0` in the backward pass.
+    fn apply_rope(
         &self,
+        x: Self::Matrix,
+        cos_sin: &Self::Matrix,
+        head_dim: usize,
+        direction: f32,
+    ) -> Result<Self::Matrix>;
+
+    /// Returns `y = activation(gate) * up`. All three are `[tokens, intermediate_size]`.
+    fn glu(
+        &self,
+        activation: Activation,
+        gate: &Self::Matrix,
+        up: &Self::Matrix,
+    ) -> Result<Self::Matrix>;
+    /// Returns `[d_gate, d_up]` for `glu`.
+    fn glu_backward(
+        &self,
+        activation: Activation,
         gate: Self::Matrix,
         up: Self::Matrix,
-        dy: &Self::Matrix,
+        dy: Self::Matrix,
     ) -> Result<[Self::Matrix; 2]>;
+
+    /// Returns `y = cap * tanh(x / cap)`.
+    fn softcap(&self, x: Self::Matrix, cap: f32) -> Result<Self::Matrix>;
+    /// Returns `dx` for `softcap`, from its output `y`.
+    fn softcap_backward(
+        &self,
+        y: &Self::Matrix,
+        cap: f32,
+        dy: Self::Matrix,
+    ) -> Result<Self::Matrix>;
 
     /// Takes the softmax of `inv_temperature * logits`, which are `[rows, vocab_size]`.
     ///
@@ -149,8 +185,8 @@ pub trait Backend: Send + Sync + Sized + 'static {
         requests: &SampleRequests,
     ) -> Result<Option<Vec<SampledToken>>>;
 
-    /// Returns an empty KV cache.
-    fn new_kv_cache(&self, config: &AttentionConfig, num_layers: usize) -> Self::KvCache;
+    /// Returns an empty KV cache, given the attention of each layer.
+    fn new_kv_cache(&self, layers: Vec<AttentionConfig>) -> Self::KvCache;
 }
 
 /// A KV cache, and causal attention over it. Prefill, decode and training all use the same calls.
@@ -160,15 +196,14 @@ pub trait Backend: Send + Sync + Sized + 'static {
 pub trait KvCache<Matrix> {
     /// Lays out a batch. It must be called once for each batch, before the other methods.
     fn prepare(&mut self, batch: &TokenBatch) -> Result<()>;
-    /// Rotates each head by its token's position (RoPE). `direction` is `1.0` in the forward pass
-    /// and `-1.0` in the backward pass.
-    fn apply_rope(&self, x: Matrix, direction: f32) -> Result<Matrix>;
-    /// Appends `k` and `v` to the layer's cache, and returns `softmax(q · kᵀ / √head_dim) · v`.
+    /// Appends `k` and `v` to the layer's cache, and returns `softmax(scale * q · kᵀ) · v`, with the
+    /// layer's soft cap and sliding window.
     fn attend(&mut self, batch: &TokenBatch, layer: usize, qkv: &[Matrix; 3]) -> Result<Matrix>;
     /// Returns `[dq, dk, dv]`. Segment `n` of the batch must fill slot `n`, as it does in training.
     fn attend_backward(
         &self,
         batch: &TokenBatch,
+        layer: usize,
         qkv: &[Matrix; 3],
         dy: &Matrix,
     ) -> Result<[Matrix; 3]>;
@@ -185,4 +220,11 @@ pub struct BatchLimits {
     pub max_sequences: usize,
     /// The size to which generation may let the KV cache grow.
     pub max_kv_cache_bytes: usize,
+}
+
+/// GELU's tanh approximation equals `x * sigmoid(LINEAR * x + CUBIC * x³)`.
+mod gelu {
+    /// This is `2 √(2 / π)`.
+    pub const LINEAR: f32 = 1.595_769_1;
+    pub const CUBIC: f32 = 0.044_715 * LINEAR;
 }

@@ -18,7 +18,6 @@ use super::layer::LayerActivations;
 use super::lm_head::LmHeadBackward;
 use super::pass::{PassContext, accumulate_grad};
 use crate::model::backend::Backend;
-use crate::model::config::EMBEDDING;
 use crate::model::network::BackwardOptions;
 use crate::model::pack::PackedBatch;
 use crate::model::safetensors::Tensors;
@@ -39,8 +38,7 @@ impl<B: Backend> Decoder<B> {
         grads: &mut Tensors,
     ) -> Result<Vec<f32>> {
         let BackwardOptions { train_all_weights, checkpointing, dropout, loss } = *options;
-        let pass =
-            PassContext { backend: &self.backend, batch: &pack.batch, train_all_weights, dropout };
+        let pass = PassContext { train_all_weights, dropout, ..self.start_pass(&pack.batch)? };
         let num_frozen = self.layers.iter().take_while(|layer| !layer.is_trainable(&pass)).count();
         let (frozen_layers, upper_layers) = self.layers.split_at(num_frozen);
 
@@ -83,7 +81,8 @@ impl<B: Backend> Decoder<B> {
                 None => return Ok(log_probs),
             }
         }
-        self.embedding_backward(&pack.batch.tokens, &grad_hidden, grads)?;
+        let grad_embedded = pass.scale(grad_hidden, self.config.embedding_scale)?;
+        self.embedding_backward(&pack.batch.tokens, &grad_embedded, grads)?;
         Ok(log_probs)
     }
 
@@ -97,6 +96,10 @@ impl<B: Backend> Decoder<B> {
         let rows: Vec<usize> = tokens.iter().map(|&token| token as usize).collect();
         let zeros = self.backend.zeros(self.config.vocab_size, self.config.hidden_size)?;
         let grad_embedding = self.backend.add_rows(grad_hidden, &rows, zeros)?;
-        accumulate_grad(grads, EMBEDDING.to_owned(), self.backend.to_tensor(&grad_embedding)?)
+        accumulate_grad(
+            grads,
+            self.config.embedding_name(),
+            self.backend.to_tensor(&grad_embedding)?,
+        )
     }
 }

@@ -16,7 +16,7 @@
 //!
 //! An argument named `add_to` is added to the result, and its memory is reused for it.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::loader::WeightLoader;
 use super::pass::{PassContext, accumulate_grad};
@@ -88,20 +88,16 @@ impl<B: Backend> Linear<B> {
         backend.linear(&low_rank, &lora.scaled_b, Some(y))
     }
 
-    /// Adds the gradients of the trainable weights to `grads`. `x` may be `None` if there are none.
+    /// Adds the gradients of the trainable weights to `grads`.
     pub fn accumulate_weight_grads(
         &self,
         pass: &PassContext<B>,
-        x: Option<&B::Matrix>,
+        x: &B::Matrix,
         grad_y: &B::Matrix,
         grads: &mut Tensors,
     ) -> Result<()> {
-        if !self.is_trainable(pass) {
-            return Ok(());
-        }
         let backend = pass.backend;
         let name = &self.name;
-        let x = x.with_context(|| format!("the input of {name} was not kept"))?;
         if pass.train_all_weights {
             accumulate_grad(grads, format!("{name}.weight"), backend.weight_grad(grad_y, x)?)?;
             if self.bias.is_some() {

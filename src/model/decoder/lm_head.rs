@@ -5,13 +5,15 @@
 //!
 //! ```text
 //! states        = final_norm(hidden[rows])                                     [P, D]
-//! probabilities = softmax(states · lm_headᵀ / temperature)                     [P, V]
+//! logits        = softcap(logits_scale · states · lm_headᵀ)                    [P, V]
+//! probabilities = softmax(logits / temperature)                                [P, V]
 //! log_prob      = ln probabilities[token]                                      [P]
 //!
 //! grad_logits   = grad_log_prob / temperature · (one_hot(token) - probabilities)
 //!                 + the loss's logits_grad, if it has one                      [P, V]
-//! grad_lm_head  = grad_logitsᵀ · states                                        [V, D]
-//! grad_states   = grad_logits · lm_head                                        [P, D]
+//! grad_product  = grad_logits, taken back through the cap and the scale        [P, V]
+//! grad_lm_head  = grad_productᵀ · states                                       [V, D]
+//! grad_states   = grad_product · lm_head                                       [P, D]
 //! ```
 
 use std::slice::Chunks;
@@ -22,10 +24,13 @@ use candle_core::Tensor;
 use super::Decoder;
 use super::pass::{PassContext, accumulate_grad};
 use crate::model::backend::Backend;
-use crate::model::config::{EMBEDDING, LM_HEAD};
+use crate::model::config::LM_HEAD;
 use crate::model::network::{LogitsGrad, LossGrad};
 use crate::model::pack::TargetToken;
 use crate::model::safetensors::Tensors;
+
+/// `max_logit_rows` is meant for a vocabulary of up to this size. A larger one gets fewer rows.
+const USUAL_VOCAB_SIZE: usize = 160_000;
 
 /// One or more targets that predict the same token from the same row, and so share a row of logits.
 type Prediction<'a> = &'a [TargetToken];
@@ -38,6 +43,8 @@ pub struct ScoredChunk<B: Backend> {
     pub states: B::Matrix,
     pub log_probs: Vec<f32>,
     probabilities: B::Matrix,
+    /// The logits, which are kept only if they are capped.
+    capped_logits: Option<B::Matrix>,
 }
 
 /// The result of running the LM head forwards and backwards over a whole batch.
@@ -53,8 +60,11 @@ impl<B: Backend> Decoder<B> {
         self.untied_lm_head.as_ref().unwrap_or(&self.embedding)
     }
 
-    fn lm_head_name(&self) -> &'static str {
-        if self.untied_lm_head.is_some() { LM_HEAD } else { EMBEDDING }
+    fn lm_head_name(&self) -> String {
+        match self.untied_lm_head {
+            Some(_) => LM_HEAD.to_owned(),
+            None => self.config.embedding_name(),
+        }
     }
 
     /// Selects `rows` of the last layer's output, and applies the final norm to them.
@@ -69,12 +79,21 @@ impl<B: Backend> Decoder<B> {
 
     /// Returns the logits for final hidden states.
     pub(super) fn apply_lm_head(&self, states: &B::Matrix) -> Result<B::Matrix> {
-        self.backend.linear(states, self.lm_head(), None)
+        let mut logits = self.backend.linear(states, self.lm_head(), None)?;
+        if self.config.logits_scale != 1.0 {
+            logits = self.backend.scale(logits, self.config.logits_scale)?;
+        }
+        match self.config.logits_softcap {
+            Some(cap) => self.backend.softcap(logits, cap),
+            None => Ok(logits),
+        }
     }
 
     /// Splits `predictions` into as few chunks of similar size as `max_logit_rows` allows.
     pub(super) fn split_into_chunks<'a, T>(&self, predictions: &'a [T]) -> Chunks<'a, T> {
-        let num_chunks = predictions.len().div_ceil(self.backend.limits().max_logit_rows).max(1);
+        let max_logits = self.backend.limits().max_logit_rows * USUAL_VOCAB_SIZE;
+        let max_rows = (max_logits / self.config.vocab_size.max(USUAL_VOCAB_SIZE)).max(1);
+        let num_chunks = predictions.len().div_ceil(max_rows).max(1);
         predictions.chunks(predictions.len().div_ceil(num_chunks).max(1))
     }
 
@@ -89,9 +108,10 @@ impl<B: Backend> Decoder<B> {
         let tokens: Vec<u32> = chunk.iter().map(|targets| targets[0].token).collect();
         let states = self.final_states(pass, hidden, &rows)?;
         let logits = self.apply_lm_head(&states)?;
+        let capped_logits = self.config.logits_softcap.map(|_| logits.clone());
         let (log_probs, probabilities) =
             self.backend.log_probs(logits, &tokens, temperature.recip())?;
-        Ok(ScoredChunk { rows, tokens, states, log_probs, probabilities })
+        Ok(ScoredChunk { rows, tokens, states, log_probs, probabilities, capped_logits })
     }
 
     /// Scores `predictions`, and backpropagates `loss` through the LM head.
@@ -132,11 +152,15 @@ impl<B: Backend> Decoder<B> {
                 grad_logits =
                     backend.to_matrix(&(backend.to_tensor(&grad_logits)? + extra_grad)?)?;
             }
-            if pass.train_all_weights {
-                let grad_lm_head = backend.weight_grad(&grad_logits, &scored.states)?;
-                accumulate_grad(grads, self.lm_head_name().to_owned(), grad_lm_head)?;
+            if let Some((cap, logits)) = self.config.logits_softcap.zip(scored.capped_logits) {
+                grad_logits = backend.softcap_backward(&logits, cap, grad_logits)?;
             }
-            let grad_chunk_states = backend.linear_backward(&grad_logits, self.lm_head(), None)?;
+            let grad_product = pass.scale(grad_logits, self.config.logits_scale)?;
+            if pass.train_all_weights {
+                let grad_lm_head = backend.weight_grad(&grad_product, &scored.states)?;
+                accumulate_grad(grads, self.lm_head_name(), grad_lm_head)?;
+            }
+            let grad_chunk_states = backend.linear_backward(&grad_product, self.lm_head(), None)?;
             grad_states = backend.add_rows(&grad_chunk_states, &scored.rows, grad_states)?;
         }
         Ok(LmHeadBackward { log_probs, grad_states })

@@ -14,7 +14,7 @@
 //! The forward pass is:
 //!
 //! ```text
-//! hidden = embedding[tokens]                      [T, D]
+//! hidden = embedding[tokens] · embedding_scale    [T, D]
 //! hidden = layer(hidden), for each layer          [T, D]    see layer.rs
 //! states = final_norm(hidden[predicting rows])    [P, D]
 //! logits = states · lm_headᵀ                      [P, V]    see lm_head.rs
@@ -23,13 +23,17 @@
 //! The backward pass is written by hand, and starts in `backward.rs`. `grad_x` always means
 //! `∂loss / ∂x`, and has the shape of `x`.
 
+mod attention;
 mod backward;
+mod input_projections;
 mod layer;
 mod linear;
 mod lm_head;
 mod loader;
+mod mlp;
 mod norm;
 mod pass;
+mod residual;
 mod session;
 
 use anyhow::Result;
@@ -42,7 +46,8 @@ use self::pass::PassContext;
 use self::session::CachedDecoder;
 use super::adapter::LoraAdapter;
 use super::backend::{Backend, BatchLimits, KvCache, Precision};
-use super::config::{EMBEDDING, FINAL_NORM, LM_HEAD, ModelConfig};
+use super::batch::TokenBatch;
+use super::config::{LM_HEAD, ModelConfig, Rope};
 use super::network::{BackwardOptions, DecodeSession, Network, TensorSource};
 use super::pack::{PackedBatch, TargetToken};
 use super::safetensors::Tensors;
@@ -51,6 +56,8 @@ use super::safetensors::Tensors;
 pub struct Decoder<B: Backend> {
     backend: B,
     config: ModelConfig,
+    /// The distinct RoPEs of the layers. A pass computes each one's table once.
+    ropes: Vec<Rope>,
     embedding: B::Weight,
     layers: Vec<DecoderLayer<B>>,
     final_norm: RmsNorm<B>,
@@ -65,23 +72,35 @@ impl<B: Backend> Decoder<B> {
         precision: Precision,
         source: TensorSource,
     ) -> Result<Self> {
-        let loader = WeightLoader { backend: &backend, config, precision, source };
+        let mut ropes: Vec<Rope> = vec![];
+        for rope in config.layers.iter().filter_map(|layer| layer.attention.rope.as_ref()) {
+            if !ropes.contains(rope) {
+                ropes.push(rope.clone());
+            }
+        }
+        let loader = WeightLoader { backend: &backend, config, ropes: &ropes, precision, source };
         // The layers are not loaded in parallel, because CUDA orders its work per thread.
-        let layers = (0..config.num_layers).map(|index| DecoderLayer::load(&loader, index));
+        let layers = (0..config.layers.len()).map(|index| DecoderLayer::load(&loader, index));
         Ok(Self {
-            embedding: loader.load_weight(EMBEDDING)?,
+            embedding: loader.load_weight(&config.embedding_name())?,
             untied_lm_head: (!config.tie_word_embeddings)
                 .then(|| loader.load_weight(LM_HEAD))
                 .transpose()?,
             layers: layers.collect::<Result<_>>()?,
-            final_norm: RmsNorm::load(&loader, FINAL_NORM.to_owned())?,
+            final_norm: RmsNorm::load(&loader, config.final_norm())?,
             config: config.clone(),
+            ropes,
             backend,
         })
     }
 
     fn new_kv_cache(&self) -> B::KvCache {
-        self.backend.new_kv_cache(&self.config.attention, self.config.num_layers)
+        let heads = self.config.layers.iter().map(|layer| layer.attention.heads);
+        self.backend.new_kv_cache(heads.collect())
+    }
+
+    fn start_pass<'a>(&'a self, batch: &'a TokenBatch) -> Result<PassContext<'a, B>> {
+        PassContext::new(&self.backend, &self.ropes, batch)
     }
 
     /// Embeds the batch and runs `layers`, keeping no activations. Returns the hidden states,
@@ -93,7 +112,8 @@ impl<B: Backend> Decoder<B> {
         layers: &[DecoderLayer<B>],
     ) -> Result<B::Matrix> {
         kv_cache.prepare(pass.batch)?;
-        let mut hidden = self.backend.embed(&self.embedding, &pass.batch.tokens)?;
+        let embedded = self.backend.embed(&self.embedding, &pass.batch.tokens)?;
+        let mut hidden = pass.scale(embedded, self.config.embedding_scale)?;
         for layer in layers {
             hidden = layer.forward(pass, kv_cache, hidden)?.hidden;
         }
@@ -104,6 +124,10 @@ impl<B: Backend> Decoder<B> {
 impl<B: Backend> Network for Decoder<B> {
     fn limits(&self) -> BatchLimits {
         self.backend.limits()
+    }
+
+    fn max_short_context(&self) -> usize {
+        self.config.max_short_context()
     }
 
     fn free_bytes(&self) -> Option<u64> {
@@ -120,7 +144,7 @@ impl<B: Backend> Network for Decoder<B> {
         temperature: f32,
         visit: &mut dyn FnMut(&TargetToken, f32, &[f32]),
     ) -> Result<()> {
-        let pass = PassContext::for_inference(&self.backend, &pack.batch);
+        let pass = self.start_pass(&pack.batch)?;
         let hidden = self.forward_no_grad(&pass, &mut self.new_kv_cache(), &self.layers)?;
         let predictions = pack.predictions();
         for chunk in self.split_into_chunks(&predictions) {

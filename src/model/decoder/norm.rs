@@ -14,19 +14,23 @@ use candle_core::{DType, Tensor};
 use super::loader::WeightLoader;
 use super::pass::{PassContext, accumulate_grad};
 use crate::model::backend::Backend;
+use crate::model::config::NormSpec;
 use crate::model::safetensors::Tensors;
 
 /// An RMSNorm whose weight is loaded into the back end `B`.
 pub struct RmsNorm<B: Backend> {
     /// The name of the weight in a checkpoint, which is also the name of its gradient.
     name: String,
+    pub size: usize,
     weight: B::Matrix,
     eps: f32,
 }
 
 impl<B: Backend> RmsNorm<B> {
-    pub fn load(loader: &WeightLoader<B>, name: String) -> Result<Self> {
-        Ok(Self { weight: loader.load_vector(&name)?, eps: loader.config.rms_norm_eps, name })
+    pub fn load(loader: &WeightLoader<B>, spec: NormSpec) -> Result<Self> {
+        let NormSpec { name, size } = spec;
+        let weight = loader.load_norm_weight(&name)?;
+        Ok(Self { name, size, weight, eps: loader.config.rms_norm_eps })
     }
 
     pub fn forward(&self, pass: &PassContext<B>, x: &B::Matrix) -> Result<B::Matrix> {
@@ -57,23 +61,22 @@ impl<B: Backend> RmsNorm<B> {
     }
 }
 
-/// An RMSNorm that is applied to each attention head separately, with one weight for all heads.
-/// It reshapes `[T, num_heads · head_dim]` to `[T · num_heads, head_dim]`, and back.
-pub struct PerHeadNorm<B: Backend> {
+/// An RMSNorm of queries or keys. If its weight is as wide as one head, it is applied to each head
+/// separately, by reshaping `[T, width]` to `[T · heads, head_dim]` and back.
+pub struct HeadNorm<B: Backend> {
     norm: RmsNorm<B>,
-    num_heads: usize,
-    head_dim: usize,
+    /// The width of all of a token's heads.
+    width: usize,
 }
 
-impl<B: Backend> PerHeadNorm<B> {
-    pub fn load(loader: &WeightLoader<B>, name: String, num_heads: usize) -> Result<Self> {
-        let head_dim = loader.config.attention.head_dim;
-        Ok(Self { norm: RmsNorm::load(loader, name)?, num_heads, head_dim })
+impl<B: Backend> HeadNorm<B> {
+    pub fn load(loader: &WeightLoader<B>, spec: NormSpec, width: usize) -> Result<Self> {
+        Ok(Self { norm: RmsNorm::load(loader, spec)?, width })
     }
 
     pub fn forward(&self, pass: &PassContext<B>, x: &B::Matrix) -> Result<B::Matrix> {
-        let y = self.norm.forward(pass, &pass.backend.reshape(x, self.head_dim)?)?;
-        pass.backend.reshape(&y, self.num_heads * self.head_dim)
+        let y = self.norm.forward(pass, &pass.backend.reshape(x, self.norm.size)?)?;
+        pass.backend.reshape(&y, self.width)
     }
 
     /// Returns `grad_x`. If the weight is being trained, its gradient is added to `grads`.
@@ -85,10 +88,11 @@ impl<B: Backend> PerHeadNorm<B> {
         grads: &mut Tensors,
     ) -> Result<B::Matrix> {
         let backend = pass.backend;
-        let x = backend.reshape(x, self.head_dim)?;
-        let grad_y = backend.reshape(grad_y, self.head_dim)?;
-        let zeros = backend.zeros(pass.batch.tokens.len() * self.num_heads, self.head_dim)?;
+        let size = self.norm.size;
+        let x = backend.reshape(x, size)?;
+        let grad_y = backend.reshape(grad_y, size)?;
+        let zeros = backend.zeros(pass.batch.tokens.len() * self.width / size, size)?;
         let grad_x = self.norm.backward(pass, &x, &grad_y, zeros, grads)?;
-        backend.reshape(&grad_x, self.num_heads * self.head_dim)
+        backend.reshape(&grad_x, self.width)
     }
 }

@@ -3,9 +3,8 @@
 use anyhow::{Context, Result};
 
 use super::Decoder;
-use super::pass::PassContext;
 use crate::model::backend::Backend;
-use crate::model::backend::sampling::{SampleRequests, SampledToken};
+use crate::model::backend::sampling::{SampleRequest, SampleRequests, SampledToken};
 use crate::model::batch::{RowToken, TokenBatch};
 use crate::model::network::DecodeSession;
 
@@ -19,16 +18,6 @@ impl<'a, B: Backend> CachedDecoder<'a, B> {
     pub fn new(decoder: &'a Decoder<B>) -> Self {
         Self { decoder, kv_cache: decoder.new_kv_cache() }
     }
-
-    /// Runs `batch`, which adds its tokens to the cache, and returns the logits of `rows`,
-    /// `[rows, V]`.
-    fn forward(&mut self, batch: &TokenBatch, rows: &[usize]) -> Result<B::Matrix> {
-        let decoder = self.decoder;
-        let pass = PassContext::for_inference(&decoder.backend, batch);
-        let hidden = decoder.forward_no_grad(&pass, &mut self.kv_cache, &decoder.layers)?;
-        let states = decoder.final_states(&pass, &hidden, rows)?;
-        decoder.apply_lm_head(&states)
-    }
 }
 
 impl<B: Backend> DecodeSession for CachedDecoder<'_, B> {
@@ -38,13 +27,31 @@ impl<B: Backend> DecodeSession for CachedDecoder<'_, B> {
         rows: &[usize],
         requests: &SampleRequests,
     ) -> Result<Option<Vec<SampledToken>>> {
-        let logits = self.forward(batch, rows)?;
-        self.decoder.backend.sample(&logits, requests)
+        let decoder = self.decoder;
+        let pass = decoder.start_pass(batch)?;
+        let hidden = decoder.forward_no_grad(&pass, &mut self.kv_cache, &decoder.layers)?;
+
+        let mut sampled = Vec::with_capacity(requests.requests.len());
+        let mut first_row = 0;
+        for chunk in decoder.split_into_chunks(rows) {
+            let logits = decoder.apply_lm_head(&decoder.final_states(&pass, &hidden, chunk)?)?;
+            let chunk_requests: Vec<SampleRequest> = (requests.requests[sampled.len()..].iter())
+                .take_while(|request| request.row < first_row + chunk.len())
+                .map(|request| SampleRequest { row: request.row - first_row, ..*request })
+                .collect();
+            let chunk_requests = SampleRequests { requests: &chunk_requests, ..*requests };
+            let Some(tokens) = decoder.backend.sample(&logits, &chunk_requests)? else {
+                return Ok(None);
+            };
+            sampled.extend(tokens);
+            first_row += chunk.len();
+        }
+        Ok(Some(sampled))
     }
 
     fn log_probs(&mut self, batch: &TokenBatch, tokens: &[RowToken]) -> Result<Vec<f32>> {
         let decoder = self.decoder;
-        let pass = PassContext::for_inference(&decoder.backend, batch);
+        let pass = decoder.start_pass(batch)?;
         let by_row: Vec<&[RowToken]> = tokens.chunk_by(|a, b| a.row == b.row).collect();
         let rows: Vec<usize> = by_row.iter().map(|tokens| tokens[0].row).collect();
         let (last, earlier) = decoder.layers.split_last().context("the model has no layers")?;
@@ -70,7 +77,10 @@ impl<B: Backend> DecodeSession for CachedDecoder<'_, B> {
 
     #[cfg(test)]
     fn logits(&mut self, batch: &TokenBatch, rows: &[usize]) -> Result<candle_core::Tensor> {
-        let logits = self.forward(batch, rows)?;
-        self.decoder.backend.to_tensor(&logits)
+        let decoder = self.decoder;
+        let pass = decoder.start_pass(batch)?;
+        let hidden = decoder.forward_no_grad(&pass, &mut self.kv_cache, &decoder.layers)?;
+        let logits = decoder.apply_lm_head(&decoder.final_states(&pass, &hidden, rows)?)?;
+        decoder.backend.to_tensor(&logits)
     }
 }

@@ -1,11 +1,16 @@
-//! Qwen3 differs from Llama by normalising each query and key head, and by its default `head_dim`.
+//! Qwen3 differs from Qwen2 by normalising each query and key head, and by having no biases.
 
-use super::{AttentionBias, ModelFamily};
+use anyhow::Result;
+use serde_json::json;
 
-pub const QWEN3: ModelFamily = ModelFamily {
-    model_type: "qwen3",
-    qkv_bias: AttentionBias::FromConfig,
-    output_bias: AttentionBias::FromConfig,
-    has_qk_norms: true,
-    default_head_dim: Some(128),
-};
+use super::hugging_face::HuggingFaceConfig;
+use super::qwen2;
+use crate::model::config::{ModelConfig, QkNorm};
+
+pub fn describe(config: HuggingFaceConfig) -> Result<ModelConfig> {
+    let mut model = qwen2::qwen_decoder(config.with_defaults(json!({"head_dim": 128})))?;
+    for layer in &mut model.layers {
+        layer.attention.qk_norm = Some(QkNorm::EachHead);
+    }
+    Ok(model)
+}

@@ -69,7 +69,7 @@ impl SampleBranch {
             let samples =
                 self.samples.extract_if(.., |sample| sample.last_token() == token).collect();
             next_branches.push(Self {
-                slot: slots.open(Some(self.slot)),
+                slot: slots.open(Some(self.slot), slots.is_long_context(self.slot)),
                 next_input: token,
                 samples,
             });

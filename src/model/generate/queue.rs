@@ -20,6 +20,7 @@ pub struct RequestQueue<'a> {
     tree: PrefixTree<'a>,
     /// There is one entry for each node of `tree`.
     prefixes: Vec<CachedPrefix>,
+    is_long_context: bool,
 }
 
 /// The state in the KV cache of one node of the prefix tree.
@@ -33,12 +34,17 @@ struct CachedPrefix {
 }
 
 impl<'a> RequestQueue<'a> {
-    pub fn new(requests: &[GenerationRequest<'a>], max_group_size: usize) -> Self {
+    /// Queues the requests at `order`, whose prompts must all be long contexts or all be short ones.
+    pub fn new(
+        requests: &[GenerationRequest<'a>],
+        mut order: Vec<usize>,
+        is_long_context: bool,
+        max_group_size: usize,
+    ) -> Self {
         let prefill_tokens = |index: usize| {
             let prompt = requests[index].prompt;
             &prompt[..prompt.len() - 1]
         };
-        let mut order: Vec<usize> = (0..requests.len()).collect();
         order.sort_by_key(|&index| (prefill_tokens(index), requests[index].prompt.last()));
 
         let mut groups: Vec<Range<usize>> = vec![];
@@ -57,7 +63,7 @@ impl<'a> RequestQueue<'a> {
                 prefixes[node].waiting_groups += 1;
             }
         }
-        Self { order, groups, next_group: 0, tree, prefixes }
+        Self { order, groups, next_group: 0, tree, prefixes, is_long_context }
     }
 
     /// Returns the request indices of the next group, or `None` if the queue is empty.
@@ -75,13 +81,13 @@ impl<'a> RequestQueue<'a> {
         for &node in &path {
             let prefix = &mut self.prefixes[node];
             if prefix.slot.is_none() {
-                let slot = slots.open(parent);
+                let slot = slots.open(parent, self.is_long_context);
                 batch.push(slots, slot, self.tree.nodes[node].tokens);
                 prefix.slot = Some(slot);
             }
             parent = prefix.slot;
         }
-        let decode_slot = slots.open(parent);
+        let decode_slot = slots.open(parent, self.is_long_context);
 
         for node in path {
             let prefix = &mut self.prefixes[node];

@@ -19,7 +19,7 @@ use crate::model::network::{DecodeSession, LOGITS_NOT_NUMBERS};
 /// own, so this bounds the rows of logits in a step.
 const MAX_SAMPLES_PER_SEQUENCE: usize = 8;
 
-/// The state of one call of `Model::generate`. Each request is in `queue`, in `branches`, or
+/// The state of one call of `Model::generate`. Each request is in `queues`, in `branches`, or
 /// finished.
 pub struct BatchScheduler<'a> {
     model: &'a Model,
@@ -29,7 +29,9 @@ pub struct BatchScheduler<'a> {
     /// How many tokens fit in `limits.max_kv_cache_bytes`.
     max_kv_tokens: usize,
 
-    queue: RequestQueue<'a>,
+    /// The short prompts, and then those that are long contexts. The two share no prefix.
+    queues: [RequestQueue<'a>; 2],
+    max_short_context: usize,
     stop_strings: StopStrings<'a>,
     session: Box<dyn DecodeSession + 'a>,
     slots: KvSlots,
@@ -53,13 +55,20 @@ impl<'a> BatchScheduler<'a> {
         settings: &'a BatchSettings<'a>,
     ) -> Self {
         let limits = model.network.limits();
+        let max_short_context = model.config.max_short_context();
+        let queues = [false, true].map(|is_long| {
+            let indices = (0..requests.len())
+                .filter(|&index| (requests[index].prompt.len() > max_short_context) == is_long);
+            RequestQueue::new(requests, indices.collect(), is_long, limits.max_sequences)
+        });
         Self {
             model,
             requests,
             settings,
             limits,
             max_kv_tokens: limits.max_kv_cache_bytes / kv_bytes_per_token(&model.config).max(1),
-            queue: RequestQueue::new(requests, limits.max_sequences),
+            queues,
+            max_short_context,
             stop_strings: StopStrings::new(&model.tokenizer, settings.stop),
             session: model.network.decode_session(),
             slots: KvSlots::default(),
@@ -78,7 +87,9 @@ impl<'a> BatchScheduler<'a> {
     pub fn admit_requests(&mut self) -> bool {
         self.batch.clear();
         let mut admitted_any = false;
-        while let Some(group) = self.queue.peek_group() {
+        while let Some((queue, group)) =
+            (0..self.queues.len()).find_map(|queue| Some((queue, self.queues[queue].peek_group()?)))
+        {
             let num_running = self.num_running + group.len();
             let reserved_kv_tokens =
                 self.reserved_kv_tokens + group.len() * self.kv_reservation(group[0]);
@@ -99,7 +110,7 @@ impl<'a> BatchScheduler<'a> {
                 .iter()
                 .map(|&index| RunningSample::new(index, &self.requests[index], self.settings))
                 .collect();
-            let slot = self.queue.prefill_group(&mut self.batch, &mut self.slots);
+            let slot = self.queues[queue].prefill_group(&mut self.batch, &mut self.slots);
             self.branches.push(SampleBranch {
                 slot,
                 next_input: prompt[prompt.len() - 1],
@@ -121,8 +132,19 @@ impl<'a> BatchScheduler<'a> {
         self.logit_rows.clear();
         self.sample_requests.clear();
         for (branch_index, branch) in self.branches.iter_mut().enumerate() {
-            let rows = self.batch.push(&mut self.slots, branch.slot, &[branch.next_input]);
-            self.logit_rows.push(rows.start);
+            let sample = &branch.samples[0];
+            let (prompt, generated) =
+                (self.requests[sample.request_index].prompt, &sample.completion.tokens);
+            let is_long = prompt.len() + generated.len() > self.max_short_context;
+            let rows = if is_long && !self.slots.is_long_context(branch.slot) {
+                // LongRoPE now turns every earlier key differently, so the cache is filled anew.
+                self.slots.release(branch.slot);
+                branch.slot = self.slots.open(None, true);
+                self.batch.push(&mut self.slots, branch.slot, &[prompt, generated].concat())
+            } else {
+                self.batch.push(&mut self.slots, branch.slot, &[branch.next_input])
+            };
+            self.logit_rows.push(rows.end - 1);
             self.sample_requests.extend(branch.samples.iter_mut().map(|sample| SampleRequest {
                 row: branch_index,
                 sampling: self.requests[sample.request_index].sampling,
@@ -230,7 +252,7 @@ impl<'a> BatchScheduler<'a> {
             return Ok(false);
         }
         let without_eos = &tokens[..tokens.len() - usize::from(ends_with_eos)];
-        completion.text = self.model.tokenizer.decode(without_eos)?;
+        completion.text = self.model.tokenizer.decode_after(request.prompt, without_eos)?;
         if let Some(end) = end_of_first_stop(self.settings.stop, &completion.text) {
             completion.text.truncate(end);
         }
@@ -253,6 +275,6 @@ impl<'a> BatchScheduler<'a> {
 
 /// Returns the size of one token's f32 keys and values, over all layers.
 fn kv_bytes_per_token(config: &ModelConfig) -> usize {
-    let attention = &config.attention;
-    2 * size_of::<f32>() * config.num_layers * attention.num_kv_heads * attention.head_dim
+    let kv_sizes = config.layers.iter().map(|layer| layer.attention.heads.kv_size());
+    2 * size_of::<f32>() * kv_sizes.sum::<usize>()
 }

@@ -30,16 +30,14 @@ impl<'a> StopStrings<'a> {
             return Ok(false);
         }
         let tail = &tokens[tokens.len().saturating_sub(max_stop_bytes + 1)..];
-        Ok(end_of_first_stop(self.strings, &self.tokenizer.decode(tail)?).is_some())
+        Ok(end_of_first_stop(self.strings, &self.tokenizer.decode_fragment(tail)?).is_some())
     }
 
     fn may_end_stop(&mut self, token: u32) -> Result<bool> {
         if let Some(&cached) = self.may_end_stop.get(&token) {
             return Ok(cached);
         }
-        // The token is decoded twice in a row, since some decoders drop a first token's leading
-        // space.
-        let text = self.tokenizer.decode(&[token, token])?;
+        let text = self.tokenizer.decode_fragment(&[token])?;
         // A token may hold only part of a non-ASCII character, so any such character is a possible
         // match.
         let may_end = text

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::tiny;
-use crate::model::config::ModelConfig;
+use crate::model::families::describe;
 
 #[test]
 fn a_config_from_transformers_5_reads_like_an_older_one() {
@@ -12,8 +12,6 @@ fn a_config_from_transformers_5_reads_like_an_older_one() {
     new["rope_parameters"] =
         json!({"rope_type": "default", "rope_theta": new["rope_theta"].take()});
     new["sliding_window"] = json!(null);
-    assert_eq!(
-        ModelConfig::parse(&new).unwrap().attention.inv_freq,
-        ModelConfig::parse(&old).unwrap().attention.inv_freq
-    );
+    let rope = |config| describe(config).unwrap().layers.remove(0).attention.rope;
+    assert_eq!(rope(&new), rope(&old));
 }

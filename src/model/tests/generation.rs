@@ -4,7 +4,7 @@ use super::*;
 use crate::model::generate::{BatchSettings, Completion, GenerationRequest, SamplingParams};
 use crate::model::score::{WantedScores, score};
 
-fn generate(
+pub(super) fn generate(
     model: &Model,
     prompts: &[Vec<u32>],
     samples: usize,

@@ -6,7 +6,7 @@ use crate::model::network::{BackwardOptions, LoraDropout, LossGrad};
 use crate::model::pack::{TargetToken, pack_sequences};
 
 /// All of `sequences` fit in one batch of this many tokens, and so share their prefixes.
-const ONE_BATCH: usize = 1024;
+pub(super) const ONE_BATCH: usize = 1024;
 
 /// The loss is a weighted sum of log-probabilities.
 const ADAPTER_ONLY: BackwardOptions = BackwardOptions {
@@ -19,12 +19,13 @@ const ADAPTER_ONLY: BackwardOptions = BackwardOptions {
         logits_grad: None,
     },
 };
-const ALL_WEIGHTS: BackwardOptions = BackwardOptions { train_all_weights: true, ..ADAPTER_ONLY };
+pub(super) const ALL_WEIGHTS: BackwardOptions =
+    BackwardOptions { train_all_weights: true, ..ADAPTER_ONLY };
 
 /// The result of a forward and backward pass over all of `sequences`.
-struct LossAndGrads {
-    loss: f64,
-    grads: Tensors,
+pub(super) struct LossAndGrads {
+    pub loss: f64,
+    pub grads: Tensors,
 }
 
 impl LossAndGrads {
@@ -54,14 +55,15 @@ fn dropout() -> LoraDropout {
     LoraDropout { rate: 0.3, seed: Seed::new(1) }
 }
 
-fn forward_backward(
+pub(super) fn forward_backward(
     network: &dyn Network,
     options: BackwardOptions,
     max_tokens: usize,
 ) -> LossAndGrads {
     let mut loss = 0.0;
     let mut grads = Tensors::new();
-    for pack in pack_sequences(&sequences().each_ref(), max_tokens) {
+    let limits = PackLimits { max_tokens, ..network.pack_limits() };
+    for pack in pack_sequences(&sequences().each_ref(), limits) {
         let log_probs = network.forward_backward(&pack, &options, &mut grads).unwrap();
         let scored = pack.targets.iter().zip(log_probs);
         loss +=
@@ -72,7 +74,7 @@ fn forward_backward(
 
 /// Moves each tensor a little along its gradient, and checks that `loss` changes by the gradient's
 /// norm.
-fn assert_matches_finite_differences(
+pub(super) fn assert_matches_finite_differences(
     weights: &Tensors,
     grads: &Tensors,
     mut loss: impl FnMut(Tensors) -> f64,
@@ -110,23 +112,6 @@ fn adapter_gradients_agree_with_finite_differences_with_and_without_dropout() {
                 forward_backward(&*network, options, ONE_BATCH).loss
             });
         }
-    }
-}
-
-#[test]
-fn base_gradients_agree_with_finite_differences() {
-    for family in ["llama", "qwen2", "qwen3"] {
-        let tiny = TinyModel::new(family);
-        let config = tiny.stored().config;
-        let weights = tiny.stored().merged_weights().unwrap();
-        let run = |weights: Tensors| {
-            let network = test_device()
-                .load(&config, Precision::F32, &|name| Ok(weights[name].clone()))
-                .unwrap();
-            forward_backward(&*network, ALL_WEIGHTS, ONE_BATCH)
-        };
-        let grads = run(weights.clone()).grads;
-        assert_matches_finite_differences(&weights, &grads, |weights| run(weights).loss);
     }
 }
 

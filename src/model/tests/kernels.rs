@@ -6,8 +6,8 @@ use super::{assert_close, completion_sequence, flat_values, random_tensor, rando
 use crate::model::backend::candle::CandleBackend;
 use crate::model::backend::cpu::CpuBackend;
 use crate::model::backend::{Backend, DropoutMask, KvCache, Precision};
-use crate::model::config::AttentionConfig;
-use crate::model::pack::pack_sequences;
+use crate::model::config::{Activation, AttentionConfig};
+use crate::model::pack::{PackLimits, pack_sequences};
 
 /// The sizes of a linear layer and of its batch.
 #[derive(Clone, Copy)]
@@ -103,13 +103,22 @@ fn run_rowwise<B: Backend>(backend: &B, rows: usize, columns: usize) -> Vec<Tens
     let weight = matrix("gain", 1);
     let tokens: Vec<u32> = (0..rows).map(|row| (row * 7 % columns) as u32).collect();
     let (log_probs, probabilities) = backend.log_probs(x.clone(), &tokens, 1.7).unwrap();
-    let [d_gate, d_up] = backend.swiglu_backward(x.clone(), y.clone(), &dy).unwrap();
+    let glu_results = [Activation::Silu, Activation::GeluTanh].map(|activation| {
+        let [d_gate, d_up] =
+            backend.glu_backward(activation, x.clone(), y.clone(), dy.clone()).unwrap();
+        [backend.glu(activation, &x, &y), Ok(d_gate), Ok(d_up)]
+    });
+    let capped = backend.softcap(x.clone(), 2.5).unwrap();
+    let joined = backend.concat_columns(&[x.clone(), y.clone()]).unwrap();
+    let parts = backend.split_columns(&joined, &[1, 2 * columns - 1]).unwrap();
     let results = [
         backend.rms_norm(&x, &weight, 1e-5),
         backend.rms_norm_backward(&x, &weight, 1e-5, &dy, y.clone()),
-        backend.swiglu(&x, &y),
-        Ok(d_gate),
-        Ok(d_up),
+        backend.softcap_backward(&capped, 2.5, dy.clone()),
+        Ok(capped),
+        Ok(joined),
+        backend.add(x.clone(), &y),
+        backend.scale(x.clone(), 0.3),
         backend.log_probs_backward(
             probabilities,
             &tokens,
@@ -120,9 +129,12 @@ fn run_rowwise<B: Backend>(backend: &B, rows: usize, columns: usize) -> Vec<Tens
         backend.select_rows(&x, &[rows - 1, 0, 0]),
         backend.add_rows(&x, &vec![0; rows], y.clone()),
     ];
-    let results = results.map(|result| backend.to_tensor(&result.unwrap()).unwrap());
+    let results = (results.into_iter().chain(glu_results.into_iter().flatten()))
+        .map(Result::unwrap)
+        .chain(parts)
+        .map(|result| backend.to_tensor(&result).unwrap());
     let log_probs = Tensor::new(log_probs, &candle_core::Device::Cpu).unwrap();
-    results.into_iter().chain([log_probs]).collect()
+    results.chain([log_probs]).collect()
 }
 
 #[test]
@@ -144,31 +156,51 @@ fn run_attention<B: Backend>(backend: &B, config: &AttentionConfig) -> Vec<Tenso
         completion_sequence(&prefix[..3], &[5, 6]),
         completion_sequence(&[1], &[2]),
     ];
-    let batch = pack_sequences(&sequences.each_ref(), 1024).remove(0).batch;
+    let limits = PackLimits { max_tokens: 1024, max_short_context: usize::MAX };
+    let batch = pack_sequences(&sequences.each_ref(), limits).remove(0).batch;
     let matrix = |name, heads| {
         let tensor = random_tensor(name, &[batch.tokens.len(), heads * config.head_dim]);
         backend.to_matrix(&(tensor * 2.0).unwrap()).unwrap()
     };
-    let mut kv_cache = backend.new_kv_cache(config, 1);
+    let mut kv_cache = backend.new_kv_cache(vec![*config]);
     kv_cache.prepare(&batch).unwrap();
+    // A wide head is rotated only in part.
+    let cos_sin = random_tensor("cos_sin", &[batch.tokens.len(), config.head_dim.min(18)]);
+    let cos_sin = backend.to_matrix(&cos_sin).unwrap();
+    let rotate =
+        |x, direction| backend.apply_rope(x, &cos_sin, config.head_dim, direction).unwrap();
     let qkv = [
-        kv_cache.apply_rope(matrix("q", config.num_heads), 1.0).unwrap(),
-        kv_cache.apply_rope(matrix("k", config.num_kv_heads), -1.0).unwrap(),
+        rotate(matrix("q", config.num_heads), 1.0),
+        rotate(matrix("k", config.num_kv_heads), -1.0),
         matrix("v", config.num_kv_heads),
     ];
     let output = kv_cache.attend(&batch, 0, &qkv).unwrap();
-    let grads = kv_cache.attend_backward(&batch, &qkv, &matrix("dy", config.num_heads)).unwrap();
+    let grads = kv_cache.attend_backward(&batch, 0, &qkv, &matrix("dy", config.num_heads)).unwrap();
     grads.iter().chain([&output]).map(|result| backend.to_tensor(result).unwrap()).collect()
 }
 
 #[test]
 fn attention_matches() {
     for (num_heads, num_kv_heads, head_dim) in [(1, 1, 2), (7, 1, 18), (9, 3, 64), (2, 2, 34)] {
-        let inv_freq = (0..head_dim / 2).map(|pair| 0.7f32.powi(pair as i32)).collect();
-        let config = AttentionConfig { num_heads, num_kv_heads, head_dim, inv_freq };
-        let expected = run_attention(&candle_on_cpu(), &config);
-        for cpu in CpuBackend::all_supported() {
-            assert_all_close(&run_attention(&cpu, &config), &expected, 1e-4);
+        for (softcap, sliding_window) in [
+            (None, None),
+            (Some(1.5), None),
+            (None, Some(2)),
+            (Some(1.5), Some(21)),
+            (None, Some(130)),
+        ] {
+            let config = AttentionConfig {
+                num_heads,
+                num_kv_heads,
+                head_dim,
+                scale: 0.2,
+                softcap,
+                sliding_window,
+            };
+            let expected = run_attention(&candle_on_cpu(), &config);
+            for cpu in CpuBackend::all_supported() {
+                assert_all_close(&run_attention(&cpu, &config), &expected, 1e-4);
+            }
         }
     }
 }

@@ -37,7 +37,7 @@ fn reference_logits(family: &str, tokens: &[u32]) -> Vec<f32> {
 fn logits(network: &dyn Network, prompts: &[&[u32]], stride: usize) -> Vec<Vec<f32>> {
     let mut session = network.decode_session();
     let mut slots = KvSlots::default();
-    let prompt_slots: Vec<usize> = prompts.iter().map(|_| slots.open(None)).collect();
+    let prompt_slots: Vec<usize> = prompts.iter().map(|_| slots.open(None, false)).collect();
     let mut last_logits = vec![vec![]; prompts.len()];
     for step in 0.. {
         let mut batch = TokenBatch::default();

@@ -1,6 +1,7 @@
 //! Holds the model's tests, and the tiny models and helpers that the trainers' tests also use.
 
 mod config;
+pub mod families;
 mod generation;
 mod gradients;
 mod kernels;
@@ -22,7 +23,7 @@ use super::backend::cpu::CpuBackend;
 use super::decoder::Decoder;
 use super::files::ModelFiles;
 use super::network::Network;
-use super::pack::TokenSequence;
+use super::pack::{PackLimits, TokenSequence};
 use super::safetensors::Tensors;
 use super::{Device, Model, Precision, StoredModel};
 use crate::random::Seed;

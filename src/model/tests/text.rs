@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::*;
-use crate::model::text::prompt::{Prompt, TrainingExample};
+use crate::model::text::prompt::{Chat, Prompt, TrainingExample};
 
 #[test]
 fn training_sees_the_prompt_ids_that_generation_sees() {
@@ -16,7 +16,7 @@ fn training_sees_the_prompt_ids_that_generation_sees() {
             completion: "hi".to_owned(),
         })
         .unwrap();
-    assert_eq!(encoded, completion_sequence(&ids("Answer: "), &ids("hi<eos>")));
+    assert_eq!(encoded, [completion_sequence(&ids("Answer: "), &ids("hi<eos>"))]);
 }
 
 #[test]
@@ -34,15 +34,23 @@ fn only_the_assistants_turns_are_targets_and_a_base_model_is_taught_its_own_eos(
         let messages =
             turns.map(|(role, content)| json!({"role": role, "content": content})).to_vec();
         let encoded = tokenizer
-            .encode_example(&TrainingExample::Chat { messages, num_prompt_messages: 0 })
-            .unwrap();
+            .encode_example(&TrainingExample::Chat {
+                chat: Chat::new(messages),
+                num_prompt_messages: 0,
+            })
+            .unwrap()
+            .remove(0);
         let targets: Vec<u32> =
             encoded.targets.iter().map(|&position| encoded.tokens[position]).collect();
         assert_eq!(tokenizer.decode(&targets).unwrap(), expected);
         assert!(
             tokenizer.decode(&encoded.tokens).unwrap().contains("assistant:c<end><turn>user:d")
         );
-        assert!([0, 3].iter().all(|end| tokenizer.eos_tokens(&Prompt::Chat(vec![])).contains(end)));
+        assert!(
+            [0, 3]
+                .iter()
+                .all(|end| tokenizer.eos_tokens(&Prompt::Chat(Chat::default())).contains(end))
+        );
     }
 }
 
@@ -54,8 +62,12 @@ fn a_message_that_spells_a_special_token_cannot_end_its_turn() {
         let messages =
             ["user", "assistant"].map(|role| json!({"role": role, "content": content})).to_vec();
         tokenizer
-            .encode_example(&TrainingExample::Chat { messages, num_prompt_messages: 0 })
+            .encode_example(&TrainingExample::Chat {
+                chat: Chat::new(messages),
+                num_prompt_messages: 0,
+            })
             .unwrap()
+            .remove(0)
             .tokens
     };
     let specials =

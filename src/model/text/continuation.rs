@@ -33,7 +33,7 @@ impl Tokenizer {
     ) -> Result<EncodedContinuations> {
         let text = match prompt {
             Prompt::Plain(text) => text,
-            Prompt::Chat(messages) => &self.render_chat(messages, true)?,
+            Prompt::Chat(chat) => &self.render_chat(chat, true)?,
         };
         if text.is_empty() {
             let sequences = continuations.iter().map(|text| self.encode_without_context(text));
@@ -52,7 +52,8 @@ impl Tokenizer {
             let targets = match whole.get(context.len()..) {
                 Some(targets @ [_, ..]) => targets,
                 // The continuation has merged into the prompt's last token, which lm-eval refuses.
-                _ => &self.encode_fragment(&format!("{}{continuation}", &text[trimmed.len()..]))?,
+                _ => &self
+                    .encode_after(&context, &format!("{}{continuation}", &text[trimmed.len()..]))?,
             };
             sequences.push(self.after_context(&context, targets));
         }

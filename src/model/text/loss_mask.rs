@@ -4,9 +4,10 @@
 //! boundary, so training sees exactly the prompt tokens that generation sees.
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
 
-use super::prompt::{Prompt, TrainingExample};
+use super::messages::is_trained;
+use super::prompt::{Chat, Prompt, TrainingExample};
+use super::replies::RenderedTurn;
 use super::rows::example_from_prompt;
 use super::tokenizer::Tokenizer;
 use crate::model::pack::TokenSequence;
@@ -17,25 +18,33 @@ const CONTEXT: bool = false;
 
 impl Tokenizer {
     /// Encodes a training example, with the tokens that the loss covers as its targets.
-    pub fn encode_example(&self, example: &TrainingExample) -> Result<TokenSequence> {
+    ///
+    /// That is one sequence, unless the template rewrites earlier turns. Each reply is a target in
+    /// exactly one of them. There is none if the example has no reply.
+    pub fn encode_example(&self, example: &TrainingExample) -> Result<Vec<TokenSequence>> {
         match example {
             TrainingExample::Plain { prompt, completion } => {
-                let mut sequence = TokenSequence::default();
-                sequence.push(&self.encode_start(prompt)?, CONTEXT);
-                sequence.push(&self.encode_fragment(completion)?, TARGETS);
+                let mut sequence = self.encode_pair(self.encode_start(prompt)?, completion)?;
                 self.push_eos_target(&mut sequence);
-                Ok(sequence)
+                Ok(vec![sequence])
             }
-            TrainingExample::Chat { messages, num_prompt_messages } => {
-                self.encode_conversation(messages, *num_prompt_messages)
+            TrainingExample::Chat { chat, num_prompt_messages } => {
+                self.encode_turns(&self.render_trained_turns(chat, *num_prompt_messages)?)
             }
         }
+    }
+
+    /// Encodes `completion` as the reply to `prompt`, as training does.
+    pub fn encode_reply(&self, prompt: &Prompt, completion: &str) -> Result<TokenSequence> {
+        let mut sequences =
+            self.encode_example(&example_from_prompt(prompt.clone(), completion))?;
+        sequences.pop().context("the conversation has no message before the reply")
     }
 
     /// Returns the tokens that training teaches for `completion` after `prompt`. They end with an EOS
     /// token, even if the chat template closes a turn without one.
     pub fn encode_completion(&self, prompt: &Prompt, completion: &str) -> Result<Vec<u32>> {
-        let sequence = self.encode_example(&example_from_prompt(prompt.clone(), completion))?;
+        let sequence = self.encode_reply(prompt, completion)?;
         let mut tokens: Vec<u32> =
             sequence.targets.iter().map(|&position| sequence.tokens[position]).collect();
         if tokens.last().is_none_or(|last| !self.eos_tokens(prompt).contains(last)) {
@@ -46,20 +55,17 @@ impl Tokenizer {
 
     /// Decodes each run of targets in `sequence`, without its EOS token.
     pub fn decode_targets(&self, sequence: &TokenSequence) -> Result<Vec<String>> {
-        let decode_run = |positions: &[usize]| {
-            let mut tokens = sequence.tokens[positions[0]..][..positions.len()].to_vec();
+        let decode_run = |run: std::ops::Range<usize>| {
+            let mut tokens = sequence.tokens[run.clone()].to_vec();
             tokens.pop_if(|last| self.chat_eos_tokens.contains(last));
-            self.decode(&tokens)
+            self.decode_after(&sequence.tokens[..run.start], &tokens)
         };
-        sequence.targets.chunk_by(|a, b| a + 1 == *b).map(decode_run).collect()
+        sequence.target_runs().map(decode_run).collect()
     }
 
     /// Encodes a prompt followed by `text`, whose tokens are the targets. No EOS token is added.
     pub fn encode_continuation(&self, prompt: &Prompt, text: &str) -> Result<TokenSequence> {
-        let mut sequence = TokenSequence::default();
-        sequence.push(&self.encode_prompt(prompt)?, CONTEXT);
-        sequence.push(&self.encode_fragment(text)?, TARGETS);
-        Ok(sequence)
+        self.encode_pair(self.encode_prompt(prompt)?, text)
     }
 
     /// Encodes a prompt and its completion for a reward model. The only target is an EOS token
@@ -70,8 +76,7 @@ impl Tokenizer {
         completion: &str,
         max_length: usize,
     ) -> Result<TokenSequence> {
-        let mut tokens = self.encode_prompt(prompt)?;
-        tokens.extend(self.encode_fragment(completion)?);
+        let tokens = self.encode_continuation(prompt, completion)?.tokens;
         ensure!(!tokens.is_empty(), "the prompt and the completion are both empty");
         let mut sequence = TokenSequence::default();
         // The answer comes last, so a text that is too long loses its start.
@@ -80,34 +85,62 @@ impl Tokenizer {
         Ok(sequence)
     }
 
-    /// Finds each assistant's turn by rendering the conversation with and without it.
-    fn encode_conversation(
+    fn encode_pair(&self, context: Vec<u32>, text: &str) -> Result<TokenSequence> {
+        let targets = self.encode_after(&context, text)?;
+        let mut sequence = TokenSequence { tokens: context, ..TokenSequence::default() };
+        sequence.push(&targets, TARGETS);
+        Ok(sequence)
+    }
+
+    /// Renders each turn that the loss covers, and returns it with the index of its message.
+    pub(super) fn render_trained_turns(
         &self,
-        messages: &[Value],
+        chat: &Chat,
         num_prompt_messages: usize,
-    ) -> Result<TokenSequence> {
-        let is_assistant = |message: &Value| message["role"] == "assistant";
-        let mut sequence = TokenSequence::default();
-        let mut encoded_text = String::new();
-        for turn in num_prompt_messages..messages.len() {
-            if !is_assistant(&messages[turn]) {
+    ) -> Result<Vec<(usize, RenderedTurn)>> {
+        let mut turns = vec![];
+        for (index, message) in chat.messages.iter().enumerate().skip(num_prompt_messages) {
+            if !is_trained(message) {
                 continue;
             }
-            let before_reply = self.render_chat(&messages[..turn], true)?;
-            let after_reply = self.render_chat(&messages[..=turn], false)?;
-            let context = self.encode_fragment(appended_text(&encoded_text, &before_reply)?)?;
-            sequence.push(&context, CONTEXT);
-            let reply = self.encode_fragment(appended_text(&before_reply, &after_reply)?)?;
-            let is_last_reply = !messages[turn + 1..].iter().any(is_assistant);
-            self.push_reply(&mut sequence, &reply, is_last_reply);
-            encoded_text = after_reply;
+            // Most templates cannot prompt for a greeting that comes before any other message.
+            if index == 0 && self.render_chat(&chat.truncated(0), true).is_err() {
+                self.chat_template()?;
+                continue;
+            }
+            turns.push((index, self.render_turn(chat, index)?));
         }
-        Ok(sequence)
+        Ok(turns)
+    }
+
+    /// Puts each reply after its prompt. It shares a sequence with the replies before it if that
+    /// prompt holds them unchanged.
+    pub(super) fn encode_turns(
+        &self,
+        turns: &[(usize, RenderedTurn)],
+    ) -> Result<Vec<TokenSequence>> {
+        let mut sequences: Vec<TokenSequence> = vec![];
+        for (position, (_, turn)) in turns.iter().enumerate() {
+            let prompt = self.encode_fragment(&turn.prompt)?;
+            let reply = self.encode_after(&prompt, &turn.reply)?;
+            let earlier = sequences.pop_if(|earlier| {
+                let trained_length = earlier.targets.last().map_or(0, |last| last + 1);
+                prompt.starts_with(&earlier.tokens[..trained_length])
+            });
+            let mut sequence = TokenSequence {
+                tokens: prompt,
+                targets: earlier.map(|earlier| earlier.targets).unwrap_or_default(),
+                continues_example: !sequences.is_empty(),
+            };
+            self.push_reply(&mut sequence, &reply, position + 1 == turns.len());
+            sequences.push(sequence);
+        }
+        Ok(sequences)
     }
 
     /// Appends an assistant's turn. `reply` includes whatever the template closes the turn with.
     fn push_reply(&self, sequence: &mut TokenSequence, reply: &[u32], is_last_reply: bool) {
-        let Some(end) = reply.iter().rposition(|token| self.chat_eos_tokens.contains(token)) else {
+        let Some(end) = reply.iter().position(|token| self.chat_eos_tokens.contains(token)) else {
             sequence.push(reply, TARGETS);
             return;
         };
@@ -132,12 +165,4 @@ impl Tokenizer {
     fn push_eos_target(&self, sequence: &mut TokenSequence) {
         sequence.push(&self.plain_eos_tokens[..1], TARGETS);
     }
-}
-
-/// Returns what a `later` rendering of a conversation adds to an `earlier` one.
-fn appended_text<'a>(earlier: &str, later: &'a str) -> Result<&'a str> {
-    later.strip_prefix(earlier).context(
-        "the model's chat template rewrites earlier turns, so the assistant's tokens cannot be told apart; \
-         give `prompt` and `completion` as text instead",
-    )
 }

@@ -4,7 +4,8 @@
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::prompt::{Prompt, TrainingExample};
+use super::messages::{is_assistant, read_messages, read_template_kwargs, read_tools};
+use super::prompt::{Chat, Prompt, TrainingExample};
 use crate::table::{Row, cell};
 use crate::text::quoted;
 
@@ -16,20 +17,31 @@ pub fn prompt_from_row(row: &Row) -> Result<Prompt> {
         return Ok(Prompt::Plain(cell::text(row, column)?.into_owned()));
     }
     let mut messages = read_messages(row, column)?;
-    messages.pop_if(|last| last["role"] == "assistant");
-    Ok(Prompt::Chat(messages))
+    messages.pop_if(|last| is_assistant(last));
+    Ok(Prompt::Chat(chat_from_row(row, messages)?))
 }
 
 /// Reads a row as an example for supervised training. The loss covers the whole of a `text` column.
 pub fn example_from_row(row: &Row) -> Result<TrainingExample> {
     match first_present_column(row, &["completion", "messages", "text"])? {
         "completion" => example_from_column(row, "completion"),
-        "messages" => Ok(TrainingExample::Chat {
-            messages: read_messages(row, "messages")?,
-            num_prompt_messages: 0,
-        }),
+        "messages" => {
+            let chat = chat_from_row(row, read_messages(row, "messages")?)?;
+            Ok(TrainingExample::Chat { chat, num_prompt_messages: 0 })
+        }
         _ => Ok(example_from_prompt(Prompt::Plain(String::new()), &cell::text(row, "text")?)),
     }
+}
+
+/// Returns whether the row should have a `completion`, and that is null or blank. In a table of
+/// mixed layouts, a row of `messages` or `text` alone has a null there too, and does not count.
+pub fn has_blank_completion(row: &Row) -> bool {
+    let has = |column| cell::optional(row, column).is_some();
+    let has_other_layout = !has("completion")
+        && !has("completion_error")
+        && !has("prompt")
+        && (has("messages") || has("text"));
+    row.contains_key("completion") && cell::is_blank(row, "completion") && !has_other_layout
 }
 
 /// Builds an example whose loss covers only `completion`, as the reply to `prompt`.
@@ -38,10 +50,10 @@ pub fn example_from_prompt(prompt: Prompt, completion: &str) -> TrainingExample 
         Prompt::Plain(prompt) => {
             TrainingExample::Plain { prompt, completion: completion.to_owned() }
         }
-        Prompt::Chat(mut messages) => {
-            let num_prompt_messages = messages.len();
-            messages.push(json!({"role": "assistant", "content": completion}));
-            TrainingExample::Chat { messages, num_prompt_messages }
+        Prompt::Chat(mut chat) => {
+            let num_prompt_messages = chat.messages.len();
+            chat.messages.push(json!({"role": "assistant", "content": completion}));
+            TrainingExample::Chat { chat, num_prompt_messages }
         }
     }
 }
@@ -53,33 +65,21 @@ pub fn example_from_column(row: &Row, column: &str) -> Result<TrainingExample> {
         return Ok(example_from_prompt(prompt_from_row(row)?, &cell::text(row, column)?));
     }
     let reply = read_messages(row, column)?;
-    let is_whole_conversation = reply.first().is_some_and(|first| first["role"] != "assistant");
+    let is_whole_conversation = reply.first().is_some_and(|first| !is_assistant(first));
     let prompt_messages = match row.get("prompt") {
         Some(Value::Array(_)) => read_messages(row, "prompt")?,
         _ if is_whole_conversation => vec![],
-        _ => prompt_from_row(row)?.to_messages(),
+        _ => prompt_from_row(row)?.to_chat().messages,
     };
     let num_prompt_messages = prompt_messages.len();
     let messages =
         if reply.starts_with(&prompt_messages) { reply } else { [prompt_messages, reply].concat() };
-    Ok(TrainingExample::Chat { messages, num_prompt_messages })
+    Ok(TrainingExample::Chat { chat: chat_from_row(row, messages)?, num_prompt_messages })
 }
 
-fn read_messages(row: &Row, column: &str) -> Result<Vec<Value>> {
-    let mut messages = vec![];
-    for (message, number) in cell::list(row, column)?.iter().zip(1..) {
-        messages.push(
-            read_message(message).with_context(|| format!("message {number} of `{column}`"))?,
-        );
-    }
-    Ok(messages)
-}
-
-/// Checks that a message has a `role`, and returns it with its `content` as text.
-fn read_message(message: &Value) -> Result<Value> {
-    let message = message.as_object().context("it must be a map with `role` and `content`")?;
-    cell::text(message, "role")?;
-    Ok(cell::with_columns(message, json!({"content": cell::text(message, "content")?}))?.into())
+/// Joins `messages` with the row's `tools` and `chat_template_kwargs`.
+fn chat_from_row(row: &Row, messages: Vec<Value>) -> Result<Chat> {
+    Ok(Chat { messages, tools: read_tools(row)?, template_kwargs: read_template_kwargs(row)? })
 }
 
 /// Returns the first of `columns` in which the row has a value.

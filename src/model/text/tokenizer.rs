@@ -1,24 +1,21 @@
 //! Encodes text and conversations as tokens, and decodes tokens as text.
 
+use std::collections::HashSet;
+
 use anyhow::{Context, Result, anyhow, ensure};
 use candle_transformers::models::llama::LlamaEosToks;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::chat_template::ChatTemplate;
-use super::prompt::Prompt;
-use super::thinking::THINK_OPEN;
-use crate::model::files::{
-    CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, ModelFiles, TOKENIZER, TOKENIZER_CONFIG,
-};
-
-/// A character that is inserted into any special token that a message spells out. The text on each
-/// side of it is encoded separately, so a message cannot forge a special token and end its own
-/// turn. It is a noncharacter, which Unicode reserves for such internal use.
-const TOKEN_BREAK: char = '\u{fdd0}';
+use super::chat_template::{ChatTemplate, TOKEN_BREAK, special_token_text};
+use super::prompt::{Chat, Prompt};
+use super::sentence_piece;
+use super::thinking::{THINK_CLOSE, THINK_OPEN};
+use crate::model::files::{CONFIG, GENERATION_CONFIG, ModelFiles, TOKENIZER, TOKENIZER_CONFIG};
 
 /// This many tokens at the end of a prompt are decoded to see whether it opens a thinking trace.
 const PROMPT_TAIL_TOKENS: usize = 16;
+const DUMMY_REPLY: &str = "REPLY";
 
 /// A model's tokenizer, together with its EOS tokens and its chat template.
 pub struct Tokenizer {
@@ -26,6 +23,10 @@ pub struct Tokenizer {
     vocab_size: usize,
     /// The text of each special token, in sorted order.
     special_tokens: Vec<String>,
+    /// The ids of the special tokens, and of the others that were added to the vocabulary.
+    added_tokens: HashSet<u32>,
+    /// Whether a space is put before the first word of a text. See `sentence_piece`.
+    pub(super) has_dummy_prefix: bool,
     /// The tokens that end a plain completion. There is at least one, and training appends the
     /// first.
     pub(super) plain_eos_tokens: Vec<u32>,
@@ -41,20 +42,14 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     pub fn load(files: &ModelFiles) -> Result<Self> {
-        let path = files.require(TOKENIZER)?;
-        let mut inner = tokenizers::Tokenizer::from_file(path)
-            .map_err(|error| anyhow!("{} is not a tokenizer: {error}", path.display()))?;
-        inner.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
-
         let tokenizer_config = files.json(TOKENIZER_CONFIG)?;
-        let bos_text = special_token_text(&tokenizer_config, "bos_token");
-        let eos_text = special_token_text(&tokenizer_config, "eos_token");
+        let inner = read_tokenizer(files, &tokenizer_config)?;
+        let bos_text = special_token_text(&tokenizer_config["bos_token"]);
+        let eos_text = special_token_text(&tokenizer_config["eos_token"]);
         let mut eos_tokens: Vec<u32> =
             eos_text.and_then(|eos| inner.token_to_id(eos)).into_iter().collect();
         eos_tokens.extend(eos_token_ids(&files.json(GENERATION_CONFIG)?)?);
         eos_tokens.extend(eos_token_ids(&files.json(CONFIG)?)?);
-        let template = read_template_source(files, &tokenizer_config)
-            .and_then(|source| ChatTemplate::new(source, bos_text, eos_text));
 
         let vocab_size =
             inner.get_vocab(true).into_values().max().map_or(0, |last| last as usize + 1);
@@ -63,9 +58,9 @@ impl Tokenizer {
             !eos_tokens.is_empty(),
             "the model names no end token: set `eos_token_id` in its {CONFIG}"
         );
-        let added_tokens = inner.get_added_tokens_decoder().into_values();
-        let mut special_tokens: Vec<String> =
-            added_tokens.filter(|token| token.special).map(|token| token.content).collect();
+        let added_tokens = inner.get_added_tokens_decoder();
+        let special = added_tokens.values().filter(|token| token.special);
+        let mut special_tokens: Vec<String> = special.map(|token| token.content.clone()).collect();
         special_tokens.sort_unstable();
         let prefix_token = bos_text.and_then(|bos| inner.token_to_id(bos)).unwrap_or(eos_tokens[0]);
         let mut tokenizer = Self {
@@ -73,10 +68,13 @@ impl Tokenizer {
             inner,
             vocab_size,
             special_tokens,
+            added_tokens: added_tokens.into_keys().collect(),
+            has_dummy_prefix: false,
             plain_eos_tokens: eos_tokens.clone(),
             chat_eos_tokens: eos_tokens,
-            template,
+            template: ChatTemplate::load(files, &tokenizer_config),
         };
+        tokenizer.has_dummy_prefix = tokenizer.detect_dummy_prefix()?;
         tokenizer.chat_eos_tokens.extend(tokenizer.find_end_of_turn_token());
         Ok(tokenizer)
     }
@@ -98,12 +96,17 @@ impl Tokenizer {
         self.template.is_ok()
     }
 
+    /// Returns the chat template, or the reason why there is no usable one.
+    pub fn chat_template(&self) -> Result<&ChatTemplate> {
+        self.template.as_ref().map_err(|error| anyhow!("{error:#}"))
+    }
+
     /// Encodes a prompt for generation. A conversation ends where the assistant's reply begins.
     pub fn encode_prompt(&self, prompt: &Prompt) -> Result<Vec<u32>> {
         match prompt {
             Prompt::Plain(text) => self.encode_start(text),
             // The template writes any BOS token itself.
-            Prompt::Chat(messages) => self.encode_fragment(&self.render_chat(messages, true)?),
+            Prompt::Chat(chat) => self.encode_fragment(&self.render_chat(chat, true)?),
         }
     }
 
@@ -112,8 +115,8 @@ impl Tokenizer {
         self.encode(text, true)
     }
 
-    /// Encodes text that follows other text, and so gets no BOS token.
-    pub fn encode_fragment(&self, text: &str) -> Result<Vec<u32>> {
+    /// Encodes text without adding a BOS token.
+    pub(super) fn encode_fragment(&self, text: &str) -> Result<Vec<u32>> {
         self.encode(text, false)
     }
 
@@ -128,63 +131,73 @@ impl Tokenizer {
         Ok(self.decode(tail)?.trim_end().ends_with(THINK_OPEN))
     }
 
-    /// Applies the chat template to `messages`, after escaping any special tokens that they spell
-    /// out.
-    pub(super) fn render_chat(
-        &self,
-        messages: &[Value],
-        add_generation_prompt: bool,
-    ) -> Result<String> {
-        let mut messages = messages.to_vec();
-        for message in &mut messages {
-            self.escape_special_tokens(message);
+    pub(super) fn is_added_token(&self, token: u32) -> bool {
+        self.added_tokens.contains(&token)
+    }
+
+    pub(super) fn is_special_token(&self, text: &str) -> bool {
+        self.special_tokens.iter().any(|special| special == text)
+    }
+
+    /// Applies the chat template, after escaping any special tokens that `chat` spells out.
+    pub(super) fn render_chat(&self, chat: &Chat, add_generation_prompt: bool) -> Result<String> {
+        let mut chat = chat.clone();
+        let values = chat.messages.iter_mut().chain(&mut chat.tools);
+        for value in values.chain(chat.template_kwargs.values_mut()) {
+            self.escape_value(value);
         }
-        let template = self.template.as_ref().map_err(|error| anyhow!("{error:#}"))?;
-        template.render(&messages, add_generation_prompt)
+        self.chat_template()?.render(chat, add_generation_prompt)
     }
 
     fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        let mut ids = vec![];
-        for (index, part) in text.split(TOKEN_BREAK).enumerate() {
-            let encoded = self.inner.encode_fast(part, add_special_tokens && index == 0);
-            ids.extend(encoded.map_err(anyhow::Error::from_boxed)?.get_ids());
+        let mut parts = text.split(TOKEN_BREAK);
+        let mut ids = self.encode_unbroken(parts.next().unwrap_or_default(), add_special_tokens)?;
+        for part in parts {
+            ids.extend(self.encode_without_prefix(part)?);
         }
         Ok(ids)
     }
 
-    /// Inserts `TOKEN_BREAK` after the first character of each special token in any string within
-    /// `value`.
-    fn escape_special_tokens(&self, value: &mut Value) {
+    /// Encodes `text` in one piece, even if it has a `TOKEN_BREAK`.
+    pub(super) fn encode_unbroken(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        let encoded = self.inner.encode_fast(text, add_special_tokens);
+        Ok(encoded.map_err(anyhow::Error::from_boxed)?.get_ids().to_vec())
+    }
+
+    /// Escapes every string and every key within `value`.
+    fn escape_value(&self, value: &mut Value) {
         match value {
-            Value::String(text) => {
-                for special in &self.special_tokens {
-                    if text.contains(special)
-                        && let Some((second_char, _)) = special.char_indices().nth(1)
-                    {
-                        let (first, rest) = special.split_at(second_char);
-                        *text = text.replace(special, &format!("{first}{TOKEN_BREAK}{rest}"));
-                    }
-                }
-            }
-            Value::Array(items) => {
-                items.iter_mut().for_each(|item| self.escape_special_tokens(item))
-            }
+            Value::String(text) => *text = self.escape_text(std::mem::take(text)),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.escape_value(item)),
             Value::Object(map) => {
-                map.values_mut().for_each(|item| self.escape_special_tokens(item))
+                map.values_mut().for_each(|item| self.escape_value(item));
+                let entries = std::mem::take(map).into_iter();
+                map.extend(entries.map(|(key, item)| (self.escape_text(key), item)));
             }
             _ => {}
         }
     }
 
+    /// Inserts `TOKEN_BREAK` after the first character of each special token in `text`. The tags
+    /// around thinking are left, as they are part of a reply and do not end it.
+    pub(super) fn escape_text(&self, mut text: String) -> String {
+        for special in &self.special_tokens {
+            if text.contains(special)
+                && ![THINK_OPEN, THINK_CLOSE].contains(&special.as_str())
+                && let Some((second_char, _)) = special.char_indices().nth(1)
+            {
+                let (first, rest) = special.split_at(second_char);
+                text = text.replace(special, &format!("{first}{TOKEN_BREAK}{rest}"));
+            }
+        }
+        text
+    }
+
     /// Renders a dummy conversation, and returns the first special token after the assistant's
     /// reply.
     fn find_end_of_turn_token(&self) -> Option<u32> {
-        let messages = [
-            json!({"role": "user", "content": "?"}),
-            json!({"role": "assistant", "content": "REPLY"}),
-        ];
-        let text = self.render_chat(&messages, false).ok()?;
-        let (_, after_reply) = text.rsplit_once("REPLY")?;
+        let text = self.render_chat(&dummy_chat(), false).ok()?;
+        let (_, after_reply) = text.rsplit_once(DUMMY_REPLY)?;
         let closing_tokens = self.encode_fragment(after_reply).ok()?;
         let added_tokens = self.inner.get_added_tokens_decoder();
         closing_tokens
@@ -193,9 +206,28 @@ impl Tokenizer {
     }
 }
 
-/// Returns a setting such as `eos_token`, which is either a string or a map with `content`.
-fn special_token_text<'a>(tokenizer_config: &'a Value, name: &str) -> Option<&'a str> {
-    tokenizer_config[name].as_str().or(tokenizer_config[name]["content"].as_str())
+/// Returns one exchange, with which to learn what a template does.
+pub(super) fn dummy_chat() -> Chat {
+    Chat::new(vec![
+        json!({"role": "user", "content": "?"}),
+        json!({"role": "assistant", "content": DUMMY_REPLY}),
+    ])
+}
+
+/// Reads `tokenizer.json`, without any padding or truncation that it was saved with.
+fn read_tokenizer(files: &ModelFiles, tokenizer_config: &Value) -> Result<tokenizers::Tokenizer> {
+    let path = files.require(TOKENIZER)?;
+    let tokenizer = if sentence_piece::uses_llama_class(tokenizer_config, &files.json(CONFIG)?) {
+        let mut json = files.json(TOKENIZER)?;
+        sentence_piece::apply_llama_class(&mut json, tokenizer_config);
+        json.to_string().parse()
+    } else {
+        tokenizers::Tokenizer::from_file(path)
+    };
+    let mut tokenizer =
+        tokenizer.map_err(|error| anyhow!("{} is not a tokenizer: {error}", path.display()))?;
+    tokenizer.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
+    Ok(tokenizer)
 }
 
 /// Returns a config's `eos_token_id`, which is either one id or a list.
@@ -206,20 +238,4 @@ fn eos_token_ids(config: &Value) -> Result<Vec<u32>> {
         Some(LlamaEosToks::Single(id)) => vec![id],
         Some(LlamaEosToks::Multiple(ids)) => ids,
     })
-}
-
-/// Reads `chat_template.jinja`, or else the tokenizer config's `chat_template`.
-/// That is either one template, or a list of named templates of which `default` is used.
-fn read_template_source(files: &ModelFiles, tokenizer_config: &Value) -> Result<String> {
-    if let Some(path) = files.get(CHAT_TEMPLATE) {
-        return Ok(std::io::read_to_string(crate::text::open(path)?)?);
-    }
-    let setting = &tokenizer_config["chat_template"];
-    let default_entry =
-        setting.as_array().and_then(|list| list.iter().find(|entry| entry["name"] == "default"));
-    let source = default_entry.map_or(setting, |entry| &entry["template"]).as_str();
-    source.map(str::to_owned).context(
-        "the model has no chat template, so it cannot read messages; \
-         use an instruct model, or give `prompt` as text",
-    )
 }

@@ -27,6 +27,10 @@ impl Operator for DataPairs {
         OperatorSpec::new("data.pairs", [TABLE.input("data")], [TABLE.output("data")])
     }
 
+    fn correction(&self, _: &dyn Fn(&str) -> bool) -> Option<Correction> {
+        Some(Correction { version: 2, checks: &[corrections::RICH_CHATS] })
+    }
+
     fn run(&self, job: &mut Job) -> Result<()> {
         let mut by_prompt: IndexMap<String, BestAndWorstSamples> = IndexMap::new();
         let mut num_unscored = 0;

@@ -59,6 +59,10 @@ impl Operator for DistillComments {
         true
     }
 
+    fn correction(&self, _: &dyn Fn(&str) -> bool) -> Option<Correction> {
+        Some(Correction { version: 2, checks: &[corrections::TOKENIZERS] })
+    }
+
     fn run(&self, job: &mut Job) -> Result<()> {
         let data = job.table("data")?;
         let has_teacher = job.has_input("teacher");

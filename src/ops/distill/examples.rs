@@ -3,7 +3,6 @@
 use crate::inference::prompt_template::{self, PromptTemplate};
 use crate::model::files::ModelFiles;
 use crate::model::text::prompt::Prompt;
-use crate::model::text::rows::example_from_prompt;
 use crate::model::text::thinking::{THINK_CLOSE, THINK_OPEN};
 use crate::model::text::tokenizer::Tokenizer;
 use crate::ops::prelude::*;
@@ -51,6 +50,10 @@ impl Operator for DistillExamples {
 
     fn is_trivial(&self) -> bool {
         true
+    }
+
+    fn correction(&self, _: &dyn Fn(&str) -> bool) -> Option<Correction> {
+        Some(Correction { version: 2, checks: &[corrections::TOKENIZERS] })
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
@@ -105,8 +108,8 @@ impl DistillExamples {
         comment: &str,
     ) -> Result<Option<LengthCheckedCompletion>> {
         let fits = |trace: &str| -> Result<bool> {
-            let example = example_from_prompt(prompt.clone(), &format_completion(trace, comment));
-            Ok(tokenizer.encode_example(&example)?.tokens.len() <= self.max_length)
+            let sequence = tokenizer.encode_reply(&prompt, &format_completion(trace, comment))?;
+            Ok(sequence.tokens.len() <= self.max_length)
         };
         if fits(trace)? {
             let text = format_completion(trace, comment);

@@ -236,6 +236,11 @@ impl Operator for EvalGrade {
         self.grading.sources(resolver)
     }
 
+    fn correction(&self, is_connected: &dyn Fn(&str) -> bool) -> Option<Correction> {
+        (is_connected("judge") || is_connected("reward"))
+            .then_some(Correction { version: 3, checks: corrections::PROMPTS })
+    }
+
     fn run(&self, job: &mut Job) -> Result<()> {
         self.grade_table(job, &job.table("data")?)?.finish(job)
     }

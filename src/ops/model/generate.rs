@@ -10,6 +10,7 @@ use crate::inference::generation::{EncodedPrompt, encode_prompts, generate_resum
 use crate::inference::generation_config::GenerationConfig;
 use crate::inference::language_model::LanguageModel;
 use crate::inference::remote::RemoteModel;
+use crate::inference::tool_calls::ToolCallReader;
 use crate::inference::unusable::{report_unusable, value_or_error_columns};
 use crate::model::Model;
 use crate::model::generate::{BatchSettings, ChoiceTrie, GenerationRequest, SamplingParams};
@@ -27,6 +28,7 @@ const REMOTE_CHOICES_FIX: &str =
 /// It adds `sample` (from 0), `completion`, `logprob` (of the whole completion, at temperature 1)
 /// and `finish_reason` (`stop` or `length`). The metric `decoding_tokens_per_second` excludes
 /// prefill. A model's thinking is set aside in `trace`, which a local model adds only if it thought.
+/// A row with `tools` also gets `tool_calls`, which lists the calls that `completion` spells out.
 /// A remote model gives a `logprob` only if its `options` request `logprobs`. If it refuses or its
 /// reply is empty, `completion` is null and `completion_error` says why. The input `choices` is a
 /// table whose distinct values of `completion` take the place of the parameter `choices`.
@@ -113,6 +115,10 @@ impl Operator for ModelGenerate {
         true
     }
 
+    fn correction(&self, _: &dyn Fn(&str) -> bool) -> Option<Correction> {
+        Some(Correction { version: 3, checks: corrections::PROMPTS })
+    }
+
     fn run(&self, job: &mut Job) -> Result<()> {
         let Self { samples, max_new_tokens, temperature, top_k, top_p, ref stop, .. } = *self;
         let sampling = SamplingParams { temperature, top_k, top_p };
@@ -196,7 +202,7 @@ impl ModelGenerate {
     ) -> Result<()> {
         let GenerationConfig { num_samples: samples, sampling, max_new_tokens, stop, seed } =
             *config;
-        let prompts = encode_prompts(model, &job.table("data")?)?;
+        let prompts = encode_prompts(job, model, &job.table("data")?)?;
         let tries = choices
             .map(|choices| self.encode_choices(job, model, &prompts, &choices))
             .transpose()?;
@@ -225,10 +231,13 @@ impl ModelGenerate {
             });
         }
         let has_thinking = splits.iter().any(|split| split.trace.is_some());
+        let mut call_reader = ToolCallReader::default();
         let rows = output.completions.iter().zip(&splits).enumerate().map(
             |(index, (completion, split))| {
                 let added = json!({"sample": index % samples, "completion": split.answer});
-                let mut row = cell::with_columns(&prompts[index / samples].row, added)?;
+                let prompt = &prompts[index / samples];
+                let mut row = cell::with_columns(&prompt.row, added)?;
+                call_reader.add_column(&mut row, &prompt.prompt);
                 if has_thinking {
                     row.insert("trace".to_owned(), split.trace.unwrap_or_default().into());
                 }
@@ -238,6 +247,7 @@ impl ModelGenerate {
             },
         );
         job.write("data", rows)?;
+        call_reader.report(job);
 
         let new_tokens = output.completions.iter().map(|completion| completion.tokens.len()).sum();
         job.record_tokens(new_tokens, output.tokens_per_second);
@@ -267,8 +277,8 @@ impl ModelGenerate {
     ) -> Result<()> {
         let data = job.table("data")?;
         let start = Instant::now();
-        let mut responses =
-            model.generate(job, &data.collect(|row| prompt_from_row(&row))?, config)?;
+        let prompts = data.collect(|row| prompt_from_row(&row))?;
+        let mut responses = model.generate(job, &prompts, config)?;
         for response in &mut responses {
             if self.keep_thinking
                 && !response.trace.is_empty()
@@ -279,10 +289,12 @@ impl ModelGenerate {
         }
 
         let input_rows = data.collect(Ok)?;
+        let mut call_reader = ToolCallReader::default();
         let rows = responses.iter().enumerate().map(|(index, response)| {
             let mut row = input_rows[index / config.num_samples].clone();
             row.insert("sample".to_owned(), (index % config.num_samples).into());
             row.extend(value_or_error_columns("completion", &response.text));
+            call_reader.add_column(&mut row, &prompts[index / config.num_samples]);
             let added = json!({
                 "trace": response.trace,
                 "logprob": response.log_prob,
@@ -291,6 +303,7 @@ impl ModelGenerate {
             cell::with_columns(&row, added)
         });
         job.write("data", rows)?;
+        call_reader.report(job);
 
         let new_tokens = responses.iter().map(|response| response.num_tokens).sum();
         job.record_tokens(new_tokens, new_tokens as f64 / start.elapsed().as_secs_f64());

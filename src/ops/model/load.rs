@@ -3,20 +3,27 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
+use chrono::NaiveDate;
+
 use crate::engine::{Source, SourceResolver};
 use crate::inference::load;
 use crate::model::classifier::SentimentClassifier;
 use crate::model::files::{
-    self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, ModelFiles, TEXT_FILES, TOKENIZER, VOCABULARY,
-    WEIGHT_INDEX, WEIGHTS,
+    self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHAT_TEMPLATE, CONFIG, ModelFiles, TEXT_FILES,
+    TOKENIZER, VOCABULARY, WEIGHT_INDEX, WEIGHTS,
 };
+use crate::model::text::chat_settings::ChatSettings;
+use crate::model::text::omissions::Omission;
 use crate::model::{Device, Precision, StoredModel};
 use crate::ops::prelude::*;
 use crate::services::hub::{HubRepo, HubSnapshot};
+use crate::text::shorten;
 
-/// Loads a Llama, Qwen2 or Qwen3 model from safetensors, or a PEFT adapter with its base model.
+/// Loads a language model from safetensors, or a PEFT adapter with its base model.
 ///
-/// The files are not copied. It also loads a DistilBERT sentiment classifier, for use in a gate.
+/// The families are Llama, Mistral, Qwen2, Qwen3, Gemma 2, Gemma 3, Phi-3, OLMo 2, OLMo 3, SmolLM3 and
+/// Granite. The files are not copied. The chat settings stay with the model through training and
+/// export. It also loads a DistilBERT sentiment classifier, for use in a gate.
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct ModelLoad {
     /// A model id on the Hugging Face Hub, or a folder.
@@ -33,6 +40,18 @@ pub struct ModelLoad {
     /// The dtype of frozen weights. Accumulation and trained weights always use f32.
     #[serde(default)]
     precision: Precision,
+    /// A Jinja file to use in place of the model's own chat template.
+    #[serde(default)]
+    #[schemars(extend("x-execution-only" = true))]
+    chat_template: Option<String>,
+    /// Variables for the chat template, such as `{enable_thinking: false}`. A row's column of the same
+    /// name overrides them.
+    #[serde(default)]
+    chat_template_kwargs: Row,
+    /// The date that a chat template takes for today, as YYYY-MM-DD. Defaults to 2024-07-26, so that
+    /// results do not depend on the day of the run.
+    #[serde(default)]
+    date: Option<String>,
 }
 
 impl Operator for ModelLoad {
@@ -53,6 +72,19 @@ impl Operator for ModelLoad {
                  as HuggingFaceTB/SmolLM2-135M",
             );
         }
+        if let Some(template) = &self.chat_template
+            && checker.needs_files
+            && !checker.path("chat_template", template).is_file()
+        {
+            checker.fail(
+                "chat_template",
+                format!("{} is not a file", shorten(template, 60)),
+                "save the template in a file, such as chat.jinja, and give its path",
+            );
+        }
+        if self.parse_date().is_err() {
+            checker.fail("date", "`date` is not a date", "write it as in 2025-01-31");
+        }
     }
 
     fn sources(&self, resolver: &SourceResolver) -> Result<Vec<Source>> {
@@ -72,7 +104,11 @@ impl Operator for ModelLoad {
 
         let mut sources = vec![base.source(resolver, CONFIG)?];
         for name in TEXT_FILES {
-            if let Some(location) = [tokenizer, base].into_iter().find(|at| at.has(name)) {
+            if let Some(template) = self.chat_template.as_ref().filter(|_| name == CHAT_TEMPLATE) {
+                sources.push(
+                    resolver.file(name.to_owned(), &resolver.path("chat_template", template))?,
+                );
+            } else if let Some(location) = [tokenizer, base].into_iter().find(|at| at.has(name)) {
                 sources.push(location.source(resolver, name)?);
             }
         }
@@ -98,7 +134,10 @@ impl Operator for ModelLoad {
         if SentimentClassifier::is_in(&files).with_context(context)? {
             SentimentClassifier::load(&files, Device::Cpu).with_context(context)?;
         } else {
-            let shapes = StoredModel::open(&files).with_context(context)?.config.tensor_shapes();
+            let model = StoredModel::open(&files).with_context(context)?;
+            self.check_chat_template(job, &model)?;
+            self.write_chat_settings(job, &files)?;
+            let shapes = model.config.tensor_shapes();
             let sizes = shapes.iter().map(|(_, shape)| shape.iter().product::<usize>() as f64);
             job.record_metric("parameters", sizes.sum());
         }
@@ -111,6 +150,32 @@ impl Operator for ModelLoad {
 }
 
 impl ModelLoad {
+    fn parse_date(&self) -> Result<Option<NaiveDate>> {
+        Ok(self.date.as_deref().map(str::parse).transpose()?)
+    }
+
+    /// Fails if a template is asked for and is not usable. Notes the arguments that it never reads.
+    fn check_chat_template(&self, job: &Job, model: &StoredModel) -> Result<()> {
+        if self.chat_template.is_none() && self.chat_template_kwargs.is_empty() {
+            return Ok(());
+        }
+        let file = self.chat_template.as_ref().unwrap_or(&self.source);
+        let template = model.tokenizer.chat_template().with_context(|| format!("`{file}`"))?;
+        for name in self.chat_template_kwargs.keys().filter(|name| !template.mentions(name)) {
+            job.note(Omission::TemplateArgument(name.clone()).to_string());
+        }
+        Ok(())
+    }
+
+    /// Writes the chat settings, if the parameters change those that the model was exported with.
+    fn write_chat_settings(&self, job: &Job, files: &ModelFiles) -> Result<()> {
+        let exported = ChatSettings::read(files)?;
+        let mut settings = exported.clone();
+        settings.chat_template_kwargs.extend(self.chat_template_kwargs.clone());
+        settings.date = self.parse_date()?.or(settings.date);
+        if settings == exported { Ok(()) } else { settings.write(&job.output_folder("model")?) }
+    }
+
     /// Finds an adapter's base model, from the parameter `base` or else from the adapter's config.
     fn find_base(
         &self,

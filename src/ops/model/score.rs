@@ -2,8 +2,10 @@
 
 use crate::inference::likelihood::{EncodedRow, note_spanning_tokens, score_rows};
 use crate::inference::load::model_from_input;
+use crate::inference::omissions::OmissionCounts;
 use crate::model::pack::TokenSequence;
 use crate::model::text::continuation::is_python_whitespace;
+use crate::model::text::omissions::Omissions;
 use crate::model::text::prompt::{Prompt, TrainingExample};
 use crate::model::text::rows::{example_from_row, prompt_from_row};
 use crate::model::text::tokenizer::Tokenizer;
@@ -46,7 +48,7 @@ struct TextSize {
 }
 
 struct EncodedText {
-    sequence: TokenSequence,
+    sequences: Vec<TokenSequence>,
     size: TextSize,
     has_spanning_token: bool,
 }
@@ -72,34 +74,45 @@ impl ScoredText {
         })
     }
 
-    /// Returns `None` if there is nothing to score.
-    fn encode(self, tokenizer: &Tokenizer) -> Result<Option<EncodedText>> {
+    /// Returns `None` if there is nothing to score. `row` is where this was read from.
+    fn encode(
+        self,
+        tokenizer: &Tokenizer,
+        row: &Row,
+        omissions: &mut OmissionCounts,
+    ) -> Result<Option<EncodedText>> {
         let mut size = TextSize::default();
         let mut has_spanning_token = false;
-        let sequence = match self {
+        let sequences = match self {
             Self::Missing => return Ok(None),
             Self::Completion { completion, .. } if completion.is_empty() => return Ok(None),
             Self::Completion { prompt, completion } => {
+                omissions.add_prompt(tokenizer, row, &prompt)?;
                 size.add_reply(&completion);
-                let mut encoded = tokenizer.encode_continuations(&prompt, &[completion])?;
+                let encoded = tokenizer.encode_continuations(&prompt, &[completion])?;
                 has_spanning_token = encoded.has_spanning_token;
-                encoded.sequences.remove(0)
+                encoded.sequences
             }
             Self::Conversation(example) => {
-                let sequence = tokenizer.encode_example(&example)?;
-                for reply in tokenizer.decode_targets(&sequence)? {
-                    size.add_reply(&reply);
+                let mut found = Omissions::new();
+                let sequences = tokenizer.encode_and_check(row, &example, &mut found)?;
+                omissions.add_row(found);
+                for sequence in &sequences {
+                    tokenizer
+                        .decode_targets(sequence)?
+                        .iter()
+                        .for_each(|text| size.add_reply(text));
                 }
-                sequence
+                sequences
             }
             Self::Document(text) => {
                 size.words = count_words_as_lm_eval(&text);
                 size.bytes = text.len();
-                tokenizer.encode_document(&text)?
+                vec![tokenizer.encode_document(&text)?]
             }
         };
-        size.tokens = sequence.targets.len();
-        Ok((size.tokens > 0).then_some(EncodedText { sequence, size, has_spanning_token }))
+        size.tokens = sequences.iter().map(|sequence| sequence.targets.len()).sum();
+        Ok((size.tokens > 0).then_some(EncodedText { sequences, size, has_spanning_token }))
     }
 }
 
@@ -130,6 +143,10 @@ impl Operator for ModelScore {
         OperatorSpec::new("model.score", inputs, [TABLE.output("data")])
     }
 
+    fn correction(&self, _: &dyn Fn(&str) -> bool) -> Option<Correction> {
+        Some(Correction { version: 2, checks: corrections::PROMPTS })
+    }
+
     fn run(&self, job: &mut Job) -> Result<()> {
         let data = job.table("data")?;
         // A bad row is found before any time is spent on the model.
@@ -139,25 +156,26 @@ impl Operator for ModelScore {
         let mut total_size = TextSize::default();
         let mut num_spanning = 0;
         let mut num_empty = 0;
+        let mut omissions = OmissionCounts::default();
         let encode_row = |mut row: Row| {
-            let encoded = ScoredText::read(&row)?.encode(&model.tokenizer)?;
+            let encoded = ScoredText::read(&row)?.encode(&model.tokenizer, &row, &mut omissions)?;
             row.insert("logprob".to_owned(), Value::Null);
             row.insert(
                 "tokens".to_owned(),
                 encoded.as_ref().map_or(0, |text| text.size.tokens).into(),
             );
-            let Some(EncodedText { sequence, size, has_spanning_token }) = encoded else {
+            let Some(EncodedText { sequences, size, has_spanning_token }) = encoded else {
                 num_empty += 1;
                 return Ok(EncodedRow { item: row, sequences: vec![] });
             };
             total_size.add(&size);
             num_spanning += usize::from(has_spanning_token);
-            Ok(EncodedRow { item: row, sequences: vec![sequence] })
+            Ok(EncodedRow { item: row, sequences })
         };
         let mut writer = job.table_writer("data")?;
         let mut total_log_prob = 0.0;
         score_rows(job, &model, &data, self.max_length, encode_row, |mut row, log_probs| {
-            if let [log_prob] = log_probs[..] {
+            if let Some(log_prob) = log_probs.into_iter().reduce(|sum, reply| sum + reply) {
                 total_log_prob += log_prob;
                 row["logprob"] = log_prob.into();
             }
@@ -171,6 +189,7 @@ impl Operator for ModelScore {
         job.record_metric("byte_perplexity", nats_per(total_size.bytes).exp());
         job.record_metric("bits_per_byte", nats_per(total_size.bytes) / std::f64::consts::LN_2);
         note_spanning_tokens(job, num_spanning);
+        omissions.report(job, &data);
         if num_empty > 0 {
             job.note(format!(
                 "{} had no completion, assistant's turn or text to score, and got a null `logprob`",

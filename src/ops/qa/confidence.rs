@@ -46,6 +46,10 @@ impl Operator for QaConfidence {
         true
     }
 
+    fn correction(&self, _: &dyn Fn(&str) -> bool) -> Option<Correction> {
+        Some(Correction { version: 2, checks: &[corrections::TOKENIZERS] })
+    }
+
     fn run(&self, job: &mut Job) -> Result<()> {
         let data = job.table("data")?;
         let input_rows = data.collect(Ok)?;

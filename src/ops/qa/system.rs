@@ -122,6 +122,10 @@ impl Operator for QaSystem {
         true
     }
 
+    fn correction(&self, _: &dyn Fn(&str) -> bool) -> Option<Correction> {
+        Some(Correction { version: 2, checks: &[corrections::TOKENIZERS] })
+    }
+
     fn run(&self, job: &mut Job) -> Result<()> {
         let threshold = read_threshold(job)?;
         job.record_metric("threshold", threshold);

@@ -1,6 +1,7 @@
 //! `train.dpo` trains on preference pairs. Most of its parameters are in `offline_trainer.rs`.
 
-use crate::model::text::prompt::TrainingExample;
+use crate::engine::InputCheck;
+use crate::inference::training_rows::RowFormat;
 use crate::model::text::rows::example_from_column;
 use crate::ops::prelude::*;
 use crate::ops::train::offline_trainer::OfflineTrainer;
@@ -31,12 +32,14 @@ impl Default for TrainDpo {
 impl OfflineTrainer for TrainDpo {
     const NAME: &str = "train.dpo";
     const DEFAULT_LR: f64 = 1e-5;
-    const ROW_REQUIREMENT: &str = "a `chosen` and a `rejected` that differ";
+    const ROW_FORMAT: RowFormat = RowFormat {
+        read_examples: |row| {
+            Ok(vec![example_from_column(row, "chosen")?, example_from_column(row, "rejected")?])
+        },
+        requirement: "a `chosen` and a `rejected` that differ",
+    };
+    const CORRECTED_INPUTS: &[InputCheck] = corrections::PROMPTS;
     const METRICS: &[&str] = &["loss", "accuracy"];
-
-    fn read_examples(row: &Row) -> Result<Vec<TrainingExample>> {
-        Ok(vec![example_from_column(row, "chosen")?, example_from_column(row, "rejected")?])
-    }
 
     fn objective(&self, trainable: &TrainableModel) -> Result<Box<dyn Objective>> {
         Ok(Box::new(dpo::Dpo { beta: self.beta, reference: trainable.freeze()? }))

@@ -44,6 +44,10 @@ impl Operator for TrainGate {
         true
     }
 
+    fn correction(&self, _: &dyn Fn(&str) -> bool) -> Option<Correction> {
+        Some(Correction { version: 2, checks: &[corrections::TOKENIZERS] })
+    }
+
     fn run(&self, job: &mut Job) -> Result<()> {
         let GateDataset { answers, benefits, folds, num_dropped } = self.read_dataset(job)?;
 

@@ -54,7 +54,8 @@ pub struct LoraParams {
     /// The dropout on the adapter's input. Only SFT uses it.
     #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
     dropout: f64,
-    /// The projections to adapt, or `all-linear` for all seven.
+    /// The projections to adapt, or `all-linear` for all of them. Where a model fuses several, as Phi-3
+    /// does, naming one adapts the fused projection.
     #[schemars(length(min = 1))]
     targets: BTreeSet<String>,
 }

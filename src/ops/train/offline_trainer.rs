@@ -2,8 +2,9 @@
 //!
 //! `train.sft` and `train.dpo` are each an `OfflineTraining` of their own `OfflineTrainer`.
 
+use crate::engine::InputCheck;
+use crate::inference::training_rows::{DEFAULT_MAX_LENGTH, RowEncoder, RowFormat};
 use crate::model::Model;
-use crate::model::text::prompt::TrainingExample;
 use crate::ops::prelude::*;
 use crate::ops::train::adamw_params::AdamWParams;
 use crate::ops::train::load_model::{check_activation_memory, load_trainable_model};
@@ -22,13 +23,11 @@ use crate::train::trainable_model::TrainableModel;
 pub trait OfflineTrainer: Default + Send + Sync {
     const NAME: &str;
     const DEFAULT_LR: f64;
-    /// This says what a usable row has. It completes the error "no row of `data` has …".
-    const ROW_REQUIREMENT: &str;
+    const ROW_FORMAT: RowFormat;
+    /// The checks of the operator's `Correction`.
+    const CORRECTED_INPUTS: &[InputCheck];
     /// The mean of each of these log columns over the last 10% of the steps becomes a metric.
     const METRICS: &[&str];
-
-    /// Returns the examples in a row: one for SFT, or the chosen and the rejected one for DPO.
-    fn read_examples(row: &Row) -> Result<Vec<TrainingExample>>;
 
     /// Returns the loss. `trainable` has had no update yet, so it can serve as the reference model.
     fn objective(&self, trainable: &TrainableModel) -> Result<Box<dyn Objective>>;
@@ -99,7 +98,7 @@ impl<T: OfflineTrainer> Default for OfflineTraining<T> {
             patience: None,
             batch_size: 8,
             grad_accum: 1,
-            max_length: 1024,
+            max_length: DEFAULT_MAX_LENGTH,
             shuffle: true,
             lora: LoraChoice::default(),
             max_grad_norm: 1.0,
@@ -152,6 +151,10 @@ impl<T: OfflineTrainer> Operator for OfflineTraining<T> {
         true
     }
 
+    fn correction(&self, _: &dyn Fn(&str) -> bool) -> Option<Correction> {
+        Some(Correction { version: 2, checks: T::CORRECTED_INPUTS })
+    }
+
     fn run(&self, job: &mut Job) -> Result<()> {
         let adamw = self.adamw.to_config(self.max_grad_norm);
         let mut trainable = load_trainable_model(job, &self.lora, adamw)?;
@@ -176,37 +179,12 @@ impl<T: OfflineTrainer> Operator for OfflineTraining<T> {
 
 impl<T: OfflineTrainer> OfflineTraining<T> {
     /// Tokenises and truncates the rows of `table`, and drops those that have nothing left to learn.
-    fn tokenize(&self, job: &mut Job, model: &Model, table: &Table) -> Result<TokenizedDataset> {
-        let mut rows: Vec<RowSequences> = table.collect(|row| {
-            let examples = T::read_examples(&row)?;
-            examples.iter().map(|example| model.tokenizer.encode_example(example)).collect()
-        })?;
-        let num_rows = rows.len();
-        ensure!(num_rows > 0, "`{}` has no rows", table.name);
-
+    fn tokenize(&self, job: &Job, model: &Model, table: &Table) -> Result<TokenizedDataset> {
         let max_length = self.max_length.min(model.config.max_position_embeddings);
-        let mut num_truncated = 0;
-        for row in &mut rows {
-            if row.iter().any(|sequence| sequence.tokens.len() > max_length) {
-                num_truncated += 1;
-            }
-            for sequence in row {
-                sequence.truncate(max_length);
-            }
-        }
-
-        rows.retain(has_something_to_learn);
-        ensure!(
-            !rows.is_empty(),
-            "no row of `{}` has {} within {max_length} tokens; raise `max_length`",
-            table.name,
-            T::ROW_REQUIREMENT
-        );
-        if num_truncated > 0 {
-            job.note(format!("{num_truncated} of {num_rows} rows were cut to {max_length} tokens"));
-        }
-        let num_dropped = num_rows - rows.len();
-        Ok(TokenizedDataset { rows, num_dropped })
+        let mut encoder = RowEncoder::new(&model.tokenizer, T::ROW_FORMAT, max_length);
+        let rows = table.collect(|row| encoder.encode(&row))?.into_iter().flatten().collect();
+        encoder.report(job, table)?;
+        Ok(TokenizedDataset { rows, num_dropped: encoder.num_dropped() })
     }
 
     /// Runs the training loop, with checkpoints and a progress bar.
@@ -292,9 +270,4 @@ impl<T: OfflineTrainer> OfflineTraining<T> {
             job.note(too_few("patience"));
         }
     }
-}
-
-/// Returns whether every sequence of a row has a token with a loss, and the two of a pair differ.
-fn has_something_to_learn(row: &RowSequences) -> bool {
-    row.iter().all(|sequence| !sequence.targets.is_empty()) && row.get(1) != row.first()
 }

@@ -1,6 +1,7 @@
 //! `train.reward` fits a reward model: a small regression head on a frozen language model.
 
 use crate::inference::load;
+use crate::inference::omissions::OmissionCounts;
 use crate::model::Model;
 use crate::model::text::prompt::Prompt;
 use crate::model::text::rows;
@@ -102,12 +103,21 @@ impl Operator for TrainReward {
         true
     }
 
+    fn correction(&self, _: &dyn Fn(&str) -> bool) -> Option<Correction> {
+        Some(Correction { version: 2, checks: corrections::PROMPTS })
+    }
+
     fn run(&self, job: &mut Job) -> Result<()> {
         let data = job.table("data")?;
         let examples = self.read_examples(job, &data)?;
         let num_unscored = data.count()? - examples.len();
 
         let encoder = load::model_from_input(job, "model")?;
+        let mut omissions = OmissionCounts::default();
+        data.collect(|row| {
+            omissions.add_prompt(&encoder.tokenizer, &row, &rows::prompt_from_row(&row)?)
+        })?;
+        omissions.report(job, &data);
         let split = self.encode(job, &encoder, examples)?;
 
         let settings = self.training_settings(job.seed("reward")?);

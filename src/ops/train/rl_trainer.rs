@@ -6,7 +6,6 @@ use crate::engine::{Source, SourceResolver};
 use crate::inference::generation::{EncodedPrompt, encode_prompts};
 use crate::model::Model;
 use crate::model::generate::SamplingParams;
-use crate::model::text::rows::example_from_prompt;
 use crate::ops::grader_config::{GraderConfig, GraderModels};
 use crate::ops::prelude::*;
 use crate::ops::train::adamw_params::AdamWParams;
@@ -164,6 +163,10 @@ impl<T: RlTrainer> Operator for RlTraining<T> {
         self.grading.sources(resolver)
     }
 
+    fn correction(&self, _: &dyn Fn(&str) -> bool) -> Option<Correction> {
+        Some(Correction { version: 3, checks: corrections::PROMPTS })
+    }
+
     fn run(&self, job: &mut Job) -> Result<()> {
         let (policy, mut history) = self.load_and_train(job)?;
         let num_samples = self.steps * self.batch_size * self.samples;
@@ -194,7 +197,7 @@ impl<T: RlTrainer> RlTraining<T> {
         let adamw = self.adamw.to_config(self.max_grad_norm);
         let mut policy = load_trainable_model(job, &self.lora, adamw)?;
         let algorithm = self.trainer.algorithm(job, &policy.model)?;
-        let prompts = encode_prompts(&policy.model, &data)?;
+        let prompts = encode_prompts(job, &policy.model, &data)?;
 
         let rollout_grader = RolloutGrader::new(job, &grader, &policy.model, &data, &prompts)?;
         let reward_fn = |requests: &[RewardRequest]| rollout_grader.grade(requests);
@@ -250,8 +253,7 @@ impl<T: RlTrainer> RlTraining<T> {
     fn to_rl_prompt(&self, model: &Model, prompt: &EncodedPrompt) -> Result<RlPrompt> {
         let gold = match first_gold_answer(&prompt.row) {
             Some(answer) if self.trainer.uses_gold_answers() => {
-                let example = example_from_prompt(prompt.prompt.clone(), &cell::display(answer));
-                Some(model.tokenizer.encode_example(&example)?)
+                Some(model.tokenizer.encode_reply(&prompt.prompt, &cell::display(answer))?)
             }
             _ => None,
         };

@@ -1,6 +1,7 @@
 //! `tunegraph show` prints a stage's cached result.
 
 mod selection;
+mod sequences;
 
 use std::io::{BufWriter, Write};
 
@@ -274,7 +275,8 @@ fn print_rows(
 
 fn print_table(out: &mut impl Write, rows: &[Row]) -> Result<()> {
     if !rows.is_empty() {
-        writeln!(out, "{}", terminal::table(rows))?;
+        let text = sequences::marked_sequences(rows).unwrap_or_else(|| terminal::table(rows));
+        writeln!(out, "{text}")?;
     }
     Ok(())
 }

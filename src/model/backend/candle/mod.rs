@@ -4,18 +4,20 @@
 //! against. [`Backend`] gives each operation's shapes and formula.
 
 mod attention;
+mod attention_layout;
 mod sample;
 
 use anyhow::Result;
 use candle_core::{D, DType, Device, Tensor};
 use candle_nn::ops;
+use candle_nn::rotary_emb::rope_thd;
 
 use self::attention::CandleKvCache;
 use super::free_memory::device_free_bytes;
 use super::sampling::{SampleRequests, SampledToken};
-use super::{Backend, BatchLimits, DropoutMask, Precision};
+use super::{Backend, BatchLimits, DropoutMask, Precision, gelu};
 use crate::model::batch::RowToken;
-use crate::model::config::AttentionConfig;
+use crate::model::config::{Activation, AttentionConfig};
 
 /// Runs a model on one candle device.
 pub struct CandleBackend {
@@ -43,6 +45,15 @@ fn add_optional(x: Tensor, add_to: Option<Tensor>) -> Result<Tensor> {
         Some(add_to) => Ok((add_to + x)?),
         None => Ok(x),
     }
+}
+
+fn softcap(x: &Tensor, cap: f32) -> Result<Tensor> {
+    Ok(((x / f64::from(cap))?.tanh()? * f64::from(cap))?)
+}
+
+/// Returns `dx` for `softcap`, from its output `y`.
+fn softcap_backward(y: &Tensor, cap: f32, dy: &Tensor) -> Result<Tensor> {
+    Ok((dy * (1.0 - (y / f64::from(cap))?.sqr()?)?)?)
 }
 
 /// Multiplies in the precision of `weight`, and returns f32.
@@ -122,6 +133,28 @@ impl Backend for CandleBackend {
         Ok(add_to.index_add(&index_tensor(rows.iter().copied(), &self.device)?, x, 0)?)
     }
 
+    fn split_columns(&self, x: &Tensor, widths: &[usize]) -> Result<Vec<Tensor>> {
+        let mut parts = vec![];
+        let mut start = 0;
+        for &width in widths {
+            parts.push(x.narrow(1, start, width)?.contiguous()?);
+            start += width;
+        }
+        Ok(parts)
+    }
+
+    fn concat_columns(&self, parts: &[Tensor]) -> Result<Tensor> {
+        Ok(Tensor::cat(parts, 1)?.contiguous()?)
+    }
+
+    fn add(&self, x: Tensor, y: &Tensor) -> Result<Tensor> {
+        Ok((x + y)?)
+    }
+
+    fn scale(&self, x: Tensor, factor: f32) -> Result<Tensor> {
+        Ok((x * f64::from(factor))?)
+    }
+
     fn add_bias(&self, x: Tensor, bias: &Tensor) -> Result<Tensor> {
         Ok(x.broadcast_add(bias)?)
     }
@@ -175,15 +208,68 @@ impl Backend for CandleBackend {
         Ok((add_to + (d_normed - projection)?.broadcast_div(&rms)?)?)
     }
 
-    fn swiglu(&self, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
-        Ok((gate.silu()? * up)?)
+    fn apply_rope(
+        &self,
+        x: Tensor,
+        cos_sin: &Tensor,
+        head_dim: usize,
+        direction: f32,
+    ) -> Result<Tensor> {
+        let (tokens, rotary_dim) = cos_sin.dims2()?;
+        let pairs = rotary_dim / 2;
+        let cos = cos_sin.narrow(1, 0, pairs)?.contiguous()?;
+        let sin = (cos_sin.narrow(1, pairs, pairs)? * f64::from(direction))?;
+        let heads = x.reshape((1, tokens, (), head_dim))?;
+        let mut rotated = rope_thd(&heads.narrow(3, 0, rotary_dim)?.contiguous()?, &cos, &sin)?;
+        if rotary_dim < head_dim {
+            let rest = heads.narrow(3, rotary_dim, head_dim - rotary_dim)?.contiguous()?;
+            rotated = Tensor::cat(&[rotated, rest], 3)?;
+        }
+        Ok(rotated.reshape(x.shape())?)
     }
 
-    fn swiglu_backward(&self, gate: Tensor, up: Tensor, dy: &Tensor) -> Result<[Tensor; 2]> {
-        let sigmoid = ops::sigmoid(&gate)?;
-        let silu = (gate * &sigmoid)?;
-        let silu_grad = (&sigmoid + (&silu * (1.0 - &sigmoid)?)?)?;
-        Ok([((dy * up)? * silu_grad)?, (dy * silu)?])
+    fn glu(&self, activation: Activation, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+        let activated = match activation {
+            Activation::Silu => gate.silu()?,
+            Activation::GeluTanh => gate.gelu()?,
+        };
+        Ok((activated * up)?)
+    }
+
+    fn glu_backward(
+        &self,
+        activation: Activation,
+        gate: Tensor,
+        up: Tensor,
+        dy: Tensor,
+    ) -> Result<[Tensor; 2]> {
+        // Both activations are `gate * sigmoid(inner)`. For SiLU, `inner` is `gate` itself.
+        let (inner, inner_grad) = match activation {
+            Activation::Silu => (gate.clone(), None),
+            Activation::GeluTanh => {
+                let [linear, cubic] = [gelu::LINEAR, gelu::CUBIC].map(f64::from);
+                let square = gate.sqr()?;
+                (
+                    (&gate * square.affine(cubic, linear)?)?,
+                    Some(square.affine(3.0 * cubic, linear)?),
+                )
+            }
+        };
+        let sigmoid = ops::sigmoid(&inner)?;
+        let activated = (gate * &sigmoid)?;
+        let mut through_sigmoid = (&activated * (1.0 - &sigmoid)?)?;
+        if let Some(inner_grad) = inner_grad {
+            through_sigmoid = (through_sigmoid * inner_grad)?;
+        }
+        Ok([((&dy * up)? * (sigmoid + through_sigmoid)?)?, (dy * activated)?])
+    }
+
+    fn softcap(&self, x: Tensor, cap: f32) -> Result<Tensor> {
+        softcap(&x, cap)
+    }
+
+    fn softcap_backward(&self, y: &Tensor, cap: f32, dy: Tensor) -> Result<Tensor> {
+        softcap_backward(y, cap, &dy)
     }
 
     fn log_probs(
@@ -228,7 +314,7 @@ impl Backend for CandleBackend {
         sample::sample(logits, requests)
     }
 
-    fn new_kv_cache(&self, config: &AttentionConfig, num_layers: usize) -> CandleKvCache {
-        CandleKvCache::new(config.clone(), num_layers, self.device.clone())
+    fn new_kv_cache(&self, layers: Vec<AttentionConfig>) -> CandleKvCache {
+        CandleKvCache::new(layers, self.device.clone())
     }
 }

@@ -18,14 +18,14 @@ pub use self::kernels::candidates::Candidates;
 use self::kernels::gemm::{Gemm, GemmLhs, GemmRhs};
 use self::kernels::microkernel::InstructionSet;
 use self::kernels::packed_weight::PackedWeight;
-use self::kernels::{rowwise, sample};
+use self::kernels::{activation, rowwise, sample};
 use self::support::matrix::Matrix;
 use self::support::threads::ParForEach;
 use super::free_memory::host_free_bytes;
 use super::sampling::{SampleRequests, SampledToken};
 use super::{Backend, BatchLimits, DropoutMask, Precision};
 use crate::model::batch::RowToken;
-use crate::model::config::AttentionConfig;
+use crate::model::config::{Activation, AttentionConfig};
 
 /// Runs a model on the CPU, with the microkernels of one instruction set.
 #[derive(Clone, Copy)]
@@ -140,6 +140,38 @@ impl Backend for CpuBackend {
         Ok(add_to)
     }
 
+    fn split_columns(&self, x: &Matrix, widths: &[usize]) -> Result<Vec<Matrix>> {
+        let mut parts = vec![];
+        let mut start = 0;
+        for &width in widths {
+            let part = Matrix::scratch(x.rows(), width);
+            parts.push(part.update_rows(|index, row| {
+                row.copy_from_slice(&x.row(index)[start..][..width]);
+            }));
+            start += width;
+        }
+        Ok(parts)
+    }
+
+    fn concat_columns(&self, parts: &[Matrix]) -> Result<Matrix> {
+        let out = Matrix::scratch(parts[0].rows(), parts.iter().map(Matrix::columns).sum());
+        Ok(out.update_rows(|index, row| {
+            let mut start = 0;
+            for part in parts {
+                row[start..][..part.columns()].copy_from_slice(part.row(index));
+                start += part.columns();
+            }
+        }))
+    }
+
+    fn add(&self, x: Matrix, y: &Matrix) -> Result<Matrix> {
+        Ok(x.update_rows(|index, row| rowwise::add(row, y.row(index))))
+    }
+
+    fn scale(&self, x: Matrix, factor: f32) -> Result<Matrix> {
+        Ok(x.update_rows(|_, row| rowwise::scale(row, factor)))
+    }
+
     fn add_bias(&self, x: Matrix, bias: &Matrix) -> Result<Matrix> {
         Ok(x.update_rows(|_, row| rowwise::add(row, bias.row(0))))
     }
@@ -199,20 +231,45 @@ impl Backend for CpuBackend {
         }))
     }
 
-    fn swiglu(&self, gate: &Matrix, up: &Matrix) -> Result<Matrix> {
-        let y = Matrix::scratch(gate.rows(), gate.columns());
-        Ok(y.update_rows(|index, row| rowwise::swiglu(row, gate.row(index), up.row(index))))
+    fn apply_rope(
+        &self,
+        x: Matrix,
+        cos_sin: &Matrix,
+        head_dim: usize,
+        direction: f32,
+    ) -> Result<Matrix> {
+        Ok(x.update_rows(|token, row| {
+            rowwise::apply_rope(row, head_dim, cos_sin.row(token), direction)
+        }))
     }
 
-    fn swiglu_backward(
+    fn glu(&self, function: Activation, gate: &Matrix, up: &Matrix) -> Result<Matrix> {
+        let y = Matrix::scratch(gate.rows(), gate.columns());
+        Ok(y.update_rows(|index, row| {
+            activation::glu(function, row, gate.row(index), up.row(index))
+        }))
+    }
+
+    fn glu_backward(
         &self,
+        function: Activation,
         mut gate: Matrix,
         mut up: Matrix,
-        dy: &Matrix,
+        dy: Matrix,
     ) -> Result<[Matrix; 2]> {
         let rows = gate.par_rows_mut().zip(up.par_rows_mut()).enumerate();
-        rows.par_for_each(|(index, (gate, up))| rowwise::swiglu_backward(gate, up, dy.row(index)));
+        rows.par_for_each(|(index, (gate, up))| {
+            activation::glu_backward(function, gate, up, dy.row(index))
+        });
         Ok([gate, up])
+    }
+
+    fn softcap(&self, x: Matrix, cap: f32) -> Result<Matrix> {
+        Ok(x.update_rows(|_, row| activation::softcap(row, 1.0, cap)))
+    }
+
+    fn softcap_backward(&self, y: &Matrix, cap: f32, dy: Matrix) -> Result<Matrix> {
+        Ok(dy.update_rows(|index, row| activation::softcap_backward(y.row(index), cap, row)))
     }
 
     fn log_probs(
@@ -261,7 +318,7 @@ impl Backend for CpuBackend {
         Ok(sample::sample(logits, requests))
     }
 
-    fn new_kv_cache(&self, config: &AttentionConfig, num_layers: usize) -> CpuKvCache {
-        CpuKvCache::new(self.isa.microkernel(Precision::F32), config.clone(), num_layers)
+    fn new_kv_cache(&self, layers: Vec<AttentionConfig>) -> CpuKvCache {
+        CpuKvCache::new(self.isa.microkernel(Precision::F32), layers)
     }
 }

@@ -7,6 +7,7 @@ use indexmap::IndexMap;
 use self::answer::{AnswerKind, AnswerReader};
 use crate::inference::likelihood::{EncodedRow, note_spanning_tokens, score_rows};
 use crate::inference::load::model_from_input;
+use crate::inference::omissions::OmissionCounts;
 use crate::model::text::continuation::EncodedContinuations;
 use crate::model::text::prompt::Prompt;
 use crate::model::text::rows::prompt_from_row;
@@ -160,6 +161,10 @@ impl Operator for EvalChoices {
         OperatorSpec::new("eval.choices", inputs, [TABLE.output("data")])
     }
 
+    fn correction(&self, _: &dyn Fn(&str) -> bool) -> Option<Correction> {
+        Some(Correction { version: 2, checks: corrections::PROMPTS })
+    }
+
     fn run(&self, job: &mut Job) -> Result<()> {
         let data = job.table("data")?;
         let answers = match self.answer_is {
@@ -177,8 +182,10 @@ impl Operator for EvalChoices {
         let model = model_from_input(job, "model")?;
 
         let mut num_spanning = 0;
+        let mut omissions = OmissionCounts::default();
         let encode_row = |row: Row| {
             let question = self.read_question(row, &answers)?;
+            omissions.add_prompt(&model.tokenizer, &question.row, &question.prompt)?;
             let encoded = self.encode(&model.tokenizer, &question)?;
             num_spanning += usize::from(encoded.has_spanning_token);
             Ok(EncodedRow { item: question, sequences: encoded.sequences })
@@ -200,6 +207,7 @@ impl Operator for EvalChoices {
             }
         }
         note_spanning_tokens(job, num_spanning);
+        omissions.report(job, &data);
         if num_answered < num_rows {
             let rows = counted(num_rows - num_answered, "row");
             job.note(format!("{rows} of {num_rows} had no `answer`, and got only a prediction"));

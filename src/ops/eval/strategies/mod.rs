@@ -210,7 +210,7 @@ impl EvalStrategies {
         });
         let countdown_problems = countdown_problems.transpose()?;
         let model = load::model_from_input(job, "model")?;
-        let prompts = encode_prompts(&model, &data)?;
+        let prompts = encode_prompts(job, &model, &data)?;
         let models = GraderModels::load(job)?;
         let strategies = self.configs(job.has_input("judge"));
         let specs_of = |is_wanted: fn(&&StrategyConfig) -> bool| {
@@ -302,6 +302,10 @@ impl Operator for EvalStrategies {
             sources.extend(verifier.sources(resolver, "verifier")?);
         }
         Ok(sources)
+    }
+
+    fn correction(&self, _: &dyn Fn(&str) -> bool) -> Option<Correction> {
+        Some(Correction { version: 3, checks: corrections::PROMPTS })
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {

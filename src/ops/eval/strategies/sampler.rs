@@ -83,16 +83,16 @@ impl StrategySampler<'_> {
         let prompt = &self.prompts[id.problem];
         let history = &id.spec.history;
         match &prompt.prompt {
-            Prompt::Chat(messages) if !self.is_countdown && !history.is_empty() => {
+            Prompt::Chat(chat) if !self.is_countdown && !history.is_empty() => {
                 let turns = history.iter().zip(["assistant", "user"].iter().cycle());
                 let turns = turns.map(|(text, role)| json!({"role": role, "content": text.trim()}));
-                self.model
-                    .tokenizer
-                    .encode_prompt(&Prompt::Chat(messages.iter().cloned().chain(turns).collect()))
+                let messages = chat.messages.iter().cloned().chain(turns).collect();
+                self.model.tokenizer.encode_prompt(&Prompt::Chat(chat.with_messages(messages)))
             }
             _ => {
-                Ok([&prompt.tokens[..], &self.model.tokenizer.encode_fragment(&history.concat())?]
-                    .concat())
+                let continued =
+                    self.model.tokenizer.encode_after(&prompt.tokens, &history.concat())?;
+                Ok([&prompt.tokens[..], &continued].concat())
             }
         }
     }

@@ -2,7 +2,8 @@
 //!
 //! | To add or change                                     | Go to                      |
 //! |------------------------------------------------------|----------------------------|
-//! | A norm, an activation, or other work on a single row | `rowwise`                  |
+//! | A norm, a softmax, or other work on a single row     | `rowwise`                  |
+//! | An activation function, or the soft cap              | `activation`               |
 //! | How a matrix product is blocked and threaded         | `gemm`                     |
 //! | The GEMM's inner loop, or an instruction set for it  | `microkernel`              |
 //! | How weights are laid out for the GEMM                | `packed_weight`            |
@@ -12,6 +13,7 @@
 //! A kernel must give the same bytes on any number of threads. In the forward pass, a row's result
 //! must also not depend on the other rows of its batch.
 
+pub mod activation;
 pub mod attention;
 pub mod candidates;
 pub mod gemm;

@@ -192,46 +192,19 @@ pub fn rms_norm_backward(add_to: &mut [f32], x: &[f32], weight: &[f32], eps: f32
     );
 }
 
-/// Writes `y = silu(gate) * up`, where `silu(gate) = gate * sigmoid(gate)`.
-pub fn swiglu(y: &mut [f32], gate: &[f32], up: &[f32]) {
-    vectorised(
-        #[inline(always)]
-        || {
-            for ((y, gate), up) in y.iter_mut().zip(gate).zip(up) {
-                *y = gate / (1.0 + exp(-gate)) * up;
-            }
-        },
-    );
-}
-
-/// Replaces `gate` with its gradient `dy * up * silu'(gate)`, and `up` with `dy * silu(gate)`.
-pub fn swiglu_backward(gate: &mut [f32], up: &mut [f32], dy: &[f32]) {
-    vectorised(
-        #[inline(always)]
-        || {
-            for ((gate, up), dy) in gate.iter_mut().zip(up).zip(dy) {
-                let sigmoid = (1.0 + exp(-*gate)).recip();
-                let silu = *gate * sigmoid;
-                *gate = dy * *up * (sigmoid + silu * (1.0 - sigmoid));
-                *up = dy * silu;
-            }
-        },
-    );
-}
-
 /// Applies RoPE to one token's heads, in place.
 ///
 /// ```text
-/// heads       [any number of heads, head_dim]   elements i and i + head_dim / 2 rotate as a pair
-/// cos_sin     [head_dim]                        the cosine of each pair's angle, and then the sines
+/// heads       [any number of heads, head_dim]   elements i and i + rotary_dim / 2 rotate as a pair
+/// cos_sin     [rotary_dim]                      the cosine of each pair's angle, and then the sines
 /// direction   1.0 in the forward pass, and -1.0 in the backward pass
 /// ```
-pub fn apply_rope(heads: &mut [f32], cos_sin: &[f32], direction: f32) {
+pub fn apply_rope(heads: &mut [f32], head_dim: usize, cos_sin: &[f32], direction: f32) {
     let (cos, sin) = cos_sin.split_at(cos_sin.len() / 2);
     vectorised(
         #[inline(always)]
         || {
-            for head in heads.chunks_exact_mut(cos_sin.len()) {
+            for head in heads.chunks_exact_mut(head_dim) {
                 let (first, second) = head.split_at_mut(cos.len());
                 for (((a, b), cos), sin) in first.iter_mut().zip(second).zip(cos).zip(sin) {
                     let sin = sin * direction;

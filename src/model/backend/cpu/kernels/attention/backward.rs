@@ -10,15 +10,19 @@
 //! dv      += probsᵀ · dy                        [context_len, head_dim]
 //! ```
 
+use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use rayon::prelude::*;
 
 use super::kv_cache::{KeyCache, ValueCache};
-use super::tile::{causal_softmax, gather_tile, head_slice, scatter_tile, split_into_tiles};
+use super::tile::{
+    cap_scores, gather_tile, head_slice, masked_softmax, scatter_tile, split_into_tiles,
+};
 use crate::model::backend::cpu::kernels::gemm::{Gemm, GemmLhs, GemmRhs};
 use crate::model::backend::cpu::kernels::microkernel::Microkernel;
-use crate::model::backend::cpu::kernels::rowwise;
+use crate::model::backend::cpu::kernels::{activation, rowwise};
+use crate::model::backend::cpu::support::isa::LANES;
 use crate::model::backend::cpu::support::matrix::Matrix;
 use crate::model::backend::cpu::support::threads::ParForEach;
 use crate::model::batch::{BatchSegment, TokenBatch};
@@ -139,32 +143,54 @@ impl BackwardTask<'_> {
             Gemm::into_matrix(microkernel, GemmLhs::from_matrix(lhs), rhs, &mut out).run();
             out
         };
-        // Computes `sum += lhsᵀ · rhs`.
-        let add_transposed_matmul = |lhs: &Matrix, rhs: &Matrix, sum: &mut Matrix| {
+        // Computes `sum[first_row..] += lhsᵀ · rhs`.
+        let add_transposed_matmul = |lhs: &Matrix, rhs: &Matrix, sum: &mut Matrix, first_row| {
             let lhs = GemmLhs::from_matrix(lhs).transposed();
-            Gemm::into_matrix(microkernel, lhs, GemmRhs::from_matrix(rhs), sum)
+            let stride = sum.stride();
+            let out = &mut sum.data_mut()[first_row * stride..];
+            Gemm::new(microkernel, lhs, GemmRhs::from_matrix(rhs), out, stride)
                 .accumulating()
                 .run();
         };
 
         let tiles = split_into_tiles(self.segment.rows.clone());
         for tokens in tiles.skip(self.first_tile).step_by(self.tile_step) {
-            let context_len = batch.positions[tokens.end - 1] + 1;
+            // Whole panels of keys that lie before the sliding window are skipped.
+            let first =
+                config.visible_positions(batch.positions[tokens.start]).start / LANES * LANES;
+            let keys = first..batch.positions[tokens.end - 1] + 1;
             let q = gather_tile(q, config, tokens.clone(), self.kv_head);
             let dy = gather_tile(dy, config, tokens.clone(), self.kv_head);
             // These two start as `scores` and `d_probs`, and the loop converts them in place.
-            let mut probs = matmul(&q, k_transposed.as_rhs(context_len, head_dim), context_len);
-            let mut d_scores = matmul(&dy, v_transposed.as_rhs(context_len, head_dim), context_len);
+            let mut probs = matmul(&q, k_transposed.as_rhs(keys.clone(), head_dim), keys.len());
+            let mut d_scores = matmul(&dy, v_transposed.as_rhs(keys.clone(), head_dim), keys.len());
             for row in 0..q.rows() {
-                let visible = batch.positions[tokens.start + row / config.num_kv_groups()] + 1;
-                causal_softmax(probs.row_mut(row), visible, config.scale());
-                rowwise::softmax_backward(probs.row(row), d_scores.row_mut(row), config.scale());
+                let position = batch.positions[tokens.start + row / config.num_kv_groups()];
+                let visible = config.visible_positions(position);
+                let visible = visible.start - first..visible.end - first;
+                softmax_both_ways(config, visible, probs.row_mut(row), d_scores.row_mut(row));
             }
-            let dq_tile = matmul(&d_scores, k_rows.as_rhs(head_dim), head_dim);
+            let dq_tile = matmul(&d_scores, k_rows.as_rhs(first, head_dim), head_dim);
             scatter_tile(&dq_tile, config, tokens.start, self.kv_head, dq);
-            add_transposed_matmul(&d_scores, &q, &mut dk);
-            add_transposed_matmul(&probs, &dy, &mut dv);
+            add_transposed_matmul(&d_scores, &q, &mut dk, first);
+            add_transposed_matmul(&probs, &dy, &mut dv, first);
         }
         PartialKvGrads { dk: dk.to_vec(), dv: dv.to_vec() }
+    }
+}
+
+/// Turns one query's `scores` into probabilities, and its `grad` from `d_probs` into `d_scores`.
+fn softmax_both_ways(
+    config: &AttentionConfig,
+    visible: Range<usize>,
+    scores: &mut [f32],
+    grad: &mut [f32],
+) {
+    let scale = cap_scores(&mut scores[visible.clone()], config);
+    let capped = config.softcap.map(|cap| (cap, scores[visible.clone()].to_vec()));
+    masked_softmax(scores, visible.clone(), scale);
+    rowwise::softmax_backward(scores, grad, config.scale);
+    if let Some((cap, capped_scores)) = capped {
+        activation::softcap_backward(&capped_scores, cap, &mut grad[visible]);
     }
 }

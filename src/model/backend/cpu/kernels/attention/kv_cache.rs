@@ -5,6 +5,8 @@
 //! ValueCache   [tokens, head_dim padded to LANES]   the rhs of y = probs · v
 //! ```
 
+use std::ops::Range;
+
 use bytemuck::Zeroable;
 
 use crate::model::backend::cpu::kernels::gemm::GemmRhs;
@@ -29,9 +31,11 @@ impl KeyCache {
         self.0.len() / head_dim * LANES
     }
 
-    /// Returns the first `tokens` tokens. Arbitrary values fill the rest of their last panel.
-    pub fn as_rhs(&self, tokens: usize, head_dim: usize) -> GemmRhs<'_> {
-        GemmRhs::packed(bytemuck::cast_slice(&self.0), tokens.div_ceil(LANES), head_dim, LANES)
+    /// Returns these `tokens`, which start at a multiple of `LANES`. Arbitrary values fill the rest
+    /// of their last panel.
+    pub fn as_rhs(&self, tokens: Range<usize>, head_dim: usize) -> GemmRhs<'_> {
+        let panels = bytemuck::cast_slice(&self.0[tokens.start / LANES * head_dim..]);
+        GemmRhs::packed(panels, tokens.len().div_ceil(LANES), head_dim, LANES)
     }
 }
 
@@ -46,9 +50,10 @@ impl ValueCache {
         bytemuck::cast_slice_mut(row)[..head.len()].copy_from_slice(head);
     }
 
-    /// Returns all tokens. The GEMM reads as many as its lhs has steps.
-    pub fn as_rhs(&self, head_dim: usize) -> GemmRhs<'_> {
-        GemmRhs::row_major(bytemuck::cast_slice(&self.0), head_dim.next_multiple_of(LANES))
+    /// Returns the tokens from `first` on. The GEMM reads as many as its lhs has steps.
+    pub fn as_rhs(&self, first: usize, head_dim: usize) -> GemmRhs<'_> {
+        let rows = bytemuck::cast_slice(&self.0[first * head_dim.div_ceil(LANES)..]);
+        GemmRhs::row_major(rows, head_dim.next_multiple_of(LANES))
     }
 }
 

@@ -7,11 +7,12 @@
 //! q                                 [tile_rows, head_dim]
 //! k, v                              [context_len, head_dim]   all that the last token can see
 //! scores = q · kᵀ                   [tile_rows, context_len]
-//! probs  = softmax(scale * scores)  [tile_rows, context_len]  0 after each query's own position
+//! probs  = softmax(scale * scores)  [tile_rows, context_len]  0 where a query cannot see the key
 //! y      = probs · v                [tile_rows, head_dim]
 //! ```
 //!
 //! The query heads that share a KV head are rows of one GEMM, so keys are not copied for them.
+//! With a sliding window, the keys that no query of the tile can see are skipped.
 //! A context may span several slots of the cache. Scores are laid out by position and summed in that
 //! order, wherever one slot ends and the next begins, so sharing a prefix changes no bit of `y`.
 
@@ -26,10 +27,11 @@ use anyhow::Result;
 use rayon::prelude::*;
 
 use self::kv_cache::{KeyCache, ValueCache};
-use self::tile::{causal_softmax, gather_tile, head_slice, scatter_tile, split_into_tiles};
+use self::tile::{
+    cap_scores, gather_tile, head_slice, masked_softmax, scatter_tile, split_into_tiles,
+};
 use super::gemm::{Gemm, GemmLhs};
 use super::microkernel::Microkernel;
-use super::rowwise;
 use crate::model::backend::KvCache;
 use crate::model::backend::cpu::support::isa::LANES;
 use crate::model::backend::cpu::support::matrix::Matrix;
@@ -46,14 +48,13 @@ const MAX_REUSED_TOKENS: usize = 256;
 /// The CPU's KV cache, with the layout of the batch that it was last prepared for.
 pub struct CpuKvCache {
     microkernel: &'static Microkernel,
-    config: AttentionConfig,
+    /// The attention of each layer.
+    configs: Vec<AttentionConfig>,
     /// The cached heads, indexed by `[layer][slot * num_kv_heads + kv_head]`.
     layers: Vec<Vec<HeadCache>>,
     /// For each slot, the index of the batch's segment that appends to it, if any does.
     segment_of_slot: Vec<Option<usize>>,
     tiles: Vec<QueryTile>,
-    /// The RoPE table, `[batch tokens, head_dim]`: each token's cosines, and then its sines.
-    cos_sin: Matrix,
 }
 
 /// The keys and values of one KV head, in one slot of one layer.
@@ -61,6 +62,15 @@ pub struct CpuKvCache {
 struct HeadCache {
     keys: KeyCache,
     values: ValueCache,
+}
+
+/// The part of one slot that a tile attends to.
+struct ContextSlot<'a> {
+    cache: &'a HeadCache,
+    /// How many of the slot's first tokens are left out, since they lie before the sliding window.
+    skipped: usize,
+    /// The positions of the other tokens in their sequence.
+    positions: Range<usize>,
 }
 
 /// Consecutive tokens of one segment, which attend together.
@@ -71,24 +81,19 @@ struct QueryTile {
 }
 
 impl CpuKvCache {
-    pub fn new(
-        microkernel: &'static Microkernel,
-        config: AttentionConfig,
-        num_layers: usize,
-    ) -> Self {
+    pub fn new(microkernel: &'static Microkernel, configs: Vec<AttentionConfig>) -> Self {
         Self {
             microkernel,
-            config,
-            layers: std::iter::repeat_with(Vec::new).take(num_layers).collect(),
+            layers: configs.iter().map(|_| vec![]).collect(),
+            configs,
             segment_of_slot: vec![],
             tiles: vec![],
-            cos_sin: Matrix::default(),
         }
     }
 
     /// Appends each segment's keys and values to its slot.
     fn store(&mut self, batch: &TokenBatch, layer: usize, k: &Matrix, v: &Matrix) {
-        let AttentionConfig { num_kv_heads, head_dim, .. } = self.config;
+        let AttentionConfig { num_kv_heads, head_dim, .. } = self.configs[layer];
         let heads = &mut self.layers[layer];
         heads.resize_with(self.segment_of_slot.len() * num_kv_heads, HeadCache::default);
         let is_small = batch.tokens.len() < MIN_TOKENS_FOR_PARALLEL_STORE;
@@ -117,40 +122,47 @@ impl CpuKvCache {
         kv_head: usize,
         q: &Matrix,
     ) -> Matrix {
-        let AttentionConfig { num_kv_heads, head_dim, .. } = self.config;
-        let num_kv_groups = self.config.num_kv_groups();
-        let queries = gather_tile(q, &self.config, tokens.clone(), kv_head);
+        let config = &self.configs[layer];
+        let AttentionConfig { num_kv_heads, head_dim, .. } = *config;
+        let queries = gather_tile(q, config, tokens.clone(), kv_head);
+        let first_visible = config.visible_positions(batch.positions[tokens.start]).start;
         let context_len = batch.positions[tokens.end - 1] + 1;
-        // Yields each slot of the context: the positions that it covers, and its cached head.
         let context_slots = || {
-            batch.context_spans(segment).iter().scan(0, move |start, span| {
-                let positions = *start..context_len.min(*start + span.length);
-                *start = positions.end;
-                Some((positions, &self.layers[layer][span.slot * num_kv_heads + kv_head]))
-            })
+            let slots = batch.context_spans(segment).iter().scan(0, move |start, span| {
+                // Only whole panels of keys can be skipped.
+                let skipped = first_visible.saturating_sub(*start) / LANES * LANES;
+                let positions = *start + skipped..context_len.min(*start + span.length);
+                *start += span.length;
+                let cache = &self.layers[layer][span.slot * num_kv_heads + kv_head];
+                Some(ContextSlot { cache, skipped, positions })
+            });
+            slots.filter(move |slot| slot.positions.end > first_visible)
         };
 
         // The GEMM writes whole panels, so a slot's scores spill past its end. The next slot's
         // scores overwrite the spill, and the last slot's falls in `LANES` spare columns.
         let mut scores = Matrix::scratch(queries.rows(), context_len + LANES);
         let stride = scores.stride();
-        for (positions, cache) in context_slots() {
-            let keys = cache.keys.as_rhs(positions.len(), head_dim);
+        for ContextSlot { cache, skipped, positions } in context_slots() {
+            let keys = cache.keys.as_rhs(skipped..skipped + positions.len(), head_dim);
             let out = &mut scores.data_mut()[positions.start..];
             Gemm::new(self.microkernel, GemmLhs::from_matrix(&queries), keys, out, stride).run();
         }
 
         for tile_row in 0..queries.rows() {
-            let visible = batch.positions[tokens.start + tile_row / num_kv_groups] + 1;
+            let position = batch.positions[tokens.start + tile_row / config.num_kv_groups()];
+            let visible = config.visible_positions(position);
             let row = &mut scores.row_mut(tile_row)[..context_len];
-            causal_softmax(row, visible, self.config.scale());
+            let scale = cap_scores(&mut row[visible.clone()], config);
+            masked_softmax(row, visible, scale);
         }
 
         let mut y = Matrix::scratch(queries.rows(), head_dim);
-        for (positions, cache) in context_slots() {
-            let probs = GemmLhs::from_matrix(&scores).slice_steps(positions.clone());
-            Gemm::into_matrix(self.microkernel, probs, cache.values.as_rhs(head_dim), &mut y)
-                .part_of_split_sum(positions.start == 0)
+        for (index, ContextSlot { cache, skipped, positions }) in context_slots().enumerate() {
+            let probs = GemmLhs::from_matrix(&scores).slice_steps(positions);
+            let values = cache.values.as_rhs(skipped, head_dim);
+            Gemm::into_matrix(self.microkernel, probs, values, &mut y)
+                .part_of_split_sum(index == 0)
                 .run();
         }
         y
@@ -167,21 +179,7 @@ impl KvCache<Matrix> for CpuKvCache {
             let tiles = split_into_tiles(segment.rows.clone());
             self.tiles.extend(tiles.map(|tokens| QueryTile { segment_index, tokens }));
         }
-        let inv_freq = &self.config.inv_freq;
-        let cos_sin = Matrix::scratch(batch.tokens.len(), self.config.head_dim);
-        self.cos_sin = cos_sin.update_rows(|token, row| {
-            for (pair, frequency) in inv_freq.iter().enumerate() {
-                let angle = batch.positions[token] as f32 * frequency;
-                let (sin, cos) = angle.sin_cos();
-                row[inv_freq.len() + pair] = sin;
-                row[pair] = cos;
-            }
-        });
         Ok(())
-    }
-
-    fn apply_rope(&self, x: Matrix, direction: f32) -> Result<Matrix> {
-        Ok(x.update_rows(|token, row| rowwise::apply_rope(row, self.cos_sin.row(token), direction)))
     }
 
     fn attend(
@@ -191,14 +189,15 @@ impl KvCache<Matrix> for CpuKvCache {
         [q, k, v]: &[Matrix; 3],
     ) -> Result<Matrix> {
         self.store(batch, layer, k, v);
-        let num_kv_heads = self.config.num_kv_heads;
+        let config = &self.configs[layer];
+        let num_kv_heads = config.num_kv_heads;
         let out = Mutex::new(Matrix::scratch(q.rows(), q.columns()));
         (0..self.tiles.len() * num_kv_heads).into_par_iter().par_for_each(|task| {
             let kv_head = task % num_kv_heads;
             let QueryTile { segment_index, tokens } = &self.tiles[task / num_kv_heads];
             let segment = &batch.segments[*segment_index];
             let y = self.attend_tile(batch, layer, segment, tokens.clone(), kv_head, q);
-            scatter_tile(&y, &self.config, tokens.start, kv_head, &out);
+            scatter_tile(&y, config, tokens.start, kv_head, &out);
         });
         Ok(out.into_inner().unwrap_or_else(PoisonError::into_inner))
     }
@@ -206,9 +205,10 @@ impl KvCache<Matrix> for CpuKvCache {
     fn attend_backward(
         &self,
         batch: &TokenBatch,
+        layer: usize,
         qkv: &[Matrix; 3],
         dy: &Matrix,
     ) -> Result<[Matrix; 3]> {
-        Ok(backward::attend_backward(self.microkernel, &self.config, batch, qkv, dy))
+        Ok(backward::attend_backward(self.microkernel, &self.configs[layer], batch, qkv, dy))
     }
 }

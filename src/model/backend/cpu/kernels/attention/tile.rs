@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::Mutex;
 
-use crate::model::backend::cpu::kernels::rowwise;
+use crate::model::backend::cpu::kernels::{activation, rowwise};
 use crate::model::backend::cpu::support::matrix::Matrix;
 use crate::model::backend::cpu::support::threads::spin_lock;
 use crate::model::config::AttentionConfig;
@@ -61,9 +61,17 @@ pub fn scatter_tile(
     }
 }
 
-/// Replaces one query's first `visible` scores with their softmax, and the rest with zeros.
-pub fn causal_softmax(scores: &mut [f32], visible: usize, scale: f32) {
-    let (past, future) = scores.split_at_mut(visible);
-    rowwise::softmax(past, scale);
-    future.fill(0.0);
+/// Applies the layer's scale and soft cap to a query's scores, if it has a cap. Returns the factor
+/// by which the softmax must still multiply them.
+pub fn cap_scores(scores: &mut [f32], config: &AttentionConfig) -> f32 {
+    let Some(cap) = config.softcap else { return config.scale };
+    activation::softcap(scores, config.scale, cap);
+    1.0
+}
+
+/// Replaces one query's `visible` scores with their softmax, and the others with zeros.
+pub fn masked_softmax(scores: &mut [f32], visible: Range<usize>, scale: f32) {
+    scores[..visible.start].fill(0.0);
+    scores[visible.end..].fill(0.0);
+    rowwise::softmax(&mut scores[visible], scale);
 }

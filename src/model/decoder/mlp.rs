@@ -1,0 +1,101 @@
+//! Implements a layer's gated MLP, forwards and backwards. `mod.rs` defines the symbols.
+//!
+//! ```text
+//! gate, up = gate_proj(block_input), up_proj(block_input)     [T, F]
+//! gated    = activation(gate) * up                            [T, F]
+//! output   = down_proj(gated)                                 [T, D]
+//! ```
+//!
+//! The backward pass takes these lines in reverse. It recomputes `block_input` and `gated`, which
+//! are cheap, and only when a trainable projection needs them.
+
+use anyhow::Result;
+
+use super::input_projections::InputProjections;
+use super::linear::Linear;
+use super::loader::WeightLoader;
+use super::pass::PassContext;
+use super::residual::{BlockOutput, Residual};
+use crate::model::adapter::LoraAdapter;
+use crate::model::backend::Backend;
+use crate::model::config::Activation;
+use crate::model::safetensors::Tensors;
+
+/// The weights of an MLP block.
+pub struct MlpBlock<B: Backend> {
+    residual: Residual<B>,
+    gate_up: InputProjections<B, 2>,
+    activation: Activation,
+    down_proj: Linear<B>,
+}
+
+/// What the block's forward pass saves for its backward pass.
+pub struct MlpActivations<B: Backend> {
+    input: B::Matrix,
+    gate: B::Matrix,
+    up: B::Matrix,
+    post_norm_input: Option<B::Matrix>,
+}
+
+impl<B: Backend> MlpBlock<B> {
+    pub fn load(loader: &WeightLoader<B>, layer: usize) -> Result<Self> {
+        let config = loader.config.layers[layer].mlp;
+        let projections = loader.config.mlp_projections(layer);
+        Ok(Self {
+            residual: Residual::load(loader, layer, config.residual)?,
+            gate_up: InputProjections::load(loader, projections.inputs)?,
+            activation: config.activation,
+            down_proj: Linear::load(loader, projections.output)?,
+        })
+    }
+
+    pub fn set_adapter(&mut self, backend: &B, adapter: &LoraAdapter) -> Result<()> {
+        self.gate_up.set_adapter(backend, adapter)?;
+        self.down_proj.set_adapter(backend, adapter)
+    }
+
+    pub fn is_trainable(&self, pass: &PassContext<B>) -> bool {
+        self.gate_up.is_trainable(pass) || self.down_proj.is_trainable(pass)
+    }
+
+    pub fn forward(
+        &self,
+        pass: &PassContext<B>,
+        input: B::Matrix,
+    ) -> Result<BlockOutput<B, MlpActivations<B>>> {
+        let [gate, up] = self.gate_up.forward(pass, &*self.residual.block_input(pass, &input)?)?;
+        let gated = pass.backend.glu(self.activation, &gate, &up)?;
+        let BlockOutput { hidden, activations: post_norm_input } =
+            self.residual.add_output(pass, &self.down_proj, &gated, input.clone())?;
+        Ok(BlockOutput { hidden, activations: MlpActivations { input, gate, up, post_norm_input } })
+    }
+
+    /// Adds the gradients of the trainable weights to `grads`, and returns that of the input.
+    pub fn backward(
+        &self,
+        pass: &PassContext<B>,
+        activations: MlpActivations<B>,
+        grad_hidden: B::Matrix,
+        grads: &mut Tensors,
+    ) -> Result<B::Matrix> {
+        let backend = pass.backend;
+        let MlpActivations { input, gate, up, post_norm_input } = activations;
+
+        let grad_output = self.residual.output_grad(pass, post_norm_input, &grad_hidden, grads)?;
+        if self.down_proj.is_trainable(pass) {
+            let gated = backend.glu(self.activation, &gate, &up)?;
+            self.down_proj.accumulate_weight_grads(pass, &gated, &grad_output, grads)?;
+        }
+        let grad_gated = self.down_proj.input_grad(pass, &grad_output, None)?;
+        let grad_gate_up = backend.glu_backward(self.activation, gate, up, grad_gated)?;
+        let grad_gate_up = self.gate_up.output_grads(pass, grad_gate_up)?;
+
+        if self.gate_up.is_trainable(pass) {
+            let block_input = self.residual.block_input(pass, &input)?;
+            self.gate_up.accumulate_weight_grads(pass, &block_input, &grad_gate_up, grads)?;
+        }
+        let grad_block_input = self.gate_up.input_grad(pass, &grad_gate_up)?;
+        drop(grad_output);
+        self.residual.input_grad(pass, &input, &grad_block_input, grad_hidden, grads)
+    }
+}

@@ -1,0 +1,78 @@
+//! Reads the tool calls that a model writes as text, and writes calls in that form.
+
+use serde_json::{Value, json};
+
+use super::chat_template::JsonStyle;
+
+const CALL_OPEN: &str = "<tool_call>";
+const CALL_CLOSE: &str = "</tool_call>";
+/// Llama 3, Mistral, and Granite or Phi-4 may write one of these before their JSON.
+const JSON_PREFIXES: [&str; 3] = ["<|python_tag|>", "[TOOL_CALLS]", "<|tool_call|>"];
+
+/// A call of one tool.
+pub struct ToolCall {
+    pub name: String,
+    pub arguments: Value,
+}
+
+impl ToolCall {
+    /// Reads `{name, arguments}`. OpenAI nests that under `function` and gives the arguments as a
+    /// JSON string, and Llama 3 calls them `parameters`.
+    fn from_json(call: &Value) -> Option<Self> {
+        let call = call.get("function").unwrap_or(call);
+        let given = call.get("arguments").or(call.get("parameters"));
+        let parsed = given.and_then(Value::as_str).and_then(|text| serde_json::from_str(text).ok());
+        let arguments = parsed.or(given.cloned()).unwrap_or(json!({}));
+        Some(Self { name: call["name"].as_str()?.to_owned(), arguments })
+    }
+
+    /// Returns the call as an entry of a message's `tool_calls`.
+    pub fn to_json(&self) -> Value {
+        json!({"type": "function", "function": {"name": self.name, "arguments": self.arguments}})
+    }
+}
+
+/// Reads Qwen's `<tool_call>` blocks, or a text that is all JSON, as Llama 3 writes it.
+/// Prose makes no calls. A call that cannot be read gives `None`.
+pub fn from_text(text: &str) -> Option<Vec<ToolCall>> {
+    let text = text.trim();
+    let bare = JSON_PREFIXES.iter().find_map(|prefix| text.strip_prefix(prefix)).unwrap_or(text);
+    if bare.trim_start().starts_with(['{', '[']) {
+        return from_json(&serde_json::from_str(bare).ok()?);
+    }
+    let read_block = |block: &str| {
+        ToolCall::from_json(&serde_json::from_str(block.split_once(CALL_CLOSE)?.0).ok()?)
+    };
+    text.split(CALL_OPEN).skip(1).map(read_block).collect()
+}
+
+/// Reads one call, or a list of them.
+pub fn from_json(value: &Value) -> Option<Vec<ToolCall>> {
+    let calls = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    calls.iter().map(ToolCall::from_json).collect()
+}
+
+/// Appends `calls` to `content` as `<tool_call>` blocks.
+pub fn to_text(content: &str, calls: &[ToolCall]) -> String {
+    let blocks = calls.iter().map(|ToolCall { name, arguments }| {
+        let call = spaced_json(&json!({"name": name, "arguments": arguments}));
+        format!("{CALL_OPEN}\n{call}\n{CALL_CLOSE}")
+    });
+    let content = Some(content.to_owned()).filter(|content| !content.is_empty());
+    content.into_iter().chain(blocks).collect::<Vec<_>>().join("\n")
+}
+
+/// Writes JSON with the spacing of Python's `json.dumps`, which models were trained on.
+pub fn spaced_json(value: &Value) -> String {
+    JsonStyle::default().dumps(value)
+}
+
+/// Turns the arguments of each call in `messages` into a JSON string, as OpenAI's API has them.
+pub fn stringify_arguments(messages: &mut [Value]) {
+    let lists = messages.iter_mut().filter_map(|message| message.get_mut("tool_calls"));
+    for call in lists.filter_map(Value::as_array_mut).flatten() {
+        if let Some(arguments) = call.pointer_mut("/function/arguments") {
+            *arguments = spaced_json(arguments).into();
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! Compares the ids and loss masks of every chat template in TRL's package with transformers'.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+
+use super::python;
+use crate::model::tests::files_in;
+use crate::model::text::prompt::{Prompt, TrainingExample};
+use crate::model::text::rows::example_from_row;
+use crate::model::text::tokenizer::Tokenizer;
+
+/// Models end a tool call with these, in place of the token that ends their other turns.
+const OTHER_EOS_TOKENS: [&str; 4] = ["<|eom_id|>", "<|call|>", "<|tool_response>", "<|eom|>"];
+
+fn rows() -> Value {
+    let user = |content: &str| json!({"role": "user", "content": content});
+    let reply = |content: &str| json!({"role": "assistant", "content": content});
+    let system = json!({"role": "system", "content": "Be brief."});
+    let plain =
+        [user("What is 2 + 2?"), reply("It is 4."), user("And \"naïve\" 3?"), reply("It is 6.")];
+    let tools = json!([{"type": "function", "function": {
+        "name": "get_weather", "description": "Gives a city's weather <now> & in °C.",
+        "parameters": {"type": "object", "required": ["city"], "properties": {
+            "city": {"type": "string", "description": "The \"city\"."},
+            "unit": {"type": "string", "description": "A unit.", "enum": ["C", "F"], "default": null},
+            "days": {"type": "array", "description": "Days ahead.", "items": {"type": "number", "minimum": 1e-7}},
+            "exact": {"type": "boolean", "description": "No rounding.", "default": false},
+        }},
+    }}]);
+    let call = json!({"role": "assistant", "tool_calls": [{"id": "call00001", "type": "function", "function": {
+        "name": "get_weather",
+        "arguments": {"city": "Zürich's", "days": [1, 2.5, 3.0], "exact": true, "near": {"b": null, "a": "x"}},
+    }}]});
+    let with = |message: &Value, name: &str, value: &str| {
+        let mut message = message.clone();
+        message[name] = value.into();
+        message
+    };
+    let result = json!({"role": "tool", "name": "get_weather", "tool_call_id": "call00001", "content": "12 °C"});
+    let tool_chat =
+        |call: Value| vec![user("Is it warm?"), call, result.clone(), reply("It is not.")];
+    let thoughtful = [
+        plain[0].clone(),
+        with(&plain[1], "reasoning_content", "I add them."),
+        plain[2].clone(),
+        with(&plain[3], "reasoning_content", "I double it."),
+    ];
+    let thinking = |is_on: bool| json!({"enable_thinking": is_on, "thinking": is_on});
+    json!({
+        "plain": {"messages": plain},
+        "system": {"messages": ([&[system.clone()], &plain[..]].concat())},
+        "tools": {"messages": tool_chat(call.clone()), "tools": tools},
+        "tools, system and empty content": {
+            "messages": ([vec![system], tool_chat(with(&call, "content", ""))].concat()), "tools": tools,
+        },
+        "thinking on": {"messages": thoughtful, "chat_template_kwargs": thinking(true)},
+        "thinking off": {"messages": plain, "chat_template_kwargs": thinking(false)},
+        "thinking off, with traces": {"messages": thoughtful, "chat_template_kwargs": thinking(false)},
+        "thinking in content": {"messages": [plain[0], reply("<think>\nI add them.\n</think>\n\nIt is 4.")]},
+    })
+}
+
+/// One reply as it is trained.
+struct TrainedReply {
+    prompt: String,
+    text: String,
+}
+
+/// Checks one reply of a conversation against `theirs`, and returns it.
+fn check_reply(
+    tokenizer: &Tokenizer,
+    row: &Value,
+    turn: usize,
+    theirs: &Value,
+) -> Result<TrainedReply> {
+    let TrainingExample::Chat { chat, .. } = example_from_row(row.as_object().unwrap())? else {
+        unreachable!("every row has `messages`")
+    };
+    let their_ids: Vec<u32> = serde_json::from_value(theirs["prompt_ids"].clone())?;
+    let prompt = tokenizer.decode(&their_ids)?;
+    let our_ids = tokenizer.encode_prompt(&Prompt::Chat(chat.truncated(turn)))?;
+    ensure!(
+        our_ids == their_ids,
+        "the prompt is\n{:?}, not\n{prompt:?}",
+        tokenizer.decode(&our_ids)?
+    );
+
+    let num_replies =
+        chat.messages[..=turn].iter().filter(|message| message["role"] == "assistant").count();
+    let example = TrainingExample::Chat { chat: chat.truncated(turn + 1), num_prompt_messages: 0 };
+    let sequences = tokenizer.encode_example(&example)?;
+    let num_runs: usize = sequences.iter().map(|sequence| sequence.target_runs().count()).sum();
+    ensure!(num_runs <= num_replies, "{num_replies} replies are trained as {num_runs}");
+    let sequence = sequences.last().unwrap();
+    ensure!(sequence.tokens.starts_with(&their_ids), "the reply is trained after other ids");
+    let targets: Vec<u32> =
+        (sequence.targets.iter().filter(|&&position| position >= their_ids.len()))
+            .map(|&position| sequence.tokens[position])
+            .collect();
+    ensure!(sequence.tokens[their_ids.len()..].starts_with(&targets), "the reply has a gap");
+
+    let text = tokenizer.decode(&targets)?;
+    let whole = theirs["whole"].as_str().unwrap();
+    if whole.starts_with(&prompt) {
+        let ours = tokenizer.decode(&sequence.tokens)?;
+        ensure!(ours == whole, "the conversation is\n{ours:?}, not\n{whole:?}");
+    }
+    let answer = chat.messages[turn]["content"].as_str().unwrap_or_default();
+    ensure!(
+        text.contains(answer.rsplit('\n').next().unwrap()),
+        "the reply {text:?} lacks its answer"
+    );
+    Ok(TrainedReply { prompt, text })
+}
+
+/// Says why our trained text differs from that of TRL's `_training` twin, or `None` if it is unknown.
+fn explain_difference(ours: &TrainedReply, twin: &str) -> Option<&'static str> {
+    (ours.text == twin).then_some("the same").or(ours.prompt.is_empty().then_some(""))
+}
+
+#[test]
+#[ignore = "needs Python"]
+#[expect(clippy::print_stdout)]
+fn every_template_gives_the_ids_of_transformers() {
+    let root = tempfile::tempdir().unwrap();
+    let rows = rows();
+    let request = json!({"root": root.path(), "rows": rows, "other_eos_tokens": OTHER_EOS_TOKENS});
+    let templates = python("chat_templates.py", &request);
+
+    let mut failures = vec![];
+    let mut templates_by_finding: BTreeMap<&str, BTreeSet<&String>> = BTreeMap::new();
+    let mut num_compared = 0;
+    for (name, theirs) in templates.as_object().unwrap() {
+        let tokenizer =
+            Tokenizer::load(&files_in(&[root.path(), &root.path().join(name)])).unwrap();
+        if theirs["is_text_only"] == false {
+            templates_by_finding.entry("not text-only").or_default().insert(name);
+            continue;
+        }
+        for (case, row) in rows.as_object().unwrap() {
+            let messages = row["messages"].as_array().unwrap();
+            let turns = (0..messages.len()).filter(|&turn| messages[turn]["role"] == "assistant");
+            for (turn, theirs) in turns.zip(theirs["rows"][case].as_array().unwrap()) {
+                if theirs["prompt_ids"].is_null() || theirs["whole"].is_null() {
+                    break;
+                }
+                num_compared += 1;
+                let checked = check_reply(&tokenizer, row, turn, theirs).and_then(|ours| {
+                    let Some(twin) = theirs["twin_reply"].as_str() else { return Ok("compared") };
+                    let unexplained = || {
+                        anyhow::anyhow!(
+                            "after {:?} we train {:?}, and its twin {twin:?}",
+                            ours.prompt
+                                .chars()
+                                .rev()
+                                .take(40)
+                                .collect::<String>()
+                                .chars()
+                                .rev()
+                                .collect::<String>(),
+                            ours.text
+                        )
+                    };
+                    explain_difference(&ours, twin).ok_or_else(unexplained)
+                });
+                match checked {
+                    Ok(finding) => {
+                        drop(templates_by_finding.entry(finding).or_default().insert(name))
+                    }
+                    Err(error) => {
+                        failures.push(format!("{name}, {case}, message {turn}: {error:#}"))
+                    }
+                }
+            }
+        }
+    }
+    println!("{num_compared} replies of {} templates", templates.as_object().unwrap().len());
+    for (finding, names) in &templates_by_finding {
+        println!("{finding}: {} templates: {names:?}", names.len());
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+    assert!(num_compared > 2000);
+}
