@@ -79,7 +79,7 @@ fn candidate_values(property: &Value) -> Vec<Value> {
     let others = json!([
         3, 5, 0.25, true, false, "x", [0.5, 0.6], [3, 4], {"x": 1}, {"x": "y"}, {"use": "rerank"},
         {"wrong": 0}, {"rank": 2}, ["x", "y"], {"samples": 2}, "TUNEGRAPH_KEY_X", url,
-        "Cargo.toml", "/x", "json",
+        "Cargo.toml", "/x", "json", "2025-01-31",
     ]);
     enum_choices.chain(others.as_array().unwrap().clone()).collect()
 }

@@ -6,6 +6,8 @@ mod common;
 mod cache;
 mod chat;
 mod classification;
+mod conversations;
+mod corrections;
 mod crashes;
 mod data;
 mod docs;

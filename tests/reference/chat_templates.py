@@ -81,10 +81,12 @@ def describe_turn(name, row, turn):
 
 
 def describe(name):
-    probe = [{"role": "user", "content": "ASKED"}, {"role": "assistant", "content": "REPLY"}]
+    probe = [{"role": "user", "content": "ASKED"}, {"role": "assistant", "content": "REPLY", "reasoning_content": "TRACE"}]
     text = apply(name, {"messages": probe}, 2, tokenize=False) or ""
     # A real model lists the token that ends its turn among its EOS tokens.
-    closing = re.findall(SPECIAL_TOKEN, text.partition("REPLY")[2])[:1]
+    before, _, after = text.partition("REPLY")
+    after_trace = before.partition("TRACE")[2]
+    closing = [token for token in re.findall(SPECIAL_TOKEN, after) if token not in after_trace][:1]
     folder = root / name
     folder.mkdir()
     (folder / "chat_template.jinja").write_text(sources[name])

@@ -2,17 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 
 use super::python;
 use crate::model::tests::files_in;
 use crate::model::text::prompt::{Prompt, TrainingExample};
 use crate::model::text::rows::example_from_row;
+use crate::model::text::thinking::{THINK_CLOSE, THINK_OPEN};
 use crate::model::text::tokenizer::Tokenizer;
 
 /// Models end a tool call with these, in place of the token that ends their other turns.
-const OTHER_EOS_TOKENS: [&str; 4] = ["<|eom_id|>", "<|call|>", "<|tool_response>", "<|eom|>"];
+const OTHER_EOS_TOKENS: [&str; 3] = ["<|eom_id|>", "<|call|>", "<|tool_response>"];
 
 fn rows() -> Value {
     let user = |content: &str| json!({"role": "user", "content": content});
@@ -66,6 +67,7 @@ fn rows() -> Value {
 struct TrainedReply {
     prompt: String,
     text: String,
+    ends_with_eos: bool,
 }
 
 /// Checks one reply of a conversation against `theirs`, and returns it.
@@ -105,19 +107,68 @@ fn check_reply(
     let whole = theirs["whole"].as_str().unwrap();
     if whole.starts_with(&prompt) {
         let ours = tokenizer.decode(&sequence.tokens)?;
-        ensure!(ours == whole, "the conversation is\n{ours:?}, not\n{whole:?}");
+        let has_restored_trace =
+            text.contains(THINK_CLOSE) && !whole[prompt.len()..].contains(THINK_CLOSE);
+        let has_dropped_trace =
+            prompt.trim_end().ends_with(THINK_CLOSE) && whole[prompt.len()..].contains(THINK_CLOSE);
+        ensure!(
+            ours == whole || has_restored_trace || has_dropped_trace,
+            "the conversation is\n{ours:?}, not\n{whole:?}"
+        );
     }
     let answer = chat.messages[turn]["content"].as_str().unwrap_or_default();
     ensure!(
         text.contains(answer.rsplit('\n').next().unwrap()),
         "the reply {text:?} lacks its answer"
     );
-    Ok(TrainedReply { prompt, text })
+    let ends_with_eos = tokenizer.eos_tokens(&Prompt::Chat(chat)).contains(targets.last().unwrap());
+    Ok(TrainedReply { prompt, text, ends_with_eos })
 }
 
-/// Says why our trained text differs from that of TRL's `_training` twin, or `None` if it is unknown.
-fn explain_difference(ours: &TrainedReply, twin: &str) -> Option<&'static str> {
-    (ours.text == twin).then_some("the same").or(ours.prompt.is_empty().then_some(""))
+/// Lists the ways in which the mask of TRL's `_training` twin differs from ours, or fails if it
+/// differs in any other. `docs/concepts/conversations.md` gives the reason for each.
+fn explain_differences(ours: &TrainedReply, twin_text: &str) -> Result<Vec<&'static str>> {
+    let TrainedReply { prompt, text, ends_with_eos } = ours;
+    let (mut text, mut twin) = (text.as_str(), twin_text);
+    let mut reasons = vec![];
+    let is_header =
+        |&length: &usize| twin.get(..length).is_some_and(|start| prompt.ends_with(start));
+    if !twin.starts_with(text)
+        && let Some(length) = (1..=twin.len()).rev().find(is_header)
+    {
+        twin = &twin[length..];
+        reasons.push("the twin trains the end of the generation prompt");
+    }
+    let answer = |text: &str| text.rfind(THINK_CLOSE).map_or(0, |tag| tag + THINK_CLOSE.len());
+    let prompt_end = prompt.trim_end();
+    if !twin.starts_with(text)
+        && (prompt_end.ends_with(THINK_OPEN) || prompt_end.ends_with(THINK_CLOSE))
+    {
+        (text, twin) = (text[answer(text)..].trim_start(), twin[answer(twin)..].trim_start());
+        reasons.push("the twin's thinking does not follow from the generation prompt");
+    }
+    if !twin.starts_with(text)
+        && let Some(rest) = text.strip_prefix("<|turn>model\n")
+    {
+        text = rest;
+        reasons
+            .push("the twin leaves out a header that the model must write after a tool's result");
+    }
+    if let Some(body) = text.strip_suffix("<eos>")
+        && twin == format!("{body}<|im_end|>\n")
+    {
+        reasons.push("the twin ends a last reply as the template ends an earlier one");
+        return Ok(reasons);
+    }
+    match twin.strip_prefix(text) {
+        Some("") => {}
+        Some(_) if *ends_with_eos => reasons.push("the twin trains text after the EOS token"),
+        Some("<|user|>" | "<|observation|>") => {
+            reasons.push("the twin trains the next turn's header")
+        }
+        _ => bail!("we train {:?}, and the twin {twin_text:?}", ours.text),
+    }
+    Ok(if reasons.is_empty() { vec!["the twin has the same mask"] } else { reasons })
 }
 
 #[test]
@@ -136,7 +187,10 @@ fn every_template_gives_the_ids_of_transformers() {
         let tokenizer =
             Tokenizer::load(&files_in(&[root.path(), &root.path().join(name)])).unwrap();
         if theirs["is_text_only"] == false {
-            templates_by_finding.entry("not text-only").or_default().insert(name);
+            let example = example_from_row(rows["plain"].as_object().unwrap()).unwrap();
+            let error = tokenizer.encode_example(&example).expect_err(name);
+            assert!(error.to_string().contains("chat template"), "{name}: {error}");
+            templates_by_finding.entry("refused, as not for text alone").or_default().insert(name);
             continue;
         }
         for (case, row) in rows.as_object().unwrap() {
@@ -148,27 +202,13 @@ fn every_template_gives_the_ids_of_transformers() {
                 }
                 num_compared += 1;
                 let checked = check_reply(&tokenizer, row, turn, theirs).and_then(|ours| {
-                    let Some(twin) = theirs["twin_reply"].as_str() else { return Ok("compared") };
-                    let unexplained = || {
-                        anyhow::anyhow!(
-                            "after {:?} we train {:?}, and its twin {twin:?}",
-                            ours.prompt
-                                .chars()
-                                .rev()
-                                .take(40)
-                                .collect::<String>()
-                                .chars()
-                                .rev()
-                                .collect::<String>(),
-                            ours.text
-                        )
-                    };
-                    explain_difference(&ours, twin).ok_or_else(unexplained)
+                    let twin = theirs["twin_reply"].as_str();
+                    twin.map_or(Ok(vec![]), |twin| explain_differences(&ours, twin))
                 });
                 match checked {
-                    Ok(finding) => {
-                        drop(templates_by_finding.entry(finding).or_default().insert(name))
-                    }
+                    Ok(findings) => findings.into_iter().for_each(|finding| {
+                        templates_by_finding.entry(finding).or_default().insert(name);
+                    }),
                     Err(error) => {
                         failures.push(format!("{name}, {case}, message {turn}: {error:#}"))
                     }

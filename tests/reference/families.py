@@ -29,7 +29,7 @@ def greedy_log_prob(model, prompt):
     """Decodes with a full pass for each token."""
     ids, total = tokenizer.encode(prompt), 0.0
     for _ in range(16):
-        log_prob, token = logits_after(model, ids)[-1, : len(tokenizer)].log_softmax(0).max(0)
+        log_prob, token = logits_after(model, ids)[-1].log_softmax(0)[: len(tokenizer)].max(0)
         ids.append(token.item())
         total += log_prob.item()
         if ids[-1] == tokenizer.eos_token_id:

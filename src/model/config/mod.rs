@@ -6,7 +6,7 @@ mod tensors;
 
 pub use self::rope::{Rope, RopeParameters};
 pub use self::tensors::{
-    BlockProjections, LM_HEAD, NESTED_TEXT_MODEL, NormSpec, ProjectionSpec, current_tensor_name,
+    LM_HEAD, NESTED_TEXT_MODEL, NormSpec, ProjectionSpec, current_tensor_name,
 };
 
 /// The architecture of a supported model, with every default and every rule of its family applied.

@@ -65,6 +65,8 @@ pub fn family_configs() -> Vec<(&'static str, Value)> {
             "olmo3",
             "olmo3",
             json!({
+                // transformers 5 gives the sliding layers this base, whatever an older config says.
+                "rope_theta": 500_000.0,
                 "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"], "rope_scaling": yarn,
             }),
         ),

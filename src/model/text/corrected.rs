@@ -5,7 +5,7 @@ use anyhow::Result;
 use serde_json::Value;
 
 use super::messages::{content, is_assistant};
-use super::thinking::THINK_CLOSE;
+use super::thinking::{self, THINK_CLOSE};
 use super::tokenizer::{Tokenizer, dummy_chat};
 use crate::table::{Row, cell};
 
@@ -52,10 +52,22 @@ impl Tokenizer {
         let reply = self.encode_fragment(&turn.reply)?;
         let num_eos_tokens =
             reply.iter().filter(|token| self.chat_eos_tokens.contains(token)).count();
-        let has_spanning_token =
-            !self.encode_fragment(&(turn.prompt + &turn.reply))?.starts_with(&prompt);
+        let whole = self.encode_fragment(&(turn.prompt + &turn.reply))?;
         Ok(num_eos_tokens > 1
-            || has_spanning_token
+            || !whole.starts_with(&prompt)
+            || self.changes_inline_thinking()
             || template.depends_on_other_variables(&chat.truncated(1)))
+    }
+
+    /// Returns whether a reply that starts with thinking is trained otherwise than it is rendered.
+    fn changes_inline_thinking(&self) -> bool {
+        let mut chat = dummy_chat();
+        chat.messages[1]["content"] = thinking::join("trace", "answer").into();
+        match (self.render_chat(&chat, false), self.render_turn(&chat, 1)) {
+            (Ok(whole), Ok(turn)) => {
+                whole.strip_prefix(&turn.prompt).is_some_and(|reply| reply != turn.reply)
+            }
+            _ => false,
+        }
     }
 }

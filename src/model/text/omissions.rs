@@ -5,10 +5,10 @@ use std::fmt;
 
 use anyhow::Result;
 
-use super::chat_template::TOKEN_BREAK;
+use super::chat_template::{MARKER, TOKEN_BREAK};
 use super::messages::is_assistant;
 use super::prompt::{Chat, Prompt, TrainingExample};
-use super::replies::{MARKER, RenderedTurn, append_marker, trace_of};
+use super::replies::{RenderedTurn, append_marker, trace_of};
 use super::tokenizer::Tokenizer;
 use crate::model::pack::TokenSequence;
 use crate::table::{Row, cell};

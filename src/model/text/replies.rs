@@ -7,13 +7,11 @@
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::messages;
+use super::chat_template::MARKER;
+use super::messages::{self, REASONING_FIELDS};
 use super::prompt::Chat;
 use super::thinking::{self, THINK_CLOSE, THINK_OPEN};
 use super::tokenizer::Tokenizer;
-
-/// This goes through a template unchanged, and no text or tag starts like it.
-pub const MARKER: &str = "QZXMARKERXZQ";
 
 /// One turn of the assistant, as text.
 pub struct RenderedTurn {
@@ -27,29 +25,34 @@ impl Tokenizer {
     /// Renders the assistant's message at index `turn`.
     pub(super) fn render_turn(&self, chat: &Chat, turn: usize) -> Result<RenderedTurn> {
         let prompt = self.render_chat(&chat.truncated(turn), true)?;
-        let whole = self.render_chat(&chat.truncated(turn + 1), false)?;
-        let reply = match whole.strip_prefix(&prompt) {
-            Some(reply) => reply.to_owned(),
-            None => match self.reply_after_previous_message(chat, turn, &prompt, &whole) {
-                Some(reply) => reply,
-                None => {
-                    let written = self.reply_from_content(chat, turn, &whole)?;
-                    self.match_thinking(&prompt, written, &chat.messages[turn])
+        let mut chat = chat.truncated(turn + 1);
+        if prompt.trim_end().ends_with(THINK_CLOSE) {
+            // Thinking is turned off, so the model goes straight to its answer.
+            remove_trace(&mut chat.messages[turn]);
+        }
+        let whole = self.render_chat(&chat, false)?;
+        let continued = whole.strip_prefix(&prompt).map(str::to_owned);
+        let reply =
+            match continued.or_else(|| self.reply_after_previous_message(&chat, &prompt, &whole)) {
+                Some(reply) => self.restore_inline_trace(reply, &chat.messages[turn]),
+                None if prompt.trim_end().ends_with(THINK_OPEN) => {
+                    self.reply_after_open_thinking(chat, &prompt)?
                 }
-            },
-        };
+                None => self.reply_from_content(&chat)?,
+            };
         Ok(RenderedTurn { prompt, reply })
     }
 
-    /// Finds the reply if the two renderings agree from the end of the previous message on.
+    /// Finds the last reply of `chat` if its `whole` text and its `prompt` agree from the end of the
+    /// previous message on.
     fn reply_after_previous_message(
         &self,
         chat: &Chat,
-        turn: usize,
         prompt: &str,
         whole: &str,
     ) -> Option<String> {
-        let mut marked = chat.truncated(turn + 1);
+        let turn = chat.messages.len() - 1;
+        let mut marked = chat.clone();
         append_marker(&mut marked.messages[turn.checked_sub(1)?], MARKER);
         let marked_prompt = self.render_chat(&marked.truncated(turn), true).ok()?;
         let marked_whole = self.render_chat(&marked, false).ok()?;
@@ -58,9 +61,10 @@ impl Tokenizer {
         (prompt.ends_with(header) && whole.ends_with(reply)).then(|| reply.to_owned())
     }
 
-    /// Returns the end of `whole`, from where it first depends on what the turn says.
-    fn reply_from_content<'a>(&self, chat: &Chat, turn: usize, whole: &'a str) -> Result<&'a str> {
-        let mut probe = chat.truncated(turn);
+    /// Returns the text of `chat` from where it first depends on what the last reply says.
+    fn reply_from_content(&self, chat: &Chat) -> Result<String> {
+        let whole = self.render_chat(chat, false)?;
+        let mut probe = chat.truncated(chat.messages.len() - 1);
         probe.messages.push(json!({"role": "assistant", "content": MARKER}));
         let probed = self.render_chat(&probe, false)?;
         let (before_content, _) = probed.rsplit_once(MARKER).context(
@@ -76,24 +80,33 @@ impl Tokenizer {
         {
             start = tag;
         }
-        Ok(&whole[start..])
+        Ok(whole[start..].to_owned())
     }
 
-    /// Makes a reply follow a `prompt` that has opened the thinking, or has already closed it.
-    fn match_thinking(&self, prompt: &str, written: &str, message: &Value) -> String {
-        let answer =
-            written.rsplit_once(THINK_CLOSE).map_or(written, |(_, answer)| answer.trim_start());
-        if prompt.trim_end().ends_with(THINK_CLOSE) {
-            return answer.to_owned();
-        }
-        if !prompt.trim_end().ends_with(THINK_OPEN) {
-            return written.to_owned();
-        }
-        let trace = self.escape_text(trace_of(message).to_owned());
-        if prompt.ends_with('\n') {
-            format!("{trace}\n{THINK_CLOSE}\n\n{answer}")
-        } else {
-            format!("{trace}{THINK_CLOSE}{answer}")
+    /// Writes the last reply of `chat` after a `prompt` that has opened the thinking: its trace, if
+    /// it has one, then the closing tag, and then its answer.
+    fn reply_after_open_thinking(&self, mut chat: Chat, prompt: &str) -> Result<String> {
+        let trace = chat.messages.last_mut().map(remove_trace).unwrap_or_default();
+        let trace = self.escape_text(trace);
+        let answer = self.reply_from_content(&chat)?;
+        let (before_tag, after_tag) =
+            if prompt.ends_with('\n') { ("\n", "\n\n") } else { ("", "") };
+        Ok(format!("{trace}{before_tag}{THINK_CLOSE}{after_tag}{}", answer.trim_start()))
+    }
+
+    /// Puts back the thinking at the start of a message's content, if the template cut it off. Such
+    /// a template does that for the sake of later turns, and the model still has to write it.
+    fn restore_inline_trace(&self, reply: String, message: &Value) -> String {
+        match messages::content(message).rsplit_once(THINK_CLOSE) {
+            Some((thinking, answer))
+                if !reply.contains(THINK_CLOSE)
+                    && reply
+                        .trim_start()
+                        .starts_with(&self.escape_text(answer.trim().to_owned())) =>
+            {
+                format!("{}{THINK_CLOSE}{reply}", self.escape_text(thinking.to_owned()))
+            }
+            _ => reply,
         }
     }
 }
@@ -103,6 +116,18 @@ pub fn trace_of(message: &Value) -> &str {
     let content = messages::content(message);
     let inline = if content.contains(THINK_CLOSE) { thinking::split(content, false).0 } else { "" };
     messages::reasoning(message).map_or(inline, str::trim)
+}
+
+/// Removes a message's thinking, and returns it.
+fn remove_trace(message: &mut Value) -> String {
+    let trace = trace_of(message).to_owned();
+    if let Some((_, answer)) = messages::content(message).rsplit_once(THINK_CLOSE) {
+        message["content"] = answer.trim_start().into();
+    }
+    if let Some(fields) = message.as_object_mut() {
+        fields.retain(|name, _| !REASONING_FIELDS.contains(&name.as_str()));
+    }
+    trace
 }
 
 pub fn append_marker(message: &mut Value, marker: &str) {

@@ -66,10 +66,11 @@ impl Tokenizer {
     }
 }
 
-/// Returns whether transformers builds this tokenizer with its `LlamaTokenizer` class.
+/// Returns whether transformers builds this tokenizer with its `LlamaTokenizer` class. For
+/// Mistral and Phi-3, it reads `tokenizer.json` as it is, whichever class they name.
 pub fn uses_llama_class(tokenizer_config: &Value, model_config: &Value) -> bool {
     let class = tokenizer_config["tokenizer_class"].as_str().unwrap_or_default();
-    class.trim_end_matches("Fast") == "LlamaTokenizer" && model_config["model_type"] != "phi3"
+    class.trim_end_matches("Fast") == "LlamaTokenizer" && model_config["model_type"] == "llama"
 }
 
 /// Rewrites the contents of `tokenizer.json` as `LlamaTokenizer` does. It takes the handling of

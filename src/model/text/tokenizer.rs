@@ -16,6 +16,7 @@ use crate::model::files::{CONFIG, GENERATION_CONFIG, ModelFiles, TOKENIZER, TOKE
 /// This many tokens at the end of a prompt are decoded to see whether it opens a thinking trace.
 const PROMPT_TAIL_TOKENS: usize = 16;
 const DUMMY_REPLY: &str = "REPLY";
+const DUMMY_TRACE: &str = "TRACE";
 
 /// A model's tokenizer, together with its EOS tokens and its chat template.
 pub struct Tokenizer {
@@ -194,15 +195,19 @@ impl Tokenizer {
     }
 
     /// Renders a dummy conversation, and returns the first special token after the assistant's
-    /// reply.
+    /// reply. A token that also ends the thinking before it cannot be the end of the turn.
     fn find_end_of_turn_token(&self) -> Option<u32> {
-        let text = self.render_chat(&dummy_chat(), false).ok()?;
-        let (_, after_reply) = text.rsplit_once(DUMMY_REPLY)?;
-        let closing_tokens = self.encode_fragment(after_reply).ok()?;
+        let mut chat = dummy_chat();
+        chat.messages[1]["reasoning_content"] = DUMMY_TRACE.into();
+        let text = self.render_chat(&chat, false).ok()?;
+        let (before_reply, after_reply) = text.rsplit_once(DUMMY_REPLY)?;
+        let after_trace = before_reply.rsplit_once(DUMMY_TRACE).map_or("", |(_, after)| after);
         let added_tokens = self.inner.get_added_tokens_decoder();
-        closing_tokens
-            .into_iter()
-            .find(|id| added_tokens.get(id).is_some_and(|token| token.special))
+        self.encode_fragment(after_reply).ok()?.into_iter().find(|id| {
+            added_tokens
+                .get(id)
+                .is_some_and(|token| token.special && !after_trace.contains(&token.content))
+        })
     }
 }
 

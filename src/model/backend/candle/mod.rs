@@ -231,7 +231,8 @@ impl Backend for CandleBackend {
     fn glu(&self, activation: Activation, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
         let activated = match activation {
             Activation::Silu => gate.silu()?,
-            Activation::GeluTanh => gate.gelu()?,
+            // candle's own `gelu` loses the small values of negative inputs.
+            Activation::GeluTanh => (ops::sigmoid(&gelu_inner(gate)?)? * gate)?,
         };
         Ok((activated * up)?)
     }
@@ -247,12 +248,9 @@ impl Backend for CandleBackend {
         let (inner, inner_grad) = match activation {
             Activation::Silu => (gate.clone(), None),
             Activation::GeluTanh => {
-                let [linear, cubic] = [gelu::LINEAR, gelu::CUBIC].map(f64::from);
-                let square = gate.sqr()?;
-                (
-                    (&gate * square.affine(cubic, linear)?)?,
-                    Some(square.affine(3.0 * cubic, linear)?),
-                )
+                let inner_grad =
+                    gate.sqr()?.affine((3.0 * gelu::CUBIC).into(), gelu::LINEAR.into())?;
+                (gelu_inner(&gate)?, Some(inner_grad))
             }
         };
         let sigmoid = ops::sigmoid(&inner)?;
@@ -317,4 +315,9 @@ impl Backend for CandleBackend {
     fn new_kv_cache(&self, layers: Vec<AttentionConfig>) -> CandleKvCache {
         CandleKvCache::new(layers, self.device.clone())
     }
+}
+
+/// Returns the argument of the sigmoid in GELU's tanh approximation.
+fn gelu_inner(x: &Tensor) -> Result<Tensor> {
+    Ok((x * x.sqr()?.affine(gelu::CUBIC.into(), gelu::LINEAR.into())?)?)
 }

@@ -4,10 +4,10 @@ use std::fmt::Write;
 
 use chrono::{NaiveDate, NaiveTime};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Kwargs;
+use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, Value};
 
-use super::json::JsonStyle;
+use super::json::{JsonStyle, float_repr};
 
 /// This is far more instructions than a conversation takes, and few enough to end a runaway loop
 /// quickly.
@@ -24,7 +24,31 @@ pub fn new_environment(date: NaiveDate) -> Result<Environment<'static>, Error> {
         .add_function("raise_exception", |message: String| Err::<(), _>(template_error(message)));
     environment.add_function("strftime_now", move |format: &str| strftime(date, format));
     environment.add_filter("tojson", tojson);
+    use_python_types(&mut environment);
     Ok(environment)
+}
+
+/// Makes tests of a value's type, and the spelling of floats, the same as in Python.
+fn use_python_types(environment: &mut Environment) {
+    use ValueKind::{Bool, Iterable, Map, Number, Seq, String, Undefined};
+    let type_tests: [(&str, &[ValueKind]); 3] = [
+        ("iterable", &[String, Seq, Map, Iterable, Undefined]),
+        ("sequence", &[String, Seq, Map, Undefined]),
+        ("number", &[Number, Bool]),
+    ];
+    for (name, kinds) in type_tests {
+        environment.add_test(name, move |value: &Value| kinds.contains(&value.kind()));
+    }
+    environment.add_filter("string", python_str);
+    environment.set_formatter(|out, _, value| Ok(out.write_str(&python_str(value))?));
+}
+
+fn python_str(value: &Value) -> String {
+    let is_float = value.is_number() && !value.is_integer();
+    match f64::try_from(value.clone()) {
+        Ok(number) if is_float => float_repr(number),
+        _ => value.to_string(),
+    }
 }
 
 fn template_error(message: impl ToString) -> Error {

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use minijinja::Environment;
 use minijinja::value::Serde;
 use regex::Regex;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 pub use self::json::JsonStyle;
 use super::chat_settings::ChatSettings;
@@ -21,6 +21,9 @@ use crate::model::files::{CHAT_TEMPLATE, ModelFiles};
 /// side of it is encoded separately, so a message cannot forge a special token and end its own
 /// turn. It is a noncharacter, which Unicode reserves for such internal use.
 pub const TOKEN_BREAK: char = '\u{fdd0}';
+
+/// This text goes through a template unchanged, and no ordinary text or tag starts like it.
+pub const MARKER: &str = "QZXMARKERXZQ";
 
 /// A model may have a second template, for conversations with tools.
 const DEFAULT: &str = "default";
@@ -46,7 +49,14 @@ impl ChatTemplate {
         variables
             .extend([("tools".to_owned(), Value::Null), ("documents".to_owned(), Value::Null)]);
         variables.extend(settings.chat_template_kwargs);
-        Ok(Self { environment, variables })
+        let template = Self { environment, variables };
+        let question = Chat::new(vec![json!({"role": "user", "content": MARKER})]);
+        ensure!(
+            !template.render(question, true).is_ok_and(|text| !text.contains(MARKER)),
+            "the chat template leaves out the text of a user's message, as those of image models \
+             do; set another with `chat_template` in `model.load`"
+        );
+        Ok(template)
     }
 
     /// Returns whether the template has the word `variable` in it.
