@@ -84,7 +84,7 @@ fn dpo_adds_up_the_replies_of_a_conversation_that_takes_several_sequences() {
     let loss = project.run("scored").metric("dpo", "validation_loss");
     let gain = |side: &str| {
         let log_prob = |by: &str| {
-            project.rows(&format!("scored@by={by},side={side}"))[0]["logprob"].as_f64().unwrap()
+            project.rows(&format!("scored@by={by}@side={side}"))[0]["logprob"].as_f64().unwrap()
         };
         log_prob("dpo") - log_prob("own")
     };

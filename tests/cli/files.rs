@@ -122,12 +122,12 @@ fn a_pipeline_has_the_same_keys_however_it_is_saved() {
 }
 
 #[test]
-fn a_tool_call_with_no_content_is_refused_by_number() {
+fn a_message_with_no_content_is_refused_by_number() {
     let project = Project::with_model(
         "rows: {op: data.load, with: {source: r.jsonl}}
         sft: {op: train.sft, inputs: {model: base, data: rows}}",
     );
-    let row = |content: Value| json!({"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": content, "tool_calls": [{"name": "f"}]}]});
+    let row = |content: Value| json!({"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": content}]});
     project.write_rows("r.jsonl", [row(json!("b")), row(Value::Null)]);
     assert_says(
         &project.fail("run p.yaml", 1),

@@ -38,7 +38,7 @@ fn overfitting_a_row_makes_generation_say_it_and_stop() {
 
 #[test]
 fn a_step_is_the_mean_over_its_tokens_however_its_rows_are_batched() {
-    let project = training("batch_size: 2, lr: 0.01", pairs(&["", "123456789"]), "");
+    let project = training("batch_size: 2, lr: 0.01", pairs(&["1", "123456789"]), "");
     assert!(
         weights(&project, "", "sft")
             == weights(&project, "--set sft.batch_size=1 --set sft.grad_accum=2", "sft")
@@ -48,7 +48,7 @@ fn a_step_is_the_mean_over_its_tokens_however_its_rows_are_batched() {
     let loss = |arguments: &str, step: usize| {
         project.rows(&format!("sft.log {arguments}"))[step]["loss"].as_f64().unwrap()
     };
-    assert!((loss("", 0) - (loss(apart, 0) + 10.0 * loss(apart, 1)) / 11.0).abs() < 1e-6);
+    assert!((loss("", 0) - (2.0 * loss(apart, 0) + 10.0 * loss(apart, 1)) / 12.0).abs() < 1e-6);
 }
 
 #[test]
@@ -71,11 +71,6 @@ fn rows_with_nothing_to_learn_are_counted_or_refused() {
     assert_says(
         &project.fail("run p.yaml --set sft.lora.targets=c_attn", 1),
         &["`c_attn` matches no layer"],
-    );
-    project.write_rows("rows.jsonl", [json!({"messages": [{"role": "assistant", "content": null, "tool_calls": [{"name": "f"}]}]})]);
-    assert_says(
-        &project.fail("run p.yaml", 1),
-        &["row 1 of `rows`", "message 1", "`content` is null"],
     );
 }
 

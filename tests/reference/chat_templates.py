@@ -17,7 +17,9 @@ package = Path(find_spec("trl").origin).parent
 sources = {path.stem: path.read_text() for path in sorted(package.glob("chat_templates/*.jinja"))}
 NAMED_TOKENS = {"bos_token": "<bos>", "eos_token": "<eos>", "pad_token": "<pad>"}
 # The usual spellings of special tokens. Tags for thinking and tool calls are ordinary text.
-SPECIAL_TOKEN = r"<[|｜][\w▁]+[|｜]>|<\|\w+>|<\w+\|>|<(?:start|end)_of_\w+>|</assistant>|\[/?[A-Z_]{4,}\]"
+SPECIAL_TOKEN = (
+    r"<[|｜][\w▁]+[|｜]>|<\|\w+>|<\w+\|>|<(?:start|end)_of_\w+>|</assistant>|\[/?[A-Z_]{4,}\]"
+)
 
 
 class FixedClock(datetime):
@@ -81,7 +83,10 @@ def describe_turn(name, row, turn):
 
 
 def describe(name):
-    probe = [{"role": "user", "content": "ASKED"}, {"role": "assistant", "content": "REPLY", "reasoning_content": "TRACE"}]
+    probe = [
+        {"role": "user", "content": "ASKED"},
+        {"role": "assistant", "content": "REPLY", "reasoning_content": "TRACE"},
+    ]
     text = apply(name, {"messages": probe}, 2, tokenize=False) or ""
     # A real model lists the token that ends its turn among its EOS tokens.
     before, _, after = text.partition("REPLY")

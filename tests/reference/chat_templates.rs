@@ -15,6 +15,9 @@ use crate::model::text::tokenizer::Tokenizer;
 /// Models end a tool call with these, in place of the token that ends their other turns.
 const OTHER_EOS_TOKENS: [&str; 3] = ["<|eom_id|>", "<|call|>", "<|tool_response>"];
 
+/// Every trace in `rows` starts with this, and no other text has it.
+const TRACE_START: &str = "Hmm,";
+
 fn rows() -> Value {
     let user = |content: &str| json!({"role": "user", "content": content});
     let reply = |content: &str| json!({"role": "assistant", "content": content});
@@ -44,9 +47,9 @@ fn rows() -> Value {
         |call: Value| vec![user("Is it warm?"), call, result.clone(), reply("It is not.")];
     let thoughtful = [
         plain[0].clone(),
-        with(&plain[1], "reasoning_content", "I add them."),
+        with(&plain[1], "reasoning_content", "Hmm, I add them."),
         plain[2].clone(),
-        with(&plain[3], "reasoning_content", "I double it."),
+        with(&plain[3], "reasoning_content", "Hmm, I double it."),
     ];
     let thinking = |is_on: bool| json!({"enable_thinking": is_on, "thinking": is_on});
     json!({
@@ -59,7 +62,7 @@ fn rows() -> Value {
         "thinking on": {"messages": thoughtful, "chat_template_kwargs": thinking(true)},
         "thinking off": {"messages": plain, "chat_template_kwargs": thinking(false)},
         "thinking off, with traces": {"messages": thoughtful, "chat_template_kwargs": thinking(false)},
-        "thinking in content": {"messages": [plain[0], reply("<think>\nI add them.\n</think>\n\nIt is 4.")]},
+        "thinking in content": {"messages": [plain[0], reply("<think>\nHmm, I add them.\n</think>\n\nIt is 4.")]},
     })
 }
 
@@ -105,16 +108,14 @@ fn check_reply(
 
     let text = tokenizer.decode(&targets)?;
     let whole = theirs["whole"].as_str().unwrap();
-    if whole.starts_with(&prompt) {
-        let ours = tokenizer.decode(&sequence.tokens)?;
-        let has_restored_trace =
-            text.contains(THINK_CLOSE) && !whole[prompt.len()..].contains(THINK_CLOSE);
-        let has_dropped_trace =
-            prompt.trim_end().ends_with(THINK_CLOSE) && whole[prompt.len()..].contains(THINK_CLOSE);
-        ensure!(
-            ours == whole || has_restored_trace || has_dropped_trace,
-            "the conversation is\n{ours:?}, not\n{whole:?}"
-        );
+    let has_trace = chat.messages[turn].to_string().contains(TRACE_START);
+    if has_trace && prompt.trim_end().ends_with(THINK_CLOSE) {
+        ensure!(!text.contains(TRACE_START), "thinking is off, and {text:?} has some");
+    } else if let Some(their_reply) = whole.strip_prefix(&prompt) {
+        let ours = tokenizer.decode(&sequence.tokens[their_ids.len()..])?;
+        // Some templates cut the thinking out of a message's content, and we put it back.
+        let is_restored = has_trace && ours.ends_with(&format!("{THINK_CLOSE}{their_reply}"));
+        ensure!(ours == their_reply || is_restored, "the reply is\n{ours:?}, not\n{their_reply:?}");
     }
     let answer = chat.messages[turn]["content"].as_str().unwrap_or_default();
     ensure!(

@@ -2,8 +2,8 @@
 //! `ModelConfig`.
 //!
 //! Every family runs on the same decoder. To add one, copy `granite.rs`, list it in `FAMILIES`, and
-//! add it to `tests/reference/families.rs`, which compares it with transformers. A difference that
-//! `ModelConfig` cannot express needs a new field there.
+//! add a config to `model/tests/families.rs`, which is then compared with transformers. A difference
+//! that `ModelConfig` cannot express needs a new field there.
 
 mod gemma2;
 mod gemma3;
