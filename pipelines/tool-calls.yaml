@@ -19,7 +19,7 @@ stages:
     op: data.split
     inputs: {data: rows}
     with: {parts: {train: 0.7, test: 0.3}}
-  # `tunegraph show tool-calls.yaml tokens` marks the text that is trained on.
+  # `tunegraph show FILE tokens` marks the text that is trained on.
   tokens:
     op: data.tokenize
     inputs: {model: base, data: split.train}
@@ -30,14 +30,20 @@ stages:
       lr: ${lr}
       epochs: ${epochs}
       lora: {rank: 16, targets: all-linear}
-  # A test is a conversation up to its first reply. The answer is that reply's calls, which may be none.
-  tests:
+  # A test is a conversation up to its first trained reply. The answer is that reply's calls, if any.
+  first_replies:
     op: data.map
     inputs: {data: split.test}
     with:
       columns:
-        answer: "{{ (messages | selectattr('role', 'eq', 'assistant') | first).tool_calls | default([], true) }}"
-        messages: "{{ messages[:(messages | map(attribute='role') | list).index('assistant')] }}"
+        reply: "{{ messages[1:] | selectattr('role', 'in', ['assistant', 'gpt']) | rejectattr('weight', 'eq', 0) | first }}"
+  tests:
+    op: data.map
+    inputs: {data: first_replies}
+    with:
+      columns:
+        answer: "{{ reply.get('tool_calls') or [] }}"
+        messages: "{{ messages[:messages.index(reply)] }}"
   replies:
     op: model.generate
     matrix: {by: [base, sft]}

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use super::remote;
 use crate::engine::{InputCheck, ROWS_FILE};
 use crate::model::classifier::SentimentClassifier;
 use crate::model::files::{
@@ -38,10 +39,20 @@ pub const TOKENIZERS: InputCheck = InputCheck {
     },
 };
 
-/// The checks for an operator that gives a row's prompt to a model.
-pub const PROMPTS: &[InputCheck] = &[RICH_CHATS, TOKENIZERS];
+/// Finds a remote model with `tools` in its options, whose calls used to be dropped.
+const REMOTE_TOOLS: InputCheck = InputCheck {
+    name: "remote tools",
+    files: &[remote::DESCRIPTION_FILE],
+    is_affected: |files| {
+        Ok(!ModelFiles(files).json(remote::DESCRIPTION_FILE)?["options"]["tools"].is_null())
+    },
+};
 
-fn has_row(files: BTreeMap<String, PathBuf>, is_match: fn(&Row) -> bool) -> Result<bool> {
+/// The checks for an operator that gives a row's prompt to a model.
+pub const PROMPTS: &[InputCheck] = &[RICH_CHATS, TOKENIZERS, REMOTE_TOOLS];
+
+/// Returns whether any row of a table is a match.
+pub fn has_row(files: BTreeMap<String, PathBuf>, is_match: fn(&Row) -> bool) -> Result<bool> {
     let table = Table { name: ROWS_FILE.to_owned(), path: files[ROWS_FILE].clone() };
     for row in table.rows()? {
         if is_match(&row?) {

@@ -28,6 +28,14 @@ impl OmissionCounts {
         Ok(())
     }
 
+    /// Returns an omission that can leave a row with nothing to learn, if some row has one.
+    pub fn cause_of_loss(&self) -> Option<&Omission> {
+        use Omission::{Greeting, Thinking, ThinkingOff, ToolCalls};
+        self.0
+            .keys()
+            .find(|omission| matches!(omission, ToolCalls | Thinking | ThinkingOff | Greeting))
+    }
+
     /// Adds a note for each kind of omission in `table`.
     pub fn report(&self, job: &Job, table: &Table) {
         for (omission, &num_rows) in &self.0 {

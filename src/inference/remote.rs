@@ -18,7 +18,7 @@ use crate::services::chat::{ChatModel, ChatReply, ChatRequest};
 use crate::services::endpoint::{ApiProvider, ConnectionConfig, Endpoint};
 use crate::text::shorten;
 
-const DESCRIPTION_FILE: &str = "remote.json";
+pub(super) const DESCRIPTION_FILE: &str = "remote.json";
 
 /// A chat model together with the server that it is reached at.
 pub struct RemoteModel {

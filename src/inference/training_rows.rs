@@ -84,8 +84,8 @@ impl<'a> RowEncoder<'a> {
         for sequences in &mut examples {
             truncate_example(sequences, self.max_length);
         }
-        // The two examples of a pair must differ, and a blank row has no first example either.
-        if examples.iter().any(Vec::is_empty) || examples.get(1) == examples.first() {
+        let is_equal_pair = matches!(&examples[..], [chosen, rejected] if chosen == rejected);
+        if examples.is_empty() || examples.iter().any(Vec::is_empty) || is_equal_pair {
             return Ok(None);
         }
         self.num_kept += 1;
@@ -121,6 +121,8 @@ impl<'a> RowEncoder<'a> {
             format!(" within {} tokens; raise `max_length`", self.max_length)
         } else if self.num_blank > 0 {
             ": `completion` is blank or null".to_owned()
+        } else if let Some(omission) = self.omissions.cause_of_loss() {
+            format!(": {omission}")
         } else if !self.roles_without_reply.is_empty() {
             format!(
                 ": the roles are {}, and a reply needs the role `assistant`, without `weight: 0`",

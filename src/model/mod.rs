@@ -63,13 +63,8 @@ impl StoredModel {
         let base_weights =
             SafetensorsReader::open(files.base_weight_shards())?.renamed(current_tensor_name);
         check_weight_shapes(&base_weights, &config)?;
-        let tokenizer = Tokenizer::load(files)?;
-        ensure!(
-            tokenizer.vocab_size() <= config.vocab_size,
-            "the tokenizer has {} tokens, but the model has embeddings for only {}",
-            tokenizer.vocab_size(),
-            config.vocab_size
-        );
+        let mut tokenizer = Tokenizer::load(files)?;
+        tokenizer.limit_vocab(config.vocab_size)?;
         let adapter =
             files.get(ADAPTER_CONFIG).map(|_| LoraAdapter::read(files, &config)).transpose()?;
         Ok(Self { config, tokenizer, adapter, base_weights })

@@ -19,6 +19,16 @@ pub fn is_blank(row: &Row, column: &str) -> bool {
         .is_none_or(|value| value.as_str().is_some_and(|text| text.trim().is_empty()))
 }
 
+/// Returns whether a column holds something: it is not blank, an empty list or an empty map.
+pub fn is_given(row: &Row, column: &str) -> bool {
+    !is_blank(row, column)
+        && match &row[column] {
+            Value::Array(items) => !items.is_empty(),
+            Value::Object(map) => !map.is_empty(),
+            value => value != "[]" && value != "{}",
+        }
+}
+
 /// Returns a column's value, which may be null. It fails if the column is missing.
 pub fn required<'a>(row: &'a Row, column: &str) -> Result<&'a Value> {
     row.get(column)

@@ -110,7 +110,7 @@ fn every_usual_spelling_of_a_conversation_gives_the_same_ids() {
     ]});
     let loose = json!({"tools": [{"name": "f", "strict": null, "parameters": {"default": null}}], "messages": [
         {"role": "human", "content": "ab"},
-        {"role": "gpt", "tool_calls": [{"name": "f", "arguments": {"n": 1}}]},
+        {"role": "gpt", "tool_calls": [{"name": "f", "parameters": {"n": 1, "of_another_tool": null}}]},
         {"role": "tool", "content": {"ok": true}},
         {"role": "Assistant", "content": "c", "tool_calls": []},
     ]});
@@ -129,14 +129,14 @@ fn every_usual_spelling_of_a_conversation_gives_the_same_ids() {
 }
 
 #[test]
-fn a_reply_with_no_weight_is_context_and_a_greeting_is_read() {
+fn a_greeting_and_a_reply_with_no_weight_are_only_context() {
     let unweighted = json!({"role": "assistant", "content": "bad", "weight": 0});
     let project = project(
         "",
         [json!({"messages": [reply("hi"), user("a"), unweighted, user("b"), reply("good")]})],
     );
-    project.run("plain");
-    assert_eq!(project.column("plain", "trained"), json!([["hi<end>", "good<end>"]]));
+    assert_says(&notes(&project.run("plain"), "plain"), &["the first message is the assistant's"]);
+    assert_eq!(project.column("plain", "trained"), json!([["good<end>"]]));
     assert_says(&project.column("plain", "text").to_string(), &["assistant:bad"]);
 }
 
@@ -192,14 +192,14 @@ fn whatever_is_left_out_is_counted() {
         ],
     );
     let report = project.run("plain samples");
-    assert_eq!(project.column("plain", "row"), json!([1, 2, 3]));
+    assert_eq!(project.column("plain", "row"), json!([2, 3]));
     let no_tools = "in 2 rows of `rows`, the model's chat template does not write `tools`";
     assert_says(
         &notes(&report, "plain"),
         &[
             no_tools,
             "in 1 row of `rows`, the model's chat template does not write `tool_calls`",
-            "in 1 row of `rows`, a reply's thinking",
+            "in 1 row of `rows`, the model's chat template does not write a reply's thinking",
             "`mood` has no effect",
             "`tools` has no effect, because the prompt is plain text",
             "move the space to the start of the completion",
@@ -261,7 +261,9 @@ fn the_calls_that_a_local_model_writes_come_back_as_tool_calls() {
     for (said, calls) in [
         (format!("Sure.\n{block}\n{block}"), json!([call, call])),
         (r#"<|python_tag|>{"name": "f", "parameters": {"n": 1}}"#.to_owned(), json!([call])),
-        ("No.".to_owned(), json!([])),
+        (r#"[TOOL_CALLS][{"name": "f", "arguments": {"n": 1}}]"#.to_owned(), json!([call])),
+        ("[1] says no.".to_owned(), json!([])),
+        (r#"{"name": "Alice", "age": 3}"#.to_owned(), json!([])),
         (block[..20].to_owned(), json!(null)),
     ] {
         project.write_rows("said.jsonl", [json!({"completion": said})]);

@@ -49,6 +49,33 @@ fn math_runs_whole_and_shows_no_test_problem_as_an_example() {
 }
 
 #[test]
+fn conversations_with_tools_get_the_pipeline_for_tool_calls() {
+    let openai = r#"{"messages": [{"role": "assistant", "content": "Hi"}, {"role": "user", "content": "N?"},
+        {"role": "assistant", "content": "No", "weight": 0}, {"role": "user", "content": "Do"},
+        {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {}}]}], "tools": [{"name": "f"}]}"#;
+    let sharegpt = r#"{"conversations": [{"from": "human", "value": "N?"}, {"from": "gpt", "value": "No", "weight": 0},
+        {"from": "human", "value": "Do"}, {"from": "function_call", "value": "{\"name\": \"f\", \"arguments\": {}}"},
+        {"from": "observation", "value": "4"}], "tools": "[{\"name\": \"f\"}]"}"#;
+    for row in [openai, sharegpt] {
+        let project = Project::with_model("");
+        project.write(
+            "mine.json",
+            (0..10).map(|n| row.replace("N?", &format!("{n}?"))).collect::<String>(),
+        );
+        project.succeed("init --data mine.json");
+        run(&project, "tool-calls.yaml --set replies.max_new_tokens=2");
+        let show = |stage: &str| {
+            project.succeed(&format!("show tool-calls.yaml {stage} {TINY} --format jsonl"))
+        };
+        assert_says(
+            &show("tokens"),
+            &[r#""trained":["<tool_call>\n{\"name\": \"f\", \"arguments\": {}}"#],
+        );
+        assert_says(&show("tests"), &[r#""content":"Do"}],"#, r#""answer":[{"#]);
+    }
+}
+
+#[test]
 fn a_users_file_gives_a_pipeline_that_runs() {
     let lines = |line: fn(usize) -> String| (0..30).map(line).collect::<String>();
     let reviews =

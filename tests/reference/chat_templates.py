@@ -64,7 +64,7 @@ def apply(name, row, count, **options):
 
 
 def twin_reply(name, row, turn):
-    """Returns the text under the assistant mask of the template's `_training` twin, for one turn."""
+    """Returns the text of one turn under the assistant mask of the `_training` twin."""
     twin = f"{name}_training"
     encoded = twin in sources and apply(twin, row, turn + 1, return_assistant_tokens_mask=True)
     if not encoded:

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
 use super::python;
@@ -54,7 +54,7 @@ fn rows() -> Value {
     let thinking = |is_on: bool| json!({"enable_thinking": is_on, "thinking": is_on});
     json!({
         "plain": {"messages": plain},
-        "system": {"messages": ([&[system.clone()], &plain[..]].concat())},
+        "system": {"messages": ([vec![system.clone()], plain.to_vec()].concat())},
         "tools": {"messages": tool_chat(call.clone()), "tools": tools},
         "tools, system and empty content": {
             "messages": ([vec![system], tool_chat(with(&call, "content", ""))].concat()), "tools": tools,
@@ -73,13 +73,13 @@ struct TrainedReply {
     ends_with_eos: bool,
 }
 
-/// Checks one reply of a conversation against `theirs`, and returns it.
+/// Checks one reply of a conversation against `theirs`, and returns it unless it is not trained.
 fn check_reply(
     tokenizer: &Tokenizer,
     row: &Value,
     turn: usize,
     theirs: &Value,
-) -> Result<TrainedReply> {
+) -> Result<Option<TrainedReply>> {
     let TrainingExample::Chat { chat, .. } = example_from_row(row.as_object().unwrap())? else {
         unreachable!("every row has `messages`")
     };
@@ -98,7 +98,15 @@ fn check_reply(
     let sequences = tokenizer.encode_example(&example)?;
     let num_runs: usize = sequences.iter().map(|sequence| sequence.target_runs().count()).sum();
     ensure!(num_runs <= num_replies, "{num_replies} replies are trained as {num_runs}");
-    let sequence = sequences.last().unwrap();
+    let whole = theirs["whole"].as_str().unwrap();
+    if !chat.messages[turn]["tool_calls"].is_null()
+        && !whole.contains("Zürich")
+        && !whole.contains("Z\\u00fcrich")
+    {
+        ensure!(sequences.is_empty(), "a reply is trained without its call");
+        return Ok(None);
+    }
+    let sequence = sequences.last().context("nothing is trained")?;
     ensure!(sequence.tokens.starts_with(&their_ids), "the reply is trained after other ids");
     let targets: Vec<u32> =
         (sequence.targets.iter().filter(|&&position| position >= their_ids.len()))
@@ -107,7 +115,6 @@ fn check_reply(
     ensure!(sequence.tokens[their_ids.len()..].starts_with(&targets), "the reply has a gap");
 
     let text = tokenizer.decode(&targets)?;
-    let whole = theirs["whole"].as_str().unwrap();
     let has_trace = chat.messages[turn].to_string().contains(TRACE_START);
     if has_trace && prompt.trim_end().ends_with(THINK_CLOSE) {
         ensure!(!text.contains(TRACE_START), "thinking is off, and {text:?} has some");
@@ -123,7 +130,7 @@ fn check_reply(
         "the reply {text:?} lacks its answer"
     );
     let ends_with_eos = tokenizer.eos_tokens(&Prompt::Chat(chat)).contains(targets.last().unwrap());
-    Ok(TrainedReply { prompt, text, ends_with_eos })
+    Ok(Some(TrainedReply { prompt, text, ends_with_eos }))
 }
 
 /// Lists the ways in which the mask of TRL's `_training` twin differs from ours, or fails if it
@@ -203,8 +210,8 @@ fn every_template_gives_the_ids_of_transformers() {
                 }
                 num_compared += 1;
                 let checked = check_reply(&tokenizer, row, turn, theirs).and_then(|ours| {
-                    let twin = theirs["twin_reply"].as_str();
-                    twin.map_or(Ok(vec![]), |twin| explain_differences(&ours, twin))
+                    let both = ours.zip(theirs["twin_reply"].as_str());
+                    both.map_or(Ok(vec![]), |(ours, twin)| explain_differences(&ours, twin))
                 });
                 match checked {
                     Ok(findings) => findings.into_iter().for_each(|finding| {

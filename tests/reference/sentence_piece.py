@@ -1,4 +1,4 @@
-"""The ids that transformers gives with tokenizers in the style of Llama 2's, for sentence_piece.rs."""
+"""The ids that transformers gives with tokenizers like Llama 2's, for sentence_piece.rs."""
 
 import json
 import sys

@@ -28,7 +28,7 @@ impl Engine<'_> {
             &inputs,
             spec.sources,
             self.default_fetch_policy(),
-        );
+        )?;
         ensure!(keyed.key == spec.key, VERSION_MISMATCH);
 
         let mut attempt = keyed.stage.outcome(StageStatus::Failed, spec.reason);

@@ -31,9 +31,13 @@ impl Engine<'_> {
         inputs: &InputRecords,
         fetch: FetchPolicy,
         key_inputs: &mut KeyInputs,
-    ) {
+    ) -> Result<()> {
         let stage = &self.workflow.stages[index];
-        let Some(correction) = stage.correction() else { return };
+        let Some(correction) =
+            stage.correction().filter(|correction| correction.version > stage.version())
+        else {
+            return Ok(());
+        };
         key_inputs.mark_checked(correction.version);
         let mut corrected = key_inputs.clone();
         corrected.set_version(stage.definition.spec.name, correction.version);
@@ -58,17 +62,16 @@ impl Engine<'_> {
             if self.find_cached(stage, corrected.key()).is_some() {
                 is_affected = true;
             } else if self.has_trusted_result(index, key_inputs) {
-                return;
+                return Ok(());
             }
         }
-        // An input that cannot be read is not known to be unaffected.
-        if is_affected
-            || unanswered
-                .iter()
-                .any(|pending| self.run_check(index, pending, fetch).unwrap_or(true))
-        {
+        for pending in &unanswered {
+            is_affected = is_affected || self.run_check(index, pending, fetch)?;
+        }
+        if is_affected {
             *key_inputs = corrected;
         }
+        Ok(())
     }
 
     fn is_on_this_machine(&self, file: &StoredFile) -> bool {

@@ -42,7 +42,7 @@ impl<'a> Engine<'a> {
         inputs: &InputRecords,
         fetch: FetchPolicy,
     ) -> Result<KeyedStage<'a>> {
-        Ok(self.compute_key_with_sources(index, inputs, self.stage_sources(index, fetch)?, fetch))
+        self.compute_key_with_sources(index, inputs, self.stage_sources(index, fetch)?, fetch)
     }
 
     /// Computes a stage's key, and remembers its sources for the stages that read its result.
@@ -52,12 +52,12 @@ impl<'a> Engine<'a> {
         inputs: &InputRecords,
         sources: Vec<Source>,
         fetch: FetchPolicy,
-    ) -> KeyedStage<'a> {
+    ) -> Result<KeyedStage<'a>> {
         let stage = &self.workflow.stages[index];
         self.known_sources.add(&sources);
         let mut key_inputs = KeyInputs::new(stage, &sources, |edge| inputs.artifact(edge).hash());
         key_inputs.add_metrics(stage, inputs);
-        self.apply_correction(index, inputs, fetch, &mut key_inputs);
-        KeyedStage { index, stage, sources, key: key_inputs.key(), key_inputs }
+        self.apply_correction(index, inputs, fetch, &mut key_inputs)?;
+        Ok(KeyedStage { index, stage, sources, key: key_inputs.key(), key_inputs })
     }
 }

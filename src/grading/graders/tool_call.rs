@@ -17,7 +17,13 @@ impl ToolCallGrader<'_> {
     fn expected_calls(&self, row: &Row) -> Result<Option<Vec<String>>> {
         let calls = match cell::required(row, self.answer_column)? {
             Value::Null => return Ok(None),
-            Value::String(text) => calls_in_text(text),
+            // Text that is all JSON is a call even without `arguments`, as it cannot be prose here.
+            Value::String(text) => match serde_json::from_str(text) {
+                Ok(value @ (Value::Array(_) | Value::Object(_))) => {
+                    tool_calls::from_json(&value).map(spell_calls)
+                }
+                _ => calls_in_text(text),
+            },
             value => tool_calls::from_json(value).map(spell_calls),
         };
         calls.map(Some).with_context(|| {

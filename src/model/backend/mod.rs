@@ -225,6 +225,6 @@ pub struct BatchLimits {
 /// GELU's tanh approximation equals `x * sigmoid(LINEAR * x + CUBIC * x³)`.
 mod gelu {
     /// This is `2 √(2 / π)`.
-    pub const LINEAR: f32 = 1.595_769_1;
+    pub const LINEAR: f32 = 1.595_769;
     pub const CUBIC: f32 = 0.044_715 * LINEAR;
 }

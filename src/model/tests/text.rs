@@ -4,6 +4,7 @@ use serde_json::json;
 
 use super::*;
 use crate::model::text::prompt::{Chat, Prompt, TrainingExample};
+use crate::model::text::tokenizer::Tokenizer;
 
 #[test]
 fn training_sees_the_prompt_ids_that_generation_sees() {
@@ -74,4 +75,34 @@ fn a_message_that_spells_a_special_token_cannot_end_its_turn() {
         |tokens: Vec<u32>| -> Vec<u32> { tokens.into_iter().filter(|&token| token < 4).collect() };
     assert_eq!(specials(encode_chat(hostile)), specials(encode_chat("a")));
     assert_eq!(tokenizer.decode(&encode_chat(hostile)).unwrap().matches(hostile).count(), 2);
+}
+
+/// Adds special tokens after the tiny model's last, of which the model can read the first few.
+fn tokenizer_with(special: &[&str]) -> Tokenizer {
+    let tiny = TinyModel::new("llama");
+    let path = tiny.folder().join("tokenizer.json");
+    let mut tokenizer = tokenizers::Tokenizer::from_file(&path).unwrap();
+    let tokens = special.iter().map(|token| tokenizers::AddedToken::from(*token, true));
+    tokenizer.add_special_tokens(tokens).unwrap();
+    tokenizer.save(&path, false).unwrap();
+    tiny.stored().tokenizer
+}
+
+#[test]
+fn the_tag_of_a_tool_call_is_a_special_token_only_in_a_reply() {
+    let tokenizer = tokenizer_with(&["<|python_tag|>"]);
+    let tag = tokenizer.vocab_size() as u32 - 1;
+    let prompt = Prompt::Chat(Prompt::Plain("<|python_tag|>".to_owned()).to_chat());
+    let sequence = tokenizer.encode_reply(&prompt, "<|python_tag|>{}").unwrap();
+    assert_eq!(sequence.tokens.iter().position(|&token| token == tag), Some(sequence.targets[0]));
+}
+
+#[test]
+fn a_special_token_without_an_embedding_is_refused_only_where_it_is_used() {
+    let tokenizer = tokenizer_with(&["<1>", "<2>", "<3>", "<4>", "<5>", "<6>", "<image>"]);
+    let encode = |text: &str| tokenizer.encode_prompt(&Prompt::Plain(text.to_owned()));
+    assert_eq!((tokenizer.vocab_size(), encode("<6>").unwrap()), (107, vec![106]));
+    assert!(
+        encode("<image>").unwrap_err().to_string().contains("no embedding for the token `<image>`")
+    );
 }

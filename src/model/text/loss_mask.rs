@@ -16,6 +16,16 @@ use crate::model::pack::TokenSequence;
 const TARGETS: bool = true;
 const CONTEXT: bool = false;
 
+/// The start of a text, up to and including a special token. No token spans the start of one, so
+/// what comes before it is encoded in the same way whatever follows.
+#[derive(Default)]
+struct EncodedStart<'a> {
+    text: &'a str,
+    last_special_offset: usize,
+    /// The tokens before that special token.
+    tokens: Vec<u32>,
+}
+
 impl Tokenizer {
     /// Encodes a training example, with the tokens that the loss covers as its targets.
     ///
@@ -99,16 +109,19 @@ impl Tokenizer {
         num_prompt_messages: usize,
     ) -> Result<Vec<(usize, RenderedTurn)>> {
         let mut turns = vec![];
-        for (index, message) in chat.messages.iter().enumerate().skip(num_prompt_messages) {
+        // A greeting that comes before any other message has no prompt to follow.
+        for (index, message) in chat.messages.iter().enumerate().skip(num_prompt_messages.max(1)) {
             if !is_trained(message) {
                 continue;
             }
-            // Most templates cannot prompt for a greeting that comes before any other message.
-            if index == 0 && self.render_chat(&chat.truncated(0), true).is_err() {
-                self.chat_template()?;
-                continue;
+            let turn = self.render_turn(chat, index)?;
+            // A reply without the calls that it makes would teach the model not to make them.
+            if message["tool_calls"][0]["function"]["name"]
+                .as_str()
+                .is_none_or(|name| turn.writes(name))
+            {
+                turns.push((index, turn));
             }
-            turns.push((index, self.render_turn(chat, index)?));
         }
         Ok(turns)
     }
@@ -120,8 +133,9 @@ impl Tokenizer {
         turns: &[(usize, RenderedTurn)],
     ) -> Result<Vec<TokenSequence>> {
         let mut sequences: Vec<TokenSequence> = vec![];
+        let mut known_start = EncodedStart::default();
         for (position, (_, turn)) in turns.iter().enumerate() {
-            let prompt = self.encode_fragment(&turn.prompt)?;
+            let prompt = self.encode_reusing(&mut known_start, &turn.prompt)?;
             let reply = self.encode_after(&prompt, &turn.reply)?;
             let earlier = sequences.pop_if(|earlier| {
                 let trained_length = earlier.targets.last().map_or(0, |last| last + 1);
@@ -136,6 +150,33 @@ impl Tokenizer {
             sequences.push(sequence);
         }
         Ok(sequences)
+    }
+
+    /// Encodes `text`, without encoding again a start that it shares with the text before. A long
+    /// conversation would otherwise be encoded once for each of its replies.
+    fn encode_reusing<'a>(&self, known: &mut EncodedStart<'a>, text: &'a str) -> Result<Vec<u32>> {
+        if !text.starts_with(known.text) {
+            *known = EncodedStart::default();
+        }
+        let rest = self.encode_fragment(&text[known.last_special_offset..])?;
+        let tokens = [&known.tokens[..], &rest].concat();
+        for (index, &token) in tokens.iter().enumerate().rev() {
+            if self.is_added_token(token)
+                && let special = self.decode(&[token])?
+                && self.is_special_token(&special)
+            {
+                if let Some(offset) = text.rfind(&special) {
+                    let text = &text[..offset + special.len()];
+                    *known = EncodedStart {
+                        text,
+                        last_special_offset: offset,
+                        tokens: tokens[..index].to_vec(),
+                    };
+                }
+                break;
+            }
+        }
+        Ok(tokens)
     }
 
     /// Appends an assistant's turn. `reply` includes whatever the template closes the turn with.

@@ -12,9 +12,13 @@ use crate::text::shorten;
 /// The fields that may hold a message's thinking, in the order in which transformers tries them.
 pub const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
-/// Each role that templates know, with its name in ShareGPT data.
-const ROLES: [(&str, &str); 4] =
-    [("system", "system"), ("user", "human"), ("assistant", "gpt"), ("tool", "observation")];
+/// Each role that templates know, with its names in ShareGPT, in Gemini and in OpenAI's older API.
+const ROLES: [(&str, &[&str]); 4] = [
+    ("system", &[]),
+    ("user", &["human"]),
+    ("assistant", &["gpt", "model"]),
+    ("tool", &["observation", "function"]),
+];
 
 pub fn is_assistant(message: &Value) -> bool {
     message["role"] == "assistant"
@@ -32,7 +36,8 @@ pub fn content(message: &Value) -> &str {
 
 /// Returns the thinking that a message holds in a field of its own.
 pub fn reasoning(message: &Value) -> Option<&str> {
-    REASONING_FIELDS.iter().find_map(|field| message[field].as_str())
+    let mut traces = REASONING_FIELDS.iter().filter_map(|field| message[field].as_str());
+    traces.clone().find(|trace| !trace.trim().is_empty()).or(traces.next())
 }
 
 /// Reads the list of messages in `column`.
@@ -57,6 +62,9 @@ fn read_message(message: &Value) -> Result<Value> {
     let mut message = given.clone();
     message.retain(|name, value| !value.is_null() && (name != "tool_calls" || *value != json!([])));
 
+    if let Some(call) = message.shift_remove("function_call") {
+        message.entry("tool_calls").or_insert(json!([call]));
+    }
     if let Some(calls) = message.get_mut("tool_calls") {
         *calls = read_tool_calls(calls)?.into();
     }
@@ -77,7 +85,9 @@ fn read_message(message: &Value) -> Result<Value> {
 /// Returns the usual spelling of a role. One that is not known here is left to the template.
 fn standard_role(role: &str) -> String {
     let is_named = |name: &str| name.eq_ignore_ascii_case(role.trim());
-    let known = ROLES.iter().find(|(name, alias)| is_named(name) || is_named(alias));
+    let known = ROLES
+        .iter()
+        .find(|(name, aliases)| is_named(name) || aliases.iter().any(|alias| is_named(alias)));
     known.map_or(role, |(name, _)| name).to_owned()
 }
 
@@ -121,15 +131,19 @@ fn read_tool_call(call: &Value) -> Result<Value> {
         call.as_object().context("it must be a map with `name` and `arguments`")?.clone();
     call.retain(|_, value| !value.is_null());
     if !call.contains_key("function") {
-        let function =
-            json!({"name": call.shift_remove("name"), "arguments": call.shift_remove("arguments")});
-        call.insert("function".to_owned(), function);
+        let fields = ["name", "arguments", "parameters"].into_iter();
+        let function: Row = fields.filter_map(|name| call.shift_remove_entry(name)).collect();
+        call.insert("function".to_owned(), function.into());
     }
     call.entry("type").or_insert("function".into());
 
     let function = &mut call["function"];
     ensure!(function["name"].is_string(), "it has no `name`");
-    let arguments = match &function["arguments"] {
+    // Llama 3 calls the arguments `parameters`.
+    let parameters = function.as_object_mut().and_then(|fields| fields.shift_remove("parameters"));
+    let given =
+        Some(&function["arguments"]).filter(|given| !given.is_null()).or(parameters.as_ref());
+    let arguments = match given.unwrap_or(&Value::Null) {
         Value::Null => json!({}),
         Value::String(text) if text.trim().is_empty() => json!({}),
         arguments => parsed(arguments).context("`arguments`")?.into_owned(),
@@ -161,7 +175,30 @@ pub fn read_template_kwargs(row: &Row) -> Result<Row> {
     let mut kwargs = (kwargs.as_object().cloned())
         .context("`chat_template_kwargs` must be a map, such as {\"enable_thinking\": false}")?;
     kwargs.retain(|_, value| !value.is_null());
+    check_template_kwargs(&kwargs)?;
     Ok(kwargs)
+}
+
+/// Fails on a value such as `no` or 0 for `enable_thinking`, which templates would take for true.
+pub fn check_template_kwargs(kwargs: &Row) -> Result<()> {
+    if let Some(value) = kwargs.get("enable_thinking") {
+        ensure!(value.is_boolean(), "`enable_thinking` is {value}, and must be true or false");
+    }
+    Ok(())
+}
+
+/// Removes the null arguments that a call's tool does not have. Parquet gives every call the
+/// arguments of all the others.
+pub fn remove_filler_arguments(messages: &mut [Value], tools: &[Value]) {
+    for function in tool_calls::functions_mut(messages) {
+        let mut schemas = tools.iter().map(|tool| tool.get("function").unwrap_or(tool));
+        if let Some(schema) = schemas.find(|schema| schema["name"] == function["name"])
+            && let Some(arguments) = function["arguments"].as_object_mut()
+        {
+            let declared = &schema["parameters"]["properties"];
+            arguments.retain(|name, value| !value.is_null() || declared.get(name).is_some());
+        }
+    }
 }
 
 /// Returns a column's value, or `None` if it is missing or blank.

@@ -5,30 +5,43 @@ use std::fmt;
 
 use anyhow::Result;
 
-use super::chat_template::{MARKER, TOKEN_BREAK};
-use super::messages::is_assistant;
+use super::chat_template::MARKER;
+use super::messages::{REASONING_FIELDS, content, is_assistant, is_trained};
 use super::prompt::{Chat, Prompt, TrainingExample};
-use super::replies::{RenderedTurn, append_marker, trace_of};
+use super::replies::{append_marker, trace_of};
 use super::tokenizer::Tokenizer;
 use crate::model::pack::TokenSequence;
 use crate::table::{Row, cell};
 use crate::text::shorten;
 
 const USE_ANOTHER_TEMPLATE: &str = "set one that does with `chat_template` in `model.load`";
+/// The fields of a message that are read here, or that only identify something.
+const KNOWN_FIELDS: [&str; 7] =
+    ["role", "content", "name", "weight", "tool_calls", "tool_call_id", "id"];
+/// Columns that are meant for the template and do not reach it, each with where it belongs.
+const MISPLACED_COLUMNS: [(&str, &str); 2] =
+    [("functions", "tools"), ("enable_thinking", "chat_template_kwargs")];
 
 /// Something about a row that the user should be told. It is shown after "in 3 rows, ".
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Omission {
     Tools,
     ToolCalls,
+    TextBesideCalls,
     /// The messages of this role are left out.
     Role(String),
     Thinking,
-    /// The template never reads this argument.
-    TemplateArgument(String),
+    ThinkingOff,
+    /// The template never reads this argument, or this field of a message.
+    Unread(String),
     EndOfTurn,
+    Greeting,
     /// This column goes only to a chat template, and the row's prompt is plain text.
     ChatColumn(&'static str),
+    Misplaced {
+        column: &'static str,
+        belongs_in: &'static str,
+    },
     /// The prompt ends with the space that belongs to the completion's first token.
     SpaceBeforeWord,
 }
@@ -42,16 +55,27 @@ impl fmt::Display for Omission {
         };
         match self {
             Self::Tools => not_written("`tools`"),
-            Self::ToolCalls => not_written("`tool_calls`"),
+            Self::ToolCalls => not_written("`tool_calls`, so no reply with a call is trained on"),
+            Self::TextBesideCalls => not_written("the text of a message that has `tool_calls`"),
             Self::Role(role) => not_written(&format!("messages with the role `{role}`")),
-            Self::EndOfTurn => not_written("a token that ends a reply, so stopping is not taught"),
-            Self::Thinking => write!(
-                out,
-                "a reply's thinking is not trained on, because the chat template leaves it out or \
-                 has thinking turned off"
-            ),
-            Self::TemplateArgument(name) => {
+            Self::Thinking => not_written("a reply's thinking"),
+            Self::ThinkingOff => {
+                write!(out, "a reply's thinking is not trained on, as thinking is turned off")
+            }
+            Self::Unread(name) => {
                 write!(out, "`{name}` has no effect, because the chat template never reads it")
+            }
+            Self::EndOfTurn => write!(
+                out,
+                "stopping is not taught, because the chat template ends a reply with none of this \
+                 model's special tokens; the template may be another model's"
+            ),
+            Self::Greeting => write!(
+                out,
+                "the first message is the assistant's, and is not trained on, as no prompt precedes it"
+            ),
+            Self::Misplaced { column, belongs_in } => {
+                write!(out, "the column `{column}` has no effect; move it into `{belongs_in}`")
             }
             Self::ChatColumn(column) => write!(
                 out,
@@ -71,7 +95,7 @@ impl Tokenizer {
     pub fn prompt_omissions(&self, row: &Row, prompt: &Prompt) -> Result<Omissions> {
         match prompt {
             Prompt::Plain(_) => Ok(unused_chat_columns(row)),
-            Prompt::Chat(chat) => self.chat_omissions(chat, true),
+            Prompt::Chat(chat) => self.chat_omissions(row, chat),
         }
     }
 
@@ -94,14 +118,21 @@ impl Tokenizer {
             }
         };
         let turns = self.render_trained_turns(chat, num_prompt_messages)?;
-        if let Some((last_turn, _)) = turns.last() {
-            omissions.extend(self.chat_omissions(&chat.truncated(last_turn + 1), false)?);
+        let last_reply = chat.messages.iter().rposition(is_trained).unwrap_or_default();
+        omissions.extend(
+            self.chat_omissions(row, &chat.truncated((last_reply + 1).min(chat.messages.len())))?,
+        );
+        if num_prompt_messages == 0 && chat.messages.first().is_some_and(is_trained) {
+            omissions.insert(Omission::Greeting);
         }
-        let lacks_thinking = |(index, turn): &(usize, RenderedTurn)| {
-            !turn.reply.replace(TOKEN_BREAK, "").contains(trace_of(&chat.messages[*index]))
-        };
-        if turns.iter().any(lacks_thinking) {
-            omissions.insert(Omission::Thinking);
+        for (index, turn) in &turns {
+            if !turn.writes(trace_of(&chat.messages[*index])) {
+                omissions.insert(if turn.has_thinking_off() {
+                    Omission::ThinkingOff
+                } else {
+                    Omission::Thinking
+                });
+            }
         }
         let sequences = self.encode_turns(&turns)?;
         let last_target =
@@ -112,37 +143,59 @@ impl Tokenizer {
         Ok(sequences)
     }
 
-    /// Finds what the template leaves out, by changing each part and looking for a change in the text.
-    fn chat_omissions(&self, chat: &Chat, add_generation_prompt: bool) -> Result<Omissions> {
+    fn chat_omissions(&self, row: &Row, chat: &Chat) -> Result<Omissions> {
         let template = self.chat_template()?;
-        let unread = chat.template_kwargs.keys().filter(|name| !template.mentions(name));
-        let mut omissions: Omissions =
-            unread.map(|name| Omission::TemplateArgument(shorten(name, 40))).collect();
+        let fields =
+            chat.messages.iter().filter_map(|message| message.as_object()).flat_map(Row::keys);
+        let is_known =
+            |name: &str| KNOWN_FIELDS.contains(&name) || REASONING_FIELDS.contains(&name);
+        let names: BTreeSet<&String> =
+            fields.filter(|name| !is_known(name)).chain(chat.template_kwargs.keys()).collect();
+        let unread = names.into_iter().filter(|name| !template.mentions(name));
+        let misplaced =
+            MISPLACED_COLUMNS.into_iter().filter(|(column, _)| cell::is_given(row, column));
+        Ok((unread.map(|name| Omission::Unread(shorten(name, 40))))
+            .chain(misplaced.map(|(column, belongs_in)| Omission::Misplaced { column, belongs_in }))
+            .chain(self.unwritten_parts(chat))
+            .collect())
+    }
 
-        let marker_of = |part: &str| format!("{MARKER}{part}x");
-        let mut marked = chat.clone();
+    /// Finds what the template leaves out, by putting a marker in each part and looking for it in
+    /// the text.
+    fn unwritten_parts(&self, chat: &Chat) -> Vec<Omission> {
         let mut marks = vec![];
-        for (index, message) in marked.messages.iter_mut().enumerate() {
-            let marker = marker_of(&index.to_string());
+        let mut marker_for = |omission| {
+            let marker = format!("{MARKER}{}x", marks.len());
+            marks.push((marker.clone(), omission));
+            marker
+        };
+        let mut marked = chat.clone();
+        for message in &mut marked.messages {
             if let Some(name) = message.pointer_mut("/tool_calls/0/function/name") {
-                *name = marker.as_str().into();
-                marks.push((marker, Omission::ToolCalls));
+                *name = marker_for(Omission::ToolCalls).into();
+                if !content(message).trim().is_empty() {
+                    append_marker(message, &marker_for(Omission::TextBesideCalls));
+                }
             } else if !is_assistant(message) {
-                append_marker(message, &marker);
-                marks.push((marker, Omission::Role(shorten(&cell::display(&message["role"]), 40))));
+                let role = shorten(&cell::display(&message["role"]), 40);
+                append_marker(message, &marker_for(Omission::Role(role)));
             }
         }
         if let Some(tool) = marked.tools.first_mut() {
             let function = if tool["function"].is_object() { &mut tool["function"] } else { tool };
-            function["name"] = marker_of("tool").into();
-            marks.push((marker_of("tool"), Omission::Tools));
+            function["name"] = marker_for(Omission::Tools).into();
         }
-        // A template that checks the text or the names may refuse the marks, and so reads them.
-        if let Ok(text) = self.render_chat(&marked, add_generation_prompt) {
-            let missing = marks.into_iter().filter(|(marker, _)| !text.contains(marker));
-            omissions.extend(missing.map(|(_, omission)| omission));
+        // Some templates write the system prompt only before a reply, so both texts are searched.
+        let has_reply = marked.messages.last().is_some_and(is_assistant);
+        let prompt = marked.truncated(marked.messages.len() - usize::from(has_reply));
+        for (chat, add_generation_prompt) in [(&prompt, true), (&marked, false)] {
+            // A template that checks the text or the names may refuse the markers, and so reads them.
+            if !marks.is_empty() {
+                let text = self.render_chat(chat, add_generation_prompt);
+                marks.retain(|(marker, _)| text.as_ref().is_ok_and(|text| !text.contains(marker)));
+            }
         }
-        Ok(omissions)
+        marks.into_iter().map(|(_, omission)| omission).collect()
     }
 
     /// Returns whether `prompt` ends in a space that would have been part of the next token.
@@ -157,12 +210,7 @@ impl Tokenizer {
 }
 
 fn unused_chat_columns(row: &Row) -> Omissions {
-    let is_given = |column: &&str| {
-        !cell::is_blank(row, column) && !["[]", "{}"].contains(&&*cell::display(&row[*column]))
-    };
-    ["tools", "chat_template_kwargs"]
-        .into_iter()
-        .filter(is_given)
-        .map(Omission::ChatColumn)
-        .collect()
+    let given =
+        ["tools", "chat_template_kwargs"].into_iter().filter(|column| cell::is_given(row, column));
+    given.map(Omission::ChatColumn).collect()
 }

@@ -7,7 +7,7 @@
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::chat_template::MARKER;
+use super::chat_template::{MARKER, TOKEN_BREAK};
 use super::messages::{self, REASONING_FIELDS};
 use super::prompt::Chat;
 use super::thinking::{self, THINK_CLOSE, THINK_OPEN};
@@ -19,6 +19,18 @@ pub struct RenderedTurn {
     pub prompt: String,
     /// What follows, including whatever the template closes the turn with.
     pub reply: String,
+}
+
+impl RenderedTurn {
+    /// Returns whether the prompt has closed the thinking before the model can write any.
+    pub fn has_thinking_off(&self) -> bool {
+        self.prompt.trim_end().ends_with(THINK_CLOSE)
+    }
+
+    /// Returns whether `text` is part of the reply.
+    pub fn writes(&self, text: &str) -> bool {
+        self.reply.replace(TOKEN_BREAK, "").contains(text)
+    }
 }
 
 impl Tokenizer {
@@ -87,7 +99,7 @@ impl Tokenizer {
     /// it has one, then the closing tag, and then its answer.
     fn reply_after_open_thinking(&self, mut chat: Chat, prompt: &str) -> Result<String> {
         let trace = chat.messages.last_mut().map(remove_trace).unwrap_or_default();
-        let trace = self.escape_text(trace);
+        let trace = self.escape_reply(&trace);
         let answer = self.reply_from_content(&chat)?;
         let (before_tag, after_tag) =
             if prompt.ends_with('\n') { ("\n", "\n\n") } else { ("", "") };
@@ -100,11 +112,9 @@ impl Tokenizer {
         match messages::content(message).rsplit_once(THINK_CLOSE) {
             Some((thinking, answer))
                 if !reply.contains(THINK_CLOSE)
-                    && reply
-                        .trim_start()
-                        .starts_with(&self.escape_text(answer.trim().to_owned())) =>
+                    && reply.trim_start().starts_with(&self.escape_reply(answer.trim())) =>
             {
-                format!("{}{THINK_CLOSE}{reply}", self.escape_text(thinking.to_owned()))
+                format!("{}{THINK_CLOSE}{reply}", self.escape_reply(thinking))
             }
             _ => reply,
         }

@@ -4,7 +4,9 @@
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::messages::{is_assistant, read_messages, read_template_kwargs, read_tools};
+use super::messages::{
+    is_assistant, read_messages, read_template_kwargs, read_tools, remove_filler_arguments,
+};
 use super::prompt::{Chat, Prompt, TrainingExample};
 use crate::table::{Row, cell};
 use crate::text::quoted;
@@ -78,8 +80,10 @@ pub fn example_from_column(row: &Row, column: &str) -> Result<TrainingExample> {
 }
 
 /// Joins `messages` with the row's `tools` and `chat_template_kwargs`.
-fn chat_from_row(row: &Row, messages: Vec<Value>) -> Result<Chat> {
-    Ok(Chat { messages, tools: read_tools(row)?, template_kwargs: read_template_kwargs(row)? })
+fn chat_from_row(row: &Row, mut messages: Vec<Value>) -> Result<Chat> {
+    let tools = read_tools(row)?;
+    remove_filler_arguments(&mut messages, &tools);
+    Ok(Chat { messages, tools, template_kwargs: read_template_kwargs(row)? })
 }
 
 /// Returns the first of `columns` in which the row has a value.

@@ -2,19 +2,32 @@
 
 use std::collections::HashSet;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use candle_transformers::models::llama::LlamaEosToks;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::chat_template::{ChatTemplate, TOKEN_BREAK, special_token_text};
+use super::messages::is_assistant;
 use super::prompt::{Chat, Prompt};
 use super::sentence_piece;
 use super::thinking::{THINK_CLOSE, THINK_OPEN};
+use super::tool_calls::{CALL_CLOSE, CALL_OPEN, GRANITE_OPEN, LLAMA_OPEN, MISTRAL_OPEN, PHI_CLOSE};
 use crate::model::files::{CONFIG, GENERATION_CONFIG, ModelFiles, TOKENIZER, TOKENIZER_CONFIG};
 
 /// This many tokens at the end of a prompt are decoded to see whether it opens a thinking trace.
 const PROMPT_TAIL_TOKENS: usize = 16;
+/// A model writes these as part of a reply, so there they stay special tokens. None ends a turn.
+pub(super) const REPLY_TAGS: [&str; 8] = [
+    THINK_OPEN,
+    THINK_CLOSE,
+    CALL_OPEN,
+    CALL_CLOSE,
+    LLAMA_OPEN,
+    MISTRAL_OPEN,
+    GRANITE_OPEN,
+    PHI_CLOSE,
+];
 const DUMMY_REPLY: &str = "REPLY";
 const DUMMY_TRACE: &str = "TRACE";
 
@@ -85,6 +98,20 @@ impl Tokenizer {
         self.vocab_size
     }
 
+    /// Leaves out the tokens that a model with `num_embeddings` cannot read. They must be added
+    /// ones, as Gemma 3's token for an image is.
+    pub fn limit_vocab(&mut self, num_embeddings: usize) -> Result<()> {
+        let is_spare =
+            |token: u32| self.is_added_token(token) && !self.chat_eos_tokens.contains(&token);
+        ensure!(
+            (num_embeddings..self.vocab_size).all(|token| is_spare(token as u32)),
+            "the tokenizer has {} tokens, but the model has embeddings for only {num_embeddings}",
+            self.vocab_size
+        );
+        self.vocab_size = self.vocab_size.min(num_embeddings);
+        Ok(())
+    }
+
     /// Returns the tokens that end a completion of `prompt`.
     pub fn eos_tokens(&self, prompt: &Prompt) -> &[u32] {
         match prompt {
@@ -143,9 +170,12 @@ impl Tokenizer {
     /// Applies the chat template, after escaping any special tokens that `chat` spells out.
     pub(super) fn render_chat(&self, chat: &Chat, add_generation_prompt: bool) -> Result<String> {
         let mut chat = chat.clone();
-        let values = chat.messages.iter_mut().chain(&mut chat.tools);
-        for value in values.chain(chat.template_kwargs.values_mut()) {
-            self.escape_value(value);
+        for message in &mut chat.messages {
+            let kept: &[&str] = if is_assistant(message) { &REPLY_TAGS } else { &[] };
+            self.escape_value(message, kept);
+        }
+        for value in chat.tools.iter_mut().chain(chat.template_kwargs.values_mut()) {
+            self.escape_value(value, &[]);
         }
         self.chat_template()?.render(chat, add_generation_prompt)
     }
@@ -162,29 +192,40 @@ impl Tokenizer {
     /// Encodes `text` in one piece, even if it has a `TOKEN_BREAK`.
     pub(super) fn encode_unbroken(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
         let encoded = self.inner.encode_fast(text, add_special_tokens);
-        Ok(encoded.map_err(anyhow::Error::from_boxed)?.get_ids().to_vec())
+        let ids = encoded.map_err(anyhow::Error::from_boxed)?.get_ids().to_vec();
+        if let Some(&unknown) = ids.iter().find(|&&id| id as usize >= self.vocab_size) {
+            bail!(
+                "the model has no embedding for the token `{}`; remove it",
+                self.decode(&[unknown])?
+            );
+        }
+        Ok(ids)
     }
 
     /// Escapes every string and every key within `value`.
-    fn escape_value(&self, value: &mut Value) {
+    fn escape_value(&self, value: &mut Value, kept: &[&str]) {
         match value {
-            Value::String(text) => *text = self.escape_text(std::mem::take(text)),
-            Value::Array(items) => items.iter_mut().for_each(|item| self.escape_value(item)),
+            Value::String(text) => *text = self.escape_text(std::mem::take(text), kept),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.escape_value(item, kept)),
             Value::Object(map) => {
-                map.values_mut().for_each(|item| self.escape_value(item));
+                map.values_mut().for_each(|item| self.escape_value(item, kept));
                 let entries = std::mem::take(map).into_iter();
-                map.extend(entries.map(|(key, item)| (self.escape_text(key), item)));
+                map.extend(entries.map(|(key, item)| (self.escape_text(key, kept), item)));
             }
             _ => {}
         }
     }
 
-    /// Inserts `TOKEN_BREAK` after the first character of each special token in `text`. The tags
-    /// around thinking are left, as they are part of a reply and do not end it.
-    pub(super) fn escape_text(&self, mut text: String) -> String {
+    /// Escapes a part of a reply, as `render_chat` would.
+    pub(super) fn escape_reply(&self, text: &str) -> String {
+        self.escape_text(text.to_owned(), &REPLY_TAGS)
+    }
+
+    /// Inserts `TOKEN_BREAK` after the first character of each special token that is not in `kept`.
+    fn escape_text(&self, mut text: String, kept: &[&str]) -> String {
         for special in &self.special_tokens {
             if text.contains(special)
-                && ![THINK_OPEN, THINK_CLOSE].contains(&special.as_str())
+                && !kept.contains(&special.as_str())
                 && let Some((second_char, _)) = special.char_indices().nth(1)
             {
                 let (first, rest) = special.split_at(second_char);

@@ -4,10 +4,13 @@ use serde_json::{Value, json};
 
 use super::chat_template::JsonStyle;
 
-const CALL_OPEN: &str = "<tool_call>";
-const CALL_CLOSE: &str = "</tool_call>";
-/// Llama 3, Mistral, and Granite or Phi-4 may write one of these before their JSON.
-const JSON_PREFIXES: [&str; 3] = ["<|python_tag|>", "[TOOL_CALLS]", "<|tool_call|>"];
+pub const CALL_OPEN: &str = "<tool_call>";
+pub const CALL_CLOSE: &str = "</tool_call>";
+// These go around the JSON of other families' calls. Phi-4 opens them as Granite does.
+pub const LLAMA_OPEN: &str = "<|python_tag|>";
+pub const MISTRAL_OPEN: &str = "[TOOL_CALLS]";
+pub const GRANITE_OPEN: &str = "<|tool_call|>";
+pub const PHI_CLOSE: &str = "<|/tool_call|>";
 
 /// A call of one tool.
 pub struct ToolCall {
@@ -32,18 +35,27 @@ impl ToolCall {
     }
 }
 
-/// Reads Qwen's `<tool_call>` blocks, or a text that is all JSON, as Llama 3 writes it.
-/// Prose makes no calls. A call that cannot be read gives `None`.
+/// Reads Qwen's `<tool_call>` blocks, or JSON that follows another family's tag or is the whole
+/// text, as Llama 3 writes it. Prose makes no calls. A call that cannot be read gives `None`.
 pub fn from_text(text: &str) -> Option<Vec<ToolCall>> {
-    let text = text.trim();
-    let bare = JSON_PREFIXES.iter().find_map(|prefix| text.strip_prefix(prefix)).unwrap_or(text);
-    if bare.trim_start().starts_with(['{', '[']) {
-        return from_json(&serde_json::from_str(bare).ok()?);
+    let read_json = |json: &str| from_json(&serde_json::from_str(json).ok()?);
+    if text.contains(CALL_OPEN) {
+        let read_block = |block: &str| read_json(block.split_once(CALL_CLOSE)?.0);
+        let blocks: Option<Vec<_>> = text.split(CALL_OPEN).skip(1).map(read_block).collect();
+        return Some(blocks?.into_iter().flatten().collect());
     }
-    let read_block = |block: &str| {
-        ToolCall::from_json(&serde_json::from_str(block.split_once(CALL_CLOSE)?.0).ok()?)
-    };
-    text.split(CALL_OPEN).skip(1).map(read_block).collect()
+    let text = text.trim();
+    if let Some((_, json)) =
+        [LLAMA_OPEN, MISTRAL_OPEN, GRANITE_OPEN].iter().find_map(|tag| text.split_once(tag))
+    {
+        return read_json(json.trim_end_matches(PHI_CLOSE));
+    }
+    // An answer may be JSON too, so a call must name a tool and its arguments.
+    let has_key = |key: &str| text.contains(&format!("\"{key}\""));
+    let is_call = text.starts_with(['{', '['])
+        && has_key("name")
+        && (has_key("arguments") || has_key("parameters"));
+    if is_call { read_json(text) } else { Some(vec![]) }
 }
 
 /// Reads one call, or a list of them.
@@ -69,10 +81,13 @@ pub fn spaced_json(value: &Value) -> String {
 
 /// Turns the arguments of each call in `messages` into a JSON string, as OpenAI's API has them.
 pub fn stringify_arguments(messages: &mut [Value]) {
-    let lists = messages.iter_mut().filter_map(|message| message.get_mut("tool_calls"));
-    for call in lists.filter_map(Value::as_array_mut).flatten() {
-        if let Some(arguments) = call.pointer_mut("/function/arguments") {
-            *arguments = spaced_json(arguments).into();
-        }
+    for function in functions_mut(messages) {
+        function["arguments"] = spaced_json(&function["arguments"]).into();
     }
+}
+
+/// Returns the `{name, arguments}` of each call in `messages`.
+pub fn functions_mut(messages: &mut [Value]) -> impl Iterator<Item = &mut Value> {
+    let lists = messages.iter_mut().filter_map(|message| message.get_mut("tool_calls"));
+    lists.filter_map(Value::as_array_mut).flatten().filter_map(|call| call.get_mut("function"))
 }

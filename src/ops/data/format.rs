@@ -1,6 +1,21 @@
 //! `data.format` converts well-known data set formats to the columns that the other operators read.
 
+use crate::engine::InputCheck;
+use crate::model::text::messages::REASONING_FIELDS;
+use crate::model::text::tool_calls::{self, ToolCall};
 use crate::ops::prelude::*;
+
+/// Finds ShareGPT turns with weights, tool calls or thinking, which version 1 dropped.
+const RICH_TURNS: InputCheck = InputCheck {
+    name: "rich ShareGPT turns",
+    files: &[crate::engine::ROWS_FILE],
+    is_affected: |files| {
+        corrections::has_row(files, |row| {
+            let turns = cell::list(row, "conversations").unwrap_or_default();
+            turns.iter().filter_map(Value::as_object).any(|turn| kept_fields(turn).next().is_some())
+        })
+    },
+};
 
 /// Adds tunegraph's standard columns to a data set in a well-known format.
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -25,6 +40,11 @@ enum DatasetFormat {
 impl Operator for DataFormat {
     fn spec() -> OperatorSpec {
         OperatorSpec::new("data.format", [TABLE.input("data")], [TABLE.output("data")])
+    }
+
+    fn correction(&self, _: &dyn Fn(&str) -> bool) -> Option<Correction> {
+        matches!(self.from, DatasetFormat::Sharegpt)
+            .then_some(Correction { version: 2, checks: &[RICH_TURNS] })
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
@@ -83,9 +103,36 @@ fn sharegpt_message(turn: &Value) -> Result<Value> {
         "human" | "user" => "user",
         "gpt" | "chatgpt" | "assistant" | "model" | "bard" | "bing" => "assistant",
         "system" => "system",
-        other => bail!("`from` is `{other}`, and must be human, gpt or system"),
+        "observation" | "tool" => "tool",
+        "function_call" => {
+            let calls = tool_calls::from_text(&cell::display(cell::required(turn, "value")?));
+            let calls = calls
+                .filter(|calls| !calls.is_empty())
+                .context("`value` must be a call, as JSON with `name` and `arguments`")?;
+            let calls: Vec<Value> = calls.iter().map(ToolCall::to_json).collect();
+            return Ok(with_kept_fields(
+                json!({"role": "assistant", "content": "", "tool_calls": calls}),
+                turn,
+            ));
+        }
+        other => bail!(
+            "`from` is `{other}`, and must be human, gpt, system, function_call or observation"
+        ),
     };
-    Ok(message(role, &cell::text(turn, "value")?))
+    Ok(with_kept_fields(message(role, &cell::text(turn, "value")?), turn))
+}
+
+/// Returns the fields of a ShareGPT turn that mean the same in a message.
+fn kept_fields(turn: &Row) -> impl Iterator<Item = (&'static str, &Value)> {
+    let names = ["weight", "tool_calls"].into_iter().chain(REASONING_FIELDS);
+    names.filter_map(|name| Some((name, cell::optional(turn, name)?)))
+}
+
+fn with_kept_fields(mut message: Value, turn: &Row) -> Value {
+    for (name, value) in kept_fields(turn) {
+        message[name] = value.clone();
+    }
+    message
 }
 
 fn qa_columns(

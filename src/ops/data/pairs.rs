@@ -6,8 +6,8 @@ use crate::model::text::rows::prompt_from_row;
 use crate::ops::prelude::*;
 
 /// These columns describe a single sample, so a pair does not keep them.
-const SAMPLE_COLUMNS: [&str; 6] =
-    ["completion", "score", "correct", "sample", "logprob", "finish_reason"];
+const SAMPLE_COLUMNS: [&str; 7] =
+    ["completion", "tool_calls", "score", "correct", "sample", "logprob", "finish_reason"];
 
 /// Makes preference pairs for `train.dpo` from the best and the worst graded sample of each prompt.
 ///

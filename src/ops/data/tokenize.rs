@@ -11,10 +11,10 @@ use crate::ops::prelude::*;
 
 /// Shows what `train.sft` would train on, with one row for each sequence.
 ///
-/// The columns are `row` (the number of the input row, from 1), `text`, `input_ids`, `trained` (the
-/// list of texts that the loss covers), `trained_spans` (where each starts and ends in `text`, in
-/// characters) and `loss_mask`. `tunegraph show` marks the trained texts. A conversation takes
-/// several sequences if its chat template rewrites earlier turns. No weights are loaded.
+/// The columns are `row` (the number of the input row), `sequence` (from 1 within that row), `text`,
+/// `input_ids`, `trained` (the list of texts that the loss covers), `trained_spans` (where each starts
+/// and ends in `text`, in characters) and `loss_mask`. `tunegraph show` marks the trained texts. A
+/// conversation takes several sequences if its chat template rewrites earlier turns.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct DataTokenize {
@@ -49,8 +49,10 @@ impl Operator for DataTokenize {
         let mut writer = job.table_writer("data")?;
         let (mut num_tokens, mut num_trained, mut longest) = (0, 0, 0);
         for (sequences, number) in data.map(|row| encoder.encode(&row))?.zip(1..) {
-            for sequence in sequences?.unwrap_or_default() {
-                writer.write(&describe_sequence(&tokenizer, number, &sequence)?)?;
+            for (sequence, part) in sequences?.unwrap_or_default().iter().zip(1..) {
+                let mut row = to_row(json!({"row": number, "sequence": part}))?;
+                row.extend(describe_sequence(&tokenizer, sequence)?);
+                writer.write(&row)?;
                 num_tokens += sequence.tokens.len();
                 num_trained += sequence.targets.len();
                 longest = longest.max(sequence.tokens.len());
@@ -67,7 +69,7 @@ impl Operator for DataTokenize {
     }
 }
 
-fn describe_sequence(tokenizer: &Tokenizer, row: usize, sequence: &TokenSequence) -> Result<Row> {
+fn describe_sequence(tokenizer: &Tokenizer, sequence: &TokenSequence) -> Result<Row> {
     let tokens = &sequence.tokens;
     let decode = |part: Range<usize>| tokenizer.decode_after(&tokens[..part.start], &tokens[part]);
     let mut text = String::new();
@@ -87,7 +89,6 @@ fn describe_sequence(tokenizer: &Tokenizer, row: usize, sequence: &TokenSequence
     }
     text += &decode(position..tokens.len())?;
     to_row(json!({
-        "row": row,
         "text": text,
         "input_ids": tokens,
         "trained": trained,

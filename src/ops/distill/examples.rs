@@ -108,7 +108,7 @@ impl DistillExamples {
         comment: &str,
     ) -> Result<Option<LengthCheckedCompletion>> {
         let fits = |trace: &str| -> Result<bool> {
-            let sequence = tokenizer.encode_reply(&prompt, &format_completion(trace, comment))?;
+            let sequence = tokenizer.encode_reply(prompt, &format_completion(trace, comment))?;
             Ok(sequence.tokens.len() <= self.max_length)
         };
         if fits(trace)? {

@@ -214,13 +214,13 @@ impl Operator for EvalGrade {
             MODEL.optional("judge").or(&[REMOTE_MODEL]),
         ];
         OperatorSpec {
-            version: 2,
+            version: 4,
             ..OperatorSpec::new("eval.grade", inputs, [TABLE.output("data")])
         }
     }
 
     fn unchanged_since(&self, is_connected: &dyn Fn(&str) -> bool) -> Option<u32> {
-        self.grading.grades_as_version_1(is_connected).then_some(1)
+        self.grading.unchanged_since(is_connected)
     }
 
     fn check(&self, checker: &mut ParamChecker) {

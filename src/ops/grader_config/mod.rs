@@ -92,10 +92,17 @@ impl GraderConfig {
         }
     }
 
-    /// Whether results stored by version 1 of the operator are still right. Since then `exact` and `f1`
-    /// have stopped dropping signs and decimal points, and all but `countdown` have stopped grading thinking.
-    pub fn grades_as_version_1(&self, is_connected: impl Fn(&str) -> bool) -> bool {
-        self.resolve(is_connected).is_plain_countdown()
+    /// Returns the earliest version of the operator that graded as it does now.
+    ///
+    /// In version 2, `exact` and `f1` stopped dropping signs and decimal points, and all but `countdown`
+    /// stopped grading thinking. In version 4, `tool_call` learned more ways to write a call.
+    pub fn unchanged_since(&self, is_connected: impl Fn(&str) -> bool) -> Option<u32> {
+        let graders = self.resolve(is_connected);
+        (!graders.uses(GraderKind::ToolCall)).then_some(if graders.is_plain_countdown() {
+            1
+        } else {
+            2
+        })
     }
 
     pub fn commands(&self) -> Vec<Vec<String>> {

@@ -13,6 +13,7 @@ use crate::model::files::{
     TOKENIZER, VOCABULARY, WEIGHT_INDEX, WEIGHTS,
 };
 use crate::model::text::chat_settings::ChatSettings;
+use crate::model::text::messages::check_template_kwargs;
 use crate::model::text::omissions::Omission;
 use crate::model::{Device, Precision, StoredModel};
 use crate::ops::prelude::*;
@@ -79,8 +80,12 @@ impl Operator for ModelLoad {
             checker.fail(
                 "chat_template",
                 format!("{} is not a file", shorten(template, 60)),
-                "save the template in a file, such as chat.jinja, and give its path",
+                "name a file that holds the template; \
+                 a path is relative to the pipeline file, or with --set to the working directory",
             );
+        }
+        if let Err(error) = check_template_kwargs(&self.chat_template_kwargs) {
+            checker.fail("chat_template_kwargs", error.to_string(), "write it without quotes");
         }
         if self.parse_date().is_err() {
             checker.fail("date", "`date` is not a date", "write it as in 2025-01-31");
@@ -162,7 +167,7 @@ impl ModelLoad {
         let file = self.chat_template.as_ref().unwrap_or(&self.source);
         let template = model.tokenizer.chat_template().with_context(|| format!("`{file}`"))?;
         for name in self.chat_template_kwargs.keys().filter(|name| !template.mentions(name)) {
-            job.note(Omission::TemplateArgument(name.clone()).to_string());
+            job.note(Omission::Unread(name.clone()).to_string());
         }
         Ok(())
     }

@@ -133,11 +133,11 @@ impl<T: RlTrainer> Operator for RlTraining<T> {
             MODEL.optional("judge").or(&[REMOTE_MODEL]),
         ];
         let outputs = [MODEL.output("model"), TABLE.output("log"), TABLE.output("rollouts")];
-        OperatorSpec { version: 2, ..OperatorSpec::new(T::NAME, inputs, outputs) }
+        OperatorSpec { version: 4, ..OperatorSpec::new(T::NAME, inputs, outputs) }
     }
 
     fn unchanged_since(&self, is_connected: &dyn Fn(&str) -> bool) -> Option<u32> {
-        self.grading.grades_as_version_1(is_connected).then_some(1)
+        self.grading.unchanged_since(is_connected)
     }
 
     fn check(&self, checker: &mut ParamChecker) {

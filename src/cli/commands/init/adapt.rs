@@ -77,12 +77,35 @@ impl<'a> AdaptedPipeline<'a> {
         if output.example.is_object() {
             self.text = self.text.replace("grader: f1", "grader: json");
         }
+        if self.file.column("rejected").is_some() {
+            self.notes.push(
+                "`rejected` is not used; `train.dpo` in place of `train.sft` learns from it"
+                    .to_owned(),
+            );
+        }
         if output.is_label() {
             self.notes.push(format!(
                 "`{}` looks like a label; `tunegraph init classify --data FILE` trains a classifier instead",
                 output.variable
             ));
         }
+        Ok(())
+    }
+
+    /// Adapts `tool-calls.yaml`, which needs a stage more for ShareGPT's form.
+    pub fn fit_tool_calls(&mut self) -> Result<()> {
+        let conversation =
+            self.file.conversation().context("this starter needs a column `messages`")?;
+        self.used = vec![conversation];
+        if conversation.is_list_with("from") {
+            let stage = "  chats:\n    op: data.format\n    inputs: {data: rows}\n    with: {from: sharegpt}\n  split:\n";
+            self.text =
+                self.text.replace("{data: rows}", "{data: chats}").replacen("  split:\n", stage, 1);
+        }
+        self.notes.push(format!(
+            "the model learns every reply in `{}`, and is graded on its tool calls",
+            conversation.variable
+        ));
         Ok(())
     }
 

@@ -138,6 +138,17 @@ impl FileSummary {
         self.columns.values().find(|column| column.variable == variable)
     }
 
+    /// Whether the rows are conversations with tools.
+    pub fn has_tools(&self) -> bool {
+        self.column("tools").is_some() && self.conversation().is_some()
+    }
+
+    /// Returns the column of conversations, in OpenAI's form or in ShareGPT's.
+    pub fn conversation(&self) -> Option<&ColumnSummary> {
+        let with_key = |name, key| self.column(name).filter(|column| column.is_list_with(key));
+        with_key("messages", "role").or(with_key("conversations", "from"))
+    }
+
     /// Returns the column with a usual name for an input, or else the one with the most text.
     pub fn input(&self) -> Option<&ColumnSummary> {
         let named = INPUT_NAMES.iter().find_map(|name| self.column(name));

@@ -50,6 +50,8 @@ enum StarterTemplate {
     Math,
     /// Measure what a fine-tune made the model forget, on multiple-choice benchmarks
     Benchmarks,
+    /// Teach a model to call tools, from conversations in OpenAI's format
+    ToolCalls,
     /// Compare test-time strategies on the Countdown puzzle, with a sweep, tree search, GRPO and DPO
     Countdown,
     /// Build a question-answering system that searches when it is not confident of its answer
@@ -64,10 +66,9 @@ struct StarterFile {
 }
 
 pub fn cmd_init(args: &InitArgs) -> Result<(), CommandError> {
-    let mut files = args.template.files();
-    let notes = match &args.data {
-        Some(data) => use_data_file(&mut files, data, args)?,
-        None => vec![],
+    let (mut files, notes) = match &args.data {
+        Some(data) => files_for_data(data, args)?,
+        None => (args.template.files(), vec![]),
     };
     // Several starters share `sft.yaml` and some data files. Only the one that is asked for must be new.
     let first = files[0].name;
@@ -107,32 +108,40 @@ pub fn cmd_init(args: &InitArgs) -> Result<(), CommandError> {
     Ok(())
 }
 
-/// Fits the pipeline that reads the example rows to `data`, and leaves those rows out. Returns notes for the user.
-fn use_data_file(
-    files: &mut Vec<StarterFile>,
+/// Returns the template's files, fitted to `data` and without the example rows, and notes for the user.
+fn files_for_data(
     data: &Path,
     args: &InitArgs,
-) -> Result<Vec<String>, CommandError> {
+) -> Result<(Vec<StarterFile>, Vec<String>), CommandError> {
     if !data.is_file() {
         return Err(CommandError::Usage(format!("there is no file {}", data.display())));
     }
-    let (pipeline, unneeded): (&str, &[&str]) = match args.template {
+    let summary = FileSummary::read(data)?;
+    let template = match args.template {
+        StarterTemplate::Sft if summary.has_tools() => StarterTemplate::ToolCalls,
+        template => template,
+    };
+    let mut files = template.files();
+    let (pipeline, unneeded): (&str, &[&str]) = match template {
         StarterTemplate::Sft | StarterTemplate::Benchmarks => ("sft.yaml", &["data/examples.csv"]),
+        StarterTemplate::ToolCalls => ("tool-calls.yaml", &["data/tool-calls.jsonl"]),
         StarterTemplate::Classify => {
             ("classify.yaml", &["data/tickets.csv", "classify-banking77.yaml"])
         }
         StarterTemplate::Math => ("math.yaml", &["data/word-problems.jsonl", "math-gsm8k.yaml"]),
         StarterTemplate::Countdown | StarterTemplate::Qa => {
-            let message = "--data is for the templates `sft`, `classify`, `math` and `benchmarks`";
+            let message = "--data is for the templates `sft`, `classify`, `math`, `benchmarks` and `tool-calls`";
             return Err(CommandError::Usage(message.to_owned()));
         }
     };
     files.retain(|file| !unneeded.contains(&file.name));
-    let Some(file) = files.iter_mut().find(|file| file.name == pipeline) else { return Ok(vec![]) };
+    let Some(file) = files.iter_mut().find(|file| file.name == pipeline) else {
+        return Ok((files, vec![]));
+    };
     let path = path_from(&args.to, data)?;
-    let summary = FileSummary::read(data)?;
     let mut adapted = AdaptedPipeline::new(&file.text, &summary);
-    let fitted = match args.template {
+    let fitted = match template {
+        StarterTemplate::ToolCalls => adapted.fit_tool_calls(),
         StarterTemplate::Classify => adapted.fit_classify(),
         StarterTemplate::Math => adapted.fit_math(),
         _ => adapted.fit_sft(),
@@ -141,7 +150,7 @@ fn use_data_file(
         .and_then(|()| adapted.read_from(&path))
         .map_err(|error| CommandError::Usage(format!("{}: {error}", data.display())))?;
     file.text = adapted.text;
-    Ok(adapted.notes)
+    Ok((files, adapted.notes))
 }
 
 /// Builds these files of the repository's `pipelines/` folder into the binary.
@@ -171,6 +180,9 @@ impl StarterTemplate {
                 "data/science.jsonl",
                 "data/everyday.jsonl"
             ],
+            Self::ToolCalls => {
+                embed_files!["tool-calls.yaml", "data/tools.jinja", "data/tool-calls.jsonl"]
+            }
             Self::Countdown => embed_files![
                 "countdown.yaml",
                 "countdown-sweep.yaml",

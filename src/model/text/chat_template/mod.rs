@@ -26,7 +26,7 @@ pub const TOKEN_BREAK: char = '\u{fdd0}';
 pub const MARKER: &str = "QZXMARKERXZQ";
 
 /// A model may have a second template, for conversations with tools.
-const DEFAULT: &str = "default";
+const DEFAULT: &str = "chat_template";
 const TOOL_USE: &str = "tool_use";
 
 /// A compiled chat template, with the functions and variables that transformers gives to one.
@@ -53,8 +53,8 @@ impl ChatTemplate {
         let question = Chat::new(vec![json!({"role": "user", "content": MARKER})]);
         ensure!(
             !template.render(question, true).is_ok_and(|text| !text.contains(MARKER)),
-            "the chat template leaves out the text of a user's message, as those of image models \
-             do; set another with `chat_template` in `model.load`"
+            "the chat template does not write the text of a user's message, so it is for images or \
+             is no template; set another with `chat_template` in `model.load`"
         );
         Ok(template)
     }
@@ -144,7 +144,9 @@ fn read_sources(
     let setting = &tokenizer_config["chat_template"];
     let find = |name: &'static str| {
         let source = match setting.as_array() {
-            Some(list) => &list.iter().find(|entry| entry["name"] == name)?["template"],
+            Some(list) => {
+                &list.iter().find(|entry| entry["name"] == name.replace(DEFAULT, "default"))?["template"]
+            }
             None => Some(setting).filter(|_| name == DEFAULT)?,
         };
         Some((name, source.as_str()?.to_owned()))
@@ -163,7 +165,7 @@ fn without_generation_tags(source: &str) -> String {
     static TAG: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})").expect("the pattern is valid")
     });
-    TAG.replace_all(source, "${1}with${2}").replace("\r\n", "\n")
+    TAG.replace_all(source, "${1}with${2}").replace("\r\n", "\n").replace('\r', "\n")
 }
 
 /// Gives a message's thinking both of the names that templates look for.

@@ -279,7 +279,7 @@ impl Operator for EvalStrategies {
             MODEL.optional("judge").or(&[REMOTE_MODEL]),
         ];
         let outputs = [TABLE.output("data"), TABLE.output("budgets")];
-        OperatorSpec { version: 2, ..OperatorSpec::new("eval.strategies", inputs, outputs) }
+        OperatorSpec { version: 4, ..OperatorSpec::new("eval.strategies", inputs, outputs) }
     }
 
     fn check(&self, checker: &mut ParamChecker) {
@@ -302,6 +302,12 @@ impl Operator for EvalStrategies {
             sources.extend(verifier.sources(resolver, "verifier")?);
         }
         Ok(sources)
+    }
+
+    /// Version 4 changed only the `tool_call` grader.
+    fn unchanged_since(&self, _: &dyn Fn(&str) -> bool) -> Option<u32> {
+        let mut graders = self.grading.grader.iter().chain(&self.verifier);
+        (!graders.any(|graders| graders.uses(GraderKind::ToolCall))).then_some(2)
     }
 
     fn correction(&self, _: &dyn Fn(&str) -> bool) -> Option<Correction> {
