@@ -18,7 +18,7 @@ pub const EXIT_INTERRUPTED: u8 = 130;
 
 /// The reason why a command did not finish, which decides the exit status.
 pub enum CommandError {
-    /// SIGINT or SIGTERM arrived. The signal handler has already told the user.
+    /// A signal to stop arrived. The signal handler has already told the user.
     Interrupted,
     /// clap rejected the arguments, or was asked for `--help` or `--version`.
     Clap(clap::Error),

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use console::style;
 use indicatif::{HumanBytes, MultiProgress, ProgressBar, ProgressStyle};
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
+use signal_hook::consts::{SIGHUP, SIGINT};
 
 use super::command_error::EXIT_INTERRUPTED;
+use super::signals::stop_signals;
 use super::terminal;
 use crate::engine::{Interrupt, Observer, ProgressUpdate, StageOutcome, StageStatus, Workflow};
 use crate::report::format;
@@ -65,13 +65,12 @@ impl ProgressPrinter {
         }
     }
 
-    /// Starts a thread that ends the process after SIGINT or SIGTERM, once every training stage has
+    /// Starts a thread that ends the process after a signal to stop, once every training stage has
     /// saved a checkpoint. A second signal ends it at once. That is safe too, because results are
     /// stored atomically and file locks are released with the process.
     pub fn exit_on_interrupt(&self, interrupt: Arc<Interrupt>) -> std::io::Result<()> {
         let bars = self.bars.clone();
-        // SIGHUP is left alone, because `nohup` must be able to ignore it.
-        let mut signals = Signals::new([SIGINT, SIGTERM])?;
+        let mut signals = stop_signals()?;
         std::thread::spawn(move || {
             let is_ctrl_c = signals.forever().next() == Some(SIGINT);
             let cleanup = match interrupt.request(is_ctrl_c) {
@@ -80,7 +79,8 @@ impl ProgressPrinter {
             };
             let line = format!("interrupted{cleanup}; run the same command to resume");
             let _ = bars.suspend(|| writeln!(std::io::stderr(), "{line}"));
-            while interrupt.must_wait() && signals.pending().next().is_none() {
+            // A terminal that closes may send several hangups, which are not a second request.
+            while interrupt.must_wait() && signals.pending().all(|signal| signal == SIGHUP) {
                 std::thread::sleep(Duration::from_millis(10));
             }
             std::process::exit(EXIT_INTERRUPTED.into())

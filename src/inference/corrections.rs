@@ -5,7 +5,6 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::remote;
 use crate::engine::{InputCheck, ROWS_FILE};
 use crate::model::classifier::SentimentClassifier;
 use crate::model::files::{
@@ -39,17 +38,8 @@ pub const TOKENIZERS: InputCheck = InputCheck {
     },
 };
 
-/// Finds a remote model with `tools` in its options, whose calls used to be dropped.
-const REMOTE_TOOLS: InputCheck = InputCheck {
-    name: "remote tools",
-    files: &[remote::DESCRIPTION_FILE],
-    is_affected: |files| {
-        Ok(!ModelFiles(files).json(remote::DESCRIPTION_FILE)?["options"]["tools"].is_null())
-    },
-};
-
 /// The checks for an operator that gives a row's prompt to a model.
-pub const PROMPTS: &[InputCheck] = &[RICH_CHATS, TOKENIZERS, REMOTE_TOOLS];
+pub const PROMPTS: &[InputCheck] = &[RICH_CHATS, TOKENIZERS];
 
 /// Returns whether any row of a table is a match.
 pub fn has_row(files: BTreeMap<String, PathBuf>, is_match: fn(&Row) -> bool) -> Result<bool> {

@@ -17,7 +17,7 @@ pub const MODEL: ArtifactKind = ArtifactKind("model");
 pub const REMOTE_MODEL: ArtifactKind = ArtifactKind("remote model");
 pub const REWARD_MODEL: ArtifactKind = ArtifactKind("reward model");
 
-const SETTINGS_FILE: &str = "tunegraph.json";
+pub const SETTINGS_FILE: &str = "tunegraph.json";
 
 /// Records the precision in which later stages are to load the model in `folder`.
 pub fn write_precision(folder: &Path, precision: Precision) -> Result<()> {

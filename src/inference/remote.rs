@@ -18,7 +18,10 @@ use crate::services::chat::{ChatModel, ChatReply, ChatRequest};
 use crate::services::endpoint::{ApiProvider, ConnectionConfig, Endpoint};
 use crate::text::shorten;
 
-pub(super) const DESCRIPTION_FILE: &str = "remote.json";
+const DESCRIPTION_FILE: &str = "remote.json";
+/// Raise this when requests are built or replies are read differently. It is the version of
+/// `model.remote` and part of its output, so every stage that uses a remote model then reruns.
+pub const REQUEST_VERSION: u32 = 2;
 
 /// A chat model together with the server that it is reached at.
 pub struct RemoteModel {
@@ -43,6 +46,7 @@ impl RemoteModel {
     pub fn write(model: &ChatModel, endpoint: &Endpoint, folder: &Path) -> Result<()> {
         let mut description = json!(model);
         description["service"] = endpoint.id.as_str().into();
+        description["version"] = REQUEST_VERSION.into();
         description.sort_all_objects();
         Ok(fs_err::write(folder.join(DESCRIPTION_FILE), format!("{description:#}\n"))?)
     }
@@ -60,7 +64,11 @@ impl RemoteModel {
     ) -> Result<Vec<Response>> {
         let requests = build_requests(prompts, config);
         let replies = self.model.complete_all(&self.endpoint, &requests, &job.request_context())?;
-        Ok(replies.into_iter().map(|reply| to_response(reply, config.stop)).collect())
+        let responses = replies.into_iter().map(|reply| match reply {
+            Ok(reply) => to_response(reply, config.stop),
+            Err(reason) => Response { text: Err(reason), ..Response::new("", false, false) },
+        });
+        Ok(responses.collect())
     }
 }
 
@@ -83,8 +91,8 @@ fn build_requests(prompts: &[Prompt], config: &GenerationConfig) -> Vec<ChatRequ
             template_kwargs: chat.template_kwargs.clone(),
             max_tokens: config.max_new_tokens,
             temperature: sampling.temperature,
-            top_k: Some(sampling.top_k).filter(|&top_k| is_random && top_k > 0),
-            top_p: Some(sampling.top_p).filter(|&top_p| is_random && top_p < 1.0),
+            top_k: sampling.top_k,
+            top_p: sampling.top_p,
             // Every server accepts a seed of 31 bits.
             seed: is_random.then(|| (seed.at(sample).to_u64() >> 33) as u32),
         }));

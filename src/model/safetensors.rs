@@ -105,6 +105,9 @@ fn read_header(path: &Path) -> Result<SafetensorsHeader> {
 pub fn save(tensors: &Tensors, path: &Path) -> Result<()> {
     // Older releases of transformers refuse a file without this metadata.
     let metadata = HashMap::from([("format".to_owned(), "pt".to_owned())]);
+    // The library renames a private temporary file, so the umask's mode is put back afterwards.
+    let permissions = fs_err::File::create(path)?.metadata()?.permissions();
     ::safetensors::serialize_to_file(tensors, Some(metadata), path)
-        .with_context(|| format!("could not write {}", path.display()))
+        .with_context(|| format!("could not write {}", path.display()))?;
+    Ok(fs_err::set_permissions(path, permissions)?)
 }

@@ -18,8 +18,13 @@ pub const MAX_RESULTS: usize = 20;
 
 /// Tavily's limit on the length of a query. A longer one is truncated.
 const MAX_QUERY_CHARS: usize = 400;
-const ROUTE: ApiRoute =
-    ApiRoute { path: "/search", required_pointer: "/results", field_alias: None };
+const ROUTE: ApiRoute = ApiRoute {
+    path: "/search",
+    required_pointer: "/results",
+    fault_in: |_| None,
+    field_alias: None,
+    optional_fields: &[],
+};
 
 /// The fields of a search request besides its query, under Tavily's names.
 #[derive(serde::Serialize)]
@@ -35,6 +40,8 @@ pub struct SearchResults {
     pub passages: Vec<Passage>,
     /// Tavily's own answer to the query, if `include_answer` asked for one.
     pub answer: Option<String>,
+    /// Why the service refused the query, if it did.
+    pub error: Option<String>,
 }
 
 /// Returns the results of each query, in order. Tavily would refuse a blank query, so it is not sent
@@ -52,9 +59,9 @@ pub fn search(
         .map(|query| request_body(query, options))
         .collect();
     let mut replies = post_all(endpoint, &ROUTE, &bodies, context)?.into_iter();
-    let results = queries.map(|query| {
-        let reply = if query.is_empty() { None } else { replies.next() };
-        reply.map(|reply| parse_reply(&reply, options.max_results)).unwrap_or_default()
+    let results = queries.map(|query| match if query.is_empty() { None } else { replies.next() } {
+        Some(Ok(reply)) => parse_reply(&reply, options.max_results),
+        failed => SearchResults { error: failed.and_then(Result::err), ..SearchResults::default() },
     });
     Ok(results.collect())
 }
@@ -75,5 +82,5 @@ fn parse_reply(reply: &Value, max_results: usize) -> SearchResults {
         score: result["score"].as_f64(),
         url: text(&result["url"]),
     });
-    SearchResults { passages: passages.collect(), answer: text(&reply["answer"]) }
+    SearchResults { passages: passages.collect(), answer: text(&reply["answer"]), error: None }
 }

@@ -18,10 +18,25 @@ pub const OPENAI: ApiProvider = ApiProvider {
 const MAX_TOKENS_FIELD: FieldAlias =
     FieldAlias { name: "max_tokens", alias: "max_completion_tokens" };
 
+/// With these reasons, OpenRouter, vLLM and DeepSeek answer 200 for a reply that they did not finish.
+const BROKEN_OFF: [&str; 3] = ["error", "abort", "insufficient_system_resource"];
+
 const ROUTE: ApiRoute = ApiRoute {
     path: "/chat/completions",
     required_pointer: "/choices/0/message",
+    fault_in: |reply| {
+        let reason = reply["choices"][0]["finish_reason"].as_str();
+        let reason = reason.filter(|reason| BROKEN_OFF.contains(reason))?;
+        Some(format!("the server broke off its reply, with the `finish_reason` `{reason}`"))
+    },
     field_alias: Some(MAX_TOKENS_FIELD),
+    optional_fields: &[
+        ("temperature", "1"),
+        ("top_p", "1"),
+        ("top_k", "-1"),
+        ("min_p", "0"),
+        ("seed", ""),
+    ],
 };
 
 /// A model on a chat server, with the options that go into every request to it.
@@ -40,8 +55,9 @@ pub struct ChatRequest {
     pub template_kwargs: Map<String, Value>,
     pub max_tokens: usize,
     pub temperature: f64,
-    pub top_k: Option<usize>,
-    pub top_p: Option<f64>,
+    /// 0 turns top-k off.
+    pub top_k: usize,
+    pub top_p: f64,
     /// Identical requests are sent once, so samples of one prompt must differ in their seed.
     pub seed: Option<u32>,
 }
@@ -63,30 +79,37 @@ pub struct ChatReply {
 }
 
 impl ChatModel {
-    /// Returns one reply for each request, in order.
+    /// Returns one reply for each request, in order, or why the server gave it none.
     pub fn complete_all(
         &self,
         endpoint: &Endpoint,
         requests: &[ChatRequest],
         context: &RequestContext,
-    ) -> Result<Vec<ChatReply>> {
+    ) -> Result<Vec<Result<ChatReply, String>>> {
         let bodies: Vec<Value> =
             requests.iter().map(|request| self.request_body(endpoint, request)).collect();
         let replies = post_all(endpoint, &ROUTE, &bodies, context)?;
-        Ok(replies.iter().map(ChatReply::from_json).collect())
+        Ok(replies.into_iter().map(|reply| Ok(ChatReply::from_json(&reply?))).collect())
     }
 
     fn request_body(&self, endpoint: &Endpoint, request: &ChatRequest) -> Value {
         let max_tokens_field =
             if endpoint.is_official { MAX_TOKENS_FIELD.alias } else { MAX_TOKENS_FIELD.name };
         let template_kwargs = Some(&request.template_kwargs).filter(|kwargs| !kwargs.is_empty());
+        // Unlike OpenAI, llama.cpp and vLLM apply cuts of their own unless told not to.
+        let cut = |value: Value, is_on: bool, off: Value| match (request.temperature > 0.0, is_on) {
+            (true, true) => value,
+            (true, false) if !endpoint.is_official => off,
+            _ => Value::Null,
+        };
         let fields = [
             ("model", json!(self.model)),
             ("messages", json!(request.messages)),
             (max_tokens_field, json!(request.max_tokens)),
             ("temperature", json!(request.temperature)),
-            ("top_k", json!(request.top_k)),
-            ("top_p", json!(request.top_p)),
+            ("top_k", cut(json!(request.top_k), request.top_k > 0, json!(-1))),
+            ("top_p", cut(json!(request.top_p), request.top_p < 1.0, json!(1.0))),
+            ("min_p", cut(Value::Null, false, json!(0.0))),
             ("seed", json!(request.seed)),
             ("chat_template_kwargs", json!(template_kwargs)),
         ];

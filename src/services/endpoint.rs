@@ -163,6 +163,17 @@ impl Endpoint {
         self.url.host_str().unwrap_or_default()
     }
 
+    /// Returns a hash of the port and the path, which `id` leaves out. It is `None` if the user has
+    /// named the server with `server_id`, and so said which URLs are the same.
+    pub fn address_hash(&self) -> Option<String> {
+        let path = self.url.path().trim_end_matches('/').trim_end_matches("/chat/completions");
+        let address = format!("{}{path}", self.url.origin().ascii_serialization());
+        self.connection
+            .server_id
+            .is_none()
+            .then(|| blake3::hash(address.as_bytes()).to_hex()[..16].to_owned())
+    }
+
     pub fn is_loopback(&self) -> bool {
         let address = self.host().trim_matches(['[', ']']).parse::<IpAddr>();
         self.host() == "localhost" || address.is_ok_and(|address| address.is_loopback())

@@ -1,19 +1,19 @@
-//! HTTP GET requests and downloads, with retries. The client is built only when it is first needed.
+//! HTTP GET requests, with retries. The client is built only when it is first needed.
 
-use std::io::{Read, Seek, Write};
-use std::path::Path;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use reqwest::StatusCode;
 use reqwest::blocking::{Client, ClientBuilder, Response};
+use reqwest::header::HeaderMap;
+
+use super::retry_delay::{MAX_RETRY_DELAY, announce_wait, rate_limit_reset, retry_after};
 
 const MAX_ATTEMPTS: u32 = 4;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a server may stay silent.
 const READ_TIMEOUT: Duration = Duration::from_secs(120);
-const DOWNLOAD_BUFFER_BYTES: usize = 1 << 18;
 
 static CLIENT: LazyLock<reqwest::Result<Client>> = LazyLock::new(|| client_builder().build());
 
@@ -38,55 +38,99 @@ pub type DownloadProgressFn<'a> = &'a dyn Fn(u64, Option<u64>);
 
 /// The error for a response whose status is not a success.
 #[derive(Debug)]
-pub struct HttpStatusError(pub StatusCode);
+pub struct HttpStatusError {
+    pub status: StatusCode,
+    /// How long the server asked the client to wait.
+    retry_after: Option<Duration>,
+}
 
 impl std::fmt::Display for HttpStatusError {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(out, "the server answered {}", self.0)
+        write!(out, "the server answered {}", self.status)?;
+        match self.retry_after.filter(|delay| *delay > MAX_RETRY_DELAY) {
+            Some(delay) => write!(out, ", and asks for a wait of {} minutes", delay.as_secs() / 60),
+            None => Ok(()),
+        }
     }
 }
 
 impl std::error::Error for HttpStatusError {}
 
-/// Gets `url` and passes the response to `read`. If either step fails with an error that may be
-/// temporary, both are tried again.
-///
-/// reqwest drops the bearer token when it is redirected to another host.
-pub fn get<T>(
-    url: &str,
-    token: Option<&str>,
-    mut read: impl FnMut(Response) -> Result<T>,
-) -> Result<T> {
-    let client = CLIENT.as_ref().map_err(|error| anyhow!("HTTPS could not be set up: {error}"))?;
-    let mut attempt = 1;
-    loop {
-        match get_once(client, url, token).and_then(&mut read) {
-            Err(error) if attempt < MAX_ATTEMPTS && !is_permanent(&error) => {
-                std::thread::sleep(Duration::from_millis(125 << attempt))
-            }
-            result => {
-                return result.with_context(|| format!("could not get {}", without_secrets(url)));
-            }
-        }
-        attempt += 1;
-    }
+/// Returns the HTTP status that caused `error`, if one did.
+pub fn status_of(error: &anyhow::Error) -> Option<u16> {
+    error.downcast_ref().map(|error: &HttpStatusError| error.status.as_u16())
 }
 
-fn get_once(client: &Client, url: &str, token: Option<&str>) -> Result<Response> {
-    let mut request = client.get(url);
-    if let Some(token) = token {
-        request = request.bearer_auth(token);
+/// A URL to get, and how.
+#[derive(Clone, Copy)]
+pub struct GetRequest<'a> {
+    pub url: &'a str,
+    /// reqwest drops this bearer token when it is redirected to another host.
+    pub token: Option<&'a str>,
+    /// A callback that tells the user of a long wait.
+    pub on_wait: &'a dyn Fn(&str),
+}
+
+impl GetRequest<'_> {
+    /// Gets the URL and parses its body as JSON. Also returns the response's headers.
+    pub fn json<T: serde::de::DeserializeOwned>(self) -> Result<(T, HeaderMap)> {
+        let attempt = || {
+            let response = self.send(HeaderMap::new())?;
+            let headers = response.headers().clone();
+            Ok((serde_json::from_reader(std::io::BufReader::new(response))?, headers))
+        };
+        self.with_retries(attempt, || 0)
     }
-    let response = request.send().map_err(reqwest::Error::without_url)?;
-    if !response.status().is_success() {
-        return Err(HttpStatusError(response.status()).into());
+
+    /// Calls `attempt` until it succeeds, fails for good, or has failed `MAX_ATTEMPTS` times without
+    /// raising `progress` above its highest value.
+    pub(super) fn with_retries<T>(
+        self,
+        mut attempt: impl FnMut() -> Result<T>,
+        progress: impl Fn() -> u64,
+    ) -> Result<T> {
+        let mut failures = 0;
+        let mut furthest = progress();
+        loop {
+            let error = match attempt() {
+                Ok(value) => return Ok(value),
+                Err(error) => error,
+            };
+            failures = if progress() > furthest { 1 } else { failures + 1 };
+            furthest = furthest.max(progress());
+            let asked = error.downcast_ref().and_then(|error: &HttpStatusError| error.retry_after);
+            if failures >= MAX_ATTEMPTS || is_permanent(&error) || asked > Some(MAX_RETRY_DELAY) {
+                return Err(error.context(format!("could not get {}", without_secrets(self.url))));
+            }
+            announce_wait(asked.unwrap_or_default(), &error.to_string(), self.on_wait);
+            std::thread::sleep(asked.unwrap_or_default() + Duration::from_millis(125 << failures));
+        }
     }
-    Ok(response)
+
+    pub(super) fn send(self, headers: HeaderMap) -> Result<Response> {
+        let client =
+            CLIENT.as_ref().map_err(|error| anyhow!("HTTPS could not be set up: {error}"))?;
+        let mut request = client.get(self.url).headers(headers);
+        if let Some(token) = self.token {
+            request = request.bearer_auth(token);
+        }
+        let response = request.send().map_err(reqwest::Error::without_url)?;
+        let (status, headers) = (response.status(), response.headers());
+        if !status.is_success() {
+            // The hub sends `RateLimit` with every response, and it calls for a wait only with a 429.
+            let reset =
+                rate_limit_reset(headers).filter(|_| status == StatusCode::TOO_MANY_REQUESTS);
+            return Err(
+                HttpStatusError { status, retry_after: reset.or(retry_after(headers)) }.into()
+            );
+        }
+        Ok(response)
+    }
 }
 
 fn is_permanent(error: &anyhow::Error) -> bool {
     match error.downcast_ref() {
-        Some(HttpStatusError(status)) => !is_retryable(*status),
+        Some(HttpStatusError { status, .. }) => !is_retryable(*status),
         None => error.downcast_ref().is_some_and(reqwest::Error::is_builder),
     }
 }
@@ -94,38 +138,6 @@ fn is_permanent(error: &anyhow::Error) -> bool {
 /// Returns whether a request that failed with `status` is worth another try.
 pub fn is_retryable(status: StatusCode) -> bool {
     matches!(status.as_u16(), 408 | 409 | 429 | 500..)
-}
-
-/// Downloads `url` to `path`, which appears only once the file is complete.
-pub fn download(
-    url: &str,
-    token: Option<&str>,
-    path: &Path,
-    on_progress: DownloadProgressFn,
-) -> Result<()> {
-    let folder = path.parent().context("a download needs a folder")?;
-    fs_err::create_dir_all(folder)?;
-    let mut file = crate::atomic_file::create_beside(path)?;
-    get(url, token, |mut response| {
-        // An earlier attempt may have written part of the file.
-        file.as_file().set_len(0)?;
-        file.rewind()?;
-        let total = response.content_length();
-        let mut received = 0;
-        let mut buffer = vec![0; DOWNLOAD_BUFFER_BYTES];
-        loop {
-            let count = response.read(&mut buffer).context("the download was cut short")?;
-            if count == 0 {
-                return Ok(());
-            }
-            file.write_all(&buffer[..count])?;
-            received += count as u64;
-            on_progress(received, total);
-        }
-    })?;
-    file.as_file().sync_all()?;
-    file.persist(path)?;
-    Ok(())
 }
 
 /// Removes an HTTP URL's user, password, query and fragment, any of which may be a credential.

@@ -2,15 +2,17 @@
 //!
 //! `sacct` is not used, because it is often absent or down.
 
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Instant;
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
+/// How long one of Slurm's commands may take.
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(120);
 /// The states of a job that the cluster ended, although it neither failed nor was cancelled.
 const INTERRUPTED_STATES: [&str; 4] = ["TIMEOUT", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL"];
 const OTHER_FINAL_STATES: [&str; 6] =
@@ -38,6 +40,8 @@ struct QueueListing {
 pub struct SlurmClient {
     /// The user's flags, which are passed to every `sbatch`.
     sbatch_flags: Vec<String>,
+    /// `--clusters=NAME` if the jobs go to another cluster, which every other command is then given.
+    cluster_flag: Option<String>,
     /// The latest listing is kept, so that one call of `squeue` serves all the waiting stages.
     latest_listing: Mutex<Option<QueueListing>>,
     has_answered: AtomicBool,
@@ -68,24 +72,39 @@ impl SlurmJob {
 }
 
 impl QueueListing {
-    fn request() -> Self {
+    fn request(cluster_flag: Option<&str>) -> Self {
         let flags = ["--me", "--all", "--states=all", "--noheader", "--format=%i|%T|%N|%r|%j"];
         let requested_at = Instant::now();
-        let jobs = match run_command("squeue", flags, "") {
-            Ok(stdout) => Ok(stdout.lines().filter_map(SlurmJob::parse).collect()),
-            Err(error) => Err(format!("{error:#}")),
-        };
+        let jobs =
+            match run_command("squeue", flags.into_iter().chain(cluster_flag), "", COMMAND_TIMEOUT)
+            {
+                Ok(stdout) => Ok(stdout.lines().filter_map(SlurmJob::parse).collect()),
+                Err(error) => Err(format!("{error:#}")),
+            };
         Self { requested_at, jobs }
     }
 }
 
 impl SlurmClient {
-    pub fn new(sbatch_flags: Vec<String>) -> Self {
-        Self {
+    /// Fails if the flags or the environment leave it to Slurm to choose among several clusters.
+    pub fn new(sbatch_flags: Vec<String>) -> Result<Self> {
+        let from_environment = || {
+            ["SBATCH_CLUSTERS", "SLURM_CLUSTERS"].iter().find_map(|name| std::env::var(name).ok())
+        };
+        let cluster =
+            named_cluster(&sbatch_flags).or_else(from_environment).filter(|name| !name.is_empty());
+        if let Some(names) = &cluster {
+            ensure!(
+                !names.contains(',') && names != "all",
+                "jobs can be followed on one cluster, and `{names}` is several; name one"
+            );
+        }
+        Ok(Self {
             sbatch_flags,
+            cluster_flag: cluster.map(|name| format!("--clusters={name}")),
             latest_listing: Mutex::default(),
             has_answered: AtomicBool::new(false),
-        }
+        })
     }
 
     /// Returns whether `squeue` has succeeded at least once.
@@ -97,7 +116,7 @@ impl SlurmClient {
     pub fn submit(&self, flags: &[String], script: &str) -> Result<u64> {
         let arguments =
             self.sbatch_flags.iter().chain(flags).map(String::as_str).chain(["--parsable"]);
-        let stdout = run_command("sbatch", arguments, script)?;
+        let stdout = run_command("sbatch", arguments, script, COMMAND_TIMEOUT)?;
         // A site may print lines of its own first. The last line is `ID` or `ID;CLUSTER`.
         let id = stdout.lines().last().and_then(|line| line.split(';').next()?.trim().parse().ok());
         id.with_context(|| format!("sbatch gave no job id, but said: {stdout}"))
@@ -108,14 +127,29 @@ impl SlurmClient {
     pub fn jobs(&self, since: Instant) -> Result<Arc<[SlurmJob]>> {
         let mut latest = self.latest_listing.lock().unwrap_or_else(PoisonError::into_inner);
         latest.take_if(|listing| listing.requested_at < since);
-        let listing = latest.get_or_insert_with(QueueListing::request);
+        let listing =
+            latest.get_or_insert_with(|| QueueListing::request(self.cluster_flag.as_deref()));
         self.has_answered.fetch_or(listing.jobs.is_ok(), Ordering::Relaxed);
         listing.jobs.clone().map_err(|error| anyhow!(error))
     }
 
     pub fn cancel(&self, id: u64) -> Result<()> {
-        run_command("scancel", [id.to_string().as_str()], "").map(drop)
+        let id = id.to_string();
+        let arguments = self.cluster_flag.as_deref().into_iter().chain([id.as_str()]);
+        run_command("scancel", arguments, "", COMMAND_TIMEOUT).map(drop)
     }
+}
+
+/// Returns the value of the last `--clusters` or `-M` among the flags for `sbatch`.
+fn named_cluster(flags: &[String]) -> Option<String> {
+    flags.iter().enumerate().rev().find_map(|(index, flag)| {
+        let (name, value) = match flag.strip_prefix("-M") {
+            Some(value) => ("--clusters", value),
+            None => flag.split_once('=').unwrap_or((flag, "")),
+        };
+        let value = if value.is_empty() { flags.get(index + 1)? } else { value };
+        ["--clusters", "--cluster"].contains(&name).then(|| value.trim().to_owned())
+    })
 }
 
 /// Runs one of Slurm's commands with `input` on its stdin, and returns its stdout.
@@ -123,6 +157,7 @@ fn run_command<'a>(
     program: &str,
     arguments: impl IntoIterator<Item = &'a str>,
     input: &str,
+    timeout: Duration,
 ) -> Result<String> {
     let mut command = Command::new(program);
     // These variables set default filters, which would hide some of our jobs.
@@ -142,12 +177,57 @@ fn run_command<'a>(
              use --executor slurm on a node that has Slurm's commands"
         )
     })?;
-    if let Some(mut stdin) = child.stdin.take() {
-        // If the command exits without reading, its stderr says more than the broken pipe would.
-        let _ = stdin.write_all(input.as_bytes());
+    let (stdin, stdout, stderr) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
+    let input = input.to_owned();
+    // If the command exits without reading, its stderr says more than the broken pipe would.
+    std::thread::spawn(move || stdin.map(|mut stdin| stdin.write_all(input.as_bytes())));
+    let (stdout, stderr) = (read_in_background(stdout), read_in_background(stderr));
+    let start = Instant::now();
+    let status = loop {
+        if let Some(status) = child.try_wait()? {
+            break status;
+        }
+        if start.elapsed() > timeout {
+            child.kill()?;
+            child.wait()?;
+            bail!("`{program}` gave no answer in {}", humantime::format_duration(timeout));
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    };
+    let [stdout, stderr] =
+        [stdout, stderr].map(|text| text.recv_timeout(timeout).unwrap_or_default());
+    ensure!(status.success(), "`{program}` failed: {}", stderr.trim().replace('\n', "; "));
+    Ok(stdout)
+}
+
+/// Reads a pipe to its end on another thread, so that a full one cannot block the command.
+fn read_in_background(pipe: Option<impl Read + Send + 'static>) -> mpsc::Receiver<String> {
+    let (sender, receiver) = mpsc::channel();
+    std::thread::spawn(move || {
+        let mut bytes = vec![];
+        pipe?.read_to_end(&mut bytes).ok()?;
+        sender.send(String::from_utf8_lossy(&bytes).into_owned()).ok()
+    });
+    receiver
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_command_that_hangs_is_given_up() {
+        let error = run_command("sleep", ["600"], "", Duration::from_millis(50)).unwrap_err();
+        assert_eq!(error.to_string(), "`sleep` gave no answer in 50ms");
     }
-    let output = child.wait_with_output()?;
-    let stderr = String::from_utf8_lossy(&output.stderr).trim().replace('\n', "; ");
-    ensure!(output.status.success(), "`{program}` failed: {stderr}");
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+
+    #[test]
+    fn a_cluster_is_found_in_each_spelling() {
+        let cluster =
+            |flags: &str| named_cluster(&flags.split(' ').map(str::to_owned).collect::<Vec<_>>());
+        for flags in ["--clusters=b", "--clusters b", "-Mb", "-M b --mem=1G", "-Ma --cluster=b"] {
+            assert_eq!(cluster(flags).as_deref(), Some("b"), "{flags}");
+        }
+        assert_eq!(cluster("--cluster-constraint=b --exclusive"), None);
+    }
 }

@@ -26,7 +26,7 @@ use crate::model::text::prompt::Prompt;
 use crate::random::Seed;
 use crate::statistics::{mean, regression_fit, variance};
 
-const REWARD_CONFIG: &str = "reward.json";
+pub const REWARD_CONFIG: &str = "reward.json";
 /// In a checkpoint, the tensor of this name holds the best epoch's number and RMSE.
 const BEST_EPOCH_AND_RMSE: &str = "figures";
 

@@ -1,6 +1,5 @@
 //! `tunegraph export` copies a cached result out in a format that other tools read.
 
-use std::ffi::OsString;
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
@@ -10,14 +9,17 @@ use clap::ValueEnum;
 use crate::cli::args::PipelineArgs;
 use crate::cli::command_error::CommandError;
 use crate::cli::progress::ProgressPrinter;
+use crate::cli::staging::{StagingFolder, file_names};
 use crate::cli::stored_output::StoredOutput;
 use crate::engine::{ArtifactKind, Engine};
-use crate::inference::load::MODEL;
+use crate::inference::load::{MODEL, REWARD_MODEL, SETTINGS_FILE};
 use crate::model::files::{self, ModelFiles, TEXT_FILES};
 use crate::model::{StoredModel, write_weights};
 use crate::store::Artifact;
 use crate::table::Table;
 use crate::table::export::{write_csv, write_jsonl, write_parquet};
+use crate::text::{quoted, with_article};
+use crate::train::reward::REWARD_CONFIG;
 
 /// Export a result for other tools: a PEFT adapter, a Hugging Face model, or a table
 ///
@@ -39,7 +41,7 @@ pub struct ExportArgs {
     /// The file format for a table [default: the extension of --to, or else jsonl]
     #[arg(long)]
     format: Option<TableFormat>,
-    /// Replace existing files
+    /// Replace existing files, and remove those of an earlier model in the folder
     #[arg(long)]
     overwrite: bool,
 }
@@ -75,6 +77,13 @@ pub fn cmd_export(args: &ExportArgs) -> Result<(), CommandError> {
     let output = StoredOutput::find_one(&workflow, &engine, &args.stage)?;
     let artifact = output.artifact();
     let is_table = artifact.kind == ArtifactKind::TABLE.0;
+    if !is_table && ![MODEL.0, REWARD_MODEL.0].contains(&&*artifact.kind) {
+        return Err(CommandError::Usage(format!(
+            "`{}` is {}; only tables, models and reward models can be exported",
+            args.stage,
+            with_article(&artifact.kind)
+        )));
+    }
     if (args.merge && artifact.kind != MODEL.0) || (args.format.is_some() && !is_table) {
         return Err(CommandError::Usage(format!(
             "`{}` is a {}; --merge is for models, and --format for tables",
@@ -86,9 +95,8 @@ pub fn cmd_export(args: &ExportArgs) -> Result<(), CommandError> {
         TableFormat::from_extension(&args.to).filter(|_| is_table && !args.to.is_dir());
     let to_is_file = format_of_path.is_some();
     let folder = if to_is_file { args.to.with_file_name("") } else { args.to.clone() };
-    fs_err::create_dir_all(&folder)?;
-    // Files are staged first, so that a failure or a name clash leaves the folder as it was.
-    let staging = tempfile::Builder::new().prefix(".export").tempdir_in(&folder)?;
+    let staging = StagingFolder::inside(&folder)?;
+    let mut outdated = vec![];
     if is_table {
         let format = args.format.or(format_of_path).unwrap_or(TableFormat::Jsonl);
         let default_name = format!("{}.{}", args.stage, format.extension());
@@ -96,34 +104,66 @@ pub fn cmd_export(args: &ExportArgs) -> Result<(), CommandError> {
         write_table(&engine.table(&args.stage, artifact)?, format, &staging.path().join(name))?;
     } else {
         let files = ModelFiles(engine.files(output.stage_index, artifact)?);
+        ensure_not_source(&files, &folder)?;
         write_model(&engine, artifact, &files, args.merge, staging.path())?;
+        outdated = file_names(&folder)?;
+        outdated.retain(|name| {
+            is_model_file(&name.to_string_lossy()) && !staging.path().join(name).exists()
+        });
     }
 
-    let names = move_files(staging.path(), &folder, args.overwrite)?;
-    let written = if is_table && !to_is_file { args.to.join(&names[0]) } else { args.to.clone() };
-    writeln!(std::io::stdout(), "{}", written.display())?;
-    Ok(())
-}
-
-/// Moves every file of `from` into `to`, and returns their names. Without `overwrite`, it moves
-/// nothing if any of the names is taken.
-fn move_files(from: &Path, to: &Path, overwrite: bool) -> Result<Vec<OsString>, CommandError> {
-    let mut names = vec![];
-    for entry in fs_err::read_dir(from)? {
-        names.push(entry?.file_name());
-    }
-    if !overwrite
-        && let Some(taken) = names.iter().map(|name| to.join(name)).find(|path| path.exists())
+    let names = file_names(staging.path())?;
+    let mut paths = names.iter().chain(&outdated).map(|name| folder.join(name));
+    if !args.overwrite
+        && let Some(taken) = paths.find(|path| path.exists())
     {
         return Err(CommandError::Usage(format!(
             "{} is there already; choose another --to, or add --overwrite",
             taken.display()
         )));
     }
-    for name in &names {
-        fs_err::rename(from.join(name), to.join(name))?;
+    staging.commit(&outdated)?;
+    if !outdated.is_empty() {
+        let removed = quoted(outdated.iter().map(|name| name.to_string_lossy()));
+        writeln!(
+            std::io::stderr(),
+            "note: removed {removed}, which belonged to the earlier model"
+        )?;
     }
-    Ok(names)
+    if names.iter().any(|name| name == files::CHAT_SETTINGS) {
+        writeln!(
+            std::io::stderr(),
+            "note: only tunegraph reads {}; give other programs the same template arguments",
+            files::CHAT_SETTINGS
+        )?;
+    }
+    let written = if is_table && !to_is_file { args.to.join(&names[0]) } else { args.to.clone() };
+    writeln!(std::io::stdout(), "{}", written.display())?;
+    Ok(())
+}
+
+/// Returns whether a program that loads a folder would take the file `name` for part of the model.
+fn is_model_file(name: &str) -> bool {
+    let settings =
+        [files::CONFIG, files::ADAPTER_CONFIG, files::WEIGHT_INDEX, SETTINGS_FILE, REWARD_CONFIG];
+    let is_weights = name.ends_with(".safetensors")
+        && (name.starts_with("model") || !files::is_base_weights(name));
+    is_weights || settings.contains(&name) || TEXT_FILES.contains(&name)
+}
+
+/// Refuses to write in the folder that the pipeline loads the model from.
+fn ensure_not_source(files: &ModelFiles, folder: &Path) -> Result<(), CommandError> {
+    let destination = fs_err::canonicalize(folder.join("."))?;
+    let is_in_destination = |path: &Path| {
+        path.with_file_name(".").canonicalize().is_ok_and(|parent| parent == destination)
+    };
+    if files.base_weight_shards().any(is_in_destination) {
+        return Err(CommandError::Usage(format!(
+            "{} holds the base model, which an export would replace; choose another --to",
+            folder.display()
+        )));
+    }
+    Ok(())
 }
 
 fn write_table(table: &Table, format: TableFormat, path: &Path) -> Result<()> {
@@ -132,7 +172,8 @@ fn write_table(table: &Table, format: TableFormat, path: &Path) -> Result<()> {
         TableFormat::Jsonl => write_jsonl(table.rows()?, out),
         TableFormat::Csv => {
             let columns: Vec<String> = table.columns()?.into_iter().collect();
-            write_csv(&columns, table.rows()?, out)
+            let note = write_csv(&columns, table.rows()?, out)?;
+            Ok(note.map_or(Ok(()), |note| writeln!(std::io::stderr(), "note: {note}"))?)
         }
         TableFormat::Parquet => write_parquet(table, out),
     }

@@ -51,7 +51,7 @@ pub fn cmd_report(args: &ReportArgs) -> Result<(), CommandError> {
     };
     let page = report::render_page(&workflow, &engine, &outcomes, &provenance)?;
     fs_err::create_dir_all(path.with_file_name(""))?;
-    fs_err::write(&path, page)?;
+    crate::atomic_file::write(&path, page)?;
 
     let missing = outcomes.iter().filter(|outcome| outcome.record.is_none()).count();
     if missing > 0 {

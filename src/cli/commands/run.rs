@@ -168,15 +168,10 @@ impl ClusterArgs {
             flags.push(format!("--account={account}"));
         }
         flags.extend(self.sbatch.iter().cloned());
-        let names_another_cluster =
-            flags.iter().any(|flag| flag.starts_with("-M") || flag.starts_with("--clusters"));
         match self.executor {
-            Executor::Slurm if names_another_cluster => Err(CommandError::Usage(
-                "jobs on another cluster cannot be monitored from here; remove -M or --clusters \
-                 from --sbatch, and run this on that cluster"
-                    .to_owned(),
-            )),
-            Executor::Slurm => Ok(Some(SlurmClient::new(flags))),
+            Executor::Slurm => SlurmClient::new(flags)
+                .map(Some)
+                .map_err(|error| CommandError::Usage(error.to_string())),
             Executor::Local if flags.is_empty() => Ok(None),
             Executor::Local => Err(CommandError::Usage(
                 "--partition, --account and --sbatch need --executor slurm".to_owned(),

@@ -22,11 +22,17 @@ impl Engine<'_> {
         }
         let current = || self.find_cached(keyed.stage, keyed.key);
         let earlier = || self.find_earlier_version(keyed);
-        if self.workflow.lock.as_ref().is_some_and(ActiveLock::is_binding) {
-            earlier().or_else(current)
-        } else {
-            current().or_else(earlier)
+        let is_binding = self.workflow.lock.as_ref().is_some_and(ActiveLock::is_binding);
+        let mut outcome =
+            if is_binding { earlier().or_else(current) } else { current().or_else(earlier) }?;
+        if keyed.key_inputs.differs_in_address(&outcome.record.as_ref()?.facts) {
+            outcome.notes.push(
+                "results and replies from another URL on this host are reused; if that was another \
+                 server, set `server_id`"
+                    .to_owned(),
+            );
         }
+        Some(outcome)
     }
 
     /// Returns the result under `key`, if one has all of the stage's outputs. The blobs of a remote

@@ -16,6 +16,8 @@ use crate::store::{Hash, KeyFact, KeyFacts};
 pub const OPERATOR: &str = "the operator";
 /// This fact is not hashed. It says for which `Correction` the inputs were checked.
 pub const CHECKED_FOR: &str = "the inputs were checked for";
+/// This fact is not hashed. It tells when a result was made with another URL on the same host.
+const ADDRESS: &str = "the service's address";
 const SEED: &str = "the seed";
 const SERVICE: &str = "the service";
 pub const INPUT_PREFIX: &str = "input ";
@@ -53,6 +55,9 @@ impl KeyInputs {
             inputs.add(SEED, seed);
         }
         if let Some(endpoint) = stage.operator.endpoint() {
+            if let Some(value) = endpoint.address_hash() {
+                inputs.facts.insert(ADDRESS.to_owned(), KeyFact { value, is_default: true });
+            }
             inputs.add(SERVICE, endpoint.id);
         }
         for (port, edges) in &stage.inputs {
@@ -82,6 +87,11 @@ impl KeyInputs {
     pub(super) fn mark_checked(&mut self, correction_version: u32) {
         let fact = KeyFact { value: format!("version {correction_version}"), is_default: true };
         self.facts.insert(CHECKED_FOR.to_owned(), fact);
+    }
+
+    /// Returns whether `other` has the same key with another port or path for its service.
+    pub fn differs_in_address(&self, other: &KeyFacts) -> bool {
+        self.facts.get(ADDRESS).zip(other.get(ADDRESS)).is_some_and(|(own, other)| own != other)
     }
 
     /// Hashes the facts into the key. Defaults are left out, so the key stays the same when the

@@ -16,7 +16,7 @@ use crate::engine::options::RunOptions;
 use crate::engine::source::{Source, SourceResolver};
 use crate::random::Seed;
 use crate::services::endpoint::Endpoint;
-use crate::services::requests::{ReplyCache, RequestContext};
+use crate::services::requests::{ReplyCache, RequestContext, RequestTally};
 use crate::store::partial::SavedProgress;
 use crate::store::{Artifact, Hash, KeyFacts, Metrics, StageRecord, Store, StoredFile};
 use crate::table::{Row, Table, TableWriter};
@@ -49,7 +49,7 @@ pub struct Job<'a> {
     reused_files: BTreeMap<String, BTreeMap<String, StoredFile>>,
     metrics: Metrics,
     notes: Mutex<Vec<String>>,
-    request_count: AtomicUsize,
+    requests: Mutex<RequestTally>,
 }
 
 /// What a `Job` needs to know about its stage.
@@ -121,7 +121,8 @@ impl<'a> Job<'a> {
             allowed_hosts: &self.options.allowed_hosts,
             is_offline: self.options.offline,
             reply_cache: self.resolver.store,
-            requests_sent: &self.request_count,
+            tally: &self.requests,
+            on_wait: Box::new(|message| self.info(message)),
             on_progress: Box::new(|done, total, detail| {
                 self.progress(done, total, "replies", detail)
             }),
@@ -291,7 +292,7 @@ impl<'a> Job<'a> {
             reused_files: BTreeMap::new(),
             metrics: Metrics::new(),
             notes: Mutex::default(),
-            request_count: AtomicUsize::new(0),
+            requests: Mutex::default(),
         }
     }
 
@@ -318,16 +319,18 @@ impl<'a> Job<'a> {
         for output in self.stage.outputs {
             outputs.insert(output.name.to_string(), self.store_output(output)?);
         }
-        let requests = self.request_count.into_inner();
-        if requests > 0 {
-            self.metrics.insert("requests".to_owned(), requests as f64);
+        let requests = self.requests.into_inner().unwrap_or_else(PoisonError::into_inner);
+        if requests.sent > 0 {
+            self.metrics.insert("requests".to_owned(), requests.sent as f64);
         }
+        let mut notes = self.notes.into_inner().unwrap_or_else(PoisonError::into_inner);
+        notes.extend(requests.notes());
         Ok(StageRecord {
             op: self.stage.op.to_owned(),
             facts,
             outputs,
             metrics: self.metrics,
-            notes: self.notes.into_inner().unwrap_or_else(PoisonError::into_inner),
+            notes,
             seconds,
         })
     }

@@ -15,7 +15,8 @@ use super::{KnownSources, Source};
 use crate::engine::cache::RemoteCache;
 use crate::engine::observer::{Observer, ProgressUpdate};
 use crate::pipeline::{Pipeline, Stage};
-use crate::services::http;
+use crate::services::download::Download;
+use crate::services::http::{self, GetRequest};
 use crate::services::hub::{self, HubRepo, HubSnapshot};
 use crate::store::{Artifact, Hash, Store, StoredFile};
 
@@ -101,7 +102,7 @@ impl SourceResolver<'_> {
         let kind = if repo.is_dataset { "dataset" } else { "model" };
         let pinned = self.pinned_or_fetch(&[kind, &repo.id, revision], || {
             self.ensure_may_download(&repo.id, hub::is_offline())?;
-            repo.resolve(revision)
+            repo.resolve(revision, &|message| self.info(message))
         });
         // What other tools have downloaded may be only part of a repository, so it is not pinned.
         let is_offline = self.fetch == FetchPolicy::Offline || hub::is_offline();
@@ -110,10 +111,15 @@ impl SourceResolver<'_> {
 
     /// Returns one file of `snapshot` as the source called `name`.
     pub fn hub_file(&self, name: String, snapshot: &HubSnapshot, file: &str) -> Result<Source> {
+        self.mend_hub_cache(snapshot)?;
         let id = ["file", &snapshot.repo.id, &snapshot.commit, file];
         let hash = self.pinned_or_fetch(&id, || {
             let path = snapshot.local_path(file)?;
-            if path.exists() { self.hash_of(&path) } else { self.download_from_hub(snapshot, file) }
+            if path.exists() {
+                self.hash_of(&path)
+            } else {
+                self.download_from_hub(snapshot, file, false)
+            }
         })?;
         Ok(Source {
             name,
@@ -134,9 +140,13 @@ impl SourceResolver<'_> {
                 Ok(self.store.blob_path(source.hash))
             }
             Origin::Hub(snapshot, file) => {
+                self.mend_hub_cache(snapshot)?;
                 let path = snapshot.local_path(file)?;
+                if !path.exists() {
+                    self.download_from_hub(snapshot, file, false)?;
+                }
                 if self.hash_of(&path).ok() != Some(source.hash) {
-                    ensure_same_bytes(source, self.download_from_hub(snapshot, file)?)?;
+                    ensure_same_bytes(source, self.download_from_hub(snapshot, file, true)?)?;
                 }
                 Ok(path)
             }
@@ -208,23 +218,34 @@ impl SourceResolver<'_> {
         self.ensure_may_download(&label, false)?;
         let claim = self.store.lock_key(Hash::of_parts(["url", url]), || ())?;
         let path = claim.scratch().join("download");
-        http::download(url, None, &path, &self.announce_download(&label))?;
+        let request = GetRequest { url, token: None, on_wait: &|message| self.info(message) };
+        Download { request, is_immutable: false, on_progress: &self.announce_download(&label) }
+            .save_as(&path)?;
         self.store.put_blob(&path)
     }
 
     /// Downloads a file into the hub's cache, and returns the hash of its bytes.
-    fn download_from_hub(&self, snapshot: &HubSnapshot, file: &str) -> Result<Hash> {
+    fn download_from_hub(&self, snapshot: &HubSnapshot, file: &str, replace: bool) -> Result<Hash> {
         let label = format!("{}/{file}", snapshot.repo.id);
         self.ensure_may_download(&label, hub::is_offline())?;
         snapshot
-            .download(file, &self.announce_download(&label))
+            .download(file, replace, &self.announce_download(&label), &|message| self.info(message))
             .with_context(|| format!("could not download {label}"))?;
         self.hash_of(&snapshot.local_path(file)?)
     }
 
+    /// Repairs what an earlier release may have damaged in the hub's cache. A plan leaves it alone.
+    fn mend_hub_cache(&self, snapshot: &HubSnapshot) -> Result<()> {
+        if self.fetch == FetchPolicy::Never { Ok(()) } else { snapshot.repo.remove_masked_blob() }
+    }
+
+    fn info(&self, message: &str) {
+        self.observer.info(self.stage_name, message);
+    }
+
     /// Tells the user that a download starts, and returns the callback for its progress.
     fn announce_download(&self, label: &str) -> impl Fn(u64, Option<u64>) {
-        self.observer.info(self.stage_name, &format!("downloading {label}"));
+        self.info(&format!("downloading {label}"));
         move |done, total| {
             self.observer.progress(self.stage_name, ProgressUpdate::bytes(done, total))
         }

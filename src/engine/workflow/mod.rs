@@ -3,6 +3,7 @@
 mod json_schema;
 mod resolve;
 mod select;
+mod servers;
 mod stage;
 
 use std::collections::{BTreeSet, HashMap};
@@ -65,6 +66,10 @@ impl Workflow {
             .map(|((name, declaration), draft)| draft?.finish(name.clone(), declaration.take()?))
             .collect();
         let stages = stages.ok_or(diagnostics)?;
+        let clashes = servers::clashing_servers(&stages);
+        if !clashes.is_empty() {
+            return Err(clashes);
+        }
         Ok(Self { pipeline, graph: dependency_graph(&stages), stages, lock: None, warnings })
     }
 

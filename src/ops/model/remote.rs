@@ -26,7 +26,8 @@ pub struct ModelRemote {
 
 impl Operator for ModelRemote {
     fn spec() -> OperatorSpec {
-        OperatorSpec::new("model.remote", [], [REMOTE_MODEL.output("model")])
+        let spec = OperatorSpec::new("model.remote", [], [REMOTE_MODEL.output("model")]);
+        OperatorSpec { version: remote::REQUEST_VERSION, ..spec }
     }
 
     fn check(&self, checker: &mut ParamChecker) {

@@ -118,14 +118,18 @@ enum SearchBackend {
 }
 
 impl Searcher<'_> {
-    /// Returns the columns to add for each query: `passages`, and `search_answer` if it was requested.
+    /// Returns the columns to add for each query: `passages`, `search_answer` if it was requested, and
+    /// `search_error` if the service refused the query.
     pub fn search(&self, job: &Job, queries: &[String]) -> Result<Vec<Value>> {
         let SearchParams { top_k, search_depth, include_answer, .. } = *self.params;
         let results = match &self.backend {
             SearchBackend::Bm25(index) => queries
                 .par_iter()
                 .map(|query| {
-                    Ok(SearchResults { passages: index.search(query, top_k)?, answer: None })
+                    Ok(SearchResults {
+                        passages: index.search(query, top_k)?,
+                        ..SearchResults::default()
+                    })
                 })
                 .collect::<Result<_>>()?,
             SearchBackend::Tavily(endpoint) => {
@@ -135,9 +139,15 @@ impl Searcher<'_> {
                 tavily::search(endpoint, queries, &options, &job.request_context())?
             }
         };
-        let to_columns = |SearchResults { passages, answer }| match include_answer {
-            true => json!({"passages": passages, "search_answer": answer}),
-            false => json!({"passages": passages}),
+        let to_columns = |SearchResults { passages, answer, error }| {
+            let mut columns = json!({"passages": passages});
+            if include_answer {
+                columns["search_answer"] = answer.into();
+            }
+            if error.is_some() {
+                columns["search_error"] = error.into();
+            }
+            columns
         };
         Ok(results.into_iter().map(to_columns).collect())
     }

@@ -1,16 +1,17 @@
 //! The requests to the Hub: resolving a revision, listing its files and downloading one of them.
 
 use std::collections::BTreeMap;
-use std::io::BufReader;
 
-use anyhow::{Context, Result};
-use reqwest::blocking::Response;
-use reqwest::{StatusCode, Url};
+use anyhow::{Context, Result, ensure};
+use reqwest::Url;
+use reqwest::header::HeaderMap;
 use serde::Deserialize;
 
+use super::cache::is_masked;
 use super::environment::{endpoint, token};
 use super::{HubRepo, HubSnapshot};
-use crate::services::http::{self, DownloadProgressFn, HttpStatusError};
+use crate::services::download::Download;
+use crate::services::http::{self, DownloadProgressFn, GetRequest, status_of};
 
 /// The response of the API's `revision` route.
 #[derive(Deserialize)]
@@ -43,49 +44,69 @@ struct LfsPointer {
 
 impl HubRepo {
     /// Asks the Hub which commit `revision` points to now, and which files that commit has.
-    pub fn resolve(&self, revision: &str) -> Result<HubSnapshot> {
-        let RevisionInfo { sha: commit, siblings } = self.revision_info(revision)?;
-        let files = match self.list_files(&commit) {
+    pub fn resolve(&self, revision: &str, on_wait: &dyn Fn(&str)) -> Result<HubSnapshot> {
+        let RevisionInfo { sha: commit, siblings } = self.revision_info(revision, on_wait)?;
+        let files = match self.list_files(&commit, on_wait) {
             // A mirror may lack the `tree` route.
-            Err(error) if is_not_found(&error) && !siblings.is_empty() => {
-                invent_blob_names(&commit, &siblings)
+            Err(error) if status_of(&error) == Some(404) && !siblings.is_empty() => {
+                let names = siblings.into_iter().map(|file| file.rfilename);
+                names.map(|name| (name.clone(), invented_blob_name(&commit, &name))).collect()
             }
-            files => files?,
+            files => files.map_err(|error| self.explain_refusal(error))?,
         };
+        ensure!(!files.values().any(|blob| is_masked(blob)), self.gated_message());
         if revision != commit {
             self.save_ref(revision, &commit)?;
         }
         Ok(HubSnapshot { repo: self.clone(), commit, files })
     }
 
-    fn revision_info(&self, revision: &str) -> Result<RevisionInfo> {
+    fn revision_info(&self, revision: &str, on_wait: &dyn Fn(&str)) -> Result<RevisionInfo> {
         let url = self.api_url("revision", revision)?;
-        let info =
-            http::get(&url, token().as_deref(), |response| Ok(serde_json::from_reader(response)?));
-        info.map_err(|error| match error.downcast_ref() {
-            Some(HttpStatusError(status)) if status.is_client_error() => error.context(format!(
+        let info = GetRequest { url: &url, token: token().as_deref(), on_wait }.json();
+        let (info, _) = info.map_err(|error| match status_of(&error) {
+            Some(400..=404) => error.context(format!(
                 "the hub has no `{}` at revision `{revision}` that you may read; \
                  check the name, or set HF_TOKEN if it is private or gated",
                 self.id
             )),
-            _ => error,
-        })
+            _ => self.explain_refusal(error),
+        })?;
+        Ok(info)
     }
 
     /// Maps each file's path to the name of its blob.
-    fn list_files(&self, commit: &str) -> Result<BTreeMap<String, String>> {
+    fn list_files(&self, commit: &str, on_wait: &dyn Fn(&str)) -> Result<BTreeMap<String, String>> {
         let mut files = BTreeMap::new();
         let mut next_page = Some(self.api_url("tree", commit)? + "?recursive=true");
-        while let Some(url) = next_page.take() {
-            let entries: Vec<TreeEntry> = http::get(&url, token().as_deref(), |response| {
-                next_page = next_page_url(&url, &response);
-                Ok(serde_json::from_reader(BufReader::new(response))?)
-            })?;
+        while let Some(url) = next_page {
+            let (entries, headers): (Vec<TreeEntry>, _) =
+                GetRequest { url: &url, token: token().as_deref(), on_wait }.json()?;
+            next_page = next_page_url(&url, &headers);
             for entry in entries.into_iter().filter(|entry| entry.r#type == "file") {
                 files.insert(entry.path, entry.lfs.map_or(entry.oid, |lfs| lfs.oid));
             }
         }
         Ok(files)
+    }
+
+    /// Adds what to do about an error that comes from a missing token, or from a rate limit.
+    fn explain_refusal(&self, error: anyhow::Error) -> anyhow::Error {
+        match status_of(&error) {
+            Some(401 | 403) => error.context(self.gated_message()),
+            Some(429) => error.context("the hub limits the rate of requests; run again later, or set HF_TOKEN for a higher limit"),
+            _ => error,
+        }
+    }
+
+    fn gated_message(&self) -> String {
+        let fix = match token() {
+            Some(_) => {
+                "the token in use has no access to it; accept its terms on the hub, or check HF_TOKEN"
+            }
+            None => "accept its terms on the hub, and set HF_TOKEN to a token of that account",
+        };
+        format!("`{}` is gated or private; {fix}", self.id)
     }
 
     fn api_url(&self, route: &str, revision: &str) -> Result<String> {
@@ -95,9 +116,22 @@ impl HubRepo {
 }
 
 impl HubSnapshot {
-    /// Downloads `file` into the cache, replacing any copy that is there.
-    pub fn download(&self, file: &str, on_progress: DownloadProgressFn) -> Result<()> {
-        let blob = self.blob_name(file)?;
+    /// Puts `file` in the cache. A blob that is there already is used, unless `replace` is set.
+    pub fn download(
+        &self,
+        file: &str,
+        replace: bool,
+        on_progress: DownloadProgressFn,
+        on_wait: &dyn Fn(&str),
+    ) -> Result<()> {
+        let blob = &self.blob_name(file)?;
+        let _lock = self
+            .repo
+            .lock_blob(blob, || on_wait("waiting for another program that downloads it"))?;
+        let path = self.repo.blob_path(blob)?;
+        if path.exists() && !replace {
+            return self.link_to_blob(file, blob);
+        }
         let prefix = self.repo.is_dataset.then_some("datasets");
         let segments = prefix
             .into_iter()
@@ -105,24 +139,22 @@ impl HubSnapshot {
             .chain(["resolve", &self.commit])
             .chain(file.split('/'));
         let url = hub_url(segments)?;
-        http::download(&url, token().as_deref(), &self.repo.blob_path(blob)?, on_progress)?;
+        let token = token();
+        let request = GetRequest { url: &url, token: token.as_deref(), on_wait };
+        let download = Download { request, is_immutable: true, on_progress };
+        download.save_as(&path).map_err(|error| self.repo.explain_refusal(error))?;
         self.link_to_blob(file, blob)
     }
 }
 
-fn is_not_found(error: &anyhow::Error) -> bool {
-    matches!(error.downcast_ref(), Some(HttpStatusError(StatusCode::NOT_FOUND)))
-}
-
-/// Names each file's blob after its commit and path, for when the real names cannot be had.
-fn invent_blob_names(commit: &str, siblings: &[HubRepoFile]) -> BTreeMap<String, String> {
-    let blob_name = |file: &str| blake3::hash(format!("{commit}/{file}").as_bytes()).to_string();
-    siblings.iter().map(|file| (file.rfilename.clone(), blob_name(&file.rfilename))).collect()
+/// Names a blob after its commit and path, for when its real name cannot be had.
+pub(super) fn invented_blob_name(commit: &str, file: &str) -> String {
+    blake3::hash(format!("{commit}/{file}").as_bytes()).to_string()
 }
 
 /// Reads the `link` header. Only its query is used, so that the token is never sent to another host.
-fn next_page_url(url: &str, response: &Response) -> Option<String> {
-    let link = response.headers().get("link")?.to_str().ok()?;
+fn next_page_url(url: &str, headers: &HeaderMap) -> Option<String> {
+    let link = headers.get("link")?.to_str().ok()?;
     let (_, after_path) = link.split_once('?')?;
     let (query, _) = after_path.split_once(">; rel=\"next\"")?;
     Some(format!("{}?{query}", http::without_secrets(url)))

@@ -5,14 +5,25 @@
 //!     refs/REVISION            the commit that a branch or tag points to
 //!     blobs/BLOB               a file's bytes
 //!     snapshots/COMMIT/FILE    a relative symlink to the file's blob
+//! .locks/models--OWNER--NAME/BLOB.lock    held by whoever downloads that blob
 //! ```
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+use super::api::invented_blob_name;
 use super::{HubRepo, HubSnapshot, environment};
+
+/// The hub writes each digit of a hash as this, for a user who may not read the file.
+const MASK: &str = "*";
+
+pub(super) fn is_masked(blob: &str) -> bool {
+    blob.starts_with(MASK)
+}
 
 impl HubRepo {
     /// Lists the files of `revision` that the cache holds, for use when the Hub cannot be reached.
@@ -29,7 +40,8 @@ impl HubRepo {
         let file_and_blob = |link: PathBuf| {
             let blob = std::fs::canonicalize(&link).ok().filter(|blob| blob.is_file())?;
             let file = link.strip_prefix(&root).ok()?.to_str()?;
-            Some((file.to_owned(), blob.file_name()?.to_str()?.to_owned()))
+            let blob = blob.file_name()?.to_str().filter(|blob| !is_masked(blob))?;
+            Some((file.to_owned(), blob.to_owned()))
         };
         let links = glob::glob(&pattern).ok()?.flatten();
         let files: BTreeMap<_, _> = links.filter_map(file_and_blob).collect();
@@ -41,9 +53,50 @@ impl HubRepo {
         let path = self.cache_folder()?.join("refs").join(checked_path(revision)?);
         if !path.exists() {
             fs_err::create_dir_all(path.parent().unwrap_or(&path))?;
-            fs_err::write(path, commit)?;
+            crate::atomic_file::write(&path, commit)?;
         }
         Ok(())
+    }
+
+    /// Removes the one blob that an earlier release gave all large files of a gated repository, and
+    /// the links to it.
+    pub fn remove_masked_blob(&self) -> Result<()> {
+        let blob = self.blob_path(&MASK.repeat(64))?;
+        if !blob.exists() {
+            return Ok(());
+        }
+        let snapshots = self.cache_folder()?.join("snapshots");
+        for link in
+            glob::glob(&format!("{}/**/*", glob::Pattern::escape(&snapshots.to_string_lossy())))?
+        {
+            let link = link?;
+            if link.read_link().is_ok_and(|target| target.file_name() == blob.file_name()) {
+                fs_err::remove_file(link)?;
+            }
+        }
+        Ok(fs_err::remove_file(blob)?)
+    }
+
+    /// Takes the lock that huggingface_hub takes to download `blob`. Calls `on_wait` if it must block.
+    pub(super) fn lock_blob(&self, blob: &str, on_wait: impl Fn()) -> Result<File> {
+        let repo_folder = self.cache_folder()?;
+        let folder =
+            repo_folder.with_file_name(".locks").join(repo_folder.file_name().unwrap_or_default());
+        fs_err::create_dir_all(&folder)?;
+        let path = folder.join(format!("{blob}.lock"));
+        loop {
+            let file =
+                fs_err::OpenOptions::new().create(true).append(true).open(&path)?.into_file();
+            if file.try_lock().is_err() {
+                on_wait();
+                file.lock()?;
+            }
+            // Python may delete the file as it unlocks it, and a lock on a deleted file keeps nobody out.
+            let inode = file.metadata()?.ino();
+            if path.metadata().is_ok_and(|current| current.ino() == inode) {
+                return Ok(file);
+            }
+        }
     }
 
     pub(super) fn blob_path(&self, blob: &str) -> Result<PathBuf> {
@@ -65,9 +118,17 @@ impl HubSnapshot {
     }
 
     /// Returns the name of the blob that holds `file`, which is safe to use as a path.
-    pub(super) fn blob_name(&self, file: &str) -> Result<&str> {
-        let blob = self.files.get(file);
-        checked_path(blob.with_context(|| format!("`{}` has no file {file}", self.repo.id))?)
+    pub(super) fn blob_name(&self, file: &str) -> Result<String> {
+        let blob = self
+            .files
+            .get(file)
+            .with_context(|| format!("`{}` has no file {file}", self.repo.id))?;
+        // An earlier release may have stored a masked name.
+        Ok(if is_masked(blob) {
+            invented_blob_name(&self.commit, file)
+        } else {
+            checked_path(blob)?.to_owned()
+        })
     }
 
     /// Points the snapshot's `file` at `blob`, atomically replacing any earlier link.

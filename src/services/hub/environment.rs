@@ -1,12 +1,14 @@
-//! Reads the environment variables that configure Hugging Face's own tools.
+//! Reads the environment variables that configure Hugging Face's own tools, as those tools do.
 
 use std::env;
 use std::path::PathBuf;
 
-/// Returns whether `HF_HUB_OFFLINE` is set to a true value.
+use regex::{Captures, Regex};
+
+/// Returns whether `HF_HUB_OFFLINE`, or its older name, is set to a true value.
 pub fn is_offline() -> bool {
-    env_var("HF_HUB_OFFLINE")
-        .is_some_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()))
+    let value = env_var("HF_HUB_OFFLINE").or_else(|| env_var("TRANSFORMERS_OFFLINE"));
+    value.is_some_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()))
 }
 
 /// Returns the base URL of the Hub, or of the user's mirror.
@@ -16,24 +18,35 @@ pub fn endpoint() -> String {
 
 /// Returns `HF_TOKEN`, or else the token that logging in with the Python tools saved.
 pub fn token() -> Option<String> {
-    let saved = || std::fs::read_to_string(hf_home()?.join("token")).ok();
-    env_var("HF_TOKEN").or_else(saved).map(|token| token.trim().to_owned())
+    let saved = || {
+        let path = path_var("HF_TOKEN_PATH").or_else(|| Some(hf_home()?.join("token")))?;
+        std::fs::read_to_string(path).ok()
+    };
+    let token = env_var("HF_TOKEN").or_else(|| env_var("HUGGING_FACE_HUB_TOKEN")).or_else(saved)?;
+    Some(token.trim().to_owned()).filter(|token| !token.is_empty())
 }
 
 /// Returns the folder that holds every cached repository.
 pub fn cache_root() -> Option<PathBuf> {
-    env_var("HF_HUB_CACHE").map(PathBuf::from).or_else(|| Some(hf_home()?.join("hub")))
+    let named = path_var("HF_HUB_CACHE").or_else(|| path_var("HUGGINGFACE_HUB_CACHE"));
+    named.or_else(|| Some(hf_home()?.join("hub")))
 }
 
 fn hf_home() -> Option<PathBuf> {
-    if let Some(folder) = env_var("HF_HOME") {
-        return Some(folder.into());
-    }
-    let user_cache = match env_var("XDG_CACHE_HOME") {
-        Some(folder) => PathBuf::from(folder),
-        None => env::home_dir()?.join(".cache"),
-    };
-    Some(user_cache.join("huggingface"))
+    let user_cache =
+        || path_var("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
+    path_var("HF_HOME").or_else(|| Some(user_cache()?.join("huggingface")))
+}
+
+/// Returns the path in a variable, with a leading `~` and any `$NAME` or `${NAME}` expanded.
+fn path_var(name: &str) -> Option<PathBuf> {
+    let reference = Regex::new(r"\$\{?(\w+)\}?").ok()?;
+    let expand = |found: &Captures| env::var(&found[1]).unwrap_or_else(|_| found[0].to_owned());
+    let path = PathBuf::from(&*reference.replace_all(&env_var(name)?, expand));
+    Some(match path.strip_prefix("~") {
+        Ok(rest) => env::home_dir()?.join(rest),
+        Err(_) => path,
+    })
 }
 
 /// Returns a variable's value. An empty value counts as unset.

@@ -41,8 +41,33 @@ fn has_credentials(address: &RemoteAddress) -> bool {
         || credential_variables(address).iter().any(|name| is_set(name))
 }
 
+/// What a client is used for, which decides how long it waits.
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    /// A small request, on which a remote that is down should fail soon.
+    Lookup,
+    Download,
+    Upload,
+}
+
+impl Purpose {
+    /// Returns how long the remote may be silent. reqwest counts all of a request's upload as silence.
+    fn read_timeout(self) -> Duration {
+        Duration::from_mins(if matches!(self, Self::Upload) { 60 } else { 1 })
+    }
+
+    /// Returns the age up to which a request that failed is tried again.
+    fn retry_timeout(self) -> Duration {
+        if matches!(self, Self::Lookup) {
+            Duration::from_secs(15)
+        } else {
+            Duration::from_hours(24)
+        }
+    }
+}
+
 /// Returns a client whose object names are relative to `address`.
-pub fn connect(address: &RemoteAddress) -> Result<Box<dyn ObjectStore>> {
+pub fn connect(address: &RemoteAddress, purpose: Purpose) -> Result<Box<dyn ObjectStore>> {
     let url = match address {
         RemoteAddress::Url(url) => Url::parse(url)?,
         RemoteAddress::Folder(folder) => {
@@ -55,10 +80,10 @@ pub fn connect(address: &RemoteAddress) -> Result<Box<dyn ObjectStore>> {
     let options = ClientOptions::new()
         .with_allow_http(true)
         .with_timeout_disabled()
-        .with_read_timeout(Duration::from_secs(60));
+        .with_read_timeout(purpose.read_timeout());
     let retry = RetryConfig {
         max_retries: 4,
-        retry_timeout: Duration::from_secs(15),
+        retry_timeout: purpose.retry_timeout(),
         ..RetryConfig::default()
     };
     let is_anonymous = !has_credentials(address);

@@ -7,6 +7,7 @@ mod connect;
 
 use std::io::{Read, Write};
 use std::path::Path;
+use std::sync::OnceLock;
 
 use anyhow::{Result, anyhow, ensure};
 use futures_util::StreamExt;
@@ -16,7 +17,7 @@ use object_store::{
 use tokio::runtime::Runtime;
 
 pub use self::address::RemoteAddress;
-use self::connect::{connect, credential_variables};
+use self::connect::{Purpose, connect, credential_variables};
 use super::layout::{BLOBS, RECORDS, VARIANTS, object_name};
 use super::{Hash, OutputHashes, StageRecord, Store};
 use crate::services::http::DownloadProgressFn;
@@ -32,7 +33,11 @@ const MAX_PARTS_IN_FLIGHT: usize = 3;
 /// A blocking client for a remote cache, which is a folder, a cloud bucket or an HTTP server.
 pub struct RemoteStore {
     address: RemoteAddress,
+    /// The client for lookups and records.
     objects: Box<dyn ObjectStore>,
+    // These clients are made when the first blob is moved.
+    downloads: OnceLock<Box<dyn ObjectStore>>,
+    uploads: OnceLock<Box<dyn ObjectStore>>,
     runtime: Runtime,
 }
 
@@ -58,7 +63,13 @@ impl RemoteStore {
     pub fn open(address: &RemoteAddress) -> Result<Self> {
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
-        Ok(Self { address: address.clone(), objects: connect(address)?, runtime })
+        Ok(Self {
+            address: address.clone(),
+            objects: connect(address, Purpose::Lookup)?,
+            downloads: OnceLock::new(),
+            uploads: OnceLock::new(),
+            runtime,
+        })
     }
 
     /// Looks up a record for `key`. It prefers the one with these `outputs`, and otherwise returns
@@ -78,7 +89,9 @@ impl RemoteStore {
     }
 
     fn read_record(&self, name: &str, key: Hash) -> Result<RemoteLookup<StageRecord>> {
-        let Some(response) = self.get_object(name)? else { return Ok(RemoteLookup::Missing) };
+        let Some(response) = self.get_object(name, Purpose::Lookup)? else {
+            return Ok(RemoteLookup::Missing);
+        };
         if response.meta.size > MAX_RECORD_BYTES {
             return Ok(RemoteLookup::Damaged);
         }
@@ -114,7 +127,7 @@ impl RemoteStore {
         if store.has_blob(hash) {
             return Ok(RemoteLookup::Found(()));
         }
-        let Some(response) = self.get_object(&object_name(BLOBS, hash))? else {
+        let Some(response) = self.get_object(&object_name(BLOBS, hash), Purpose::Download)? else {
             return Ok(RemoteLookup::Missing);
         };
         let total_bytes = response.meta.size;
@@ -162,13 +175,13 @@ impl RemoteStore {
         if total_bytes <= part_bytes {
             let bytes = read_part()?;
             check_unchanged(path, hash, Hash::of_bytes(&bytes))?;
-            self.block_on(self.objects.put(&name, bytes.into()))?;
+            self.block_on(self.client(Purpose::Upload)?.put(&name, bytes.into()))?;
             return Ok(());
         }
 
         // `WriteMultipart` spawns a task for each part, which needs the runtime's context.
         let _runtime_context = self.runtime.enter();
-        let upload = self.block_on(self.objects.put_multipart(&name))?;
+        let upload = self.block_on(self.client(Purpose::Upload)?.put_multipart(&name))?;
         let mut upload = WriteMultipart::new_with_chunk_size(upload, part_bytes as usize);
         let mut send_parts = || -> Result<()> {
             let mut hasher = blake3::Hasher::new();
@@ -189,8 +202,21 @@ impl RemoteStore {
         Ok(())
     }
 
-    fn get_object(&self, name: &str) -> Result<Option<GetResult>> {
-        self.block_on_optional(self.objects.get(&name.into()))
+    fn get_object(&self, name: &str, purpose: Purpose) -> Result<Option<GetResult>> {
+        self.block_on_optional(self.client(purpose)?.get(&name.into()))
+    }
+
+    fn client(&self, purpose: Purpose) -> Result<&dyn ObjectStore> {
+        let slot = match purpose {
+            Purpose::Lookup => return Ok(&*self.objects),
+            Purpose::Download => &self.downloads,
+            Purpose::Upload => &self.uploads,
+        };
+        if let Some(client) = slot.get() {
+            return Ok(&**client);
+        }
+        let client = connect(&self.address, purpose)?;
+        Ok(&**slot.get_or_init(|| client))
     }
 
     /// Runs a request as `block_on` does, but returns `None` if the object does not exist.

@@ -95,7 +95,7 @@ pub fn cmd_init(args: &InitArgs) -> Result<(), CommandError> {
     for file in &files {
         let path = args.to.join(file.name);
         fs_err::create_dir_all(path.with_file_name(""))?;
-        fs_err::write(path, &file.text)?;
+        crate::atomic_file::write(&path, &file.text)?;
     }
     // The paths are printed afterwards, so that a closed pipe cannot leave files unwritten.
     for file in &files {

@@ -144,7 +144,10 @@ fn write_selection(
     limit: usize,
 ) -> Result<()> {
     let matched = selection.stream(limit, |rows| match format {
-        ShowFormat::Csv => write_csv(&selection.column_names()?, rows, out),
+        ShowFormat::Csv => {
+            let note = write_csv(&selection.column_names()?, rows, out)?;
+            Ok(note.map_or(Ok(()), |note| writeln!(std::io::stderr(), "note: {note}"))?)
+        }
         _ => write_jsonl(rows, out),
     })?;
     if matched.is_some() {

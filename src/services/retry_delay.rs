@@ -6,6 +6,27 @@ use reqwest::header::HeaderMap;
 
 use crate::random::Seed;
 
+/// A server that asks for a longer wait is not waited for.
+pub const MAX_RETRY_DELAY: Duration = Duration::from_secs(600);
+/// The user is told of a wait that a server asks for, from this length on.
+const MIN_ANNOUNCED_DELAY: Duration = Duration::from_secs(1);
+
+/// Tells the user that a server has asked for `delay`, unless that is brief.
+pub fn announce_wait(delay: Duration, reason: &str, tell: &dyn Fn(&str)) {
+    if delay >= MIN_ANNOUNCED_DELAY {
+        let delay = humantime::format_duration(Duration::from_secs(delay.as_secs()));
+        tell(&format!("waiting {delay}, as the server asks ({reason})"));
+    }
+}
+
+/// Returns the time until a rate limit is reset, from a header such as `RateLimit: "api";r=0;t=55`.
+pub fn rate_limit_reset(headers: &HeaderMap) -> Option<Duration> {
+    let mut parameters = headers.get("ratelimit")?.to_str().ok()?.split([';', ',']);
+    let seconds =
+        parameters.find_map(|parameter| parameter.trim().strip_prefix("t=")?.parse().ok());
+    seconds.map(Duration::from_secs)
+}
+
 /// Returns the delay that the server asks for, in milliseconds, in seconds or as a date.
 pub fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     let header = |name: &str| Some(headers.get(name)?.to_str().ok()?.trim());
