@@ -6,6 +6,7 @@ use std::time::SystemTime;
 use super::command_error::CommandError;
 use super::git::head_commit;
 use super::terminal::short_hash;
+use crate::engine::lock::ActiveLock;
 use crate::engine::{Workflow, hide_secrets};
 use crate::model::Device;
 use crate::pipeline::overrides::Override;
@@ -27,6 +28,7 @@ pub fn run_header(
         targets: targets.to_vec(),
         set: redacted_overrides(workflow),
         force: vec![],
+        locked: workflow.lock.as_ref().is_some_and(ActiveLock::is_binding),
         device: Device::Auto.to_string(),
         version: env!("CARGO_PKG_VERSION").to_owned(),
         commit: head_commit(file),
@@ -73,6 +75,7 @@ pub fn start_time(run: &RunRecord) -> String {
 pub fn command_line(run: &RunRecord) -> String {
     let mut words = vec![run.start.pipeline.clone()];
     words.extend(run.start.targets.iter().cloned());
+    words.extend(run.start.locked.then(|| "--locked".to_owned()));
     words.extend(run.start.set.iter().map(|set| format!("--set {set}")));
     words.extend(run.start.force.iter().map(|stage| format!("--force {stage}")));
     words.join(" ")

@@ -68,6 +68,14 @@ impl StoredOutput {
         if found.is_empty()
             && let Some(stale) = outcomes.iter().find(|outcome| outcome.record.is_none())
         {
+            if let Some(running) =
+                outcomes.iter().find(|outcome| engine.live_log(outcome).is_some())
+            {
+                return Err(CommandError::Failed(anyhow!(
+                    "`{reference}` has no result yet: `{}` is running now",
+                    running.name
+                )));
+            }
             return Err(CommandError::Failed(anyhow!(
                 "`{reference}` has no up-to-date result (`{}`: {}); \
                  run `tunegraph run {} {reference}` first, with the same --set or --locked",

@@ -77,6 +77,9 @@ impl Engine<'_> {
                 cached.notes.extend(absent_sources_note(&keyed.sources));
                 cached
             }
+            None if self.store.scratch_in_use(keyed.key).is_some() => {
+                StageOutcome { key: Some(keyed.key), ..stale("it is running now".to_owned()) }
+            }
             None => StageOutcome { key: Some(keyed.key), ..stale(self.reason_to_run(&keyed)) },
         }
     }

@@ -24,6 +24,11 @@ pub trait Grader {
         Ok(true)
     }
 
+    /// Returns why the grade of `row` may mislead, in words that follow "in 3 rows, ".
+    fn caveat(&self, _row: &Row) -> Option<&'static str> {
+        None
+    }
+
     /// Returns one grade for each input, in order. An error must name the input's `location`.
     fn grade(&self, inputs: &[GraderInput]) -> Result<Vec<Grade>>;
 

@@ -35,6 +35,19 @@ impl ReferenceColumn<'_> {
         Ok(cell::optional(row, self.0).is_some())
     }
 
+    /// Returns a `Grader::caveat` for a row whose answer is an empty text or an empty list.
+    pub fn blank_caveat(self, row: &Row) -> Option<&'static str> {
+        let is_blank = cell::optional(row, self.0).is_some() && !cell::is_given(row, self.0);
+        is_blank.then_some(
+            "the reference answer is blank, and was graded all the same; a null one is left out",
+        )
+    }
+
+    /// Returns whether one of the row's answers satisfies `predicate`.
+    pub fn any_answer(self, row: &Row, predicate: impl Fn(&str) -> bool) -> bool {
+        self.answers(row).is_ok_and(|answers| answers.iter().any(|answer| predicate(answer)))
+    }
+
     /// Grades each input by its highest `similarity(text, reference)` over its row's answers.
     pub fn grade_by_similarity(
         self,

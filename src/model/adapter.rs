@@ -208,10 +208,10 @@ fn parse_peft_config(config: &Value) -> Result<PeftConfig> {
     }
     let bias = config["bias"].as_str().unwrap_or("none");
     ensure!(bias == "none", "`bias: {bias}` is not supported; merge the adapter with PEFT");
-    // These initialisations also change the base weights, so the adapter alone is not the model.
-    let init = config["init_lora_weights"].as_str().unwrap_or_default();
+    // Most other initialisations also change the base weights, so the adapter alone is not the model.
+    let init = config["init_lora_weights"].as_str().unwrap_or("gaussian");
     ensure!(
-        !["pissa", "olora", "corda", "loftq"].iter().any(|method| init.starts_with(method)),
+        ["gaussian", "eva", "orthogonal"].contains(&init.to_lowercase().as_str()),
         "`init_lora_weights: {init}` is not supported; merge the adapter with PEFT"
     );
     let rank = config["r"].as_u64().unwrap_or(8) as usize;

@@ -70,6 +70,24 @@ impl StoredModel {
         Ok(Self { config, tokenizer, adapter, base_weights })
     }
 
+    /// Fails if the config ties the LM head to the embedding, and the weights hold another. Releases
+    /// of transformers differ in which they use.
+    pub fn check_tied_head(&self) -> Result<()> {
+        if !self.config.tie_word_embeddings || self.base_weights.shape(LM_HEAD).is_err() {
+            return Ok(());
+        }
+        let head = self.base_weights.read(LM_HEAD)?;
+        let embedding =
+            self.base_weights.read(&self.config.embedding_name())?.to_dtype(head.dtype())?;
+        ensure!(
+            head.shape() == embedding.shape()
+                && head.ne(&embedding)?.max_all()?.to_scalar::<u8>()? == 0,
+            "{CONFIG} has `tie_word_embeddings: true`, but the weights have an `{LM_HEAD}` that differs \
+             from the embedding; set it to false to use that head"
+        );
+        Ok(())
+    }
+
     /// Reads the base weights onto `device`, and attaches any adapter.
     pub fn load(self, device: Device, precision: Precision) -> Result<Model> {
         let mut network =

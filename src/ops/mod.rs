@@ -36,6 +36,7 @@ mod eval {
     pub mod classification;
     pub mod compare;
     pub mod grade;
+    mod score_group;
     pub mod strategies;
     pub mod threshold_sweep;
 }
@@ -143,7 +144,7 @@ mod prelude {
     pub use crate::engine::{ArtifactKind, Correction, Job, Operator, OperatorSpec, ParamChecker};
     pub use crate::inference::corrections;
     pub use crate::inference::load::{MODEL, REMOTE_MODEL, REWARD_MODEL};
-    pub use crate::table::{Row, cell, to_row};
+    pub use crate::table::{Row, RowNotes, cell, to_row};
 
     pub const TABLE: ArtifactKind = ArtifactKind::TABLE;
 }

@@ -183,9 +183,10 @@ impl<'a> SubstitutionScope<'a> {
                     return Ok(value.clone());
                 }
             }
-            if value.is_null() || value.is_array() || value.is_object() {
-                let message = format!("`{name}` is {value}, which cannot be spliced in");
-                let hint = "only text, numbers and booleans can be part of a longer text";
+            // A list or a map is spliced in as JSON, which Jinja reads too.
+            if value.is_null() {
+                let message = format!("`{name}` is null, which cannot be spliced in");
+                let hint = "give it a value, such as \"\" for no text";
                 return Err(path.value_error(message).hint(hint));
             }
             expanded.push_str(&value_text);

@@ -16,11 +16,36 @@ pub const MERGE_KEY: &str = "<<";
 const MAX_VALUES: usize = 2_000_000;
 /// A text counts as one more value towards `MAX_VALUES` for every so many bytes.
 const BYTES_PER_VALUE: usize = 64;
+/// The YAML scanner takes quadratic time in the depth of brackets, and runs before the limit of 128
+/// levels is applied. This limit is higher, as brackets inside text count towards it.
+const MAX_OPEN_BRACKETS: usize = 2000;
 
 pub fn parse(text: &str) -> Result<Value, Diagnostic> {
+    check_open_brackets(text)?;
     ValueVisitor { value_count: &Cell::new(0) }
         .deserialize(serde_yaml::Deserializer::from_str(text))
         .map_err(|error| to_diagnostic(&error, text))
+}
+
+fn check_open_brackets(text: &str) -> Result<(), Diagnostic> {
+    let mut num_open: usize = 0;
+    for (line, number) in text.lines().zip(1..) {
+        for (character, column) in line.chars().zip(1..) {
+            match character {
+                '[' | '{' => num_open += 1,
+                ']' | '}' => num_open = num_open.saturating_sub(1),
+                _ => {}
+            }
+            if num_open > MAX_OPEN_BRACKETS {
+                return Err(Diagnostic {
+                    span: Span::Position(number, column),
+                    message: "values are nested more than 128 deep".to_owned(),
+                    hint: Some("look for brackets left open".to_owned()),
+                });
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Rewords a serde_yaml error for users, and adds a hint.

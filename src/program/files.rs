@@ -56,6 +56,13 @@ impl ProgramFiles {
             let is_from_search_path = position == 0 && !word.contains('/');
             // These lead to other files in the program than they do here.
             let is_stream = word.starts_with("/dev/std") || word.starts_with("/dev/fd/");
+            let is_python_module = position > 0 && self.config.run[position - 1] == "-m";
+            let module_file = format!("{}.py", word.replace('.', "/"));
+            let word = if is_python_module && self.folder.join(&module_file).is_file() {
+                &module_file
+            } else {
+                word
+            };
             let path = self.folder.join(word);
             if !is_from_search_path && !is_stream && path.is_file() {
                 files.push(MatchedFile { written: word.into(), path });

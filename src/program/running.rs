@@ -129,7 +129,8 @@ impl RunningProgram {
             }
             Output::TimedOut => format!(
                 "it gave no reply within {:?}; it must end each reply with a line break and flush \
-                 its output, without waiting for more rows. If it is only slow, raise `timeout`",
+                 its output, without waiting for more rows. If it is only slow, raise `timeout`. If some \
+                 rows hang it, have it give up on them and answer null",
                 self.timeout
             ),
         };

@@ -20,6 +20,8 @@ pub struct Download<'a> {
     /// Whether the URL always gives the same bytes, so that even an earlier process's part is good.
     pub is_immutable: bool,
     pub on_progress: DownloadProgressFn<'a>,
+    /// Fails if the complete file is not what was asked for. It is then discarded.
+    pub check: &'a dyn Fn(&Path) -> Result<()>,
 }
 
 impl Download<'_> {
@@ -36,6 +38,10 @@ impl Download<'_> {
             fs_err::remove_file(&partial_path)?;
         }
         result?;
+        if let Err(error) = (self.check)(&partial_path) {
+            fs_err::remove_file(&partial_path)?;
+            return Err(error);
+        }
         file.sync_all()?;
         Ok(fs_err::rename(partial_path, path)?)
     }

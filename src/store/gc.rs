@@ -19,6 +19,27 @@ pub struct GcPlan<'a> {
     blobs: HashMap<Hash, RefCountedBlob>,
     /// The total size of the blobs that are kept.
     pub kept_bytes: u64,
+    /// The number of records that cannot be read. They are kept, with the blobs that they may need.
+    pub unreadable: usize,
+}
+
+/// The words of some texts that could be a hash, or the start of one.
+#[derive(Default)]
+pub struct MentionedHashes(HashSet<String>);
+
+impl MentionedHashes {
+    /// No `pin` is shorter than this.
+    const MIN_DIGITS: usize = 8;
+
+    pub fn add(&mut self, text: &str) {
+        let words = text.split(|c: char| !c.is_ascii_hexdigit());
+        self.0.extend(words.filter(|word| word.len() >= Self::MIN_DIGITS).map(str::to_lowercase));
+    }
+
+    pub fn contains(&self, hash: Hash) -> bool {
+        let digits = hash.to_string();
+        (Self::MIN_DIGITS..=digits.len()).any(|length| self.0.contains(&digits[..length]))
+    }
 }
 
 /// The size of a blob, and the number of references that keep it.
@@ -36,8 +57,13 @@ fn referenced_blobs(record: &StageRecord) -> HashSet<Hash> {
 impl Store {
     /// Returns a plan that keeps every readable result.
     pub fn plan_gc(&self) -> GcPlan<'_> {
-        let mut plan =
-            GcPlan { store: self, results: HashMap::new(), blobs: HashMap::new(), kept_bytes: 0 };
+        let mut plan = GcPlan {
+            store: self,
+            results: HashMap::new(),
+            blobs: HashMap::new(),
+            kept_bytes: 0,
+            unreadable: 0,
+        };
         for hash in self.list_objects(BLOBS) {
             let size = std::fs::metadata(self.blob_path(hash)).map_or(0, |metadata| metadata.len());
             plan.blobs.insert(hash, RefCountedBlob { size, ref_count: 0 });
@@ -47,6 +73,16 @@ impl Store {
         for hash in results.values().flat_map(referenced_blobs) {
             plan.keep_blob(hash);
         }
+        let mut mentions = MentionedHashes::default();
+        let mut may_need_any_blob = false;
+        for key in self.list_objects(RECORDS).filter(|key| !results.contains_key(key)) {
+            plan.unreadable += 1;
+            match std::fs::read(self.object_path(RECORDS, key)) {
+                Ok(bytes) => mentions.add(&String::from_utf8_lossy(&bytes)),
+                Err(_) => may_need_any_blob = true,
+            }
+        }
+        plan.keep_blobs_if(|hash| may_need_any_blob || mentions.contains(hash));
         plan.results = results;
         plan
     }
@@ -77,6 +113,12 @@ impl GcPlan<'_> {
             }
             blob.ref_count += 1;
         }
+    }
+
+    pub fn keep_blobs_if(&mut self, is_wanted: impl Fn(Hash) -> bool) {
+        let wanted: Vec<Hash> =
+            self.blobs.keys().copied().filter(|&hash| is_wanted(hash)).collect();
+        wanted.into_iter().for_each(|hash| self.keep_blob(hash));
     }
 
     /// Returns the bytes that `delete_garbage` would free.

@@ -49,6 +49,14 @@ impl Store {
         Ok(KeyLock { scratch, _lock_file: file })
     }
 
+    /// Returns the scratch folder of `key`, if a process is building that key now.
+    pub fn scratch_in_use(&self, key: Hash) -> Option<PathBuf> {
+        let scratch =
+            Some(self.folder(SCRATCH).join(key.to_string())).filter(|path| path.exists())?;
+        let file = File::open(self.object_path(LOCKS, key)).ok()?;
+        matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)).then_some(scratch)
+    }
+
     /// Keeps garbage collection out until the returned file is dropped. Calls `on_wait` first if it
     /// must block. Returns `None` for a cache that cannot be written, which needs no lock.
     pub fn lock_shared(&self, on_wait: impl FnOnce()) -> Option<File> {

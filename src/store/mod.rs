@@ -4,7 +4,7 @@
 //! written after its blobs. A reader therefore sees a complete result or none, even if the writer
 //! was killed. `layout` lists the folders.
 
-mod gc;
+pub mod gc;
 mod hash;
 mod layout;
 mod lock;

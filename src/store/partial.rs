@@ -14,6 +14,8 @@ use super::layout::{PARTIAL, list_folder};
 use super::{Hash, Store};
 
 const CHECKPOINT_PREFIX: &str = "checkpoint-";
+/// This empty file marks the work of a forced run.
+const FORCED_MARKER: &str = "forced";
 /// The number of hexadecimal digits of the checksum at the start of each line of a `RowLog`.
 const CHECKSUM_DIGITS: usize = 16;
 
@@ -54,6 +56,25 @@ impl SavedProgress {
 
     pub fn files(&self) -> impl Iterator<Item = std::fs::Metadata> {
         list_folder(&self.folder).filter_map(|file| file.metadata().ok())
+    }
+
+    /// Returns whether a run would find work to go on from.
+    pub fn can_resume(&self, is_forced: bool) -> bool {
+        self.files().any(|file| file.len() > 0) && (!is_forced || self.is_from_forced_run())
+    }
+
+    /// Discards the work, unless a forced run left it. A forced run that is stopped can thus go on.
+    pub fn begin_forced_run(&self) -> Result<()> {
+        if !self.is_from_forced_run() {
+            self.remove();
+            fs_err::create_dir_all(&self.folder)?;
+            fs_err::write(self.folder.join(FORCED_MARKER), "")?;
+        }
+        Ok(())
+    }
+
+    fn is_from_forced_run(&self) -> bool {
+        self.folder.join(FORCED_MARKER).exists()
     }
 
     pub fn remove(&self) {

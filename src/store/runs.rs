@@ -28,6 +28,9 @@ pub struct RunHeader {
     pub set: Vec<String>,
     /// The `--force` arguments.
     pub force: Vec<String>,
+    /// Whether `--locked` was given.
+    #[serde(default)]
+    pub locked: bool,
     pub device: String,
     /// The version of tunegraph.
     pub version: String,

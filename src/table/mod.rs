@@ -2,10 +2,12 @@
 
 pub mod cell;
 pub mod export;
+pub mod group_names;
 pub mod indexed;
 pub mod ngrams;
 pub mod read;
 pub mod row_key;
+mod row_notes;
 pub mod split;
 pub mod template;
 
@@ -14,6 +16,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use indexmap::IndexSet;
+
+pub use self::row_notes::RowNotes;
 
 /// The limit on the size of one row, as text in a user's file or in the store.
 pub const MAX_ROW_BYTES: usize = 8 << 20;

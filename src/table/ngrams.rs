@@ -24,6 +24,11 @@ impl Ngrams<'_> {
         self.overlaps_in_batches(data, other, MAX_HELD_NGRAMS)
     }
 
+    /// Counts the rows of `table` that are too short to have an n-gram.
+    pub fn count_short_rows(&self, table: &Table) -> Result<usize> {
+        table.map(|row| Ok(usize::from(self.hashes(&row)?.is_empty())))?.sum()
+    }
+
     fn overlaps_in_batches(&self, data: &Table, other: &Table, limit: usize) -> Result<Vec<bool>> {
         let mut overlaps = vec![false; data.count()?];
         let mut other_rows = other.map(|row| self.hashes(&row))?.peekable();

@@ -10,6 +10,9 @@ use crate::text::quoted;
 const DEFAULT_KEY_COLUMNS: [&[&str]; 5] =
     [&["nums", "target"], &["question"], &["prompt"], &["messages"], &["text"]];
 
+/// The columns in which two problems may differ, although their default keys are equal.
+pub const CONTEXT_COLUMNS: [&str; 5] = ["prompt", "choices", "context", "system", "tools"];
+
 /// A hash of a row's values in some columns. Rows with equal keys count as the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct RowKey(pub [u8; 16]);
@@ -32,6 +35,32 @@ impl RowKey {
         );
         Ok(Self(bytes))
     }
+
+    /// Hashes the values as they are, of those of `columns` that the row has.
+    pub fn from_exact_values<'a>(row: &Row, columns: impl IntoIterator<Item = &'a str>) -> Self {
+        let mut hasher = blake3::Hasher::new();
+        for column in columns {
+            let text = cell::optional(row, column).map(Value::to_string).unwrap_or_default();
+            hasher.update(text.as_bytes()).update(b"\n");
+        }
+        let mut bytes = [0; 16];
+        hasher.finalize_xof().fill(&mut bytes);
+        Self(bytes)
+    }
+}
+
+/// Returns the problem of a row that may be one of several samples, as `model.generate` writes them.
+pub fn problem_of_sample(row: &Row) -> Option<RowKey> {
+    cell::optional(row, "sample")?;
+    // A `question` may be the same for problems whose prompts differ, so every usual column counts.
+    let usual = DEFAULT_KEY_COLUMNS.into_iter().filter(|names| has_columns(row, names)).flatten();
+    let context = CONTEXT_COLUMNS.iter().filter(|name| row.contains_key(**name));
+    let columns: Vec<String> = usual.chain(context).map(|&name| name.to_owned()).collect();
+    RowKey::from_row(row, &columns).ok().filter(|_| !columns.is_empty())
+}
+
+fn has_columns(row: &Row, names: &[&str]) -> bool {
+    names.iter().all(|name| row.contains_key(*name))
 }
 
 /// Returns the columns to make keys from: `chosen` if it is not empty, and otherwise the first default
@@ -42,9 +71,7 @@ pub fn key_columns(chosen: &[String], tables: &[&Table]) -> Result<Vec<String>> 
     }
     let first_rows =
         tables.iter().filter_map(|table| table.first().transpose()).collect::<Result<Vec<_>>>()?;
-    let is_in_every_table = |names: &&[&str]| {
-        first_rows.iter().all(|row| names.iter().all(|name| row.contains_key(*name)))
-    };
+    let is_in_every_table = |names: &&[&str]| first_rows.iter().all(|row| has_columns(row, names));
     let shared = DEFAULT_KEY_COLUMNS.into_iter().find(is_in_every_table).with_context(|| {
         let names = quoted(tables.iter().map(|table| &table.name));
         format!(

@@ -93,6 +93,9 @@ struct ChangedValue<'a> {
     name: String,
     a: Value,
     b: Value,
+    /// The stage's entry in each run.
+    #[serde(skip)]
+    entries: [&'a RunStageEntry; 2],
 }
 
 /// The earlier run A and the later run B, with the stages of each by name.
@@ -126,20 +129,35 @@ impl<'a> RunPair<'a> {
             parameters: vec![],
             metrics: vec![],
         };
-        for (&stage, &new) in stages_b {
-            let Some(&old) = stages_a.get(stage) else { continue };
+        for entries @ [old, new] in self.counterparts(&diff.only_in_a) {
             // A stage that failed has no metrics, and its sources are not known.
             let have_results = !old.outputs.is_empty() && !new.outputs.is_empty();
             let old_config = stage_config(old, have_results);
             let new_config = stage_config(new, have_results);
-            diff.parameters.extend(changed_values(stage, &old_config, &new_config));
+            diff.parameters.extend(changed_values(entries, &old_config, &new_config));
             if have_results {
-                let mut changes = changed_values(stage, &raw_metrics(old), &raw_metrics(new));
+                let mut changes = changed_values(entries, &raw_metrics(old), &raw_metrics(new));
                 changes.retain(|change| !change.name.ends_with(THROUGHPUT_SUFFIX));
                 diff.metrics.extend(changes);
             }
         }
         diff
+    }
+
+    /// Pairs each stage of B with the same stage of A, or else with those of `only_in_a` that it has
+    /// become by gaining or losing the axes of a matrix.
+    fn counterparts(&self, only_in_a: &[&str]) -> Vec<[&'a RunStageEntry; 2]> {
+        let mut pairs = vec![];
+        for (&name, &new) in &self.stages_b {
+            if let Some(&old) = self.stages_a.get(name) {
+                pairs.push([old, new]);
+            } else {
+                let related =
+                    only_in_a.iter().filter(|old| is_arm_of(old, name) || is_arm_of(name, old));
+                pairs.extend(related.map(|old| [self.stages_a[*old], new]));
+            }
+        }
+        pairs
     }
 
     /// Returns the tables and lines that describe `diff` in a terminal.
@@ -186,8 +204,7 @@ impl<'a> RunPair<'a> {
         for change in &diff.metrics {
             let formatted =
                 |stage: &RunStageEntry| json!(format::metrics(&stage.metrics).get(&change.name));
-            let old = formatted(self.stages_a[change.stage]);
-            let new = formatted(self.stages_b[change.stage]);
+            let [old, new] = change.entries.map(formatted);
             // The bounds of an interval are shown beside their metric, and get no row of their own.
             if old.is_null() && new.is_null() {
                 continue;
@@ -206,6 +223,13 @@ impl<'a> RunPair<'a> {
         row.insert(format!("run {}", self.b.number), in_b);
         Ok(row)
     }
+}
+
+/// Returns whether `arm` is the name `stage` with further axes, as `sft@lr=1,seed=2` is of `sft@lr=1`.
+fn is_arm_of(arm: &str, stage: &str) -> bool {
+    let parts = || arm.split(['@', ',']);
+    parts().next() == stage.split('@').next()
+        && stage.split(['@', ',']).all(|part| parts().any(|other| other == part))
 }
 
 /// Returns a line that names the stages that only `run` has, if there are any.
@@ -248,14 +272,16 @@ fn raw_metrics(stage: &RunStageEntry) -> Row {
 }
 
 /// Returns the entries whose values differ between `a` and `b`, in the order of `b`.
-fn changed_values<'a>(stage: &'a str, a: &Row, b: &Row) -> Vec<ChangedValue<'a>> {
+fn changed_values<'a>(entries: [&'a RunStageEntry; 2], a: &Row, b: &Row) -> Vec<ChangedValue<'a>> {
+    // Where one of the two is an arm of the other, the change is listed under the arm.
+    let stage = std::cmp::max_by_key(&entries[0].name, &entries[1].name, |name| name.len());
     let names: IndexSet<&String> = b.keys().chain(a.keys()).collect();
     let mut changes = vec![];
     for name in names {
         let old = a.get(name).cloned().unwrap_or_default();
         let new = b.get(name).cloned().unwrap_or_default();
         if old != new {
-            changes.push(ChangedValue { stage, name: name.clone(), a: old, b: new });
+            changes.push(ChangedValue { stage, name: name.clone(), a: old, b: new, entries });
         }
     }
     changes

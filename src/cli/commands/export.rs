@@ -168,15 +168,12 @@ fn ensure_not_source(files: &ModelFiles, folder: &Path) -> Result<(), CommandErr
 
 fn write_table(table: &Table, format: TableFormat, path: &Path) -> Result<()> {
     let out = BufWriter::new(fs_err::File::create(path)?);
-    match format {
-        TableFormat::Jsonl => write_jsonl(table.rows()?, out),
-        TableFormat::Csv => {
-            let columns: Vec<String> = table.columns()?.into_iter().collect();
-            let note = write_csv(&columns, table.rows()?, out)?;
-            Ok(note.map_or(Ok(()), |note| writeln!(std::io::stderr(), "note: {note}"))?)
-        }
-        TableFormat::Parquet => write_parquet(table, out),
-    }
+    let note = match format {
+        TableFormat::Jsonl => write_jsonl(table.rows()?, out).map(|()| None)?,
+        TableFormat::Csv => write_csv(&Vec::from_iter(table.columns()?), table.rows()?, out)?,
+        TableFormat::Parquet => write_parquet(table, out)?,
+    };
+    Ok(note.map_or(Ok(()), |note| writeln!(std::io::stderr(), "note: {note}"))?)
 }
 
 /// Writes a model that has an adapter as that adapter or as merged weights, together with its

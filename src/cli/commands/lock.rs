@@ -14,6 +14,7 @@ use crate::engine::{Engine, RunOptions, StageOutcome};
 use crate::model::cpu_description;
 use crate::ops::REGISTRY;
 use crate::pipeline::layers::read_text;
+use crate::store::Store;
 use crate::text::{counted, quoted_few};
 
 /// Write a lock file that records a pipeline's sources, results and metrics
@@ -44,9 +45,14 @@ pub fn cmd_lock(args: &LockArgs) -> Result<(), CommandError> {
     let root = project_root(Some(&args.pipeline.file))?;
     let lock = engine.lock(&outcomes, &root, cpu_description(), &REGISTRY)?;
 
-    let mut temp_file = crate::atomic_file::create_beside(&path)?;
-    temp_file.write_all(lock.to_yaml()?.as_bytes())?;
-    temp_file.persist(&path)?;
+    if outcomes.iter().all(|outcome| outcome.record.is_none()) && is_only_record(&path, &store) {
+        return Err(CommandError::Usage(format!(
+            "no stage has a result here, and {} holds results that this cache lacks; run the \
+             pipeline first, or delete that file",
+            path.display()
+        )));
+    }
+    crate::atomic_file::write(&path, lock.to_yaml()?)?;
 
     print_summary(&progress, &lock, &outcomes);
     writeln!(std::io::stdout(), "{}", path.display())?;
@@ -58,6 +64,13 @@ pub fn cmd_lock(args: &LockArgs) -> Result<(), CommandError> {
 fn may_overwrite(path: &Path) -> bool {
     read_text(path).is_ok_and(|text| text.trim().is_empty() || text.contains(LOCK_FILE_HEADER))
         || LockFile::read(path).is_ok()
+}
+
+/// Returns whether the lock file at `path` names a result that `store` does not have.
+fn is_only_record(path: &Path, store: &Store) -> bool {
+    LockFile::read(path).is_ok_and(|lock| {
+        lock.stages.values().filter_map(|stage| stage.key).any(|key| store.record(key).is_none())
+    })
 }
 
 /// Says which stages the lock has no result for, and which local files it refers to.

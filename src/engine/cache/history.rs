@@ -49,7 +49,7 @@ impl Engine<'_> {
         } else {
             "not run before".to_owned()
         };
-        let can_resume = self.store.partial_work(keyed.key).files().next().is_some();
+        let can_resume = self.store.partial_work(keyed.key).can_resume(self.is_forced(keyed.index));
         if can_resume { format!("{reason}; it goes on from where it stopped") } else { reason }
     }
 

@@ -85,7 +85,13 @@ impl Engine<'_> {
             outcome.outputs.retain(|name, _| {
                 record.outputs[name].blobs().all(|hash| self.store.has_blob(hash))
             });
+            let local = self.store.record(key).map(|local| local.output_hashes());
             self.remote_cache.save_result(key)?;
+            if local.is_some() && local != self.store.record(key).map(|now| now.output_hashes()) {
+                let message =
+                    "the result that was here had other bytes, and the remote's has replaced it";
+                self.observer.warn(&outcome.name, message);
+            }
         }
         Ok(())
     }

@@ -18,6 +18,7 @@ pub const OPERATOR: &str = "the operator";
 pub const CHECKED_FOR: &str = "the inputs were checked for";
 /// This fact is not hashed. It tells when a result was made with another URL on the same host.
 const ADDRESS: &str = "the service's address";
+pub const MAP_ORDER: &str = "the order of keys";
 const SEED: &str = "the seed";
 const SERVICE: &str = "the service";
 pub const INPUT_PREFIX: &str = "input ";
@@ -50,6 +51,9 @@ impl KeyInputs {
                 // The schema states no default for an optional parameter. Indexing then gives null.
                 inputs.add_parameter(name, value, Some(&property["default"]));
             }
+        }
+        if let Some(order) = stage.operator.map_order() {
+            inputs.add(MAP_ORDER, order);
         }
         if let Some(seed) = stage.seed() {
             inputs.add(SEED, seed);

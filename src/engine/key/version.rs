@@ -1,6 +1,6 @@
 //! The operator's version in a key, and the keys that a stage had under earlier versions.
 
-use super::inputs::{OPERATOR, hash_facts};
+use super::inputs::{MAP_ORDER, OPERATOR, hash_facts};
 use crate::store::{Hash, KeyFact, KeyFacts};
 
 const SEPARATOR: &str = " version ";
@@ -25,6 +25,8 @@ pub fn version_in(facts: &KeyFacts) -> Option<u32> {
 pub fn earlier_keys(facts: &KeyFacts, name: &str, current: u32) -> Vec<EarlierKey> {
     let with_version = |version| {
         let mut facts = facts.clone();
+        // No earlier version had this fact.
+        facts.remove(MAP_ORDER);
         let fact = KeyFact { value: operator_fact(name, version), is_default: false };
         facts.insert(OPERATOR.to_owned(), fact);
         EarlierKey { version, key: hash_facts(&facts) }

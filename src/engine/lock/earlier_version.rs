@@ -6,6 +6,7 @@ use super::active::ActiveLock;
 use crate::engine::Engine;
 use crate::engine::key::{EarlierKey, KeyedStage, earlier_keys, version_in};
 use crate::engine::outcome::StageOutcome;
+use crate::engine::source::Source;
 use crate::engine::workflow::ResolvedStage;
 use crate::store::KeyFacts;
 
@@ -29,7 +30,9 @@ impl Engine<'_> {
         keyed: &KeyedStage,
     ) -> Option<StageOutcome> {
         let lock = self.workflow.lock.as_ref()?;
-        if self.options.needs_current_versions && !lock.is_binding() {
+        // Without its sources, a stage cannot be run with the current version.
+        let can_run = !keyed.sources.iter().any(Source::is_absent);
+        if self.options.needs_current_versions && !lock.is_binding() && can_run {
             return None;
         }
         let earlier = lock.earlier_key(keyed.stage, &keyed.key_inputs.facts)?;

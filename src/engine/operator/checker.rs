@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use serde_json::Value;
+
 use crate::engine::source::resolve_path;
 use crate::pipeline::diagnostic::Diagnostic;
 use crate::pipeline::{Pipeline, ResolvedInputRef, Stage};
@@ -10,6 +12,9 @@ use crate::pipeline::{Pipeline, ResolvedInputRef, Stage};
 pub struct ParamChecker<'a> {
     pub(in crate::engine) pipeline: &'a Pipeline,
     pub(in crate::engine) declaration: &'a Stage,
+    /// The stage's parameters with their defaults filled in, and the schema that has those defaults.
+    pub(in crate::engine) parameters: &'a Value,
+    pub(in crate::engine) schema: &'a Value,
     pub(in crate::engine) diagnostics: &'a mut Vec<Diagnostic>,
     pub(in crate::engine) warnings: &'a mut Vec<Diagnostic>,
     /// Whether the stage's source files must exist here. They need not if a lock file, or the run
@@ -68,5 +73,25 @@ impl ParamChecker<'_> {
     pub fn fail_input(&mut self, input: &str, message: impl Into<String>, hint: impl Into<String>) {
         let yaml_path = self.declaration.yaml_path.join("inputs").join(input);
         self.diagnostics.push(yaml_path.value_error(message).hint(hint));
+    }
+
+    /// Warns of each of `parameters` that differs from its default. `condition` follows the words
+    /// "has no effect", as in "with `temperature: 0`".
+    pub fn warn_unused(&mut self, parameters: &[&str], condition: &str) {
+        for parameter in parameters {
+            let (name, nested) = parameter
+                .split_once('.')
+                .map_or((*parameter, None), |(name, nested)| (name, Some(nested)));
+            let at_path = |value: &Value| nested.map_or(value, |nested| &value[nested]).clone();
+            if at_path(&self.parameters[name])
+                != at_path(&self.schema["properties"][name]["default"])
+            {
+                self.warn(
+                    parameter,
+                    format!("`{parameter}` has no effect {condition}"),
+                    "remove it",
+                );
+            }
+        }
     }
 }

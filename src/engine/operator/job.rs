@@ -19,7 +19,7 @@ use crate::services::endpoint::Endpoint;
 use crate::services::requests::{ReplyCache, RequestContext, RequestTally};
 use crate::store::partial::SavedProgress;
 use crate::store::{Artifact, Hash, KeyFacts, Metrics, StageRecord, Store, StoredFile};
-use crate::table::{Row, Table, TableWriter};
+use crate::table::{Row, RowNotes, Table, TableWriter};
 use crate::text::{command_line, counted};
 
 /// The name of the only file in a table artifact.
@@ -246,6 +246,11 @@ impl Job<'_> {
     /// Adds a note for the user. It is stored with the result, and shown whenever that is used.
     pub fn note(&self, text: impl Into<String>) {
         self.notes.lock().unwrap_or_else(PoisonError::into_inner).push(text.into());
+    }
+
+    /// Adds a note for each remark in `rows`.
+    pub fn note_rows(&self, rows: RowNotes) {
+        rows.into_notes().for_each(|note| self.note(note));
     }
 
     /// Shows the user a message now, without storing it.

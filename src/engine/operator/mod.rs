@@ -9,6 +9,7 @@ mod correction;
 mod definition;
 mod inputs;
 mod job;
+mod live_log;
 mod result_log;
 mod spec;
 
@@ -47,6 +48,12 @@ pub trait Operator: Send + Sync {
 
     /// Returns a later version of the operator that changed the result only for some inputs.
     fn correction(&self, _is_connected: &dyn Fn(&str) -> bool) -> Option<Correction> {
+        None
+    }
+
+    /// Describes the order of the keys in the parameters' maps, if that reaches the result. The key
+    /// otherwise ignores it.
+    fn map_order(&self) -> Option<String> {
         None
     }
 

@@ -134,6 +134,9 @@ impl Engine<'_> {
             });
         }
         let partial = self.store.partial_work(keyed.key);
+        if self.is_forced(keyed.index) {
+            partial.begin_forced_run()?;
+        }
         let record =
             lease.run(&stage.declaration.resources, self.workflow.is_heavy(stage), |gpu| {
                 self.observer.started(&stage.name, &attempt.reason);

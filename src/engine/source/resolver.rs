@@ -4,6 +4,7 @@
 //! runs need no network.
 
 use std::collections::BTreeMap;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -115,10 +116,12 @@ impl SourceResolver<'_> {
         let id = ["file", &snapshot.repo.id, &snapshot.commit, file];
         let hash = self.pinned_or_fetch(&id, || {
             let path = snapshot.local_path(file)?;
-            if path.exists() {
-                self.hash_of(&path)
-            } else {
+            if !path.exists() {
                 self.download_from_hub(snapshot, file, false)
+            } else if self.fetch == FetchPolicy::Refresh && !snapshot.is_intact(file, &path)? {
+                self.download_from_hub(snapshot, file, true)
+            } else {
+                self.hash_of(&path)
             }
         })?;
         Ok(Source {
@@ -219,8 +222,9 @@ impl SourceResolver<'_> {
         let claim = self.store.lock_key(Hash::of_parts(["url", url]), || ())?;
         let path = claim.scratch().join("download");
         let request = GetRequest { url, token: None, on_wait: &|message| self.info(message) };
-        Download { request, is_immutable: false, on_progress: &self.announce_download(&label) }
-            .save_as(&path)?;
+        let on_progress = &self.announce_download(&label);
+        let check = &|path: &Path| ensure_no_web_page(path, &label);
+        Download { request, is_immutable: false, on_progress, check }.save_as(&path)?;
         self.store.put_blob(&path)
     }
 
@@ -255,6 +259,18 @@ impl SourceResolver<'_> {
         let (hash, _stamp) = self.store.hash_file(path)?;
         Ok(hash)
     }
+}
+
+/// Fails on a page for people, such as a notice of maintenance, which must not be pinned as the data.
+fn ensure_no_web_page(path: &Path, label: &str) -> Result<()> {
+    let mut start = vec![];
+    fs_err::File::open(path)?.take(256).read_to_end(&mut start)?;
+    let start = start.trim_ascii_start().to_ascii_lowercase();
+    ensure!(
+        !start.starts_with(b"<!doctype html") && !start.starts_with(b"<html"),
+        "{label} gave a web page; use the address of the raw file, or run again if the server is down"
+    );
+    Ok(())
 }
 
 /// Fails if a source that was downloaded again has other bytes than before.

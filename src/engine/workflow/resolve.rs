@@ -105,6 +105,8 @@ impl StageDraft {
             operator.check(&mut ParamChecker {
                 pipeline,
                 declaration: stage,
+                parameters,
+                schema: definition.schema(),
                 diagnostics,
                 warnings: &mut warnings,
                 needs_files,

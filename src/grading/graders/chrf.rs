@@ -20,6 +20,10 @@ impl Grader for ChrfGrader<'_> {
         self.reference.is_given(row)
     }
 
+    fn caveat(&self, row: &Row) -> Option<&'static str> {
+        self.reference.blank_caveat(row)
+    }
+
     fn grade(&self, inputs: &[GraderInput]) -> Result<Vec<Grade>> {
         self.reference.grade_by_similarity(inputs, chrf)
     }

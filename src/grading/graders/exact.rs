@@ -16,6 +16,10 @@ impl Grader for ExactGrader<'_> {
         self.reference.is_given(row)
     }
 
+    fn caveat(&self, row: &Row) -> Option<&'static str> {
+        self.reference.blank_caveat(row)
+    }
+
     fn grade(&self, inputs: &[GraderInput]) -> Result<Vec<Grade>> {
         self.reference
             .grade_by_match(inputs, |text, reference| exact(text, reference, self.normalization))

@@ -34,6 +34,19 @@ impl Grader for NumberGrader<'_> {
         self.reference.is_given(row)
     }
 
+    fn caveat(&self, row: &Row) -> Option<&'static str> {
+        // GSM8K's answers are worked solutions, which end in the number after `####`.
+        let is_formula = |answer: &str| {
+            !answer.contains("####")
+                && ["\\sqrt", "\\pi", "√", "π", "^", ", "].iter().any(|sign| answer.contains(sign))
+        };
+        let caveat = "the reference answer may be a formula or a list, and `number` reads only its last number";
+        self.reference
+            .any_answer(row, is_formula)
+            .then_some(caveat)
+            .or(self.reference.blank_caveat(row))
+    }
+
     fn grade(&self, inputs: &[GraderInput]) -> Result<Vec<Grade>> {
         self.reference.grade_by_match(inputs, |text, reference| {
             let numbers = last_number(text).zip(last_number(reference));

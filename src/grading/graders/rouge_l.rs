@@ -14,6 +14,18 @@ impl Grader for RougeLGrader<'_> {
         self.reference.is_given(row)
     }
 
+    fn caveat(&self, row: &Row) -> Option<&'static str> {
+        let is_mostly_other = |answer: &str| {
+            let letters = answer.chars().filter(|c| c.is_alphabetic());
+            2 * letters.clone().filter(char::is_ascii).count() < letters.count()
+        };
+        let caveat = "most of the reference answer is not in ASCII letters, which `rouge_l` ignores; `chrf` reads any script";
+        self.reference
+            .any_answer(row, is_mostly_other)
+            .then_some(caveat)
+            .or(self.reference.blank_caveat(row))
+    }
+
     fn grade(&self, inputs: &[GraderInput]) -> Result<Vec<Grade>> {
         self.reference.grade_by_similarity(inputs, rouge_l)
     }

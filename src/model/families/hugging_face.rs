@@ -112,6 +112,15 @@ impl HuggingFaceConfig {
     pub fn rope(&self) -> Result<RopeParameters> {
         let parameters = self.get::<Value>("rope_parameters")?.unwrap_or_default();
         let scaling = self.get::<Value>("rope_scaling")?.unwrap_or_default();
+        let agrees = |(name, value): (&String, &Value)| {
+            parameters[if name == "type" { "rope_type" } else { name }] == *value
+        };
+        ensure!(
+            parameters.is_null()
+                || scaling == parameters
+                || scaling.as_object().into_iter().flatten().all(agrees),
+            "`rope_scaling` and `rope_parameters` disagree, and releases of transformers differ in which they use; keep one"
+        );
         let theta = self.get("rope_theta")?.unwrap_or(10_000.0);
         self.merge_rope(theta, &[parameters.get(FULL_ATTENTION).unwrap_or(&parameters), &scaling])
     }

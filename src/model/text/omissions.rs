@@ -42,6 +42,8 @@ pub enum Omission {
         column: &'static str,
         belongs_in: &'static str,
     },
+    /// This column has text that is in none of what the model reads.
+    UnusedColumn(&'static str),
     /// The prompt ends with the space that belongs to the completion's first token.
     SpaceBeforeWord,
 }
@@ -81,6 +83,10 @@ impl fmt::Display for Omission {
                 out,
                 "`{column}` has no effect, because the prompt is plain text; give it as `messages`"
             ),
+            Self::UnusedColumn(column) => write!(
+                out,
+                "the model does not read `{column}`; use `data.map` to put it in the prompt or in `messages`, or to drop it"
+            ),
             Self::SpaceBeforeWord => write!(
                 out,
                 "the prompt ends in a space, which splits it from the word after it and gives \
@@ -93,10 +99,14 @@ impl fmt::Display for Omission {
 impl Tokenizer {
     /// Returns what the model does not see of `prompt`, which was read from `row`.
     pub fn prompt_omissions(&self, row: &Row, prompt: &Prompt) -> Result<Omissions> {
-        match prompt {
-            Prompt::Plain(_) => Ok(unused_chat_columns(row)),
-            Prompt::Chat(chat) => self.chat_omissions(row, chat),
-        }
+        let (mut omissions, texts) = match prompt {
+            Prompt::Plain(text) => (unused_chat_columns(row), vec![text.as_str()]),
+            Prompt::Chat(chat) => {
+                (self.chat_omissions(row, chat)?, chat.messages.iter().map(content).collect())
+            }
+        };
+        omissions.extend(unused_columns(row, &["system"], &texts));
+        Ok(omissions)
     }
 
     /// Encodes as `encode_example` does, and adds to `omissions` what is not learned of the example,
@@ -111,12 +121,19 @@ impl Tokenizer {
             TrainingExample::Chat { chat, num_prompt_messages } => (chat, *num_prompt_messages),
             TrainingExample::Plain { prompt, completion } => {
                 omissions.extend(unused_chat_columns(row));
+                omissions.extend(unused_columns(
+                    row,
+                    &["system", "prompt", "messages"],
+                    &[prompt, completion],
+                ));
                 if self.splits_space_from_word(prompt, completion)? {
                     omissions.insert(Omission::SpaceBeforeWord);
                 }
                 return self.encode_example(example);
             }
         };
+        let texts: Vec<&str> = chat.messages.iter().map(content).collect();
+        omissions.extend(unused_columns(row, &["system", "prompt"], &texts));
         let turns = self.render_trained_turns(chat, num_prompt_messages)?;
         let last_reply = chat.messages.iter().rposition(is_trained).unwrap_or_default();
         omissions.extend(
@@ -213,4 +230,14 @@ fn unused_chat_columns(row: &Row) -> Omissions {
     let given =
         ["tools", "chat_template_kwargs"].into_iter().filter(|column| cell::is_given(row, column));
     given.map(Omission::ChatColumn).collect()
+}
+
+/// Finds those of `columns` whose text, or whose first message, is in none of the `texts` that are used.
+fn unused_columns(row: &Row, columns: &[&'static str], texts: &[&str]) -> Omissions {
+    let is_unused = |column: &&str| {
+        let text =
+            row.get(*column).map(|value| value.as_str().unwrap_or(content(&value[0])).trim());
+        text.is_some_and(|text| !texts.iter().any(|used| used.contains(text)))
+    };
+    columns.iter().copied().filter(is_unused).map(Omission::UnusedColumn).collect()
 }

@@ -45,6 +45,12 @@ impl Operator for CountdownTraces {
         self.order != AttemptOrder::SumsFirst || self.revision_rate > 0.0
     }
 
+    fn check(&self, checker: &mut ParamChecker) {
+        if self.order == AttemptOrder::SumsFirst {
+            checker.warn_unused(&["miss_rate"], "with `order: sums_first`");
+        }
+    }
+
     fn run(&self, job: &mut Job) -> Result<()> {
         let data = job.table("data")?;
         let seed = if self.uses_seed() { job.seed("traces")? } else { Seed::new(0) };

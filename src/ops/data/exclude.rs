@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use crate::ops::prelude::*;
 use crate::table::ngrams::Ngrams;
 use crate::table::row_key::{self, RowKey};
+use crate::text::counted;
 
 /// Drops the rows that are also in `other`, to keep test problems out of training.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
@@ -47,7 +48,16 @@ impl Operator for DataExclude {
         })?;
         let num_kept = job.write("data", rows.filter_map(Result::transpose))?;
         job.record_metric("excluded", (data.count()? - num_kept) as f64);
-        if self.ngram.is_some() {
+        if let Some(length) = self.ngram {
+            if let num_short @ 1.. =
+                (Ngrams { columns: &key_columns, length }).count_short_rows(&other)?
+            {
+                job.note(format!(
+                    "in {} of `{}`, there are fewer than {length} words with spaces between, so only an exact copy is dropped",
+                    counted(num_short, "row"),
+                    other.name
+                ));
+            }
             job.record_metric("overlapping", num_overlapping as f64);
         }
         if num_overlapping > num_kept {

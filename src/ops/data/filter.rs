@@ -13,12 +13,13 @@ pub struct DataFilter {
 impl Operator for DataFilter {
     fn spec() -> OperatorSpec {
         let spec = OperatorSpec::new("data.filter", [TABLE.input("data")], [TABLE.output("data")]);
-        OperatorSpec { version: 2, ..spec }
+        OperatorSpec { version: 3, ..spec }
     }
 
-    /// Version 1 let a text filter write a null as `None`.
+    /// Version 1 let a text filter write a null as `None`. Version 2 could order a text and a number.
     fn unchanged_since(&self, _: &dyn Fn(&str) -> bool) -> Option<u32> {
-        (!may_stringify_null(&self.r#where)).then_some(1)
+        let version = if may_stringify_null(&self.r#where) { 2 } else { 1 };
+        (!self.r#where.contains(['<', '>'])).then_some(version)
     }
 
     fn check(&self, checker: &mut ParamChecker) {

@@ -5,14 +5,19 @@ use crate::model::text::messages::REASONING_FIELDS;
 use crate::model::text::tool_calls::{self, ToolCall};
 use crate::ops::prelude::*;
 
-/// Finds ShareGPT turns with weights, tool calls or thinking, which version 1 dropped.
+/// Finds ShareGPT turns with weights, tool calls or thinking, and Alpaca's `history`, which
+/// version 1 dropped.
 const RICH_TURNS: InputCheck = InputCheck {
-    name: "rich ShareGPT turns",
+    name: "rich turns",
     files: &[crate::engine::ROWS_FILE],
     is_affected: |files| {
         corrections::has_row(files, |row| {
             let turns = cell::list(row, "conversations").unwrap_or_default();
-            turns.iter().filter_map(Value::as_object).any(|turn| kept_fields(turn).next().is_some())
+            cell::is_given(row, "history")
+                || turns
+                    .iter()
+                    .filter_map(Value::as_object)
+                    .any(|turn| kept_fields(turn).next().is_some())
         })
     },
 };
@@ -43,13 +48,23 @@ impl Operator for DataFormat {
     }
 
     fn correction(&self, _: &dyn Fn(&str) -> bool) -> Option<Correction> {
-        matches!(self.from, DatasetFormat::Sharegpt)
+        matches!(self.from, DatasetFormat::Sharegpt | DatasetFormat::AlpacaChat)
             .then_some(Correction { version: 2, checks: &[RICH_TURNS] })
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
-        let convert = |row: Row| cell::with_columns(&row, self.from.standard_columns(&row)?);
+        let mut notes = RowNotes::default();
+        let convert = |row: Row| {
+            let drops_history =
+                matches!(self.from, DatasetFormat::Alpaca) && cell::is_given(&row, "history");
+            notes.add_if(
+                drops_history,
+                "`history` is left out of the prompt; `from: alpaca_chat` keeps it",
+            );
+            cell::with_columns(&row, self.from.standard_columns(&row)?)
+        };
         job.write("data", job.table("data")?.map(convert)?)?;
+        job.note_rows(notes);
         Ok(())
     }
 }
@@ -84,6 +99,14 @@ fn alpaca_chat_columns(row: &Row) -> Result<Value> {
     // Of the columns that make up the prompt, only this one is required.
     cell::text(row, "instruction")?;
     let mut messages: Vec<Value> = system_message(row).into_iter().collect();
+    if cell::is_given(row, "history") {
+        let history = Vec::<[String; 2]>::deserialize(&row["history"]).ok();
+        for [question, reply] in
+            history.context("`history` must be a list of pairs, each a question and its reply")?
+        {
+            messages.extend([message("user", &question), message("assistant", &reply)]);
+        }
+    }
     messages.push(message("user", &join_paragraphs(row, &["instruction", "input"])));
     messages.push(message("assistant", &cell::text(row, "output")?));
     Ok(json!({"messages": messages}))

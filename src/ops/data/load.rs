@@ -12,7 +12,7 @@ use crate::ops::prelude::*;
 use crate::services::http::without_secrets;
 use crate::services::hub::{HubRepo, HubSnapshot, Subset};
 use crate::table::read::{self, DataFile, FileFormat, ReadOptions};
-use crate::text::{self, quoted, suggest};
+use crate::text::{self, counted, quoted, suggest};
 
 /// Globs match as they do in a shell: `*` matches neither a `/` nor a leading dot.
 const SHELL_GLOB: MatchOptions = MatchOptions {
@@ -92,7 +92,9 @@ pub struct DataLoad {
 
 impl Operator for DataLoad {
     fn spec() -> OperatorSpec {
-        OperatorSpec::new("data.load", [TABLE.optional("fallback")], [TABLE.output("data")])
+        let spec =
+            OperatorSpec::new("data.load", [TABLE.optional("fallback")], [TABLE.output("data")]);
+        OperatorSpec { version: 2, ..spec }
     }
 
     fn check(&self, checker: &mut ParamChecker) {
@@ -132,16 +134,24 @@ impl Operator for DataLoad {
         // The input's columns are collected only if there is a `rename` to check against them.
         let mut input_columns = IndexSet::new();
         let mut last_row_is_nested = false;
+        let mut notes = RowNotes::default();
         self.read_rows(job, |mut row| {
-            last_row_is_nested =
-                row.values().any(|value| value.is_object() || value[1].is_object());
+            last_row_is_nested = !row.contains_key("messages")
+                && (row.values().all(Value::is_array)
+                    || row.values().any(|value| value.is_object() || value[1].is_object()));
             if !self.rename.is_empty() {
                 input_columns.extend(row.keys().cloned());
+                let num_columns = row.len();
                 row = self.rename_columns(row);
+                notes.add_if(
+                    row.len() < num_columns,
+                    "`rename` replaced a column that had the new name",
+                );
             }
             writer.write(&self.lowercase_columns(row))
         })?;
         self.check_renamed_columns_exist(&input_columns)?;
+        job.note_rows(notes);
 
         let num_rows = writer.finish()?;
         if num_rows == 0 {
@@ -184,7 +194,7 @@ impl DataLoad {
     }
 
     fn hub_sources(&self, resolver: &SourceResolver, address: &HubAddress) -> Result<Vec<Source>> {
-        let snapshot = resolver.snapshot(&address.repo, address.revision)?;
+        let snapshot = resolver.snapshot(&address.repo, &address.revision)?;
         let files = match &address.files {
             Some(pattern) => matching_hub_files(&snapshot, pattern)?,
             None => {
@@ -227,14 +237,31 @@ impl DataLoad {
             field: self.field.as_deref(),
             rename: Some(&self.rename),
         };
-        for source in job.sources {
+        let (mut has_csv, mut has_json) = (false, false);
+        for (source, number) in job.sources.iter().zip(1..) {
             // This undoes `source_name`: `0 csv gzip` becomes `0.csv`, whose extension is the format.
             let format = FileFormat::from_file_name(
                 &source.name.trim_end_matches(GZIP_SUFFIX).replace(' ', "."),
             )?;
             let is_gzip = source.name.ends_with(GZIP_SUFFIX);
             let file = DataFile { path: &job.locate(source)?, is_gzip };
-            read::read_rows(file, format, options, &mut on_row).with_context(|| source.label())?;
+            let notes = read::read_rows(file, format, options, &mut on_row)
+                .with_context(|| source.label())?;
+            // A note is stored with the result, so it names a file by its position and not by its path.
+            let prefix =
+                if job.sources.len() > 1 { format!("file {number}: ") } else { String::new() };
+            notes.iter().for_each(|note| job.note(format!("{prefix}{note}")));
+            has_csv |= matches!(format, FileFormat::Csv | FileFormat::Tsv);
+            has_json |= format == FileFormat::Json;
+        }
+        let has_csv_options = self.separator.is_some()
+            || self.header_row.is_some()
+            || !self.text_columns.is_empty()
+            || self.literal_quotes;
+        if (has_csv_options && !has_csv) || (self.field.is_some() && !has_json) {
+            job.note(
+                "some parameters have no effect, as they are for another format than the file's",
+            );
         }
         Ok(())
     }
@@ -311,6 +338,22 @@ fn check_source(checker: &mut ParamChecker, source: &str) {
         let hint = "name a file, or a glob such as data/*.jsonl; \
              a path is relative to the pipeline file, or with --set to the working directory";
         checker.fail("source", error.to_string(), hint);
+    } else if checker.needs_files && !is_url(source) {
+        let mut dangling =
+            matching_paths(source, |text| checker.path("source", text)).unwrap_or_default();
+        dangling.retain(|path| !path.exists());
+        if let Some(first) = dangling.first() {
+            let message = format!(
+                "it matches {} to nothing, such as {}",
+                counted(dangling.len(), "link"),
+                first.display()
+            );
+            checker.warn(
+                "source",
+                message,
+                "such links are left out; restore their files, or remove them",
+            );
+        }
     }
 }
 
@@ -321,6 +364,14 @@ fn is_url(source: &str) -> bool {
 /// Returns the local files that a path or a glob names, in order. `resolve` turns a path as it is
 /// written in the pipeline into one that can be opened.
 fn matching_files(source: &str, resolve: impl Fn(&str) -> PathBuf) -> Result<Vec<PathBuf>> {
+    let mut files = matching_paths(source, &resolve)?;
+    files.retain(|path| path.exists() && !path.is_dir());
+    ensure!(!files.is_empty(), "there is no file {}", resolve(source).display());
+    Ok(files)
+}
+
+/// Returns what `matching_files` does, and also the folders and the dangling links that a glob matches.
+fn matching_paths(source: &str, resolve: impl Fn(&str) -> PathBuf) -> Result<Vec<PathBuf>> {
     let path = resolve(source);
     ensure!(!path.is_dir(), "{} is a folder", path.display());
     if path.exists() {
@@ -332,11 +383,7 @@ fn matching_files(source: &str, resolve: impl Fn(&str) -> PathBuf) -> Result<Vec
         None => (resolve(""), source),
     };
     let pattern = Path::new(&Pattern::escape(&base.to_string_lossy())).join(relative);
-    let mut files =
-        glob::glob_with(&pattern.to_string_lossy(), SHELL_GLOB)?.collect::<Result<Vec<_>, _>>()?;
-    files.retain(|path| path.is_file());
-    ensure!(!files.is_empty(), "there is no file {}", path.display());
-    Ok(files)
+    Ok(glob::glob_with(&pattern.to_string_lossy(), SHELL_GLOB)?.collect::<Result<_, _>>()?)
 }
 
 fn matching_hub_files<'a>(snapshot: &'a HubSnapshot, pattern: &Pattern) -> Result<Vec<&'a str>> {
@@ -363,22 +410,29 @@ fn read_dataset_card(resolver: &SourceResolver, snapshot: &HubSnapshot) -> Resul
 }
 
 /// A data set on the Hub, or some of its files: `hf://datasets/OWNER/NAME[@REVISION][/FILES]`.
-struct HubAddress<'a> {
+struct HubAddress {
     repo: HubRepo,
-    revision: &'a str,
+    revision: String,
     files: Option<Pattern>,
 }
 
-impl<'a> HubAddress<'a> {
-    fn parse(source: &'a str) -> Option<Self> {
+impl HubAddress {
+    fn parse(source: &str) -> Option<Self> {
         let (owner, rest) = source.strip_prefix("hf://datasets/")?.split_once('/')?;
-        let (name, files) = rest.split_once('/').unwrap_or((rest, ""));
+        // These two kinds of revision have slashes of their own.
+        let revision_slashes = ["@refs/convert/", "@refs/pr/"]
+            .iter()
+            .any(|special| rest.find(special).is_some_and(|at| !rest[..at].contains('/')));
+        let name_end = rest.match_indices('/').nth(if revision_slashes { 2 } else { 0 });
+        let (name, files) =
+            name_end.map_or((rest, ""), |(end, _)| (&rest[..end], &rest[end + 1..]));
         let (name, revision) = name.split_once('@').unwrap_or((name, "main"));
         let id = format!("{owner}/{name}");
         if !HubRepo::is_valid_id(&id) {
             return None;
         }
         let files = (!files.is_empty()).then(|| Pattern::new(files)).transpose().ok()?;
+        let revision = revision.replace("%2F", "/").replace("~parquet", "refs/convert/parquet");
         Some(Self { repo: HubRepo { is_dataset: true, id }, revision, files })
     }
 }

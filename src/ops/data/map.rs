@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::ops::prelude::*;
-use crate::table::template::{NestedTemplate, may_stringify_null};
+use crate::table::template::{NestedTemplate, has_comparison, may_stringify_null};
 
 /// Adds columns that are computed from each row.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
@@ -19,12 +19,21 @@ pub struct DataMap {
 impl Operator for DataMap {
     fn spec() -> OperatorSpec {
         let spec = OperatorSpec::new("data.map", [TABLE.input("data")], [TABLE.output("data")]);
-        OperatorSpec { version: 2, ..spec }
+        OperatorSpec { version: 3, ..spec }
     }
 
-    /// Version 1 let a text filter write a null as `None`.
+    /// Version 1 let a text filter write a null as `None`. Version 2 could order a text and a number,
+    /// and left the order of a map's keys out of its key.
     fn unchanged_since(&self, _: &dyn Fn(&str) -> bool) -> Option<u32> {
-        (!may_stringify_null(&json!(self.columns).to_string())).then_some(1)
+        let columns = json!(self.columns);
+        let version = if may_stringify_null(&columns.to_string()) { 2 } else { 1 };
+        (!has_comparison(&columns) && self.map_order().is_none()).then_some(version)
+    }
+
+    fn map_order(&self) -> Option<String> {
+        let mut orders = vec![];
+        self.columns.values().for_each(|value| list_key_orders(value, &mut orders));
+        (!orders.is_empty()).then(|| json!(orders).to_string())
     }
 
     fn check(&self, checker: &mut ParamChecker) {
@@ -67,6 +76,18 @@ impl DataMap {
             row.retain(|name, _| keep.contains(name) || self.columns.contains_key(name));
         }
         Ok(row)
+    }
+}
+
+/// Adds the keys of each map within `value` that has several.
+fn list_key_orders<'a>(value: &'a Value, orders: &mut Vec<Vec<&'a String>>) {
+    match value {
+        Value::Array(items) => items.iter().for_each(|item| list_key_orders(item, orders)),
+        Value::Object(map) => {
+            orders.extend((map.len() > 1).then(|| map.keys().collect()));
+            map.values().for_each(|item| list_key_orders(item, orders));
+        }
+        _ => {}
     }
 }
 

@@ -7,7 +7,7 @@ use rand::seq::SliceRandom;
 
 use crate::ops::prelude::*;
 use crate::table::Table;
-use crate::text::suggest;
+use crate::text::{counted, quoted_few, suggest};
 
 /// Concatenates tables, or samples from them in a given ratio.
 ///
@@ -108,7 +108,7 @@ impl DataMix {
     /// Samples from each class in proportion to its weight, and returns the indices of those rows.
     fn sample_rows(&self, job: &Job, tables: &[Table]) -> Result<BTreeSet<usize>> {
         let mut classes = match &self.by {
-            Some(column) => self.classes_by_value(tables, column)?,
+            Some(column) => self.classes_by_value(job, tables, column)?,
             None => self.classes_by_input(tables)?,
         };
         classes.retain(|class| class.weight > 0.0);
@@ -161,7 +161,12 @@ impl DataMix {
         Ok(classes)
     }
 
-    fn classes_by_value(&self, tables: &[Table], column: &str) -> Result<Vec<MixRowGroup>> {
+    fn classes_by_value(
+        &self,
+        job: &Job,
+        tables: &[Table],
+        column: &str,
+    ) -> Result<Vec<MixRowGroup>> {
         let mut rows_by_value: BTreeMap<String, Vec<usize>> = BTreeMap::new();
         let mut index = 0;
         for table in tables {
@@ -177,6 +182,14 @@ impl DataMix {
             let equal_class = |(name, rows)| MixRowGroup { name, weight: 1.0, rows };
             return Ok(rows_by_value.into_iter().map(equal_class).collect());
         };
+        let unlisted = || rows_by_value.iter().filter(|(name, _)| !weights.contains_key(*name));
+        if let num_rows @ 1.. = unlisted().map(|(_, rows)| rows.len()).sum() {
+            let names = quoted_few(unlisted().map(|(name, _)| name));
+            job.note(format!(
+                "{} left out, as `weights` does not list {names}",
+                counted(num_rows, "row")
+            ));
+        }
         let mut classes = vec![];
         for (name, &weight) in weights.iter().filter(|(_, weight)| **weight > 0.0) {
             let rows = rows_by_value.get(name).with_context(|| {

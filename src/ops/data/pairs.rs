@@ -94,9 +94,19 @@ impl BestAndWorstSamples {
 
     fn into_row(self) -> Result<Row> {
         let Self { mut best, worst } = self;
+        // Only a message can hold tool calls, and both sides must have the same form.
+        let has_calls =
+            [&best, &worst].iter().any(|sample| cell::is_given(&sample.row, "tool_calls"));
+        let reply = |GradedSample { row, .. }: &GradedSample| {
+            let mut message = json!({"role": "assistant", "content": row["completion"]});
+            if cell::is_given(row, "tool_calls") {
+                message["tool_calls"] = row["tool_calls"].clone();
+            }
+            if has_calls { json!([message]) } else { row["completion"].clone() }
+        };
         let added = json!({
-            "chosen": best.row["completion"],
-            "rejected": worst.row["completion"],
+            "chosen": reply(&best),
+            "rejected": reply(&worst),
             "chosen_score": best.score,
             "rejected_score": worst.score,
         });

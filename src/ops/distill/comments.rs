@@ -8,6 +8,7 @@ use crate::inference::unusable::{report_unusable, value_or_error_columns};
 use crate::model::text::prompt::Prompt;
 use crate::ops::prelude::*;
 use crate::table::Table;
+use crate::table::template::has_comparison;
 use crate::tasks::qa::{comments, prompts};
 use crate::text::counted;
 
@@ -48,10 +49,23 @@ struct CommentWithTrace {
 impl Operator for DistillComments {
     fn spec() -> OperatorSpec {
         let inputs = [TABLE.input("data"), MODEL.optional("teacher").or(&[REMOTE_MODEL])];
-        OperatorSpec::new("distill.comments", inputs, [TABLE.output("data")])
+        OperatorSpec {
+            version: 3,
+            ..OperatorSpec::new("distill.comments", inputs, [TABLE.output("data")])
+        }
+    }
+
+    fn unchanged_since(&self, _: &dyn Fn(&str) -> bool) -> Option<u32> {
+        (!has_comparison(&json!(self))).then_some(1)
     }
 
     fn check(&self, checker: &mut ParamChecker) {
+        if checker.input_count("teacher") == 0 {
+            checker.warn_unused(
+                &["prompt", "temperature", "max_new_tokens", "stop"],
+                "without the input `teacher`",
+            );
+        }
         prompt_template::check(checker, "prompt", &self.prompt, &[]);
     }
 

@@ -6,6 +6,7 @@ use crate::model::text::prompt::Prompt;
 use crate::model::text::thinking::{THINK_CLOSE, THINK_OPEN};
 use crate::model::text::tokenizer::Tokenizer;
 use crate::ops::prelude::*;
+use crate::table::template::has_comparison;
 use crate::tasks::qa::confidence::GOLD_COLUMNS;
 use crate::tasks::qa::prompts::EVALUATOR_PROMPT;
 use crate::text::counted;
@@ -41,7 +42,14 @@ struct LengthCheckedCompletion {
 impl Operator for DistillExamples {
     fn spec() -> OperatorSpec {
         let inputs = [TABLE.input("data"), MODEL.input("model")];
-        OperatorSpec::new("distill.examples", inputs, [TABLE.output("data")])
+        OperatorSpec {
+            version: 3,
+            ..OperatorSpec::new("distill.examples", inputs, [TABLE.output("data")])
+        }
+    }
+
+    fn unchanged_since(&self, _: &dyn Fn(&str) -> bool) -> Option<u32> {
+        (!has_comparison(&json!(self))).then_some(1)
     }
 
     fn check(&self, checker: &mut ParamChecker) {

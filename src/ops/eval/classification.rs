@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, HashMap};
 use indexmap::IndexSet;
 
 use crate::ops::prelude::*;
-use crate::statistics::{estimate_mean, mean};
+use crate::statistics::{ProblemScores, mean};
 use crate::table::Table;
+use crate::table::row_key::problem_of_sample;
 use crate::text::{counted, shorten};
 
 /// A column with more distinct answers than this holds free text, and not labels.
@@ -38,7 +39,10 @@ impl Default for EvalClassification {
 impl Operator for EvalClassification {
     fn spec() -> OperatorSpec {
         let outputs = [TABLE.output("data"), TABLE.output("confusion"), TABLE.output("classes")];
-        OperatorSpec::new("eval.classification", [TABLE.input("data")], outputs)
+        OperatorSpec {
+            version: 2,
+            ..OperatorSpec::new("eval.classification", [TABLE.input("data")], outputs)
+        }
     }
 
     fn check(&self, checker: &mut ParamChecker) {
@@ -51,11 +55,11 @@ impl Operator for EvalClassification {
     fn run(&self, job: &mut Job) -> Result<()> {
         let data = job.table("data")?;
         let mut confusion = Confusion::new(self.classes(&data)?);
-        let mut scores = vec![];
+        let mut scores = ProblemScores::default();
         let rows = data.map(|mut row| {
             let correct = confusion.add(&self.answer_of(&row)?, self.prediction_of(&row)?)?;
             let score = f64::from(u8::from(correct));
-            scores.push(score);
+            scores.add(problem_of_sample(&row), score);
             // An earlier grader's error would be mistaken for this operator's.
             row.shift_remove("score_error");
             row.extend(to_row(json!({"correct": correct, "score": score}))?);
@@ -66,11 +70,16 @@ impl Operator for EvalClassification {
         let classes = confusion.class_scores();
         job.write("classes", classes.iter().map(to_row))?;
 
-        for (name, value) in estimate_mean(&scores).named_values("accuracy") {
+        for (name, value) in scores.estimate().named_values("accuracy") {
             job.record_metric(name, value);
         }
         job.record_metric("macro_f1", mean(classes.iter().map(|class| class.f1)));
         confusion.report_invented(job);
+        if let Some([first, second]) = confusion.respelled_class() {
+            job.note(format!(
+                "`{first}` and `{second}` count as two classes; if they are one, spell them alike"
+            ));
+        }
         for ClassScores { class, precision, recall, f1, .. } in classes {
             for (name, value) in [("precision", precision), ("recall", recall), ("f1", f1)] {
                 job.record_metric(format!("{class}/{name}"), value);
@@ -125,7 +134,10 @@ fn label(row: &Row, column: &str) -> Result<Option<String>> {
 /// Returns one spelling for `4` and `4.0`, and one for `true` and `True`. Other labels have none.
 fn plain_spelling(label: &str) -> Option<String> {
     match serde_json::from_str(&label.to_lowercase()).ok()? {
-        Value::Number(number) if number.is_f64() => Some(number.as_f64()?.to_string()),
+        // `3.1` and `3.10` may be two versions, or two sections of a text.
+        Value::Number(number) if number.is_f64() => {
+            number.as_f64().filter(|value| value.fract() == 0.0).map(|value| value.to_string())
+        }
         value @ (Value::Number(_) | Value::Bool(_)) => Some(value.to_string()),
         _ => None,
     }
@@ -181,6 +193,14 @@ impl Confusion {
     fn class_of(&self, label: &str) -> Option<usize> {
         let by_spelling = || self.class_of_spelling.get(&plain_spelling(label)?).copied();
         self.classes.get_index_of(label).or_else(by_spelling)
+    }
+
+    /// Returns two classes that are spellings of one number or one boolean, if there are any.
+    fn respelled_class(&self) -> Option<[&String; 2]> {
+        self.classes.iter().find_map(|class| {
+            let other = &self.classes[*self.class_of_spelling.get(&plain_spelling(class)?)?];
+            (other != class).then_some([class, other])
+        })
     }
 
     /// Returns the rows of the output `confusion`.

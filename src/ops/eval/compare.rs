@@ -4,14 +4,17 @@ use indexmap::IndexMap;
 
 use crate::engine::{InputEdge, OutputPort};
 use crate::ops::eval::arm_groups::{self, GroupLabel};
+use crate::ops::eval::score_group::{PairedScores, ScoreGroup};
 use crate::ops::prelude::*;
 use crate::pipeline::reference::matches_label;
-use crate::statistics::{
-    Estimate, estimate_across_runs, estimate_mean, mean, student_interval, variance,
-};
+use crate::statistics::{mean, student_interval, variance};
 use crate::table::Table;
-use crate::table::row_key::{self, RowKey};
-use crate::text::{counted, suggest};
+use crate::table::group_names::GroupNames;
+use crate::table::row_key::{self, CONTEXT_COLUMNS, RowKey};
+use crate::text::{counted, quoted, suggest};
+
+const OUTPUT_COLUMNS: [&str; 8] =
+    ["results", "n", "runs", "mean", "spread", "difference", "relative", "tokens"];
 
 /// Compares the means of groups, with 95% intervals and paired differences from a baseline.
 ///
@@ -38,20 +41,19 @@ impl Operator for EvalCompare {
     fn spec() -> OperatorSpec {
         let outputs = [OutputPort { is_summary: true, ..TABLE.output("data") }];
         OperatorSpec {
+            version: 2,
             gathers: true,
             ..OperatorSpec::new("eval.compare", [TABLE.list("results")], outputs)
         }
     }
 
     fn check(&self, checker: &mut ParamChecker) {
-        let output_columns =
-            ["results", "n", "runs", "mean", "spread", "difference", "relative", "tokens"];
-        arm_groups::check_axes(checker, &self.over, &output_columns);
+        arm_groups::check_axes(checker, &self.over, &OUTPUT_COLUMNS);
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
         let groups = self.read_groups(job)?;
-        let baseline_index = self.find_baseline(&groups)?;
+        let baseline_index = self.find_baseline(job, &groups)?;
         let mut rows = vec![];
         for (index, (name, group)) in groups.iter().enumerate() {
             let baseline = (index != baseline_index).then(|| &groups[baseline_index]);
@@ -71,6 +73,9 @@ impl EvalCompare {
         let score_column = self.score_column(&tables)?;
         let key_columns = row_key::key_columns(&self.on, &tables.iter().collect::<Vec<_>>())?;
 
+        // Arms that are averaged over may well differ in their prompts.
+        let checks_context = self.on.is_empty() && self.over.is_empty();
+        let mut names = GroupNames::default();
         let mut groups: IndexMap<String, ScoreGroup> = IndexMap::new();
         for (table, edge) in tables.iter().zip(&edges) {
             let group_columns = self.group_columns(table, edge)?;
@@ -83,21 +88,26 @@ impl EvalCompare {
                 let mut label = arm_label.clone();
                 for name in &group_columns {
                     let value = cell::required(&row, name)?;
-                    label.columns.insert(name.clone(), value.clone());
-                    label.parts.push(cell::display(value).into_owned());
+                    let is_taken = OUTPUT_COLUMNS.contains(&&**name);
+                    let column = if is_taken { format!("by_{name}") } else { name.clone() };
+                    label.columns.insert(column, value.clone());
+                    let text = cell::display(value);
+                    label.parts.push(if text.is_empty() { "(blank)" } else { &text }.to_owned());
                 }
-                let group = groups.entry(label.name()).or_insert_with(|| ScoreGroup {
-                    label_columns: label.columns,
-                    uses_verifier: row.get("uses_verifier").cloned(),
-                    ..ScoreGroup::default()
+                let group = groups.entry(names.of_values(&label.parts)?).or_insert_with(|| {
+                    ScoreGroup::new(label.columns, row.get("uses_verifier").cloned())
                 });
                 match cell::nullable_number(&row, score_column)? {
                     Some(score) => {
-                        group.add_score(RowKey::from_row(&row, &key_columns)?, &run, score)
+                        let prompt = checks_context
+                            .then(|| RowKey::from_exact_values(&row, CONTEXT_COLUMNS));
+                        group.add_score(RowKey::from_row(&row, &key_columns)?, prompt, &run, score)
                     }
                     None => group.num_unscored += 1,
                 }
-                group.tokens.extend(cell::number(&row, "tokens").ok());
+                if let Some(Ok(tokens)) = row.get("tokens").map(|_| cell::number(&row, "tokens")) {
+                    group.tokens.add(tokens);
+                }
                 Ok(())
             })?;
         }
@@ -127,11 +137,21 @@ impl EvalCompare {
 
     /// Returns the index of the baseline. A group's whole name is tried first, then a part of a name,
     /// and only then the word `best`.
-    fn find_baseline(&self, groups: &IndexMap<String, ScoreGroup>) -> Result<usize> {
+    fn find_baseline(&self, job: &Job, groups: &IndexMap<String, ScoreGroup>) -> Result<usize> {
         let Some(wanted) = &self.baseline else { return Ok(0) };
+        let by_part = || {
+            let mut matching = groups.keys().filter(|name| name_has_part(name, wanted));
+            let first = matching.next()?;
+            if matching.next().is_some() {
+                job.note(format!(
+                    "several groups match `{wanted}`, and the baseline of all is `{first}`"
+                ));
+            }
+            groups.get_index_of(first)
+        };
         groups
             .get_index_of(wanted)
-            .or_else(|| groups.keys().position(|name| name_has_part(name, wanted)))
+            .or_else(by_part)
             .or_else(|| index_of_highest_mean(groups).filter(|_| wanted == "best"))
             .with_context(|| {
                 let hint = suggest(wanted, groups.keys());
@@ -152,26 +172,33 @@ impl EvalCompare {
             let rows = counted(group.num_unscored, "row");
             job.note(format!("`{name}` has {rows} with no score, left out"));
         }
+        if group.num_merged > 0 {
+            job.note(format!(
+                "in {}, the problem counts as another row's, although one of {} differs; if they are \
+                 two problems, set `on`",
+                counted(group.num_merged, "row"),
+                quoted(CONTEXT_COLUMNS)
+            ));
+        }
         let mut paired = PairedScores::default();
         let mut difference = student_interval(&[]);
         if let Some(baseline) = baseline {
             paired = group.pair_with(baseline);
-            difference = group.difference_from(baseline, &paired.differences);
-            self.note_partial_overlap(job, name, group, baseline, paired.differences.len());
+            difference = group.difference_from(baseline, &paired);
+            self.note_partial_overlap(job, name, group, baseline, paired.scores.len());
         }
 
-        let mut row =
-            cell::with_columns(&group.label_columns, json!({"n": group.by_problem.len()}))?;
+        let mut row = cell::with_columns(&group.label_columns, json!({"n": group.num_problems()}))?;
         let mut statistics = Vec::from(group.estimate_mean().named_values("mean"));
         if !self.over.is_empty() {
-            row.insert("runs".to_owned(), group.by_run.len().into());
-            statistics.push(("spread".to_owned(), variance(&averages(&group.by_run)).sqrt()));
+            row.insert("runs".to_owned(), group.run_means().len().into());
+            statistics.push(("spread".to_owned(), variance(&group.run_means()).sqrt()));
         }
         statistics.extend(difference.named_values("difference"));
-        let relative = difference.mean / average(&paired.baseline_scores).abs();
+        let relative = difference.mean / mean(paired.baseline_scores).abs();
         statistics.push(("relative".to_owned(), relative));
-        if !group.tokens.is_empty() {
-            statistics.push(("tokens".to_owned(), average(&group.tokens)));
+        if group.tokens.count > 0 {
+            statistics.push(("tokens".to_owned(), group.tokens.mean()));
         }
 
         for (statistic, value) in statistics {
@@ -198,8 +225,8 @@ impl EvalCompare {
         if self.by.is_some() && num_shared == 0 {
             return;
         }
-        let num_problems = group.by_problem.len();
-        if num_shared < num_problems.max(baseline.by_problem.len()) {
+        let num_problems = group.num_problems();
+        if num_shared < num_problems.max(baseline.num_problems()) {
             job.note(format!(
                 "`{name}` shares {num_shared} of its {num_problems} problems with the baseline, \
                  and its difference is on those"
@@ -226,84 +253,4 @@ fn index_of_highest_mean(groups: &IndexMap<String, ScoreGroup>) -> Option<usize>
         if mean.is_finite() { -mean } else { f64::MAX }
     };
     (0..groups.len()).min_by(|&a, &b| cost(a).total_cmp(&cost(b)))
-}
-
-/// The scores behind one row of the comparison. Every score is in both `by_problem` and `by_run`.
-#[derive(Default)]
-struct ScoreGroup {
-    label_columns: Row,
-    by_problem: IndexMap<RowKey, Vec<f64>>,
-    /// A run is one combination of values on the axes of `over`, such as one seed.
-    by_run: IndexMap<String, Vec<f64>>,
-    num_unscored: usize,
-    /// This holds the `tokens` of each row that has that column.
-    tokens: Vec<f64>,
-    /// This is copied to the output from the group's first row.
-    uses_verifier: Option<Value>,
-}
-
-/// A comparison of a group with the baseline. Both lists have one entry for each shared problem.
-#[derive(Default)]
-struct PairedScores {
-    /// Each is the group's mean score on a problem minus the baseline's.
-    differences: Vec<f64>,
-    baseline_scores: Vec<f64>,
-}
-
-impl ScoreGroup {
-    fn add_score(&mut self, problem: RowKey, run: &str, score: f64) {
-        self.by_problem.entry(problem).or_default().push(score);
-        self.by_run.entry(run.to_owned()).or_default().push(score);
-    }
-
-    /// Returns the mean over the problems. With several runs, the interval is widened to include the
-    /// variation between them.
-    fn estimate_mean(&self) -> Estimate {
-        let problem_means = averages(&self.by_problem);
-        let run_means = averages(&self.by_run);
-        let over_problems = estimate_mean(&problem_means);
-        if run_means.len() < 2 {
-            return over_problems;
-        }
-        let over_runs = estimate_across_runs(&problem_means, &[&run_means]);
-        let low = over_problems.low.min(over_runs.low);
-        let high = over_problems.high.max(over_runs.high);
-        Estimate { low, high, ..over_problems }.clamp_if_proportions(&problem_means)
-    }
-
-    fn pair_with(&self, baseline: &Self) -> PairedScores {
-        let mut paired = PairedScores::default();
-        for (problem, scores) in &self.by_problem {
-            let Some(baseline_scores) = baseline.by_problem.get(problem) else { continue };
-            let baseline_score = average(baseline_scores);
-            paired.differences.push(average(scores) - baseline_score);
-            paired.baseline_scores.push(baseline_score);
-        }
-        paired
-    }
-
-    /// Returns the mean of the `differences` by problem, with its interval. If both groups have the
-    /// same runs, those are paired too. Otherwise the variation between the runs of each group counts.
-    fn difference_from(&self, baseline: &Self, differences: &[f64]) -> Estimate {
-        let run_differences: Option<Vec<f64>> = (self.by_run.iter())
-            .map(|(run, scores)| Some(average(scores) - average(baseline.by_run.get(run)?)))
-            .collect();
-        match run_differences {
-            Some(runs) if runs.len() == baseline.by_run.len() => {
-                estimate_across_runs(differences, &[&runs])
-            }
-            _ => estimate_across_runs(
-                differences,
-                &[&averages(&self.by_run), &averages(&baseline.by_run)],
-            ),
-        }
-    }
-}
-
-fn average(values: &[f64]) -> f64 {
-    mean(values.iter().copied())
-}
-
-fn averages<K>(scores: &IndexMap<K, Vec<f64>>) -> Vec<f64> {
-    scores.values().map(|values| average(values)).collect()
 }

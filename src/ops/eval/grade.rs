@@ -6,19 +6,32 @@ use crate::engine::{Source, SourceResolver};
 use crate::grading::graders::judge::JudgeSettings;
 use crate::grading::weighted_sum::{ModelOutput, TotalGrade, WeightedSum};
 use crate::inference::prompt_template::{self, PromptTemplate};
-use crate::ops::grader_config::{GraderConfig, GraderContext, GraderModels};
+use crate::ops::grader_config::{GraderConfig, GraderContext, GraderModels, RESERVED_NAMES};
 use crate::ops::prelude::*;
-use crate::statistics::estimate_mean;
+use crate::statistics::ProblemScores;
+use crate::table::group_names::GroupNames;
+use crate::table::row_key::{RowKey, problem_of_sample};
 use crate::table::{Table, TableWriter};
 use crate::text::counted;
 
 /// How many rows are held at once, unless a model grades them.
 const CHUNK_SIZE: usize = 1024;
+/// The columns and metrics that this operator writes itself.
+const OWN_NAMES: [&str; 8] = [
+    "score",
+    "accuracy",
+    "rows",
+    "score_error",
+    "extracted",
+    "not_extracted",
+    "unusable",
+    "unscored",
+];
 
 /// Scores each row's `completion`, and adds `score`. A model's thinking is not graded.
 ///
 /// A grader that tells right from wrong adds `correct`, `extract` adds `extracted`, and each named part adds its own
-/// column and metric. The metrics have 95% intervals, which assume that rows are independent. A row with a null
+/// column and metric. The metrics have 95% intervals, in which the samples of one problem count once. A row with a null
 /// `completion` or an unusable reply from a judge gets a null `score` and a `score_error`. It is counted in `unusable`,
 /// and left out of the means.
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -54,11 +67,13 @@ impl Default for EvalGrade {
 struct GradeWriter<'a> {
     writer: TableWriter,
     by: &'a [String],
+    group_names: GroupNames,
+    notes: RowNotes,
     has_judge: bool,
     has_extraction: bool,
     /// Whether the grader has been seen to tell right from wrong.
     has_correct: bool,
-    values_by_metric: IndexMap<String, Vec<f64>>,
+    values_by_metric: IndexMap<String, ProblemScores<RowKey>>,
     not_extracted: usize,
     /// How many rows no grader applied to.
     unscored: usize,
@@ -67,14 +82,20 @@ struct GradeWriter<'a> {
 }
 
 impl GradeWriter<'_> {
-    fn write(&mut self, mut row: Row, grade: TotalGrade) -> Result<()> {
-        let group = (!self.by.is_empty()).then(|| cell::group_label(&row, self.by)).transpose()?;
+    fn write(&mut self, mut row: Row, mut grade: TotalGrade) -> Result<()> {
+        let parts = std::mem::take(&mut grade.parts).into_iter();
+        grade.parts = parts.map(|(name, value)| (self.column_of_part(name, &row), value)).collect();
+        let group = self.group_names.of_row(&row, self.by)?;
+        let problem = problem_of_sample(&row);
         for prefix in [String::new()].into_iter().chain(group.map(|group| group + "/")) {
             let totals = [("score", grade.score), ("accuracy", grade.correct.map(f64::from))];
             let parts = grade.part_scores().map(|(name, score)| (name, Some(score)));
             for (name, value) in totals.into_iter().chain(parts) {
                 if let Some(value) = value {
-                    self.values_by_metric.entry(format!("{prefix}{name}")).or_default().push(value);
+                    self.values_by_metric
+                        .entry(format!("{prefix}{name}"))
+                        .or_default()
+                        .add(problem, value);
                 }
             }
         }
@@ -102,14 +123,34 @@ impl GradeWriter<'_> {
         self.writer.write(&row)
     }
 
+    /// Returns the column and the metric for a part, or for a detail of a program's reply.
+    fn column_of_part(&mut self, name: String, row: &Row) -> String {
+        let is_bound =
+            |suffix| name.strip_suffix(suffix).is_some_and(|rest| OWN_NAMES.contains(&rest));
+        let is_taken = OWN_NAMES.contains(&&*name)
+            || ["_low", "_high"].into_iter().any(is_bound)
+            || (row.contains_key(&name)
+                && (RESERVED_NAMES.contains(&&*name) || self.by.contains(&name)));
+        if is_taken {
+            self.notes
+                .add(&format!("the name `{name}` is taken, so the grader's is `grader_{name}`"));
+            return format!("grader_{name}");
+        }
+        if row.contains_key(&name) {
+            self.notes.add(&format!("the grader's `{name}` replaced the column of that name"));
+        }
+        name
+    }
+
     fn finish(self, job: &mut Job) -> Result<()> {
+        job.note_rows(self.notes);
         let rows = self.writer.finish()?;
         job.record_metric("rows", rows as f64);
         for (name, values) in self.values_by_metric {
             if !self.has_correct && name.rsplit('/').next() == Some("accuracy") {
                 continue;
             }
-            for (name, value) in estimate_mean(&values).named_values(&name) {
+            for (name, value) in values.estimate().named_values(&name) {
                 job.record_metric(name, value);
             }
         }
@@ -150,6 +191,8 @@ impl EvalGrade {
         let mut writer = GradeWriter {
             writer: job.table_writer("data")?,
             by: &self.by,
+            group_names: GroupNames::default(),
+            notes: RowNotes::default(),
             has_judge: job.has_input("judge"),
             has_extraction: grader.has_extraction(),
             has_correct: false,
@@ -160,9 +203,10 @@ impl EvalGrade {
             first_error: None,
         };
         let total = data.count()?;
+        let mut notes = RowNotes::default();
         let mut rows = data.map(|row| {
             cell::group_label(&row, &self.by)?;
-            self.grading.check_row(&grader, &row)?;
+            self.grading.check_row(&grader, &row, &mut notes)?;
             if !cell::required(&row, "completion")?.is_null() {
                 cell::text(&row, "completion")?;
             }
@@ -182,6 +226,8 @@ impl EvalGrade {
                 writer.write(row, grade)?;
             }
         }
+        drop(rows);
+        job.note_rows(notes);
         grader.finish()?;
         Ok(writer)
     }
@@ -219,11 +265,11 @@ impl Operator for EvalGrade {
         }
     }
 
-    fn unchanged_since(&self, is_connected: &dyn Fn(&str) -> bool) -> Option<u32> {
-        self.grading.unchanged_since(is_connected)
-    }
-
     fn check(&self, checker: &mut ParamChecker) {
+        if checker.input_count("judge") == 0 {
+            checker
+                .warn_unused(&["prompt", "labels", "max_new_tokens"], "without the input `judge`");
+        }
         self.grading.check(checker);
         prompt_template::check(checker, "prompt", &self.prompt, &[]);
     }
@@ -234,11 +280,6 @@ impl Operator for EvalGrade {
 
     fn sources(&self, resolver: &SourceResolver) -> Result<Vec<Source>> {
         self.grading.sources(resolver)
-    }
-
-    fn correction(&self, is_connected: &dyn Fn(&str) -> bool) -> Option<Correction> {
-        (is_connected("judge") || is_connected("reward"))
-            .then_some(Correction { version: 3, checks: corrections::PROMPTS })
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {

@@ -1,10 +1,12 @@
 //! `eval.threshold_sweep` chooses the confidence threshold below which a QA system searches.
 
+use std::collections::HashSet;
+
 use crate::engine::OutputPort;
 use crate::ops::prelude::*;
-use crate::statistics::{Estimate, estimate_mean, student_interval};
+use crate::statistics::{Estimate, estimate_difference, estimate_mean};
 use crate::table::Table;
-use crate::table::row_key;
+use crate::table::row_key::{self, RowKey};
 use crate::table::split::assign_parts;
 use crate::tasks::qa::benefit::{PairedScores, paired_scores};
 use crate::tasks::qa::threshold::{self, ALWAYS_SEARCH, OperatingPoint, ScoredQuestion};
@@ -59,11 +61,12 @@ struct QuestionSplit {
 
 impl Operator for EvalThresholdSweep {
     fn spec() -> OperatorSpec {
-        OperatorSpec::new(
+        let spec = OperatorSpec::new(
             "eval.threshold_sweep",
             [TABLE.input("direct"), TABLE.input("searched")],
             [TABLE.output("data"), OutputPort { is_summary: true, ..TABLE.output("choice") }],
-        )
+        );
+        OperatorSpec { version: 2, ..spec }
     }
 
     fn uses_seed(&self) -> bool {
@@ -103,6 +106,15 @@ impl EvalThresholdSweep {
         let searched = job.table("searched")?;
         let key_columns = row_key::key_columns(&self.on, &[&direct, &searched])?;
         let cases = read_questions(&direct, &searched, &key_columns)?;
+        let questions: HashSet<RowKey> =
+            direct.map(|row| RowKey::from_row(&row, &key_columns))?.collect::<Result<_>>()?;
+        if questions.len() < cases.len() {
+            job.note(format!(
+                "the {} rows are {}, so the intervals, which take rows to be independent, are too narrow",
+                cases.len(),
+                counted(questions.len(), "question")
+            ));
+        }
         let shares = [self.validation, 1.0 - self.validation];
         let parts = assign_parts(&direct, &shares, &key_columns, &[], job.seed("validation")?)?;
 
@@ -159,7 +171,6 @@ impl EvalThresholdSweep {
 
         let direct_scores: Vec<f64> = test.iter().map(|case| case.direct).collect();
         let searched_scores: Vec<f64> = test.iter().map(|case| case.searched).collect();
-        let benefits: Vec<f64> = test.iter().map(ScoredQuestion::benefit).collect();
         let other_metrics = row_with_estimates(
             json!({
                 "efficiency": 1.0 - search_rate,
@@ -172,7 +183,7 @@ impl EvalThresholdSweep {
                 ("oracle/accuracy", oracle),
                 ("never/accuracy", estimate_mean(&direct_scores)),
                 ("always/accuracy", estimate_mean(&searched_scores)),
-                ("always/gain", student_interval(&benefits)),
+                ("always/gain", estimate_difference(&searched_scores, &direct_scores)),
             ],
         )?;
         for (name, value) in choice.iter().chain(&other_metrics) {

@@ -4,7 +4,9 @@ mod check;
 mod list;
 mod part;
 
-pub use self::check::MODEL_INPUTS;
+use indexmap::IndexSet;
+
+pub use self::check::{MODEL_INPUTS, RESERVED_NAMES};
 pub use self::list::GraderList;
 pub use self::part::GraderKind;
 use crate::engine::{Source, SourceResolver};
@@ -13,6 +15,7 @@ use crate::grading::weighted_sum::WeightedSum;
 use crate::inference::language_model::LanguageModel;
 use crate::inference::load;
 use crate::ops::prelude::*;
+use crate::table::template;
 use crate::tasks::countdown::verifier::VerdictScores;
 use crate::train::reward::RewardModel;
 
@@ -70,6 +73,14 @@ impl GraderConfig {
             model.check_not_connected(checker);
         }
         self.check_scores_are_used(checker, graders.uses(GraderKind::Countdown));
+        for (index, _) in graders.0.iter().enumerate().filter(|(_, part)| part.threshold.is_some())
+        {
+            checker.warn(
+                &format!("{}.threshold", graders.path_of("grader", index)),
+                "`threshold` has no effect outside `eval.strategies`",
+                "remove it; an `expression` grader can turn a score into true or false",
+            );
+        }
     }
 
     pub fn check_graders(&self, checker: &mut ParamChecker, graders: &GraderList) {
@@ -95,14 +106,13 @@ impl GraderConfig {
     /// Returns the earliest version of the operator that graded as it does now.
     ///
     /// In version 2, `exact` and `f1` stopped dropping signs and decimal points, and all but `countdown`
-    /// stopped grading thinking. In version 4, `tool_call` learned more ways to write a call.
+    /// stopped grading thinking. Version 4 changed `tool_call`, and how templates compare numbers.
     pub fn unchanged_since(&self, is_connected: impl Fn(&str) -> bool) -> Option<u32> {
         let graders = self.resolve(is_connected);
-        (!graders.uses(GraderKind::ToolCall)).then_some(if graders.is_plain_countdown() {
-            1
-        } else {
-            2
-        })
+        let is_changed = graders.uses(GraderKind::ToolCall)
+            || graders.uses(GraderKind::Expression)
+            || template::has_comparison(&json!(graders));
+        (!is_changed).then_some(if graders.is_plain_countdown() { 1 } else { 2 })
     }
 
     pub fn commands(&self) -> Vec<Vec<String>> {
@@ -123,9 +133,13 @@ impl GraderConfig {
     }
 
     /// Fails if `grader` cannot grade `row`. If no grader was chosen, the error lists them.
-    pub fn check_row(&self, grader: &WeightedSum, row: &Row) -> Result<()> {
+    pub fn check_row(&self, grader: &WeightedSum, row: &Row, notes: &mut RowNotes) -> Result<()> {
         let is_countdown_by_default = self.grader.is_none() && grader.0[0].grader.reads_thinking();
         ensure!(!is_countdown_by_default || row.contains_key("nums"), NO_GRADER);
-        grader.check_row(row)
+        grader.check_row(row)?;
+        let caveats: IndexSet<&str> =
+            grader.0.iter().filter_map(|part| part.grader.caveat(row)).collect();
+        caveats.into_iter().for_each(|caveat| notes.add(caveat));
+        Ok(())
     }
 }

@@ -5,7 +5,9 @@ use std::time::Instant;
 
 use indexmap::IndexSet;
 
+use crate::engine::{InputCheck, ROWS_FILE};
 use crate::inference::choices::ChoiceEncoder;
+use crate::inference::corrections::{RICH_CHATS, TOKENIZERS};
 use crate::inference::generation::{EncodedPrompt, encode_prompts, generate_resumable};
 use crate::inference::generation_config::GenerationConfig;
 use crate::inference::language_model::LanguageModel;
@@ -18,6 +20,17 @@ use crate::model::text::rows::prompt_from_row;
 use crate::model::text::thinking;
 use crate::ops::prelude::*;
 use crate::text::counted;
+
+/// These columns describe a row's `completion`, and would be taken to describe the new one.
+const SAMPLE_COLUMNS: [&str; 4] = ["trace", "completion_error", "extracted", "score_error"];
+/// Finds rows with `SAMPLE_COLUMNS`, which version 2 kept.
+const EARLIER_SAMPLES: InputCheck = InputCheck {
+    name: "earlier samples",
+    files: &[ROWS_FILE],
+    is_affected: |files| {
+        corrections::has_row(files, |row| without_earlier_sample(row).len() < row.len())
+    },
+};
 
 const REMOTE_CANNOT_CHOOSE: &str = "a remote model cannot be held to `choices`";
 const REMOTE_CHOICES_FIX: &str =
@@ -88,6 +101,16 @@ impl Operator for ModelGenerate {
     }
 
     fn check(&self, checker: &mut ParamChecker) {
+        if self.temperature == 0.0 {
+            checker.warn_unused(&["top_k", "top_p"], "with `temperature: 0`");
+            if self.samples > 1 {
+                checker.warn(
+                    "samples",
+                    "with `temperature: 0`, every sample is the same",
+                    "raise `temperature`",
+                );
+            }
+        }
         let has_table = checker.input_count("choices") > 0;
         if self.choices.is_none() && !has_table {
             return;
@@ -116,7 +139,7 @@ impl Operator for ModelGenerate {
     }
 
     fn correction(&self, _: &dyn Fn(&str) -> bool) -> Option<Correction> {
-        Some(Correction { version: 3, checks: corrections::PROMPTS })
+        Some(Correction { version: 3, checks: &[RICH_CHATS, TOKENIZERS, EARLIER_SAMPLES] })
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
@@ -126,6 +149,15 @@ impl Operator for ModelGenerate {
         let config =
             GenerationConfig { num_samples: samples, sampling, max_new_tokens, stop, seed };
         let choices = self.read_choices(job)?;
+        if job
+            .table("data")?
+            .first()?
+            .is_some_and(|row| row.contains_key("completion") && row.contains_key("score"))
+        {
+            job.note(
+                "`score` still describes the earlier `completion`, until the rows are graded again",
+            );
+        }
         match LanguageModel::from_input(job, "model")? {
             LanguageModel::Local(model) => self.generate_locally(job, &model, &config, choices),
             LanguageModel::Remote(model) => {
@@ -236,7 +268,7 @@ impl ModelGenerate {
             |(index, (completion, split))| {
                 let added = json!({"sample": index % samples, "completion": split.answer});
                 let prompt = &prompts[index / samples];
-                let mut row = cell::with_columns(&prompt.row, added)?;
+                let mut row = cell::with_columns(&without_earlier_sample(&prompt.row), added)?;
                 call_reader.add_column(&mut row, &prompt.prompt);
                 if has_thinking {
                     row.insert("trace".to_owned(), split.trace.unwrap_or_default().into());
@@ -291,7 +323,7 @@ impl ModelGenerate {
         let input_rows = data.collect(Ok)?;
         let mut call_reader = ToolCallReader::default();
         let rows = responses.iter().enumerate().map(|(index, response)| {
-            let mut row = input_rows[index / config.num_samples].clone();
+            let mut row = without_earlier_sample(&input_rows[index / config.num_samples]);
             row.insert("sample".to_owned(), (index % config.num_samples).into());
             row.extend(value_or_error_columns("completion", &response.text));
             call_reader.add_column(&mut row, &prompts[index / config.num_samples]);
@@ -311,6 +343,14 @@ impl ModelGenerate {
         report_unusable(job, "completion", errors);
         Ok(())
     }
+}
+
+fn without_earlier_sample(row: &Row) -> Row {
+    let mut kept = row.clone();
+    kept.retain(|name, _| {
+        !row.contains_key("completion") || !SAMPLE_COLUMNS.contains(&name.as_str())
+    });
+    kept
 }
 
 fn finish_reason(is_cut_off: bool) -> &'static str {

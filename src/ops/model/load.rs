@@ -73,6 +73,12 @@ impl Operator for ModelLoad {
                  as HuggingFaceTB/SmolLM2-135M",
             );
         }
+        if checker.needs_files && folder.is_dir() {
+            checker.warn_unused(&["revision"], "on a folder");
+            if !folder.join(ADAPTER_CONFIG).exists() {
+                checker.warn_unused(&["base"], "unless `source` is an adapter");
+            }
+        }
         if let Some(template) = &self.chat_template
             && checker.needs_files
             && !checker.path("chat_template", template).is_file()
@@ -140,6 +146,7 @@ impl Operator for ModelLoad {
             SentimentClassifier::load(&files, Device::Cpu).with_context(context)?;
         } else {
             let model = StoredModel::open(&files).with_context(context)?;
+            model.check_tied_head().with_context(context)?;
             self.check_chat_template(job, &model)?;
             self.write_chat_settings(job, &files)?;
             let shapes = model.config.tensor_shapes();

@@ -3,6 +3,7 @@
 use crate::inference::unusable::{report_unusable, value_or_error_columns};
 use crate::ops::prelude::*;
 use crate::statistics::mean;
+use crate::table::template::has_comparison;
 use crate::tasks::qa::benefit::GATE;
 use crate::tasks::qa::confidence::{ConfidenceAssessment, ConfidenceConfig};
 
@@ -35,7 +36,14 @@ impl Operator for QaConfidence {
             TABLE.optional("graded"),
             GATE.optional("gate"),
         ];
-        OperatorSpec::new("qa.confidence", inputs, [TABLE.output("data")])
+        OperatorSpec {
+            version: 3,
+            ..OperatorSpec::new("qa.confidence", inputs, [TABLE.output("data")])
+        }
+    }
+
+    fn unchanged_since(&self, _: &dyn Fn(&str) -> bool) -> Option<u32> {
+        (!has_comparison(&json!(self))).then_some(1)
     }
 
     fn check(&self, checker: &mut ParamChecker) {

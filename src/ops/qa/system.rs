@@ -12,6 +12,7 @@ use crate::ops::prelude::*;
 use crate::ops::search::searcher::{INDEX, SearchParams, Searcher};
 use crate::random::Seed;
 use crate::services::endpoint::Endpoint;
+use crate::table::template::has_comparison;
 use crate::tasks::qa::benefit::GATE;
 use crate::tasks::qa::confidence::{
     ConfidenceAssessment, ConfidenceConfig, ConfidenceGate, GOLD_COLUMNS,
@@ -86,10 +87,23 @@ impl Operator for QaSystem {
             GATE.optional("gate"),
             MODEL.optional("reviser").or(&[REMOTE_MODEL]),
         ];
-        OperatorSpec::new("qa.system", inputs, [QA_SYSTEM.output("system")])
+        OperatorSpec {
+            version: 3,
+            ..OperatorSpec::new("qa.system", inputs, [QA_SYSTEM.output("system")])
+        }
+    }
+
+    fn unchanged_since(&self, _: &dyn Fn(&str) -> bool) -> Option<u32> {
+        (!has_comparison(&json!(self))).then_some(1)
     }
 
     fn check(&self, checker: &mut ParamChecker) {
+        if checker.input_count("reviser") == 0 {
+            checker.warn_unused(&["revise_prompt"], "without the input `reviser`");
+        }
+        if matches!(self.after_search, FinalAnswerSource::Retrieval) {
+            checker.warn_unused(&["search_prompt"], "with `after_search: retrieval`");
+        }
         prompt_template::check(checker, "prompt", &self.prompt, &GOLD_COLUMNS);
         // The later prompts may read the evaluator's comment.
         let gold_columns = GOLD_COLUMNS_EXCEPT_COMMENT;

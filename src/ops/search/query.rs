@@ -3,6 +3,7 @@
 use crate::ops::prelude::*;
 use crate::ops::search::searcher::{INDEX, SearchParams};
 use crate::services::endpoint::Endpoint;
+use crate::table::template::has_comparison;
 
 /// Searches for each row's question, and adds `passages`.
 ///
@@ -17,11 +18,18 @@ pub struct SearchQuery {
 
 impl Operator for SearchQuery {
     fn spec() -> OperatorSpec {
-        OperatorSpec::new(
-            "search.query",
-            [TABLE.input("data"), INDEX.optional("index")],
-            [TABLE.output("data")],
-        )
+        OperatorSpec {
+            version: 2,
+            ..OperatorSpec::new(
+                "search.query",
+                [TABLE.input("data"), INDEX.optional("index")],
+                [TABLE.output("data")],
+            )
+        }
+    }
+
+    fn unchanged_since(&self, _: &dyn Fn(&str) -> bool) -> Option<u32> {
+        (!has_comparison(&json!(self))).then_some(1)
     }
 
     fn check(&self, checker: &mut ParamChecker) {

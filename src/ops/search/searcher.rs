@@ -65,6 +65,9 @@ impl SearchParams {
         if let Err(error) = Template::new(&self.query) {
             checker.fail("query", error.to_string(), "a template looks like \"{{ question }}\"");
         }
+        if self.provider == SearchProvider::Bm25 {
+            checker.warn_unused(&["search_depth", "include_answer"], "with `provider: bm25`");
+        }
         if self.provider == SearchProvider::Tavily {
             remote::check_connection(&self.connection, &TAVILY, checker);
             if self.top_k > MAX_RESULTS {

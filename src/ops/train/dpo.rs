@@ -39,6 +39,7 @@ impl OfflineTrainer for TrainDpo {
         requirement: "a `chosen` and a `rejected` that differ",
     };
     const CORRECTED_INPUTS: &[InputCheck] = corrections::PROMPTS;
+    const USES_DROPOUT: bool = false;
     const METRICS: &[&str] = &["loss", "accuracy"];
 
     fn objective(&self, trainable: &TrainableModel) -> Result<Box<dyn Objective>> {

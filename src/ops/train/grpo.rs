@@ -10,7 +10,8 @@ use crate::train::rl::grpo::{self, LossAveraging, RewardScaling};
 ///
 /// A sample's advantage is its score, standardised over the samples of its prompt. The outputs and
 /// metrics are the same as those of `train.rloo`. For Dr. GRPO's loss, set `average: constant` and
-/// `scale_rewards: none`. For DAPO's, set `clip_high: 0.28` and `mask_truncated: true`. Both use `kl: 0`.
+/// `scale_rewards: none`. For DAPO's, set `clip_high: 0.28`, `mask_truncated: true` and several
+/// `grpo_epochs`. Both use `kl: 0`.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct TrainGrpo {
@@ -53,6 +54,12 @@ impl RlTrainer for TrainGrpo {
     const DEFAULT_MAX_NEW_TOKENS: usize = 256;
     const DEFAULT_MAX_GRAD_NORM: f64 = 1.0;
     const MIN_SAMPLES: usize = 2;
+
+    fn check(&self, checker: &mut ParamChecker) {
+        if self.grpo_epochs == 1 {
+            checker.warn_unused(&["clip", "clip_high"], "unless `grpo_epochs` is 2 or more");
+        }
+    }
 
     fn algorithm(&self, _: &Job, _: &Model) -> Result<Box<dyn RlAlgorithm>> {
         Ok(Box::new(grpo::GrpoAlgorithm {

@@ -24,6 +24,7 @@ pub trait OfflineTrainer: Default + Send + Sync {
     const NAME: &str;
     const DEFAULT_LR: f64;
     const ROW_FORMAT: RowFormat;
+    const USES_DROPOUT: bool;
     /// The checks of the operator's `Correction`.
     const CORRECTED_INPUTS: &[InputCheck];
     /// The mean of each of these log columns over the last 10% of the steps becomes a metric.
@@ -127,10 +128,22 @@ struct TrainingOutcome {
 impl<T: OfflineTrainer> Operator for OfflineTraining<T> {
     fn spec() -> OperatorSpec {
         let inputs = [MODEL.input("model"), TABLE.input("data"), TABLE.optional("validation")];
-        OperatorSpec::new(T::NAME, inputs, [MODEL.output("model"), TABLE.output("log")])
+        let outputs = [MODEL.output("model"), TABLE.output("log")];
+        OperatorSpec { version: 3, ..OperatorSpec::new(T::NAME, inputs, outputs) }
+    }
+
+    /// Version 3 made dropout's elements independent.
+    fn unchanged_since(&self, _: &dyn Fn(&str) -> bool) -> Option<u32> {
+        (!T::USES_DROPOUT || self.lora.dropout() == 0.0).then_some(1)
     }
 
     fn check(&self, checker: &mut ParamChecker) {
+        if self.max_steps.is_some() {
+            checker.warn_unused(&["epochs"], "with `max_steps`");
+        }
+        if !T::USES_DROPOUT {
+            checker.warn_unused(&["lora.dropout"], "outside `train.sft`");
+        }
         let needs_validation = [
             ("validate_every", self.validate_every.is_some()),
             ("keep", self.keep == Keep::Best),

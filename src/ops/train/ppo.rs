@@ -96,6 +96,21 @@ impl RlTrainer for TrainPpo {
         }))
     }
 
+    fn check(&self, checker: &mut ParamChecker) {
+        if self.objective == PpoObjective::Paper {
+            let unused = [
+                "minibatches",
+                "gamma",
+                "gae_lambda",
+                "clip",
+                "value_clip",
+                "value_weight",
+                "value_lr",
+            ];
+            checker.warn_unused(&unused, "with `objective: paper`");
+        }
+    }
+
     fn uses_gold_answers(&self) -> bool {
         self.objective == PpoObjective::Paper
     }

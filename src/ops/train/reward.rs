@@ -92,11 +92,17 @@ struct EncodedSplit {
 
 impl Operator for TrainReward {
     fn spec() -> OperatorSpec {
-        OperatorSpec::new(
+        let spec = OperatorSpec::new(
             "train.reward",
             [MODEL.input("model"), TABLE.input("data")],
             [REWARD_MODEL.output("reward"), TABLE.output("log")],
-        )
+        );
+        OperatorSpec { version: 3, ..spec }
+    }
+
+    /// Version 3 made dropout's elements independent.
+    fn unchanged_since(&self, _: &dyn Fn(&str) -> bool) -> Option<u32> {
+        (self.dropout == 0.0).then_some(1)
     }
 
     fn uses_seed(&self) -> bool {
@@ -154,8 +160,8 @@ impl TrainReward {
     fn read_examples(&self, job: &Job, data: &Table) -> Result<Vec<LabeledCompletion>> {
         let rows = data.collect(|row| {
             let prompt = rows::prompt_from_row(&row)?;
-            let completion = cell::text(&row, "completion")?.into_owned();
             let Some(score) = cell::nullable_number(&row, "score")? else { return Ok(None) };
+            let completion = cell::text(&row, "completion")?.into_owned();
             Ok(Some(LabeledCompletion { prompt, completion, score, is_validation: false }))
         })?;
         let shares = [1.0 - self.validation, self.validation];
@@ -181,6 +187,15 @@ impl TrainReward {
         encoder: &Model,
         examples: Vec<LabeledCompletion>,
     ) -> Result<EncodedSplit> {
+        let max_length = self.max_length.min(encoder.config.max_position_embeddings);
+        let mut notes = RowNotes::default();
+        let remark = format!("the start is cut off, as only the last {max_length} tokens are read");
+        for example in &examples {
+            let sequence =
+                encoder.tokenizer.encode_continuation(&example.prompt, &example.completion)?;
+            notes.add_if(sequence.tokens.len() > max_length, &remark);
+        }
+        job.note_rows(notes);
         let states = job.in_chunks(&examples, ENCODE_CHUNK_ROWS, "rows encoded", |_, chunk| {
             let texts: Vec<_> = chunk
                 .iter()

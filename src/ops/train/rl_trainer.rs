@@ -41,6 +41,9 @@ pub trait RlTrainer: Default + Send + Sync {
     fn uses_gold_answers(&self) -> bool {
         false
     }
+
+    /// Reports mistakes in the trainer's own parameters.
+    fn check(&self, _checker: &mut ParamChecker) {}
 }
 
 // The operator that runs the RL trainer `T`. This is not a doc comment, because schemars would use it
@@ -141,6 +144,8 @@ impl<T: RlTrainer> Operator for RlTraining<T> {
     }
 
     fn check(&self, checker: &mut ParamChecker) {
+        checker.warn_unused(&["lora.dropout"], "outside `train.sft`");
+        self.trainer.check(checker);
         self.grading.check(checker);
         if self.samples < T::MIN_SAMPLES {
             checker.fail(
@@ -191,7 +196,9 @@ impl<T: RlTrainer> RlTraining<T> {
         let models = GraderModels::load(job)?;
         let graders = self.grading.resolve(|input| job.has_input(input));
         let grader = graders.open(&self.grading.context(job, &models), "grader")?;
-        let num_rows = data.collect(|row| self.grading.check_row(&grader, &row))?.len();
+        let mut notes = RowNotes::default();
+        let num_rows = data.collect(|row| self.grading.check_row(&grader, &row, &mut notes))?.len();
+        job.note_rows(notes);
         ensure!(num_rows > 0, "`{}` has no rows to train on", data.name);
 
         let adamw = self.adamw.to_config(self.max_grad_norm);

@@ -21,6 +21,7 @@ impl OfflineTrainer for TrainSft {
     const DEFAULT_LR: f64 = 2e-4;
     const ROW_FORMAT: RowFormat = SFT_ROWS;
     const CORRECTED_INPUTS: &[InputCheck] = &[RICH_CHATS, BLANK_COMPLETIONS, TOKENIZERS];
+    const USES_DROPOUT: bool = true;
     const METRICS: &[&str] = &["loss"];
 
     fn objective(&self, _: &TrainableModel) -> Result<Box<dyn Objective>> {

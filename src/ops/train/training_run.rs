@@ -64,6 +64,7 @@ fn mean_or(rows: &[Row], column: &str, fallback: Option<f64>) -> f64 {
 
 /// A training stage in progress. It records each step, and saves a checkpoint when one is due.
 pub struct TrainingRun<'a> {
+    job: &'a Job<'a>,
     checkpointer: Checkpointer<'a>,
     last_step_end: Instant,
     pub history: TrainingHistory,
@@ -80,6 +81,7 @@ impl<'a> TrainingRun<'a> {
             let mut tensors = candle_core::safetensors::load(path, &Device::Cpu)?;
             let json = tensors.remove(HISTORY_TENSOR).context("the checkpoint has no log")?;
             history = serde_json::from_slice(&json.to_vec1::<u8>()?)?;
+            history.log.iter().for_each(|row| job.append_to_live_log(row));
             let steps_done = history.log.len();
             job.info(&format!("going on after {unit} {steps_done}"));
             resume = Some(ResumePoint {
@@ -87,7 +89,7 @@ impl<'a> TrainingRun<'a> {
                 state: TrainingState(tensors.into_iter().collect()),
             });
         }
-        Ok((Self { checkpointer, last_step_end: Instant::now(), history }, resume))
+        Ok((Self { job, checkpointer, last_step_end: Instant::now(), history }, resume))
     }
 
     /// Adds a finished step to the history. `snapshot` is called only if a checkpoint is due.
@@ -98,7 +100,9 @@ impl<'a> TrainingRun<'a> {
         snapshot: SnapshotFn,
     ) -> Result<()> {
         let history = &mut self.history;
-        history.log.push(to_row(log_row)?);
+        let row = to_row(log_row)?;
+        self.job.append_to_live_log(&row);
+        history.log.push(row);
         history.tokens += tokens;
         let step_start = std::mem::replace(&mut self.last_step_end, Instant::now());
         history.seconds += step_start.elapsed().as_secs_f64();

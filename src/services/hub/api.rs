@@ -1,6 +1,7 @@
 //! The requests to the Hub: resolving a revision, listing its files and downloading one of them.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use reqwest::Url;
@@ -8,6 +9,7 @@ use reqwest::header::HeaderMap;
 use serde::Deserialize;
 
 use super::cache::is_masked;
+use super::checksum::has_hash;
 use super::environment::{endpoint, token};
 use super::{HubRepo, HubSnapshot};
 use crate::services::download::Download;
@@ -116,6 +118,12 @@ impl HubRepo {
 }
 
 impl HubSnapshot {
+    /// Returns whether the bytes at `path` are those of `file`, as far as the hub's listing tells.
+    pub fn is_intact(&self, file: &str, path: &Path) -> Result<bool> {
+        let blob = self.blob_name(file)?;
+        Ok(blob == invented_blob_name(&self.commit, file) || has_hash(path, &blob)?)
+    }
+
     /// Puts `file` in the cache. A blob that is there already is used, unless `replace` is set.
     pub fn download(
         &self,
@@ -141,7 +149,12 @@ impl HubSnapshot {
         let url = hub_url(segments)?;
         let token = token();
         let request = GetRequest { url: &url, token: token.as_deref(), on_wait };
-        let download = Download { request, is_immutable: true, on_progress };
+        let check = &|path: &Path| {
+            let message = "it arrived with another hash than the hub lists; run again";
+            ensure!(self.is_intact(file, path)?, message);
+            Ok(())
+        };
+        let download = Download { request, is_immutable: true, on_progress, check };
         download.save_as(&path).map_err(|error| self.repo.explain_refusal(error))?;
         self.link_to_blob(file, blob)
     }

@@ -8,12 +8,14 @@
 //! .locks/models--OWNER--NAME/BLOB.lock    held by whoever downloads that blob
 //! ```
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
+use regex::Regex;
 
 use super::api::invented_blob_name;
 use super::{HubRepo, HubSnapshot, environment};
@@ -27,6 +29,7 @@ pub(super) fn is_masked(blob: &str) -> bool {
 
 impl HubRepo {
     /// Lists the files of `revision` that the cache holds, for use when the Hub cannot be reached.
+    /// The other shards of those files are listed too, so that a part is not taken for the whole.
     pub fn cached_snapshot(&self, revision: &str) -> Option<HubSnapshot> {
         let folder = self.cache_folder().ok()?;
         let ref_path = folder.join("refs").join(checked_path(revision).ok()?);
@@ -44,7 +47,10 @@ impl HubRepo {
             Some((file.to_owned(), blob.to_owned()))
         };
         let links = glob::glob(&pattern).ok()?.flatten();
-        let files: BTreeMap<_, _> = links.filter_map(file_and_blob).collect();
+        let mut files: BTreeMap<_, _> = links.filter_map(file_and_blob).collect();
+        for shard in missing_shards(files.keys()) {
+            files.insert(shard.clone(), invented_blob_name(&commit, &shard));
+        }
         (!files.is_empty()).then(|| HubSnapshot { repo: self.clone(), commit, files })
     }
 
@@ -142,6 +148,31 @@ impl HubSnapshot {
             .make_in(folder, |path| std::os::unix::fs::symlink(&target, path))?;
         Ok(temporary_link.persist(&link).map_err(|error| error.error)?)
     }
+}
+
+/// Names the shards that are not among `files`, for names such as `train-00000-of-00003.parquet`.
+fn missing_shards<'a>(files: impl Iterator<Item = &'a String>) -> Vec<String> {
+    static SHARD: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"^(.*-)([0-9]{5})-of-([0-9]{5})(.*)$").expect("the pattern is valid")
+    });
+    let mut by_series: BTreeMap<(&str, &str), (&str, BTreeSet<usize>)> = BTreeMap::new();
+    for captures in files.filter_map(|file| SHARD.captures(file)) {
+        let (_, [prefix, number, total, suffix]) = captures.extract();
+        by_series
+            .entry((prefix, total))
+            .or_insert((suffix, BTreeSet::new()))
+            .1
+            .extend(number.parse::<usize>());
+    }
+    let mut missing = vec![];
+    for ((prefix, total), (suffix, present)) in by_series {
+        let count: usize = total.parse().unwrap_or_default();
+        // Data sets count their shards from 0, and models from 1.
+        let first = usize::from(present.contains(&count) || suffix.ends_with(".safetensors"));
+        let absent = (first..first + count).filter(|number| !present.contains(number));
+        missing.extend(absent.map(|number| format!("{prefix}{number:05}-of-{total}{suffix}")));
+    }
+    missing
 }
 
 /// Fails if `name`, which comes from a server or a pipeline, would lead out of the folder that it is

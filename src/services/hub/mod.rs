@@ -4,6 +4,7 @@
 
 mod api;
 mod cache;
+mod checksum;
 mod dataset_card;
 mod dataset_splits;
 mod environment;

@@ -59,6 +59,14 @@ fn variant_name(key: Hash, outputs: &OutputHashes) -> String {
     object_name(VARIANTS, Hash::of_parts(parts.chain([key.to_string()])))
 }
 
+/// What came of uploading a record.
+pub struct RecordUpload {
+    /// Whether anything was written.
+    pub is_new: bool,
+    /// Whether a reader with no lock file gets another result for the key.
+    pub is_shadowed: bool,
+}
+
 impl RemoteStore {
     pub fn open(address: &RemoteAddress) -> Result<Self> {
         let runtime =
@@ -100,19 +108,29 @@ impl RemoteStore {
         Ok(record.map_or(RemoteLookup::Damaged, RemoteLookup::Found))
     }
 
-    /// Uploads a record, without replacing an intact one, and returns whether anything was written.
+    /// Uploads a record. An intact one with other outputs stays the key's first, unless `overwrite` is set.
     ///
     /// Upload the record's blobs first, so that a reader sees a complete result or none.
-    pub fn put_record(&self, key: Hash, record: &StageRecord) -> Result<bool> {
+    pub fn put_record(
+        &self,
+        key: Hash,
+        record: &StageRecord,
+        overwrite: bool,
+    ) -> Result<RecordUpload> {
         let bytes = serde_json::to_vec_pretty(&record.to_stored_json(key)?)?;
-        let mut is_new = false;
-        for name in [variant_name(key, &record.output_hashes()), object_name(RECORDS, key)] {
-            if !matches!(self.read_record(&name, key)?, RemoteLookup::Found(_)) {
-                self.block_on(self.objects.put(&name.into(), bytes.clone().into()))?;
-                is_new = true;
+        let outputs = record.output_hashes();
+        let mut upload = RecordUpload { is_new: false, is_shadowed: false };
+        for name in [variant_name(key, &outputs), object_name(RECORDS, key)] {
+            match self.read_record(&name, key)? {
+                RemoteLookup::Found(there) if there.output_hashes() == outputs => {}
+                RemoteLookup::Found(_) if !overwrite => upload.is_shadowed = true,
+                _ => {
+                    self.block_on(self.objects.put(&name.into(), bytes.clone().into()))?;
+                    upload.is_new = true;
+                }
             }
         }
-        Ok(is_new)
+        Ok(upload)
     }
 
     /// Downloads a blob, and adds it to `store` if its content has the right hash.

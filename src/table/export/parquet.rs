@@ -4,6 +4,7 @@
 //! repetition levels, as in the Dremel paper. Arrow would do this for us, but its crates add minutes
 //! to a first build.
 
+use std::collections::BTreeSet;
 use std::io::Write;
 use std::sync::Arc;
 
@@ -18,6 +19,7 @@ use parquet::schema::types::{Type, TypePtr};
 use serde_json::Value;
 
 use crate::table::{Table, cell};
+use crate::text::quoted;
 
 const ROWS_PER_GROUP: usize = 16_384;
 
@@ -53,8 +55,9 @@ struct ParquetLevels {
     list_depth: i16,
 }
 
-/// Reads the table twice: once to infer its schema, and once to write it.
-pub fn write_parquet(table: &Table, out: impl Write + Send) -> Result<()> {
+/// Reads the table twice: once to infer its schema, and once to write it. Returns a note for the user
+/// if some values had to change their type.
+pub fn write_parquet(table: &Table, out: impl Write + Send) -> Result<Option<String>> {
     let mut row_type = ValueType::Unknown;
     for row in table.rows()? {
         row_type.widen(&Value::Object(row?));
@@ -66,6 +69,7 @@ pub fn write_parquet(table: &Table, out: impl Write + Send) -> Result<()> {
     let properties = WriterProperties::builder().set_compression(Compression::SNAPPY).build();
     let mut file = SerializedFileWriter::new(out, Arc::new(schema), Arc::new(properties))?;
 
+    let mut changed_columns = BTreeSet::new();
     let mut rows = table.rows()?.peekable();
     while rows.peek().is_some() {
         let group = rows
@@ -78,6 +82,10 @@ pub fn write_parquet(table: &Table, out: impl Write + Send) -> Result<()> {
         let row_levels = ParquetLevels { definition: -1, ..ParquetLevels::default() };
         for row in &group {
             row_type.shred(row, row_levels, &mut leaves);
+            if let (ValueType::Map(types), Value::Object(row)) = (&row_type, row) {
+                let changed = row.iter().filter(|(name, value)| types[*name].changes(value));
+                changed_columns.extend(changed.map(|(name, _)| name.clone()));
+            }
         }
         let mut writer = file.next_row_group()?;
         for leaf in &leaves {
@@ -88,7 +96,10 @@ pub fn write_parquet(table: &Table, out: impl Write + Send) -> Result<()> {
         writer.close()?;
     }
     file.close()?;
-    Ok(())
+    Ok((!changed_columns.is_empty()).then(|| {
+        let columns = quoted(changed_columns);
+        format!("a Parquet column has one type, so values in {columns} became text, were rounded or gained null keys; JSON Lines keeps them exactly")
+    }))
 }
 
 impl ValueType {
@@ -120,6 +131,22 @@ impl ValueType {
                 }
             }
             _ => *self = Self::Text,
+        }
+    }
+
+    /// Returns whether `value` is read back as another value from a column of this type.
+    fn changes(&self, value: &Value) -> bool {
+        match (self, value) {
+            (_, Value::Null) => false,
+            (Self::Text, _) => !value.is_string(),
+            (Self::Float, _) => value.as_i64().is_some_and(|whole| whole as f64 as i64 != whole),
+            (Self::List(item), Value::Array(items)) => {
+                items.iter().any(|value| item.changes(value))
+            }
+            (Self::Map(fields), Value::Object(map)) => fields
+                .iter()
+                .any(|(name, field)| map.get(name).is_none_or(|value| field.changes(value))),
+            _ => false,
         }
     }
 

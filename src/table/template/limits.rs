@@ -2,8 +2,8 @@
 
 use std::io::Write;
 
-use minijinja::value::{Serde, ValueKind};
-use minijinja::{Error, ErrorKind, Template, Value};
+use minijinja::value::{Kwargs, Serde, ValueKind};
+use minijinja::{Error, ErrorKind, State, Template, Value};
 
 use super::jinja_error;
 use crate::table::{MAX_ROW_BYTES, Row};
@@ -12,6 +12,8 @@ use crate::table::{MAX_ROW_BYTES, Row};
 pub const MAX_INSTRUCTIONS: u64 = 1_000_000;
 /// serde_json reads at most 128 levels, and a stored value must stay within them with its row around it.
 const MAX_DEPTH: usize = 120;
+const MAX_INDENT: usize = 64;
+const JSON_BYTES_PER_INSTRUCTION: u64 = 64;
 
 /// A buffer that accepts no more than `MAX_ROW_BYTES`.
 struct BoundedBuffer(Vec<u8>);
@@ -34,6 +36,23 @@ pub fn render_within_limit(template: &Template, row: &Row) -> Result<String, Err
         Err(error) if error.kind() == ErrorKind::WriteFailure => Err(too_large_error()),
         result => result.map(|_| String::from_utf8_lossy(&buffer.0).into_owned()),
     }
+}
+
+/// minijinja's filter `tojson`, which on its own would build a text of any size before it is charged.
+pub fn tojson(
+    state: &State,
+    value: &Value,
+    indent: Option<Value>,
+    options: Kwargs,
+) -> Result<Value, Error> {
+    check_storable(value)?;
+    let spaces = indent.clone().or(options.peek("indent")?).and_then(|indent| indent.as_usize());
+    if spaces.is_some_and(|spaces| spaces > MAX_INDENT) {
+        return Err(jinja_error(format!("`tojson` indents by at most {MAX_INDENT} spaces")));
+    }
+    let json = minijinja::filters::tojson(value, indent, options)?;
+    state.consume_fuel(json.as_str().map_or(0, str::len) as u64 / JSON_BYTES_PER_INSTRUCTION)?;
+    Ok(json)
 }
 
 /// Fails if part of `value` is undefined, or if it is too large or too deep to store.

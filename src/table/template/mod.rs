@@ -19,14 +19,15 @@ use minijinja::value::{Rest, Serde};
 use minijinja::{Environment, ErrorKind, UndefinedBehavior};
 use serde_json::Value;
 
-use self::comparisons::{TO_NUMBER_FILTER, coerce_numeric_comparisons, to_number};
+pub use self::comparisons::has_comparison;
+use self::comparisons::{add_comparison_filters, guard_comparisons};
 use self::limits::{MAX_INSTRUCTIONS, any_part, check_storable, render_within_limit};
 use self::names::check_names;
 pub use self::nested::NestedTemplate;
 pub use self::nulls::may_stringify_null;
 use self::nulls::{add_null_guards, guard_concatenations};
 use self::regex_filters::{regex_findall, regex_replace, regex_search};
-use self::tokens::{expression_tokens, template_tokens};
+use self::tokens::{Token, expression_tokens, insert_filters, template_tokens};
 use super::Row;
 use crate::text::{shorten, suggest};
 
@@ -39,11 +40,12 @@ static JINJA: LazyLock<Environment<'static>> = LazyLock::new(|| {
         SyntaxConfig::builder().keep_trailing_newline(true).build().unwrap_or_default(),
     );
     add_null_guards(&mut environment);
-    environment.add_filter(TO_NUMBER_FILTER, to_number);
+    add_comparison_filters(&mut environment);
     environment.add_filter("regex_search", regex_search);
     environment.add_filter("regex_findall", regex_findall);
     environment.add_filter("regex_replace", regex_replace);
     environment.add_filter("fromjson", fromjson);
+    environment.add_filter("tojson", limits::tojson);
     environment
 });
 
@@ -78,19 +80,18 @@ impl<'a> Template<'a> {
         environment.add_template_owned(TEMPLATE_NAME, source.to_owned())?;
         let tokens = template_tokens(source);
         check_names(&tokens)?;
-        if let Some(guarded) = guard_concatenations(source, &tokens) {
+        if let Some(guarded) = with_guards(source, &tokens) {
             environment.add_template_owned(TEMPLATE_NAME, guarded)?;
         }
         Ok(Self::Text(environment))
     }
 
     fn compile_expression(source: &str) -> Result<Self, minijinja::Error> {
-        let compile =
-            |source: &str| jinja().compile_expression_owned(coerce_numeric_comparisons(source));
+        let compile = |source: &str| jinja().compile_expression_owned(source.to_owned());
         let mut expression = compile(source)?;
         let tokens = expression_tokens(source);
         check_names(&tokens)?;
-        if let Some(guarded) = guard_concatenations(source, &tokens) {
+        if let Some(guarded) = with_guards(source, &tokens) {
             expression = compile(&guarded)?;
         }
         Ok(Self::Expression(expression))
@@ -156,6 +157,11 @@ impl<'a> Template<'a> {
             None => Err(to_user_error(error)),
         }
     }
+}
+
+/// Rewrites `source` with the guards on nulls and on comparisons. Returns `None` if it needs none.
+fn with_guards(source: &str, tokens: &[Token]) -> Option<String> {
+    insert_filters(source, [guard_concatenations(tokens), guard_comparisons(tokens)].concat())
 }
 
 /// Returns an environment in which an undefined value is an error, and work is limited.

@@ -11,7 +11,7 @@ use minijinja_contrib::pycompat;
 use regex::Regex;
 
 use super::limits::{any_part, check_storable};
-use super::tokens::{Token, depth_change, is_string};
+use super::tokens::{AddedFilters, Token, operand_end};
 use super::{jinja_error, list_index, strict_environment};
 
 /// The built-in filters that turn their input into text.
@@ -98,36 +98,12 @@ fn joined_attribute(arguments: &[Value]) -> Option<Value> {
     second.or(named).filter(|attribute| attribute.as_str().is_some())
 }
 
-/// Rewrites `a ~ b` as `a|_not_null ~ b|_not_null`. Returns `None` if `source` has no `~`.
-pub fn guard_concatenations(source: &str, tokens: &[Token]) -> Option<String> {
+/// Returns the filters that turn `a ~ b` into `a|_not_null ~ b|_not_null`.
+pub fn guard_concatenations(tokens: &[Token]) -> AddedFilters {
     let mut operand_ends = BTreeSet::new();
     for index in (1..tokens.len()).filter(|&index| tokens[index].text == "~") {
         operand_ends.insert(tokens[index - 1].end);
         operand_ends.extend(operand_end(&tokens[index + 1..]));
     }
-    let mut rewritten = String::new();
-    let mut copied = 0;
-    for &end in &operand_ends {
-        rewritten += &format!("{}|{NOT_NULL_FILTER} ", &source[copied..end]);
-        copied = end;
-    }
-    (!operand_ends.is_empty()).then(|| rewritten + &source[copied..])
-}
-
-/// Returns where the operand that `tokens` start with ends, with its attributes, calls and filters.
-/// Returns `None` if the operand is a test, which never gives a null.
-fn operand_end(tokens: &[Token]) -> Option<usize> {
-    let mut depth = 0;
-    for (index, token) in tokens.iter().enumerate() {
-        depth += depth_change(token.text);
-        let next = tokens.get(index + 1).map_or("", |next| next.text);
-        let continues = depth > 0
-            || ["-", ".", "|"].contains(&token.text)
-            || [".", "|", "(", "["].contains(&next)
-            || is_string(token.text) && is_string(next);
-        if !continues {
-            return (next != "is").then_some(token.end);
-        }
-    }
-    None
+    operand_ends.into_iter().map(|end| (end, NOT_NULL_FILTER)).collect()
 }

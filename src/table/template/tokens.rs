@@ -63,3 +63,36 @@ pub fn depth_change(token: &str) -> isize {
 pub fn is_string(token: &str) -> bool {
     token.starts_with(['\'', '"'])
 }
+
+/// Returns where the operand that `tokens` start with ends, with its attributes, calls and filters.
+/// Returns `None` if the operand is a test, which always gives a boolean.
+pub fn operand_end(tokens: &[Token]) -> Option<usize> {
+    let mut depth = 0;
+    for (index, token) in tokens.iter().enumerate() {
+        depth += depth_change(token.text);
+        let next = tokens.get(index + 1).map_or("", |next| next.text);
+        let continues = depth > 0
+            || ["-", ".", "|"].contains(&token.text)
+            || [".", "|", "(", "["].contains(&next)
+            || is_string(token.text) && is_string(next);
+        if !continues {
+            return (next != "is").then_some(token.end);
+        }
+    }
+    None
+}
+
+/// Filters to insert into a source, each with the offset at which its operand ends.
+pub type AddedFilters = Vec<(usize, &'static str)>;
+
+/// Returns `source` with `filters` inserted, or `None` if there are none.
+pub fn insert_filters(source: &str, mut filters: AddedFilters) -> Option<String> {
+    filters.sort_by_key(|&(end, _)| end);
+    let mut rewritten = String::new();
+    let mut copied = 0;
+    for &(end, filter) in &filters {
+        rewritten += &format!("{}|{filter} ", &source[copied..end]);
+        copied = end;
+    }
+    (!filters.is_empty()).then(|| rewritten + &source[copied..])
+}

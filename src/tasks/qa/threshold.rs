@@ -1,7 +1,7 @@
 //! Evaluates a gate that searches when an answer's confidence is below a threshold, and chooses that
 //! threshold.
 
-use crate::statistics::{Estimate, estimate_mean, mean, student_interval};
+use crate::statistics::{Estimate, estimate_difference, estimate_mean, mean, student_interval};
 
 /// A threshold that is above every confidence, so that the gate always searches.
 pub const ALWAYS_SEARCH: f64 = f64::INFINITY;
@@ -64,15 +64,13 @@ pub fn evaluate_threshold(questions: &[ScoredQuestion], threshold: f64) -> Opera
         .enumerate()
         .map(|(rank, question)| question.score(rank < num_searched))
         .collect();
-    let gains: Vec<f64> =
-        gate_scores.iter().zip(&random_scores).map(|(gate, random)| gate - random).collect();
     OperatingPoint {
         threshold,
         search_rate,
         accuracy: estimate_mean(&gate_scores),
         random: estimate_mean(&random_scores),
         oracle: estimate_mean(&oracle_scores),
-        gain: student_interval(&gains),
+        gain: estimate_difference(&gate_scores, &random_scores),
     }
 }
 
@@ -122,11 +120,8 @@ pub fn auroc(questions: &[ScoredQuestion], min_right_score: f64) -> Estimate {
         interval.high - interval.mean
     };
     let margin = half_width(&right_placements).hypot(half_width(&wrong_placements));
-    Estimate {
-        mean: area,
-        low: (area - margin).clamp(0.0, 1.0),
-        high: (area + margin).clamp(0.0, 1.0),
-    }
+    let estimate = Estimate { mean: area, low: area - margin, high: area + margin };
+    estimate.within_range(0.0, 1.0, right.len().min(wrong.len()))
 }
 
 /// Returns the share of `sorted_others` that lies below each of `values`. A tie counts as half.

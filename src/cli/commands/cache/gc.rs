@@ -1,20 +1,20 @@
 //! `tunegraph cache gc` chooses which results to remove from the cache, and removes them.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeMap;
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
 use indicatif::DecimalBytes;
 use serde_json::json;
 
-use crate::cli::args::{CacheArgs, PipelineArgs, all_stages};
+use super::gc_roots::{GcRoots, recorded_pipelines};
+use crate::cli::args::CacheArgs;
 use crate::cli::command_error::CommandError;
-use crate::cli::git::{is_repository_root, project_root};
 use crate::cli::lock_file;
 use crate::cli::terminal::{self, short_hash};
-use crate::engine::{Engine, RemoteCache, RunOptions};
+use crate::engine::RemoteCache;
 use crate::store::partial::SavedProgress;
 use crate::store::usage::{CacheUsage, ResultUsage};
 use crate::store::{Hash, StageRecord, Store};
@@ -26,7 +26,8 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// Remove this project's old results from the cache
 ///
-/// Current results are kept: those of each stage's last run, and those that a run would use now.
+/// Current results are kept: those of each stage's last run, those that a run would use now, those
+/// that a lock file or a pin names, and all those of a pipeline that has an error.
 /// Run records and cached replies from services are never removed. The project is the git repository
 /// that holds the working directory, or else that directory.
 #[derive(clap::Args)]
@@ -40,13 +41,13 @@ pub struct GcArgs {
     max_size: Option<u64>,
     /// Remove only results that this pipeline has used and no other has. May be repeated
     #[arg(long = "pipeline", value_name = "FILE")]
-    pipelines: Vec<PathBuf>,
+    pub(super) pipelines: Vec<PathBuf>,
     /// Also remove current results
     #[arg(long)]
-    current: bool,
+    pub(super) current: bool,
     /// In a shared cache, also remove results that other projects have used
     #[arg(long, conflicts_with = "pipelines")]
-    other_projects: bool,
+    pub(super) other_projects: bool,
     /// List what would be removed, without removing anything
     #[arg(long)]
     dry_run: bool,
@@ -64,20 +65,22 @@ pub fn cmd_gc(args: &GcArgs) -> Result<(), CommandError> {
     let mut inventory = store.plan_gc();
     let candidates = least_recently_used_first(&store, &usage, inventory.results.keys().copied());
 
-    let roots = GcRoots {
-        protected_pipelines: protected_pipelines(args, &store, &usage)?,
-        current_keys: if args.current { HashSet::new() } else { current_keys(&store, &usage) },
-    };
+    let roots = GcRoots::find(args, &store, &usage)?;
+    inventory.keep_blobs_if(|hash| roots.mentions.contains(hash));
     for hash in fetched_blobs_to_keep(args, &store, &usage, &roots) {
         inventory.keep_blob(hash);
     }
     // Results leave only the inventory here. Nothing is deleted before `collect`.
-    let mut plan = RemovalPlan::default();
+    let mut plan = RemovalPlan { unreadable: inventory.unreadable, ..RemovalPlan::default() };
     for candidate in candidates {
         match candidate.decide(args, &roots, inventory.kept_bytes) {
             GcDecision::KeepWithinLimits => {}
             GcDecision::KeepForOthers => plan.kept_for_others += 1,
             GcDecision::KeepAsCurrent => plan.kept_as_current += 1,
+            GcDecision::KeepAsMentioned => plan.kept_as_mentioned += 1,
+            GcDecision::KeepInDoubt(pipeline) => {
+                *plan.kept_in_doubt.entry(pipeline.clone()).or_default() += 1;
+            }
             GcDecision::Remove => {
                 if let Some((record, freed_bytes)) = inventory.evict(candidate.key) {
                     plan.keys.push(candidate.key);
@@ -108,23 +111,9 @@ pub fn cmd_gc(args: &GcArgs) -> Result<(), CommandError> {
         abandoned.iter().for_each(SavedProgress::remove);
         lines.push(format!("removed {removed} and freed {freed}, leaving {remaining}"));
     }
-    lines.extend(kept_lines(args, &plan));
+    lines.extend(kept_lines(args, &plan, &roots));
     writeln!(std::io::stdout(), "{}", lines.join("\n"))?;
     Ok(())
-}
-
-/// What keeps a result in the cache, however old it is.
-struct GcRoots<'a> {
-    /// The pipelines that this command may not touch. Every result that they have used is kept.
-    protected_pipelines: BTreeSet<&'a String>,
-    /// The keys of the current results. The set is empty with `--current`.
-    current_keys: HashSet<Hash>,
-}
-
-impl GcRoots<'_> {
-    fn has_protected_user(&self, used: &ResultUsage) -> bool {
-        used.pipelines.iter().any(|pipeline| self.protected_pipelines.contains(pipeline))
-    }
 }
 
 /// A stored result that might be removed.
@@ -137,18 +126,22 @@ struct GcCandidate<'a> {
 }
 
 /// Whether to remove a result, or else why it is kept.
-enum GcDecision {
+enum GcDecision<'a> {
     /// It is newer than `--older-than`, or the cache already fits in `--max-size`.
     KeepWithinLimits,
     /// A protected pipeline has used it, or may have.
     KeepForOthers,
     KeepAsCurrent,
+    /// A lock file or a `pin` names it.
+    KeepAsMentioned,
+    /// This pipeline has used it, and may still want it.
+    KeepInDoubt(&'a String),
     Remove,
 }
 
-impl GcCandidate<'_> {
+impl<'a> GcCandidate<'a> {
     /// Decides about this result, where `cache_bytes` is the size of all results that remain so far.
-    fn decide(&self, args: &GcArgs, roots: &GcRoots, cache_bytes: u64) -> GcDecision {
+    fn decide(&self, args: &GcArgs, roots: &GcRoots, cache_bytes: u64) -> GcDecision<'a> {
         let age = self.last_used.elapsed().unwrap_or_default();
         let is_too_recent = args.older_than.is_some_and(|min_age| age < min_age);
         let cache_fits = args.max_size.is_some_and(|max_size| cache_bytes <= max_size);
@@ -157,12 +150,17 @@ impl GcCandidate<'_> {
             // A result that no run record mentions could be any project's.
             None => !args.other_projects,
         };
+        let mut users = self.used.into_iter().flat_map(|used| &used.pipelines);
         if is_too_recent || cache_fits {
             GcDecision::KeepWithinLimits
         } else if belongs_to_others {
             GcDecision::KeepForOthers
         } else if roots.current_keys.contains(&self.key) {
             GcDecision::KeepAsCurrent
+        } else if roots.mentions.contains(self.key) {
+            GcDecision::KeepAsMentioned
+        } else if let Some(user) = users.find(|user| roots.doubtful_pipelines.contains_key(user)) {
+            GcDecision::KeepInDoubt(user)
         } else {
             GcDecision::Remove
         }
@@ -187,6 +185,10 @@ struct RemovalPlan {
     rows: Vec<Row>,
     kept_for_others: usize,
     kept_as_current: usize,
+    kept_as_mentioned: usize,
+    /// The count for each of `GcRoots::doubtful_pipelines`.
+    kept_in_doubt: BTreeMap<String, usize>,
+    unreadable: usize,
 }
 
 fn least_recently_used_first<'a>(
@@ -208,7 +210,7 @@ fn least_recently_used_first<'a>(
 }
 
 /// Returns a line for each reason that results were kept.
-fn kept_lines(args: &GcArgs, plan: &RemovalPlan) -> Vec<String> {
+fn kept_lines(args: &GcArgs, plan: &RemovalPlan, roots: &GcRoots) -> Vec<String> {
     let mut lines = vec![];
     if plan.kept_for_others > 0 {
         let results = counted(plan.kept_for_others, "result");
@@ -221,6 +223,25 @@ fn kept_lines(args: &GcArgs, plan: &RemovalPlan) -> Vec<String> {
     if plan.kept_as_current > 0 {
         let results = counted(plan.kept_as_current, "result");
         lines.push(format!("kept {results} still current; --current includes them"));
+    }
+    if plan.kept_as_mentioned > 0 {
+        let results = counted(plan.kept_as_mentioned, "result");
+        lines.push(format!(
+            "kept {results} that a lock file or a `pin` names; --current includes them"
+        ));
+    }
+    for (pipeline, &count) in &plan.kept_in_doubt {
+        lines.push(terminal::printable(&format!(
+            "kept {} that {pipeline} may still need, since it cannot be planned ({}); --current includes them",
+            counted(count, "result"),
+            roots.doubtful_pipelines[pipeline]
+        )));
+    }
+    if plan.unreadable > 0 {
+        let results = counted(plan.unreadable, "result");
+        lines.push(format!(
+            "kept {results} whose record cannot be read; see `tunegraph cache verify`"
+        ));
     }
     lines
 }
@@ -255,7 +276,9 @@ fn fetched_blobs_to_keep(
     let base_folder = store.parent_folder().unwrap_or_default();
     let mut blobs = vec![];
     for (key, used) in &usage.by_key {
-        let is_kept = roots.current_keys.contains(key) || roots.has_protected_user(used);
+        let is_kept = roots.current_keys.contains(key)
+            || roots.mentions.contains(*key)
+            || roots.has_protected_user(used);
         if is_kept && let Some((_, record)) = remote_cache.lazy_result(*key) {
             blobs.extend(record.blobs());
         }
@@ -269,59 +292,4 @@ fn fetched_blobs_to_keep(
         }
     }
     blobs
-}
-
-/// Returns every pipeline that has used a result, by its path as the run records give it.
-fn recorded_pipelines(usage: &CacheUsage) -> BTreeSet<&String> {
-    usage.by_key.values().flat_map(|used| &used.pipelines).collect()
-}
-
-/// Returns the pipelines whose results must be kept: those that `--pipeline` does not name, or else
-/// those of other projects. With `--other-projects` there are none.
-fn protected_pipelines<'a>(
-    args: &GcArgs,
-    store: &Store,
-    usage: &'a CacheUsage,
-) -> Result<BTreeSet<&'a String>, CommandError> {
-    let mut pipelines = recorded_pipelines(usage);
-    let base_folder = store.parent_folder().unwrap_or_default();
-    let project = project_root(None)?;
-    for file in &args.pipelines {
-        // Only the folder is resolved, because the file itself may have been deleted.
-        let folder = store.portable_path(&file.with_file_name("."));
-        let recorded_path = folder.join(file.file_name().unwrap_or_default());
-        if !pipelines.remove(&recorded_path.to_string_lossy().into_owned()) {
-            return Err(CommandError::Usage(format!(
-                "{} has no results in {}; `tunegraph runs` lists the pipelines that have",
-                file.display(),
-                store.root().display()
-            )));
-        }
-    }
-    if args.other_projects {
-        pipelines.clear();
-    } else if args.pipelines.is_empty() {
-        pipelines.retain(|pipeline| !is_in_project(&base_folder.join(pipeline), &project));
-    }
-    Ok(pipelines)
-}
-
-/// Returns whether `file` is below `project`. A git repository nested in there is another project.
-fn is_in_project(file: &Path, project: &Path) -> bool {
-    let mut folders = file.ancestors().skip(1);
-    folders.find(|folder| *folder == project || is_repository_root(folder)) == Some(project)
-}
-
-/// Returns the keys of each stage's last result, and of the results that a run of any recorded
-/// pipeline would use now.
-fn current_keys(store: &Store, usage: &CacheUsage) -> HashSet<Hash> {
-    let base_folder = store.parent_folder().unwrap_or_default();
-    let mut keys = usage.latest_keys.clone();
-    for file in recorded_pipelines(usage) {
-        let pipeline = PipelineArgs::without_flags(base_folder.join(file), store);
-        let Ok(workflow) = pipeline.load_workflow_offline_if(true) else { continue };
-        let engine = Engine::new(&workflow, store, &(), RunOptions::default());
-        keys.extend(engine.plan(&all_stages(&workflow)).iter().filter_map(|outcome| outcome.key));
-    }
-    keys
 }

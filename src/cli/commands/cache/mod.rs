@@ -1,6 +1,8 @@
 //! The subcommands of `tunegraph cache`.
 
 mod gc;
+mod gc_roots;
+mod mentions;
 mod pull;
 mod push;
 mod transfer;

@@ -31,7 +31,8 @@ pub struct PushArgs {
     /// Files from the Hugging Face Hub are not uploaded
     #[arg(long)]
     sources: bool,
-    /// Upload files even if the remote already has them, which repairs any that are damaged there
+    /// Upload files even if the remote already has them, which repairs any that are damaged there.
+    /// Where the remote has another result for a stage, yours becomes the one that readers get
     #[arg(long)]
     overwrite: bool,
 }
@@ -144,7 +145,7 @@ fn upload(
         upload_blob(&remote, engine, progress, *hash, blob, overwrite)
     })?;
     Ok(PushTotals {
-        results: upload_records(&remote, outcomes)?,
+        results: upload_records(&remote, progress, outcomes, overwrite)?,
         files: sizes.iter().flatten().count(),
         bytes: sizes.iter().flatten().sum(),
     })
@@ -183,13 +184,25 @@ fn upload_blob(
 }
 
 /// Uploads each distinct record, and returns the number of stages whose record the remote lacked.
-fn upload_records(remote: &RemoteStore, outcomes: &[StageOutcome]) -> Result<usize> {
+fn upload_records(
+    remote: &RemoteStore,
+    progress: &ProgressPrinter,
+    outcomes: &[StageOutcome],
+    overwrite: bool,
+) -> Result<usize> {
     let by_key: IndexMap<Hash, &StageRecord> =
         outcomes.iter().filter_map(|outcome| outcome.key.zip(outcome.record.as_deref())).collect();
     let records: Vec<(Hash, &StageRecord)> = by_key.into_iter().collect();
     let new_keys = transfer_in_parallel(&records, |&(key, record)| {
-        let is_new = remote.put_record(key, record)?;
-        Ok(is_new.then_some(key))
+        let upload = remote.put_record(key, record, overwrite)?;
+        for outcome in
+            outcomes.iter().filter(|outcome| upload.is_shadowed && outcome.key == Some(key))
+        {
+            let message = "the remote has another result for it, which readers without your lock \
+                           file get; --overwrite replaces it";
+            progress.warn(&outcome.name, message);
+        }
+        Ok(upload.is_new.then_some(key))
     })?;
     Ok(outcomes.iter().filter(|outcome| new_keys.contains(&outcome.key)).count())
 }

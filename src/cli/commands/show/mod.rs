@@ -26,7 +26,8 @@ const DEFAULT_ROW_LIMIT: usize = 20;
 
 /// Print a stage's cached result: a table's rows, or a model's metrics and logs
 ///
-/// The result must be up to date, so pass the same --set or --locked as for the run.
+/// The result must be up to date, so pass the same --set or --locked as for the run. Of a stage that is
+/// training now, the log so far is printed.
 #[derive(clap::Args)]
 pub struct ShowArgs {
     #[command(flatten)]
@@ -64,9 +65,13 @@ pub fn cmd_show(args: &ShowArgs) -> Result<(), CommandError> {
     let workflow = args.pipeline.load_workflow()?;
     let store = args.pipeline.store()?;
     let engine = Engine::new(&workflow, &store, &WarningPrinter, args.pipeline.run_options());
-    let outputs = StoredOutput::find_all(&workflow, &engine, &args.stage)?;
-    let match_count =
-        workflow.select(&StageRef::parse(&args.stage)).map_err(CommandError::Usage)?.len();
+    let indices = workflow.select(&StageRef::parse(&args.stage)).map_err(CommandError::Usage)?;
+    let match_count = indices.len();
+    let outputs = StoredOutput::find_all(&workflow, &engine, &args.stage);
+    if outputs.is_err() && args.format == ShowFormat::Table {
+        print_live_logs(&workflow, &engine, &indices, args.limit.unwrap_or(DEFAULT_ROW_LIMIT))?;
+    }
+    let outputs = outputs?;
     if outputs.len() < match_count {
         let missing = match_count - outputs.len();
         writeln!(
@@ -99,6 +104,24 @@ pub fn cmd_show(args: &ShowArgs) -> Result<(), CommandError> {
         print_result(&mut out, &workflow, &engine, &outputs[0], table_limit)?;
     }
     out.flush()?;
+    Ok(())
+}
+
+/// Prints the last `limit` rows of the log of each of the stages that is running now.
+fn print_live_logs(
+    workflow: &Workflow,
+    engine: &Engine,
+    indices: &[usize],
+    limit: usize,
+) -> Result<()> {
+    let mut out = std::io::stdout();
+    for outcome in engine.plan(indices) {
+        let is_asked_for = indices.iter().any(|&index| workflow.stages[index].name == outcome.name);
+        if let Some(log) = engine.live_log(&outcome).filter(|log| is_asked_for && !log.is_empty()) {
+            writeln!(out, "the log of {} so far has {}", outcome.name, counted(log.len(), "row"))?;
+            print_table(&mut out, &log[log.len().saturating_sub(limit)..])?;
+        }
+    }
     Ok(())
 }
 

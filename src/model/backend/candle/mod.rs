@@ -161,13 +161,10 @@ impl Backend for CandleBackend {
 
     fn dropout(&self, x: &Tensor, mask: DropoutMask, add_to: Option<Tensor>) -> Result<Tensor> {
         let (rows, columns) = x.dims2()?;
-        let coefficients = (0..rows).flat_map(|row| mask.row_coefficients(row));
-        let coefficients = Tensor::from_iter(coefficients, &self.device)?.reshape((rows, 2))?;
-        let offset = coefficients.narrow(1, 0, 1)?;
-        let multiplier = coefficients.narrow(1, 1, 1)?;
-        let column_values = Tensor::new(mask.column_values(columns), &self.device)?;
-        let hash = multiplier.broadcast_mul(&column_values)?.broadcast_add(&offset)?;
-        let kept = (&hash - hash.floor()?)?.ge(mask.rate)?.to_dtype(DType::F32)?;
+        let kept = (0..rows).flat_map(|row| mask.kept_in_row(row).take(columns)).map(u8::from);
+        let kept = Tensor::from_iter(kept, &self.device)?
+            .reshape((rows, columns))?
+            .to_dtype(DType::F32)?;
         add_optional(((x * kept)? * f64::from(mask.keep_scale()))?, add_to)
     }
 

@@ -177,16 +177,12 @@ impl Backend for CpuBackend {
     }
 
     fn dropout(&self, x: &Matrix, mask: DropoutMask, add_to: Option<Matrix>) -> Result<Matrix> {
-        let column_values = mask.column_values(x.columns());
         let keep_scale = mask.keep_scale();
         let out = add_to.unwrap_or_else(|| Matrix::zeros(x.rows(), x.columns()));
         Ok(out.update_rows(|index, row| {
-            let [offset, multiplier] = mask.row_coefficients(index);
-            for ((sum, x), column_value) in row.iter_mut().zip(x.row(index)).zip(&column_values) {
-                let hash = multiplier * column_value + offset;
-                // `hash` is small and not negative, so a cast rounds it down without calling `floor`.
-                let fraction = hash - ((hash as i32) as f32);
-                *sum += if fraction < mask.rate { 0.0 } else { x * keep_scale };
+            for ((sum, x), is_kept) in row.iter_mut().zip(x.row(index)).zip(mask.kept_in_row(index))
+            {
+                *sum += if is_kept { x * keep_scale } else { 0.0 };
             }
         }))
     }

@@ -15,6 +15,7 @@ use crate::model::text::tokenizer::Tokenizer;
 use crate::ops::prelude::*;
 use crate::statistics::estimate_mean;
 use crate::table::TableWriter;
+use crate::table::group_names::GroupNames;
 use crate::text::{counted, shorten};
 
 /// Picks the likeliest of each row's `choices` after its `prompt`, as lm-eval does.
@@ -174,7 +175,12 @@ impl Operator for EvalChoices {
         // A bad row is found before any time is spent on the model.
         let mut num_answered = 0;
         let mut num_double_spaces = 0;
-        for question in data.map(|row| self.read_question(row, &answers))? {
+        let mut group_names = GroupNames::default();
+        let check_row = |row: Row| {
+            group_names.of_row(&row, &self.by)?;
+            self.read_question(row, &answers)
+        };
+        for question in data.map(check_row)? {
             let question = question?;
             num_answered += usize::from(!question.right_choices.is_empty());
             num_double_spaces += usize::from(self.doubles_a_space(&question));

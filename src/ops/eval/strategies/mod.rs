@@ -248,13 +248,14 @@ impl EvalStrategies {
             self.verifier.as_ref().map(|list| list.open(&context, "verifier")).transpose()?;
         let hidden = self.hidden_columns(&graders);
         let mut problems = vec![];
+        let mut notes = RowNotes::default();
         for (index, prompt) in prompts.iter().enumerate() {
             let location = data.describe_row(index);
             // A `trace` from an earlier stage would be mistaken for the model's own thinking.
             let mut row = prompt.row.clone();
             row.shift_remove("trace");
             let blind_row = blind(&row, &hidden);
-            self.grading.check_row(&grader, &row).context(location.clone())?;
+            self.grading.check_row(&grader, &row, &mut notes).context(location.clone())?;
             verifier
                 .iter()
                 .try_for_each(|verifier| verifier.check_row(&blind_row))
@@ -262,6 +263,7 @@ impl EvalStrategies {
             let starts_in_thinking = model.tokenizer.ends_in_thinking(&prompt.tokens)?;
             problems.push(GradedProblem { row, blind_row, location, starts_in_thinking });
         }
+        job.note_rows(notes);
         let verified = specs_of(|config| config.uses_verifier());
         let results =
             run(&GradedTask { problems, grader: &grader, verifier: verifier.as_ref(), verified })?;
@@ -285,6 +287,19 @@ impl Operator for EvalStrategies {
     fn check(&self, checker: &mut ParamChecker) {
         self.check_strategies(checker);
         self.check_graders(checker);
+        use GraderKind::{Chrf, F1, Judge, Reward, RougeL};
+        let mut parts = self.grading.grader.iter().flat_map(|graders| &graders.0);
+        if !self.pass_at.is_empty()
+            && parts.any(|part| {
+                part.threshold.is_none() && [Chrf, F1, Judge, Reward, RougeL].contains(&part.kind)
+            })
+        {
+            checker.warn(
+                "pass_at",
+                "only a score of exactly 1 passes",
+                "give the grader a `threshold`",
+            );
+        }
     }
 
     fn uses_seed(&self) -> bool {
@@ -304,10 +319,9 @@ impl Operator for EvalStrategies {
         Ok(sources)
     }
 
-    /// Version 4 changed only the `tool_call` grader.
+    /// Version 4 changed graders other than Countdown's, and their intervals.
     fn unchanged_since(&self, _: &dyn Fn(&str) -> bool) -> Option<u32> {
-        let mut graders = self.grading.grader.iter().chain(&self.verifier);
-        (!graders.any(|graders| graders.uses(GraderKind::ToolCall))).then_some(2)
+        (self.grading.grader.is_none() && self.verifier.is_none()).then_some(2)
     }
 
     fn correction(&self, _: &dyn Fn(&str) -> bool) -> Option<Correction> {

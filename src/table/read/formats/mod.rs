@@ -53,13 +53,13 @@ impl FileFormat {
     }
 }
 
-/// Passes each row of `file` to `sink`, in order.
+/// Passes each row of `file` to `sink`, in order. Returns notes on what it changed or doubts.
 pub fn read_rows(
     file: DataFile,
     format: FileFormat,
     options: ReadOptions,
     sink: RowSink,
-) -> Result<()> {
+) -> Result<Vec<String>> {
     match format {
         FileFormat::Jsonl | FileFormat::Json => json::read(file, options.field, sink),
         FileFormat::Csv => csv::read(file, b',', options, sink),

@@ -112,6 +112,15 @@ impl ConfidenceConfig {
                 checker.fail(&method_path, message, "remove the input, or set another `method`");
             }
         }
+        if !method.uses_input("evaluator") {
+            let unused = ["prompt", "samples", "temperature", "stop", "labels", "sentiment_prompt"];
+            for parameter in unused {
+                checker.warn_unused(
+                    &[&format!("{prefix}{parameter}")],
+                    &format!("with the method `{name}`"),
+                );
+            }
+        }
         prompt_template::check(checker, &format!("{prefix}prompt"), &self.prompt, &GOLD_COLUMNS);
         prompt_template::check(
             checker,

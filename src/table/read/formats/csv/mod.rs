@@ -4,12 +4,14 @@
 //! its columns, and then to make the rows.
 
 mod column_type;
+mod doubts;
 mod layout;
 mod records;
 
 use anyhow::{Result, bail, ensure};
 
 use self::column_type::ColumnType;
+use self::doubts::DoubtFinder;
 use self::layout::CsvLayout;
 use self::records::{find_stray_quote, line_at};
 use crate::table::Row;
@@ -36,8 +38,10 @@ pub fn read(
     default_separator: u8,
     options: ReadOptions,
     sink: RowSink,
-) -> Result<()> {
-    let Some(layout) = CsvLayout::detect(file, default_separator, options)? else { return Ok(()) };
+) -> Result<Vec<String>> {
+    let Some(layout) = CsvLayout::detect(file, default_separator, options)? else {
+        return Ok(vec![]);
+    };
     let names = &layout.column_names;
     if let Some(unknown) = options.text_columns.iter().find(|name| !names.contains(name)) {
         bail!(
@@ -55,10 +59,27 @@ pub fn read(
         );
     }
     let types = infer_column_types(file, &layout, options)?;
+    let may_be_numeric = |(name, column_type): (&String, &ColumnType)| {
+        *column_type == ColumnType::Text
+            && !options.text_columns.contains(name)
+            && !is_never_numeric(name, options)
+    };
+    let mut doubts = DoubtFinder::new(&types, names.iter().zip(&types).map(may_be_numeric));
     for record in layout.data_records(file)? {
-        sink(make_row(&record?, names, &types))?;
+        let record = record?;
+        sink(make_row(&record, names, &types))?;
+        doubts.add(record);
     }
-    Ok(())
+    Ok(doubts.notes(file, names, options.header_row.is_some()))
+}
+
+/// Returns whether the column `name` is one that models read, under the name that it will be given.
+fn is_never_numeric(name: &String, options: ReadOptions) -> bool {
+    is_text_column(options.rename.and_then(|rename| rename.get(name)).unwrap_or(name))
+}
+
+fn is_text_column(name: &str) -> bool {
+    NEVER_NUMERIC_COLUMNS.iter().any(|column| column.eq_ignore_ascii_case(name))
 }
 
 /// Returns the type of each column, and fails if a column has values but no name.
@@ -86,10 +107,7 @@ fn infer_column_types(
             index + 1,
             line_at(file, layout.header_offset)
         );
-        let final_name = options.rename.and_then(|rename| rename.get(name)).unwrap_or(name);
-        if *column_type == ColumnType::Number
-            && NEVER_NUMERIC_COLUMNS.iter().any(|column| column.eq_ignore_ascii_case(final_name))
-        {
+        if *column_type == ColumnType::Number && is_never_numeric(name, options) {
             *column_type = ColumnType::Text;
         }
     }

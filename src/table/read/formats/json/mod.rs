@@ -1,5 +1,8 @@
 //! Reads JSON and JSON Lines. Both are read as a series of values, each a row or a list of rows.
 
+mod pandas;
+mod python_numbers;
+
 use std::fmt;
 use std::io::{BufReader, ErrorKind};
 
@@ -8,13 +11,46 @@ use serde::Deserialize;
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
+use self::python_numbers::{NumberRewriter, Rewrites};
 use crate::table::Row;
 use crate::table::read::{DataFile, RowSink};
-use crate::text::suggest;
+use crate::text::{counted, suggest};
 
 /// Streams the file's rows. If `field` is given, each value is an object with its rows under that key.
-pub fn read(file: DataFile, field: Option<&str>, sink: RowSink) -> Result<()> {
+pub fn read(file: DataFile, field: Option<&str>, sink: RowSink) -> Result<Vec<String>> {
+    // The first row is held back, because a file of one row may be a whole table from pandas.
+    let mut first_row = None;
+    let mut num_rows = 0;
+    let mut rewrites = Rewrites::default();
+    read_values(file, field, &mut rewrites, &mut |row| {
+        num_rows += 1;
+        if num_rows == 1 {
+            first_row = Some(row);
+            return Ok(());
+        }
+        first_row.take().into_iter().chain([row]).try_for_each(&mut *sink)
+    })?;
+    let mut notes = rewrites.notes();
+    if let Some(only_row) = first_row {
+        let rows = pandas::rows_within(&only_row).inspect(|rows| {
+            notes.push(format!(
+                "it is read as a table from pandas, with {}",
+                counted(rows.len(), "row")
+            ))
+        });
+        rows.unwrap_or(vec![only_row]).into_iter().try_for_each(sink)?;
+    }
+    Ok(notes)
+}
+
+fn read_values(
+    file: DataFile,
+    field: Option<&str>,
+    rewrites: &mut Rewrites,
+    sink: RowSink,
+) -> Result<()> {
     let (text, meter) = file.open()?;
+    let text = NumberRewriter::new(BufReader::new(text), rewrites);
     let mut json = serde_json::Deserializer::from_reader(BufReader::new(text));
     let mut rows_read = 0;
     let sink: RowSink = &mut |row| {
@@ -30,7 +66,7 @@ pub fn read(file: DataFile, field: Option<&str>, sink: RowSink) -> Result<()> {
         return Err(match sink_error {
             Some(sink_error) => sink_error,
             None if meter.is_over_limit() => anyhow!(
-                "row {}: {error}; split it, or if the rows are inside it, set `field`",
+                "row {}: {error}; split it, or if the rows are inside it, set `field` or save them as JSON Lines",
                 rows_read + 1
             ),
             None => add_hint(error),
@@ -49,7 +85,7 @@ fn add_hint(error: serde_json::Error) -> anyhow::Error {
     } else if message.starts_with("invalid unicode") {
         "save the file as UTF-8"
     } else if error.is_syntax() {
-        "JSON allows no NaN, comments, single quotes or text around it"
+        "JSON allows no comments, trailing commas, single quotes or text around it"
     } else {
         return error.into();
     };
