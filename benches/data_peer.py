@@ -1,4 +1,4 @@
-"""The work of benches/data.rs in Hugging Face's `datasets`, in its fast, batched form."""
+"""The work of benches/data/main.rs in Hugging Face's `datasets`, in its fast, batched form."""
 
 from datasets import Dataset
 

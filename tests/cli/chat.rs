@@ -69,9 +69,7 @@ fn a_final_fault_is_not_tried_again_and_says_what_to_do() {
         (error(429, json!("insufficient_quota"), "no credit"), "no credit"),
         (error(401, json!("invalid_api_key"), "who?"), "`key_env`"),
         (Reply::new(404, json!({"error": "model 'm' not found"})), "not found; check `model`"),
-        (error(400, json!(400), "the context is too long"), "400: the context is too long"),
         (Reply::new(307, "").header("location", "/elsewhere"), "redirects are not followed"),
-        (Reply::saying(&"a".repeat(17 << 20)), "over 16 MB"),
     ] {
         let server = Server::replying(vec![reply]);
         assert_says(&judged(&server, 3).fail("run p.yaml graded", 1), &["request 1 of 3", words]);
@@ -80,10 +78,18 @@ fn a_final_fault_is_not_tried_again_and_says_what_to_do() {
 }
 
 #[test]
+fn a_reply_over_the_size_limit_is_not_asked_for_again() {
+    let server = Server::replying(vec![Reply::saying(&"a".repeat(17 << 20))]);
+    assert_says(&judged(&server, 1).fail("run p.yaml graded", 1), &["over 16 MB"]);
+    assert_eq!(server.heard().len(), 1);
+}
+
+#[test]
 fn a_reply_that_never_comes_times_out() {
     let server = Server::replying(vec![Reply::saying("0").after(NEVER)]);
     let arguments = "run p.yaml graded --set judge.timeout=0.2 --set judge.retries=0";
-    assert_says(&judged(&server, 1).fail(arguments, 1), &["`timeout`"]);
+    let said = judged(&server, 1).fail(arguments, 1);
+    assert_eq!(said.matches("no reply in 0.2 s; raise `timeout`").count(), 1, "{said}");
 }
 
 #[test]

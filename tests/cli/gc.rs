@@ -97,6 +97,50 @@ fn a_pinned_result_is_current_before_any_run_has_used_the_pin() {
 }
 
 #[test]
+fn a_pin_in_a_file_that_never_ran_and_a_lock_with_other_parameters_keep_their_results() {
+    let project = project();
+    let key = project.plan("--set rows.count=100").0["rows"]["key"].clone();
+    let pin = &key.as_str().unwrap()[..8];
+    project.write(
+        "later/new.yaml",
+        format!("stages: {{rows: {{op: countdown.generate, pin: '{pin}'}}}}"),
+    );
+    project.succeed("lock p.yaml --set rows.count=200");
+    assert_says(
+        &project.succeed("cache gc"),
+        &["removed 0", "kept 2 results that a lock file or a `pin` names"],
+    );
+    assert_eq!(kept(&project), [100, 200, 300]);
+}
+
+#[test]
+fn a_pipeline_that_cannot_be_planned_loses_nothing() {
+    let project = project();
+    let whole = project.read("p.yaml");
+    for broken in
+        ["rows: {op: countdown.generat}", "rows: {op: data.load, with: {source: gone.csv}}"]
+    {
+        project.pipeline(broken);
+        assert_says(
+            &project.succeed("cache gc"),
+            &["removed 0", "kept 2 results that p.yaml may still need"],
+        );
+    }
+    project.write("p.yaml", whole);
+    assert_eq!(kept(&project), [100, 200, 300]);
+}
+
+#[test]
+fn the_files_of_a_record_that_cannot_be_read_are_kept() {
+    let project = project();
+    for record in project.files("cache/v1/records") {
+        std::fs::write(&record, [project.read(&record), b"}".to_vec()].concat()).unwrap();
+    }
+    assert_says(&project.succeed("cache gc"), &["kept 3 results whose record cannot be read"]);
+    assert_eq!(project.files("cache/v1/blobs").len(), 3);
+}
+
+#[test]
 fn gc_waits_for_a_run() {
     let project = project();
     let running = std::fs::File::open(project.path("cache/v1/in-use")).unwrap();

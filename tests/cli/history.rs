@@ -68,6 +68,38 @@ fn a_diff_names_the_parameters_sources_and_metrics_that_changed() {
 }
 
 #[test]
+fn a_stage_that_became_a_matrix_is_set_beside_its_arms() {
+    let project = project();
+    project.run("");
+    project.pipeline(
+        "rows: {op: data.load, with: {source: r.jsonl}}
+        some: {op: data.sample, matrix: {n: [2, 3]}, inputs: {data: rows}, with: {count: '${n}'}}",
+    );
+    project.run("");
+    assert_eq!(
+        parsed(&project, "diff")["metrics"],
+        json!([{"stage": "some@n=3", "name": "rows", "a": 2.0, "b": 3.0}])
+    );
+    assert_eq!(
+        parsed(&project, "diff 2 1")["parameters"],
+        json!([{"stage": "some@n=3", "name": "count", "a": 3, "b": 2}])
+    );
+}
+
+#[test]
+fn a_locked_run_is_listed_as_one_and_an_empty_cache_does_not_erase_the_lock() {
+    let project = project();
+    project.run("");
+    project.succeed("lock p.yaml");
+    project.run("--locked");
+    assert_eq!(project.succeed("runs").matches("p.yaml --locked").count(), 1);
+
+    let clone = project.share(&["p.yaml", "p.lock", "r.jsonl"]);
+    assert_says(&clone.fail("lock p.yaml", 2), &["holds results that this cache lacks"]);
+    assert_eq!(clone.read("p.lock"), project.read("p.lock"));
+}
+
+#[test]
 fn a_record_that_was_cut_short_is_an_unfinished_run() {
     let project = project();
     project.run("");

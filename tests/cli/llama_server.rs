@@ -35,6 +35,12 @@ fn a_real_server_judges_and_teaches() {
     assert!(report.metric("comments", "tokens") > 2.0);
     assert_says(project.rows("said")[0]["completion"].as_str().unwrap(), &["Paris"]);
 
+    // The server's own cuts would leave at most 40 different first words at this temperature.
+    let hot = "said --set said.temperature=5 --set said.samples=60 --set said.max_new_tokens=1";
+    project.run(hot);
+    let words = project.rows(hot).into_iter().map(|row| row["completion"].to_string());
+    assert!(std::collections::BTreeSet::from_iter(words).len() > 40);
+
     project.write_rows("rows.jsonl", [row(&"far too long ".repeat(3000))]);
     assert_says(&project.fail("run p.yaml graded", 1), &["the server answered 400", "context"]);
 }

@@ -203,3 +203,29 @@ fn an_address_with_a_secret_or_an_unknown_scheme_is_refused_and_not_repeated() {
     assert_says(&project.fail("cache push p.yaml", 2), &["give --remote"]);
     assert_says(&project.fail("cache push p.yaml --remote far", 1), &["no up-to-date result"]);
 }
+
+#[test]
+fn another_result_on_the_remote_is_told_of_and_replaced_only_with_overwrite() {
+    let project = Project::new(
+        "rows: {op: countdown.generate, with: {count: 1}}
+         tagged: {op: data.command, inputs: {data: rows}, with: {run: [sh, -c, 'read row; cat tag']}}",
+    );
+    let make_and_push = |tag: &str, flag: &str| {
+        project.write("tag", format!("{}\n", json!({"tag": tag})));
+        project.run("--allow-commands --force tagged");
+        finish(&mut project.command(&format!("cache push p.yaml --remote far {flag}")), 0).1
+    };
+    let pulled = || {
+        let other = project.share(&["p.yaml"]);
+        other.succeed(&format!("cache pull p.yaml --remote {}", project.path("far").display()));
+        other.column("tagged", "tag")
+    };
+    make_and_push("bad", "");
+    project.succeed("lock p.yaml");
+    assert_says(&make_and_push("good", ""), &["another result", "--overwrite"]);
+    assert_eq!(pulled(), json!(["bad"]));
+    make_and_push("good", "--overwrite");
+    assert_eq!(pulled(), json!(["good"]));
+    let said = finish(&mut project.command("cache pull p.yaml --locked --remote far"), 0).1;
+    assert_says(&said, &["has replaced it"]);
+}

@@ -203,6 +203,35 @@ fn an_interrupt_saves_a_checkpoint_although_none_is_due() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs Linux")]
+fn a_running_stage_shows_its_log_and_a_hangup_saves_a_checkpoint_that_force_discards() {
+    let project = Project::with_model(
+        "rows: {op: data.load, with: {source: r.jsonl}}
+        sft: {op: train.sft, inputs: {model: base, data: rows}, with: {epochs: 100000000}}",
+    );
+    project.write_rows("r.jsonl", [json!({"text": "a row"})]);
+    // A signal that the tests' own parent ignores would be ignored here too.
+    let train_and_hang_up = |arguments: &str| {
+        let mut command = std::process::Command::new("env");
+        command
+            .args(["--default-signal=HUP", env!("CARGO_BIN_EXE_tunegraph")])
+            .current_dir(project.path(""));
+        command.args(format!("run p.yaml --cache-dir cache {arguments}").split_whitespace());
+        let running = Running::command_until(&mut command, "running  sft");
+        let show = || finish(&mut project.command("show p.yaml sft"), 1);
+        wait_until("a log", || show().0.contains("loss"));
+        assert_says(&show().1, &["`sft` is running now"]);
+        assert_eq!(project.plan("").reason("sft"), "it is running now");
+        running.signal("HUP");
+        running.finish(130).1
+    };
+    assert_says(&train_and_hang_up(""), &["saving a checkpoint"]);
+    assert_says(project.plan("").reason("sft"), &["goes on from where it stopped"]);
+    assert!(!train_and_hang_up("--force sft").contains("going on after"));
+    assert_says(&train_and_hang_up("--force sft"), &["going on after"]);
+}
+
+#[test]
 fn generation_keeps_its_finished_rows() {
     let project = Project::with_model(
         "rows: {op: data.load, with: {source: r.jsonl}}

@@ -1,7 +1,10 @@
 //! Push and pull against a real S3 server. `.ci/s3-server` starts one, with these dummy keys.
 
-use std::io::Write;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use wait4::Wait4;
 
@@ -52,6 +55,47 @@ impl Prefix {
         )
         .0
     }
+}
+
+/// Returns the URL of a relay to the server, which sends at most `rate` bytes a second in all.
+fn slow_link(rate: f64) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let link = Arc::new(Mutex::new(()));
+    std::thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let mut server = TcpStream::connect(endpoint().trim_start_matches("http://")).unwrap();
+            let (mut replies, mut back) =
+                (server.try_clone().unwrap(), client.try_clone().unwrap());
+            std::thread::spawn(move || std::io::copy(&mut replies, &mut back));
+            let link = link.clone();
+            std::thread::spawn(move || {
+                let mut buffer = [0; 8192];
+                while let Ok(count @ 1..) = client.read(&mut buffer) {
+                    let turn = link.lock();
+                    std::thread::sleep(Duration::from_secs_f64(count as f64 / rate));
+                    drop(turn);
+                    server.write_all(&buffer[..count]).unwrap();
+                }
+            });
+        }
+    });
+    url
+}
+
+#[test]
+#[ignore = "needs TUNEGRAPH_S3_URL"]
+fn a_push_of_24_megabytes_at_one_megabit_a_second_finishes() {
+    let project = Project::new("rows: {op: data.load, with: {source: r.csv}}");
+    project.write("r.csv", format!("text\n{}", format!("{}\n", "x".repeat(1000)).repeat(24_000)));
+    project.run("");
+    let prefix = Prefix::new(&project);
+    let mut push = prefix.command(&project, "cache push p.yaml");
+    assert_says(&finish(push.env("AWS_ENDPOINT_URL", slow_link(125e3)), 0).0, &["pushed 1 result"]);
+    assert_says(
+        &prefix.call(&project.share(&["p.yaml", "r.csv"]), "cache pull p.yaml", 0).0,
+        &["pulled 1"],
+    );
 }
 
 #[test]

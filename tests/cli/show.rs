@@ -44,7 +44,7 @@ fn rows_are_filtered_before_the_limit_and_counted_in_every_format() {
 
     let (csv, count) = show(&project, "rows --columns remark,n --format csv", "n >= 98", 0);
     assert_eq!(csv, "remark,n\n,98\n'=late,99\n");
-    assert_eq!(count, "2 of 100 rows matched\n");
+    assert_says(&count, &["note: 1 cell got a leading `'`", "\n2 of 100 rows matched\n"]);
 
     assert_eq!(show(&project, "rows", "n > 100", 0).0, "0 of 100 rows matched\n");
     assert_says(&show(&project, "rows", "remark is defined", 0).0, &["10 of 100 rows matched"]);

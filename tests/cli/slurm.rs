@@ -149,6 +149,28 @@ fn a_failure_in_a_job_or_in_sbatch_is_told_and_force_makes_a_new_job() {
     );
 }
 
+/// Slurm's commands are scripts here, since two real clusters would need an accounting database.
+#[test]
+fn a_job_on_another_cluster_is_followed_there_and_submitted_once() {
+    let project = crate::remote::project();
+    let sbatch = r#"echo >> submitted; cat > job.sh
+        for flag; do case $flag in --job-name=*) echo "7|RUNNING|node|None|${flag#*=}" > queue;; esac; done
+        (sleep 1; sh job.sh; sed s/RUNNING/COMPLETED/ queue > ended; mv ended queue) > job.log 2>&1 &
+        echo '7;other'"#;
+    let squeue = r#"case "$*" in *--clusters=other*) echo 'CLUSTER: other'; cat queue;; esac"#;
+    project.write("queue", "");
+    for (name, script) in [("bin/sbatch", sbatch), ("bin/squeue", squeue)] {
+        project.write(name, format!("#!/bin/sh\n{script}\n"));
+        let executable = std::os::unix::fs::PermissionsExt::from_mode(0o755);
+        std::fs::set_permissions(project.path(name), executable).unwrap();
+    }
+    let mut command =
+        project.command("run p.yaml sft --json --executor slurm --sbatch=--clusters=other");
+    command.env("PATH", format!("{}:/usr/bin:/bin", project.path("bin").display()));
+    assert_eq!(jobs(&Report::parse(&finish(&mut command, 0).0), "sft").len(), 1);
+    assert_eq!(project.read("submitted"), b"\n");
+}
+
 #[test]
 fn mistakes_about_a_cluster_are_told_without_one() {
     let project = crate::remote::project();

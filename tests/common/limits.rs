@@ -1,4 +1,4 @@
-//! Input that is past each stated limit. The tests check the refusals, and a benchmark times them.
+//! Input that is a hundred times or more past each stated limit. The tests check the refusals, and a benchmark times them.
 
 use std::process::Command;
 
@@ -11,15 +11,18 @@ pub struct Excess {
     pub says: &'static str,
 }
 
+/// A command with 1 GB of address space.
+pub fn capped(project: &Project, arguments: &str) -> Command {
+    let mut command = Command::new("sh");
+    let script = format!("ulimit -v 1000000; exec \"$0\" {arguments} --cache-dir cache");
+    command.args(["-c", &script, env!("CARGO_BIN_EXE_tunegraph")]).current_dir(project.path(""));
+    command
+}
+
 impl Excess {
     /// A run with 1 GB of address space. Its standard error.
     pub fn refusal(&self) -> String {
-        let mut command = Command::new("sh");
-        let script = "ulimit -v 1000000; exec \"$0\" run p.yaml --cache-dir cache --threads 2";
-        command
-            .args(["-c", script, env!("CARGO_BIN_EXE_tunegraph")])
-            .current_dir(self.project.path(""));
-        let output = command.output().unwrap();
+        let output = capped(&self.project, "run p.yaml --threads 2").output().unwrap();
         let said = String::from_utf8_lossy(&output.stderr).into_owned();
         assert!(matches!(output.status.code(), Some(1 | 2)), "{}: {said}", self.name);
         said
@@ -63,9 +66,17 @@ fn long_row() -> Project {
     project
 }
 
+/// The file is sparse, so its 1.6 GB take no room.
+fn huge_pipeline(start: &str) -> Project {
+    let project = pipeline(start.to_owned());
+    let file = std::fs::File::options().write(true).open(project.path("p.yaml")).unwrap();
+    file.set_len(1600 << 20).unwrap();
+    project
+}
+
 fn long_chain() -> Project {
     let project = pipeline("extends: 0.yaml".into());
-    (0..40).for_each(|n| project.write(&format!("{n}.yaml"), format!("extends: {}.yaml", n + 1)));
+    (0..3200).for_each(|n| project.write(&format!("{n}.yaml"), format!("extends: {}.yaml", n + 1)));
     project
 }
 
@@ -85,18 +96,24 @@ pub fn all() -> Vec<Excess> {
             "{{% for a in range(99999) %}}{{% for b in range(99999) %}}{body}{{% endfor %}}{{% endfor %}}"
         )
     };
+    let doubled_text = "{% set n = namespace(s='x') %}{% for i in range(40) %}{% set n.s = n.s ~ n.s %}{% endfor %}";
     let cases = [
-        ("a pipeline's size", pipeline(format!("{stage}# {}", "x".repeat(17 << 20))), "over 16 MB"),
+        ("a pipeline's size", huge_pipeline(stage), "over 16 MB"),
         (
             "nesting in YAML",
-            pipeline(format!("{stage}x-a: {}{}", "[".repeat(999), "]".repeat(999))),
+            pipeline(format!("{stage}x-a: {}{}", "[".repeat(100_000), "]".repeat(100_000))),
+            "128 deep",
+        ),
+        (
+            "nesting in YAML blocks",
+            pipeline(format!("{stage}x-a:\n{}x", "- ".repeat(100_000))),
             "128 deep",
         ),
         ("aliases", pipeline(format!("{stage}x-0: &a0 [x]\n{aliases}")), "aliases expand"),
         ("parameters", pipeline(format!("{stage}params:\n  p0: x\n{params}")), "64 MB"),
         (
             "arms",
-            arms(&format!("x: {axis}, y: {axis}, z: {axis}"), "${x}${y}${z}"),
+            arms(&format!("w: {axis}, x: {axis}, y: {axis}, z: {axis}"), "${w}${x}${y}${z}"),
             "100000 stages",
         ),
         (
@@ -121,6 +138,17 @@ pub fn all() -> Vec<Excess> {
         ("a template's steps", template(&loops("")), "1000000 steps"),
         ("a template's text", template(&loops(&"x".repeat(999))), "8 MB"),
         ("a template's list", template("{{ [target] * 99999999 }}"), "8 MB"),
+        ("a text that doubles", template(doubled_text), "1000000 steps"),
+        (
+            "a text that is joined",
+            template("{{ (['x' * 99999] * 99999) | join | length }}"),
+            "8 MB",
+        ),
+        (
+            "a text made of JSON",
+            template("{{ (['x' * 99999] * 99999) | tojson | length }}"),
+            "8 MB",
+        ),
         ("memory", long_row(), "lower `max_length`"),
     ];
     cases.into_iter().map(|(name, project, says)| Excess { name, project, says }).collect()

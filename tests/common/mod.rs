@@ -2,6 +2,7 @@
 
 #![allow(dead_code, reason = "the tests and the benchmark each use a part")]
 
+pub mod hub;
 pub mod limits;
 pub mod running;
 pub mod server;
@@ -188,6 +189,12 @@ impl Report {
 
     pub fn reason(&self, stage: &str) -> &str {
         self.0[stage]["reason"].as_str().unwrap()
+    }
+
+    /// The stage's notes, one to a line.
+    pub fn notes(&self, stage: &str) -> String {
+        let notes = self.0[stage]["notes"].as_array().into_iter().flatten();
+        notes.map(|note| format!("{}\n", note.as_str().unwrap())).collect()
     }
 
     pub fn output(&self, stage: &str, output: &str) -> &Path {

@@ -9,12 +9,11 @@ pub struct Running(Child, Lines<BufReader<ChildStderr>>);
 
 impl Running {
     pub fn until(project: &Project, arguments: &str, words: &str) -> Self {
-        let mut child = project
-            .command(&format!("run p.yaml --json {arguments}"))
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
-            .unwrap();
+        Self::command_until(&mut project.command(&format!("run p.yaml --json {arguments}")), words)
+    }
+
+    pub fn command_until(command: &mut Command, words: &str) -> Self {
+        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(child.stderr.take().unwrap()).lines();
         assert!(lines.any(|line| line.unwrap().contains(words)), "it never said {words:?}");
         Self(child, lines)

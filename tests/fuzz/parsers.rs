@@ -12,14 +12,27 @@
 
 #[path = "../../src/tasks/countdown/expression.rs"]
 mod expression;
+#[path = "../../src/grading/extract.rs"]
+mod extract;
 #[path = "../../src/grading/judge_reply.rs"]
 mod judge_reply;
+#[path = "../../src/grading/numbers.rs"]
+mod numbers;
 #[path = "../../src/pipeline/mod.rs"]
 mod pipeline;
 #[path = "../../src/text.rs"]
 mod text;
 #[path = "../../src/model/text/thinking.rs"]
 mod thinking;
+#[path = "../../src/model/text/tool_calls.rs"]
+mod tool_calls;
+
+#[path = "../../src/model/text/chat_template"]
+mod chat_template {
+    mod json;
+
+    pub use self::json::JsonStyle;
+}
 
 #[path = "../../src/table"]
 mod table {
@@ -35,11 +48,19 @@ mod table {
 use std::path::Path;
 use std::sync::LazyLock;
 
+use self::extract::{ExtractConfig, Extractor};
 use self::pipeline::layers::FileLayers;
 use self::pipeline::overrides::Override;
 use self::pipeline::{Pipeline, locate};
 
 static PARSER: LazyLock<String> = LazyLock::new(|| std::env::var("PARSER").unwrap());
+
+static EXTRACTORS: LazyLock<Vec<Extractor>> = LazyLock::new(|| {
+    let configs = r#"["last_number", "boxed", "first_line", "last_line", {"after": "A:"},
+        {"tag": "answer"}, {"regex": "is (\\w+)"}, {"json": ""}, {"json": "/a/0"}]"#;
+    let configs: Vec<ExtractConfig> = serde_json::from_str(configs).unwrap();
+    configs.iter().map(|config| Extractor::new(config).unwrap()).collect()
+});
 
 const FIXED: &str = "params: {a: 1, b: '${a}x', c: [1, {d: 2}]}
 stages:
@@ -76,6 +97,26 @@ fn parse(text: &str) {
                 let score = judge_reply::score(thinking::split(text, is_open).1);
                 assert!(score.is_none_or(|score| (0.0..=1.0).contains(&score)));
             }
+        }
+        "extraction" => {
+            for extractor in EXTRACTORS.iter() {
+                drop(extractor.extract(text));
+            }
+        }
+        "numbers" => {
+            numbers::parse_decimal(text);
+            if let Some(found) = numbers::last_number(text) {
+                assert!(text.get(found.range).is_some());
+            }
+        }
+        "tool_calls" => {
+            let calls = tool_calls::from_text(text).unwrap_or_default();
+            let as_json: Vec<_> = calls.iter().map(tool_calls::ToolCall::to_json).collect();
+            assert_eq!(
+                tool_calls::from_json(&as_json.into()).map(|read| read.len()),
+                Some(calls.len())
+            );
+            tool_calls::from_text(&tool_calls::to_text("", &calls));
         }
         other => panic!("there is no parser `{other}`"),
     }

@@ -4,6 +4,8 @@ use indexmap::IndexMap;
 
 use crate::model::text::rows::prompt_from_row;
 use crate::ops::prelude::*;
+use crate::store::Hash;
+use crate::table::indexed::IndexedTable;
 
 /// These columns describe a single sample, so a pair does not keep them.
 const SAMPLE_COLUMNS: [&str; 7] =
@@ -32,29 +34,34 @@ impl Operator for DataPairs {
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
-        let mut by_prompt: IndexMap<String, BestAndWorstSamples> = IndexMap::new();
-        let mut num_unscored = 0;
-        job.table("data")?.collect(|row| {
-            let Some(score) = cell::nullable_number(&row, "score")? else {
-                num_unscored += 1;
-                return Ok(());
-            };
+        let data = job.table("data")?;
+        let read = |row: Row| {
+            let Some(score) = cell::nullable_number(&row, "score")? else { return Ok(None) };
             // The completion is checked here, where an error can still name its row.
             cell::text(&row, "completion")?;
             let prompt = json!(prompt_from_row(&row)?).to_string();
-            let sample = GradedSample { row, score };
+            Ok(Some((Hash::of_bytes(prompt.as_bytes()), score)))
+        };
+        let mut by_prompt: IndexMap<Hash, BestAndWorstSamples> = IndexMap::new();
+        let mut num_unscored = 0;
+        for (index, prompt_and_score) in data.map(read)?.enumerate() {
+            let Some((prompt, score)) = prompt_and_score? else {
+                num_unscored += 1;
+                continue;
+            };
+            let sample = GradedSample { index, score };
             by_prompt
                 .entry(prompt)
-                .or_insert_with(|| BestAndWorstSamples::new(&sample))
+                .or_insert(BestAndWorstSamples { best: sample, worst: sample })
                 .update(sample);
-            Ok(())
-        })?;
+        }
 
+        let rows = IndexedTable::open(&data)?;
         let num_prompts = by_prompt.len();
         let pairs = by_prompt
             .into_values()
             .filter(|pair| pair.best.score - pair.worst.score > self.margin)
-            .map(BestAndWorstSamples::into_row);
+            .map(|pair| pair.to_row(&rows));
         let num_pairs = job.write("data", pairs)?;
 
         job.record_metric("unpaired", (num_prompts - num_pairs) as f64);
@@ -66,10 +73,10 @@ impl Operator for DataPairs {
     }
 }
 
-/// A row that is known to have a `completion`, with its score.
-#[derive(Clone)]
+/// The index of a row that is known to have a `completion`, with its score.
+#[derive(Clone, Copy)]
 struct GradedSample {
-    row: Row,
+    index: usize,
     score: f64,
 }
 
@@ -80,10 +87,6 @@ struct BestAndWorstSamples {
 }
 
 impl BestAndWorstSamples {
-    fn new(first: &GradedSample) -> Self {
-        Self { best: first.clone(), worst: first.clone() }
-    }
-
     fn update(&mut self, sample: GradedSample) {
         if sample.score > self.best.score {
             self.best = sample;
@@ -92,12 +95,11 @@ impl BestAndWorstSamples {
         }
     }
 
-    fn into_row(self) -> Result<Row> {
-        let Self { mut best, worst } = self;
+    fn to_row(&self, rows: &IndexedTable) -> Result<Row> {
+        let (mut best, worst) = (rows.row(self.best.index)?, rows.row(self.worst.index)?);
         // Only a message can hold tool calls, and both sides must have the same form.
-        let has_calls =
-            [&best, &worst].iter().any(|sample| cell::is_given(&sample.row, "tool_calls"));
-        let reply = |GradedSample { row, .. }: &GradedSample| {
+        let has_calls = [&best, &worst].iter().any(|row| cell::is_given(row, "tool_calls"));
+        let reply = |row: &Row| {
             let mut message = json!({"role": "assistant", "content": row["completion"]});
             if cell::is_given(row, "tool_calls") {
                 message["tool_calls"] = row["tool_calls"].clone();
@@ -107,10 +109,10 @@ impl BestAndWorstSamples {
         let added = json!({
             "chosen": reply(&best),
             "rejected": reply(&worst),
-            "chosen_score": best.score,
-            "rejected_score": worst.score,
+            "chosen_score": self.best.score,
+            "rejected_score": self.worst.score,
         });
-        best.row.retain(|name, _| !SAMPLE_COLUMNS.contains(&name.as_str()));
-        cell::with_columns(&best.row, added)
+        best.retain(|name, _| !SAMPLE_COLUMNS.contains(&name.as_str()));
+        cell::with_columns(&best, added)
     }
 }

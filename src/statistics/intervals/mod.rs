@@ -87,12 +87,12 @@ impl<K: std::hash::Hash + Eq> ProblemScores<K> {
             .chain(self.by_problem.values().copied());
         let values: Vec<f64> =
             totals.map(|(sum, count)| mean + (sum - count * mean) / mean_count).collect();
-        let estimate = Estimate { mean, ..student_interval(&values) };
-        if self.scores.iter().all(is_proportion) {
-            estimate.within_range(0.0, 1.0, num_problems)
+        let estimate = if self.scores.iter().all(is_proportion) {
+            bounded_interval(&values, 0.0, 1.0)
         } else {
-            estimate
-        }
+            student_interval(&values)
+        };
+        Estimate { mean, ..estimate }
     }
 }
 
@@ -113,7 +113,7 @@ pub fn estimate_difference(scores: &[f64], baseline: &[f64]) -> Estimate {
     if !differences.is_empty() && all().all(is_binary) {
         tango_interval(&differences)
     } else if all().all(is_proportion) {
-        student_interval(&differences).within_range(-1.0, 1.0, differences.len())
+        bounded_interval(&differences, -1.0, 1.0)
     } else {
         student_interval(&differences)
     }
@@ -142,7 +142,16 @@ fn tango_interval(differences: &[f64]) -> Estimate {
         }
         accepted
     };
-    Estimate { mean, low: bisect_toward(-1.0), high: bisect_toward(1.0) }
+    let low = bisect_toward(-1.0).min(rare_exception_bound(count - losses, count) - 1.0);
+    let high = bisect_toward(1.0).max(1.0 - rare_exception_bound(count - wins, count));
+    Estimate { mean, low, high }
+}
+
+/// Returns Poisson's lower bound on the share of a kind of which one to three were seen, and otherwise
+/// infinity. A score test rejects too much there (Brown, Cai and DasGupta, 2001).
+fn rare_exception_bound(num_seen: f64, count: f64) -> f64 {
+    const MEANS: [f64; 4] = [f64::INFINITY, 0.0513, 0.355, 0.818];
+    MEANS.get(num_seen as usize).map_or(f64::INFINITY, |mean| mean / count)
 }
 
 /// Returns the mean with Wilson's interval if every value is 0 or 1, and otherwise with Student's.
@@ -150,15 +159,17 @@ pub fn estimate_mean(values: &[f64]) -> Estimate {
     if values.iter().all(is_binary) {
         wilson_interval(values)
     } else if values.iter().all(is_proportion) {
-        student_interval(values).within_range(0.0, 1.0, values.len())
+        bounded_interval(values, 0.0, 1.0)
     } else {
         student_interval(values)
     }
 }
 
 fn wilson_interval(values: &[f64]) -> Estimate {
-    let mean = mean(values.iter().copied());
-    let count = values.len() as f64;
+    wilson_interval_of(mean(values.iter().copied()), values.len() as f64)
+}
+
+fn wilson_interval_of(mean: f64, count: f64) -> Estimate {
     let centre = (mean * count + Z * Z / 2.0) / (count + Z * Z);
     let margin = Z * (mean * (1.0 - mean) * count + Z * Z / 4.0).sqrt() / (count + Z * Z);
     Estimate {
@@ -166,6 +177,25 @@ fn wilson_interval(values: &[f64]) -> Estimate {
         low: (centre - margin).clamp(0.0, 1.0),
         high: (centre + margin).clamp(0.0, 1.0),
     }
+}
+
+/// Returns Student's interval for values from `min` to `max`, widened on the side to which they are
+/// skewed. That side is Wilson's, for as many values at the sample's two extremes as have this variance.
+fn bounded_interval(values: &[f64], min: f64, max: f64) -> Estimate {
+    let mut estimate = student_interval(values);
+    let (least, most) =
+        values.iter().fold((max, min), |(least, most), &value| (value.min(least), value.max(most)));
+    let (share, span) = ((estimate.mean - least) / (most - least), most - least);
+    let count = share * (1.0 - share) * span * span / variance_of_mean(values);
+    if count.is_finite() && count > 0.0 {
+        let Estimate { low, high, .. } = wilson_interval_of(share, count);
+        estimate = estimate.widened_to(Estimate {
+            low: least + low * span,
+            high: least + high * span,
+            ..estimate
+        });
+    }
+    estimate.within_range(min, max, values.len())
 }
 
 /// Returns the mean with Student's t interval.

@@ -41,11 +41,7 @@ fn paired(wins: usize, losses: usize, ties: usize) -> [f64; 3] {
 
 #[test]
 fn a_paired_interval_stays_within_one_and_always_has_a_width() {
-    // Without losses, the upper end is Wilson's for the wins.
-    assert_eq!(
-        paired(31, 0, 1)[2],
-        rounded([estimate_mean(&[[1.0; 31].as_slice(), &[0.0]].concat()).high; 3])[0]
-    );
+    assert_eq!([paired(31, 0, 1)[2], paired(0, 31, 1)[1]], [0.998, -0.998]);
     assert_eq!(paired(0, 0, 32), [0.0, -0.107, 0.107]);
     assert_eq!(paired(32, 0, 0), [1.0, 0.786, 1.0]);
     let equal = estimate_difference(&[0.5; 8], &[0.5; 8]);
@@ -67,9 +63,16 @@ fn assert_covers(what: &str, truth: f64, estimate: impl Fn(&mut ChaCha8Rng, usiz
 
 #[test]
 fn paired_intervals_cover_the_true_difference() {
-    for (win, loss) in
-        [(0.0, 0.0), (0.02, 0.0), (0.05, 0.05), (0.2, 0.1), (0.45, 0.45), (0.7, 0.02), (0.97, 0.0)]
-    {
+    for (win, loss) in [
+        (0.0, 0.0),
+        (0.02, 0.0),
+        (0.05, 0.05),
+        (0.2, 0.1),
+        (0.45, 0.45),
+        (0.7, 0.02),
+        (0.97, 0.0),
+        (0.99, 0.0),
+    ] {
         assert_covers(&format!("wins {win} and losses {loss}"), win - loss, |rng, size| {
             let draws: Vec<f64> = (0..size).map(|_| rng.random()).collect();
             let scores: Vec<f64> = draws.iter().map(|&draw| f64::from(draw < win)).collect();

@@ -1,10 +1,11 @@
-//! Times load, map, filter and split on millions of rows, and the rejection of oversized input.
+//! Times load, map, filter and split on millions of rows, each table operator, and the rejection of oversized input.
 //! `docs/results/performance.md` has the method.
 
 #![expect(clippy::print_stdout, reason = "the tables are what it is for")]
 
-#[path = "../tests/common/mod.rs"]
+#[path = "../../tests/common/mod.rs"]
 mod common;
+mod tables;
 
 use std::io::{BufWriter, Write};
 use std::process::{Command, Stdio};
@@ -71,6 +72,7 @@ fn main() {
             );
         }
     }
+    tables::print_table();
     println!("\nRefused under a cap of 1 GB");
     for excess in limits::all() {
         let start = Instant::now();
