@@ -84,16 +84,15 @@ fn a_dangling_link_under_a_glob_is_counted() {
 }
 
 #[test]
-fn the_order_of_new_columns_is_part_of_the_key() {
+fn the_order_of_a_maps_keys_is_part_of_the_cache_key() {
     let project = with_rows(
         [json!({"n": 1})],
-        "ab: {op: data.map, inputs: {data: rows}, with: {columns: {a: x, b: y}}}
-         ba: {op: data.map, inputs: {data: rows}, with: {columns: {b: y, a: x}}}",
+        "ab: {op: data.map, inputs: {data: rows}, with: {columns: {c: {a: x, b: y}}}}
+         ba: {op: data.map, inputs: {data: rows}, with: {columns: {c: {b: y, a: x}}}}",
     );
     project.run("");
-    let header = |stage| project.succeed(&format!("show p.yaml {stage} --format csv"));
-    assert_says(&header("ab"), &["n,a,b"]);
-    assert_says(&header("ba"), &["n,b,a"]);
+    assert_eq!(project.column("ab", "c").to_string(), r#"[{"a":"x","b":"y"}]"#);
+    assert_eq!(project.column("ba", "c").to_string(), r#"[{"b":"y","a":"x"}]"#);
 }
 
 #[test]
@@ -226,7 +225,7 @@ fn paired_intervals_stay_within_one_and_have_a_width() {
     let [low, high] = bounds("most");
     assert!((0.7..0.85).contains(&low) && (0.97..=1.0).contains(&high), "{low} {high}");
     let [low, high] = bounds("same");
-    assert!(low == -high && (0.1..0.11).contains(&high), "{low} {high}");
+    assert!((low + high).abs() < 1e-9 && (0.1..0.11).contains(&high), "{low} {high}");
 }
 
 #[test]

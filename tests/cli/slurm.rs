@@ -155,7 +155,7 @@ fn a_job_on_another_cluster_is_followed_there_and_submitted_once() {
     let project = crate::remote::project();
     let sbatch = r#"echo >> submitted; cat > job.sh
         for flag; do case $flag in --job-name=*) echo "7|RUNNING|node|None|${flag#*=}" > queue;; esac; done
-        (sleep 1; sh job.sh; sed s/RUNNING/COMPLETED/ queue > ended; mv ended queue) > job.log 2>&1 &
+        (sleep 1; SLURM_JOB_ID=7 SLURM_CPUS_ON_NODE=1 sh job.sh; sed s/RUNNING/COMPLETED/ queue > ended; mv ended queue) > job.log 2>&1 &
         echo '7;other'"#;
     let squeue = r#"case "$*" in *--clusters=other*) echo 'CLUSTER: other'; cat queue;; esac"#;
     project.write("queue", "");

@@ -169,5 +169,7 @@ fn strip_spaces(record: &StringRecord) -> StringRecord {
         0 => cell,
         _ => cell.strip_prefix(' ').unwrap_or(cell),
     });
-    cells.collect()
+    let mut stripped: StringRecord = cells.collect();
+    stripped.set_position(record.position().cloned());
+    stripped
 }
