@@ -10,6 +10,7 @@ mod inference;
 mod model;
 mod ops;
 mod pipeline;
+mod platform;
 mod program;
 mod random;
 #[cfg(test)]
@@ -17,6 +18,7 @@ mod random;
 mod reference;
 mod report;
 mod search;
+mod serve;
 mod services;
 mod statistics;
 mod store;

@@ -28,7 +28,6 @@ const STAGES: &str = "load: {op: data.load, with: {source: rows.jsonl}}
     format: {op: data.format, inputs: {data: load}, with: {from: alpaca}}
     pairs: {op: data.pairs, inputs: {data: load}}
     command: {op: data.command, inputs: {data: load}, with: {run: [cat]}}
-    base: {op: model.load, with: {source: ./model}}
     tokenize: {op: data.tokenize, inputs: {model: base, data: load}}
     grade: {op: eval.grade, inputs: {data: load}, with: {grader: exact, by: label}}
     classification: {op: eval.classification, inputs: {data: load}, with: {answer: label}}

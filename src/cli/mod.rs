@@ -11,7 +11,6 @@ mod history;
 mod lock_comparison;
 mod lock_file;
 mod progress;
-mod signals;
 mod staging;
 mod stored_output;
 mod terminal;

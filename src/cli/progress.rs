@@ -7,12 +7,11 @@ use std::time::{Duration, Instant};
 
 use console::style;
 use indicatif::{HumanBytes, MultiProgress, ProgressBar, ProgressStyle};
-use signal_hook::consts::{SIGHUP, SIGINT};
 
 use super::command_error::EXIT_INTERRUPTED;
-use super::signals::stop_signals;
 use super::terminal;
 use crate::engine::{Interrupt, Observer, ProgressUpdate, StageOutcome, StageStatus, Workflow};
+use crate::platform::StopSignals;
 use crate::report::format;
 
 /// A command prints this while `cache gc` holds the cache's lock.
@@ -70,17 +69,16 @@ impl ProgressPrinter {
     /// stored atomically and file locks are released with the process.
     pub fn exit_on_interrupt(&self, interrupt: Arc<Interrupt>) -> std::io::Result<()> {
         let bars = self.bars.clone();
-        let mut signals = stop_signals()?;
+        let mut signals = StopSignals::listen()?;
         std::thread::spawn(move || {
-            let is_ctrl_c = signals.forever().next() == Some(SIGINT);
+            let is_ctrl_c = signals.wait();
             let cleanup = match interrupt.request(is_ctrl_c) {
                 Some(work) => format!(", and {work} (interrupt again to exit at once)"),
                 None => String::new(),
             };
             let line = format!("interrupted{cleanup}; run the same command to resume");
             let _ = bars.suspend(|| writeln!(std::io::stderr(), "{line}"));
-            // A terminal that closes may send several hangups, which are not a second request.
-            while interrupt.must_wait() && signals.pending().all(|signal| signal == SIGHUP) {
+            while interrupt.must_wait() && !signals.is_repeated() {
                 std::thread::sleep(Duration::from_millis(10));
             }
             std::process::exit(EXIT_INTERRUPTED.into())

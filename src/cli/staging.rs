@@ -8,7 +8,7 @@ use anyhow::Result;
 use tempfile::TempDir;
 
 use super::command_error::EXIT_INTERRUPTED;
-use super::signals::stop_signals;
+use crate::platform::StopSignals;
 
 /// A folder inside the destination. It is removed after a failure or a signal too.
 pub struct StagingFolder {
@@ -20,13 +20,13 @@ pub struct StagingFolder {
 
 impl StagingFolder {
     pub fn inside(destination: &Path) -> Result<Self> {
-        let mut signals = stop_signals()?;
+        let mut signals = StopSignals::listen()?;
         fs_err::create_dir_all(destination)?;
         let folder = tempfile::Builder::new().prefix(".export").tempdir_in(destination)?;
         let moving = Arc::new(Mutex::new(()));
         let (path, lock) = (folder.path().to_owned(), moving.clone());
         std::thread::spawn(move || {
-            signals.forever().next();
+            signals.wait();
             let _not_moving = lock.lock();
             // The export may add a file while the folder is being emptied.
             let _ = std::fs::remove_dir_all(&path).or_else(|_| std::fs::remove_dir_all(&path));
@@ -43,7 +43,7 @@ impl StagingFolder {
     pub fn commit(self, outdated: &[OsString]) -> Result<()> {
         let names = file_names(self.path())?;
         for name in &names {
-            fs_err::File::open(self.path().join(name))?.sync_all()?;
+            crate::platform::sync(&self.path().join(name))?;
         }
         let _moving = self.moving.lock().unwrap_or_else(PoisonError::into_inner);
         for name in outdated {

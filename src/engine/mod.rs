@@ -15,8 +15,9 @@
 //! | `run` | The scheduler, and executing one stage |
 //! | `cluster` | Executing a stage as a Slurm job |
 //! | `lock` | Lock files |
+//! | `tensorboard` | Event files |
 //!
-//! The last seven each add their own methods to `Engine`. A stage's `index` is its position in
+//! The last eight each add their own methods to `Engine`. A stage's `index` is its position in
 //! `Workflow::stages`.
 
 mod cache;
@@ -33,6 +34,7 @@ mod plan;
 mod run;
 mod secrets;
 mod source;
+mod tensorboard;
 mod workflow;
 
 use std::path::PathBuf;
@@ -47,7 +49,7 @@ pub use self::key::{KeyInputs, earlier_keys};
 pub use self::observer::{Observer, ProgressUpdate};
 pub use self::operator::{
     ArtifactKind, Checkpointer, Correction, EXECUTION_ONLY, InputArity, InputCheck, InputEdge, Job,
-    Operator, OperatorSpec, OutputPort, ParamChecker, ROWS_FILE, RegisteredOperator,
+    LiveLog, Operator, OperatorSpec, OutputPort, ParamChecker, ROWS_FILE, RegisteredOperator,
 };
 pub use self::options::RunOptions;
 pub use self::outcome::{StageOutcome, StageStatus};

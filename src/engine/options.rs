@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -40,5 +41,7 @@ pub struct RunOptions {
     pub gpus: Vec<String>,
     /// The time between checkpoints. Zero saves one after every training step.
     pub checkpoint_every: Duration,
+    /// The folder for TensorBoard's event files.
+    pub tensorboard: Option<PathBuf>,
     pub interrupt: Arc<Interrupt>,
 }

@@ -38,11 +38,11 @@ impl LanguageModel {
     /// Returns `text` as a user's message, or as a line of plain text if the model has no chat
     /// template.
     pub fn user_prompt(&self, text: String) -> Prompt {
+        let chat = Prompt::Plain(text.clone()).to_chat();
         match self {
-            Self::Local(model) if !model.tokenizer.has_chat_template() => {
-                Prompt::Plain(text + "\n")
-            }
-            _ => Prompt::Chat(Prompt::Plain(text).to_chat()),
+            Self::Local(model) => model.tokenizer.chat_prompt(chat),
+            Self::Remote(remote) if remote.takes_plain_text() => Prompt::Plain(text + "\n"),
+            Self::Remote(_) => Prompt::Chat(chat),
         }
     }
 

@@ -12,6 +12,7 @@ pub mod load;
 pub mod omissions;
 pub mod prompt_template;
 pub mod remote;
+pub mod reply_stream;
 pub mod response;
 pub mod tool_calls;
 pub mod training_rows;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use super::generation_config::GenerationConfig;
@@ -55,6 +55,10 @@ impl RemoteModel {
         Ok(Self { model: serde_json::from_value(files.json(DESCRIPTION_FILE)?)?, endpoint })
     }
 
+    pub fn takes_plain_text(&self) -> bool {
+        !self.model.api.is_chat()
+    }
+
     /// Sends one request for each sample of each prompt, and returns the responses in that order.
     pub fn generate(
         &self,
@@ -62,6 +66,11 @@ impl RemoteModel {
         prompts: &[Prompt],
         config: &GenerationConfig,
     ) -> Result<Vec<Response>> {
+        ensure!(
+            !self.takes_plain_text()
+                || prompts.iter().all(|prompt| matches!(prompt, Prompt::Plain(_))),
+            "with `api: completions`, a model reads only plain text; give each row a `prompt`, or use `api: chat`"
+        );
         let requests = build_requests(prompts, config);
         let replies = self.model.complete_all(&self.endpoint, &requests, &job.request_context())?;
         let responses = replies.into_iter().map(|reply| match reply {

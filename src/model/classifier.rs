@@ -3,13 +3,13 @@
 use anyhow::{Context, Result, anyhow};
 use candle_core::{DType, Device, IndexOp, Module, Tensor};
 use candle_nn::{Linear, VarBuilder};
-use candle_transformers::models::distilbert::{Config, DistilBertModel};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use tokenizers::models::wordpiece::WordPiece;
 use tokenizers::normalizers::BertNormalizer;
 use tokenizers::pre_tokenizers::bert::BertPreTokenizer;
 
+use super::distilbert::{Encoder, EncoderConfig};
 use super::families::DISTILBERT;
 use super::files::{CONFIG, ModelFiles, TOKENIZER, TOKENIZER_CONFIG, VOCABULARY};
 use super::safetensors::SafetensorsReader;
@@ -22,7 +22,7 @@ pub struct SentimentClassifier {
     sep_token: u32,
     /// The longest input, counting `[CLS]` and `[SEP]`.
     max_tokens: usize,
-    encoder: DistilBertModel,
+    encoder: Encoder,
     pre_classifier: Linear,
     classifier: Linear,
     /// The index of the positive label among the logits.
@@ -39,7 +39,7 @@ impl SentimentClassifier {
     pub fn load(files: &ModelFiles, device: super::Device) -> Result<Self> {
         let device = device.open_in_candle()?.unwrap_or(Device::Cpu);
         let json = files.json(CONFIG)?;
-        let config = Config::deserialize(&json).context(CONFIG)?;
+        let config = EncoderConfig::deserialize(&json).context(CONFIG)?;
         let id2label = json["id2label"].as_object().cloned().unwrap_or_default();
         let positive_label = find_positive_label(&id2label).context(
             "this DistilBERT is no sentiment classifier: `id2label` in its config.json has no `positive`",
@@ -52,8 +52,8 @@ impl SentimentClassifier {
             cls_token: token_id("[CLS]")?,
             sep_token: token_id("[SEP]")?,
             tokenizer,
-            max_tokens: json["max_position_embeddings"].as_u64().unwrap_or(512) as usize,
-            encoder: DistilBertModel::load(weights.pp(DISTILBERT), &config)?,
+            max_tokens: config.max_position_embeddings,
+            encoder: Encoder::load(&weights.pp(DISTILBERT), &config)?,
             pre_classifier: candle_nn::linear(
                 config.dim,
                 config.dim,
@@ -71,10 +71,7 @@ impl SentimentClassifier {
         let encoded = self.tokenizer.encode_fast(text, false).map_err(anyhow::Error::from_boxed)?;
         let excess = (encoded.len() + 2).saturating_sub(self.max_tokens).min(encoded.len());
         let ids = [&[self.cls_token], &encoded.get_ids()[excess..], &[self.sep_token]].concat();
-        // In candle's DistilBERT a 1 hides a token, so this mask hides none.
-        let attention_mask = Tensor::zeros((1, 1), DType::U8, &self.device)?;
-        let ids = Tensor::new(ids, &self.device)?.unsqueeze(0)?;
-        let cls_state = self.encoder.forward(&ids, &attention_mask)?.i((.., 0))?;
+        let cls_state = self.encoder.forward(&Tensor::new(ids, &self.device)?)?.i(..1)?;
         let logits = self.classifier.forward(&self.pre_classifier.forward(&cls_state)?.relu()?)?;
         let probabilities = candle_nn::ops::softmax(&logits, 1)?;
         Ok(probabilities.i((0, self.positive_label))?.to_scalar::<f32>()?.into())

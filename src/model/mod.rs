@@ -5,6 +5,7 @@
 //! - `text` turns text into tokens, which `pack` and `batch` lay out for the decoder.
 //! - `decoder` is the forward and backward pass, written in the operations of `backend`.
 //! - `network` is the decoder's interface, on which `score`, `likelihood` and `generate` are built.
+//! - `gguf` writes a model for llama.cpp, and `fidelity` measures what rounding did to it.
 
 pub mod adapter;
 mod backend;
@@ -13,9 +14,12 @@ pub mod classifier;
 pub mod config;
 mod decoder;
 mod device;
+mod distilbert;
 mod families;
+pub mod fidelity;
 pub mod files;
 pub mod generate;
+pub mod gguf;
 pub mod likelihood;
 pub mod memory;
 pub mod network;
@@ -90,28 +94,39 @@ impl StoredModel {
 
     /// Reads the base weights onto `device`, and attaches any adapter.
     pub fn load(self, device: Device, precision: Precision) -> Result<Model> {
-        let mut network =
-            device.load(&self.config, precision, &|name| self.base_weights.read(name))?;
+        let base = self.load_base(device, precision)?;
+        self.on_base(base)
+    }
+
+    pub fn load_base(&self, device: Device, precision: Precision) -> Result<Box<dyn Network>> {
+        device.load(&self.config, precision, &|name| self.base_weights.read(name))
+    }
+
+    /// Attaches any adapter to `network`, which must hold this model's base weights and no adapter.
+    pub fn on_base(self, mut network: Box<dyn Network>) -> Result<Model> {
         if let Some(adapter) = &self.adapter {
             network.set_adapter(adapter)?;
         }
         Ok(Model { config: self.config, tokenizer: self.tokenizer, network })
     }
 
+    /// Returns one weight in f32, with any adapter merged into it.
+    pub fn merged_weight(&self, name: &str) -> Result<Tensor> {
+        let base = self.base_weights.read(name)?;
+        match &self.adapter {
+            Some(adapter) => adapter.merge_into(name, &base),
+            None => Ok(base.to_dtype(DType::F32)?),
+        }
+    }
+
     /// Returns every weight in f32, with any adapter merged into it.
     pub fn merged_weights(&self) -> Result<Tensors> {
-        let merge = |name: &str| -> Result<Tensor> {
-            let base = self.base_weights.read(name)?;
-            match &self.adapter {
-                Some(adapter) => adapter.merge_into(name, &base),
-                None => Ok(base.to_dtype(DType::F32)?),
-            }
-        };
-        self.config
-            .tensor_shapes()
-            .into_iter()
-            .map(|(name, _)| Ok((name.clone(), merge(&name)?)))
-            .collect()
+        self.merged_weights_as(DType::F32)
+    }
+
+    pub fn merged_weights_as(&self, dtype: DType) -> Result<Tensors> {
+        let merge = |name: String| Ok((name.clone(), self.merged_weight(&name)?.to_dtype(dtype)?));
+        self.config.tensor_shapes().into_iter().map(|(name, _)| merge(name)).collect()
     }
 }
 
@@ -142,13 +157,14 @@ pub fn cpu_description() -> String {
     )
 }
 
-/// Writes f32 `weights` to `folder`, with a copy of the config of `original` whose dtype is
-/// float32.
+/// Writes `weights`, all f32 or all bf16, to `folder`, with a copy of the config of `original` that
+/// names their dtype.
 pub fn write_weights(original: &ModelFiles, weights: &Tensors, folder: &Path) -> Result<()> {
     let mut config = original.json(CONFIG)?;
+    let is_bf16 = weights.values().any(|weight| weight.dtype() == DType::BF16);
     for name in ["torch_dtype", "dtype"] {
         if let Some(dtype) = config.get_mut(name) {
-            *dtype = "float32".into();
+            *dtype = if is_bf16 { "bfloat16" } else { "float32" }.into();
         }
     }
     fs_err::write(folder.join(CONFIG), format!("{config:#}\n"))?;

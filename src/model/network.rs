@@ -35,6 +35,9 @@ pub trait Network: Send + Sync {
     /// Replaces the adapter without reloading the base weights.
     fn set_adapter(&mut self, adapter: &LoraAdapter) -> Result<()>;
 
+    /// Returns a network that shares this one's base weights, and may be given another adapter.
+    fn share(&self) -> Box<dyn Network>;
+
     /// Calls `visit` with each target, its log-probability, and the final hidden state that
     /// predicted it.
     fn score(
@@ -63,12 +66,13 @@ pub trait Network: Send + Sync {
 /// A network together with the KV cache that it keeps from one batch to the next.
 pub trait DecodeSession {
     /// Runs `batch`, and samples a token for each of `requests`, whose `row` is an index into
-    /// `rows`. Returns `None` if the logits are not numbers.
+    /// `rows`. Returns `None` if the logits are not numbers. `visit_logits` is given each of `rows`.
     fn step(
         &mut self,
         batch: &TokenBatch,
         rows: &[usize],
         requests: &SampleRequests,
+        visit_logits: Option<LogitsVisitor>,
     ) -> Result<Option<Vec<SampledToken>>>;
 
     /// Runs `batch`, and returns the log-probability of each of `tokens`, which are sorted by row.
@@ -79,6 +83,9 @@ pub trait DecodeSession {
     #[cfg(test)]
     fn logits(&mut self, batch: &TokenBatch, rows: &[usize]) -> Result<Tensor>;
 }
+
+/// A function that takes the index of a row, and its logits.
+pub type LogitsVisitor<'a> = &'a mut dyn FnMut(usize, &[f32]);
 
 /// The loss of one forward and backward pass, and how the pass is to be run.
 #[derive(Clone, Copy)]

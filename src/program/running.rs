@@ -1,7 +1,6 @@
 //! Sends rows to a running program, and holds it to one line of JSON in reply to each.
 
 use std::io::{self, Cursor, ErrorKind};
-use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
@@ -12,7 +11,7 @@ use serde_json::Value;
 
 use super::files::ProgramFiles;
 use super::pipes::{self, InputRows, StderrTail};
-use super::process_group::ProcessGroup;
+use crate::platform::{ProcessGroup, fatal_signal};
 use crate::table::{MAX_ROW_BYTES, Row, Table};
 use crate::text::{command_line, counted, shorten};
 
@@ -61,7 +60,7 @@ impl RunningProgram {
         let mut command = Command::new(executable);
         command.args(arguments).current_dir(&folder).env("PYTHONUNBUFFERED", "1");
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let group = ProcessGroup::new()?;
+        let mut group = ProcessGroup::new()?;
         let mut child = group.spawn(&mut command).map_err(|error| {
             anyhow!(
                 "`{label}` cannot be started: {error}; {}",
@@ -212,7 +211,7 @@ impl RunningProgram {
         }
         let status = self.exit_status()?;
         // Slurm signals each process of a job in turn, and the stage must then count as interrupted.
-        if status.signal().is_some() {
+        if fatal_signal(status).is_some() {
             std::thread::sleep(SIGNAL_DELAY);
         }
         Some(status)
@@ -276,7 +275,7 @@ fn quote(line: &[u8]) -> String {
 fn describe_exit(status: ExitStatus) -> String {
     match status.code() {
         Some(code) => format!("exited with status {code}"),
-        None => format!("was killed by signal {}", status.signal().unwrap_or_default()),
+        None => format!("was killed by signal {}", fatal_signal(status).unwrap_or_default()),
     }
 }
 

@@ -157,7 +157,7 @@ impl Bm25Index {
         let links = TempDir::new()?;
         for (name, path) in files {
             let name = Path::new(name).file_name().context("the index is damaged")?;
-            fs_err::os::unix::fs::symlink(std::path::absolute(path)?, links.path().join(name))?;
+            crate::platform::link(&std::path::absolute(path)?, &links.path().join(name))?;
         }
         let language: Language =
             serde_json::from_slice(&fs_err::read(links.path().join(LANGUAGE_FILE))?)?;

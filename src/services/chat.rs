@@ -1,6 +1,7 @@
-//! A client for OpenAI's chat completions API, which DeepSeek, Ollama, llama.cpp and vLLM also serve.
+//! A client for OpenAI's two completions APIs, which DeepSeek, Ollama, llama.cpp and vLLM also serve.
 
 use anyhow::Result;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -39,10 +40,35 @@ const ROUTE: ApiRoute = ApiRoute {
     ],
 };
 
+const COMPLETIONS_ROUTE: ApiRoute = ApiRoute {
+    path: "/completions",
+    required_pointer: "/choices/0/text",
+    field_alias: None,
+    ..ROUTE
+};
+
+/// The route that a model is asked at.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Api {
+    #[default]
+    Chat,
+    Completions,
+}
+
+impl Api {
+    pub fn is_chat(&self) -> bool {
+        *self == Self::Chat
+    }
+}
+
 /// A model on a chat server, with the options that go into every request to it.
 #[derive(Serialize, Deserialize)]
 pub struct ChatModel {
     pub model: String,
+    /// With `Completions`, a request must have one message, whose content is the prompt.
+    #[serde(default, skip_serializing_if = "Api::is_chat")]
+    pub api: Api,
     /// Fields that override those of each request. A null removes the field.
     pub options: Map<String, Value>,
 }
@@ -88,13 +114,17 @@ impl ChatModel {
     ) -> Result<Vec<Result<ChatReply, String>>> {
         let bodies: Vec<Value> =
             requests.iter().map(|request| self.request_body(endpoint, request)).collect();
-        let replies = post_all(endpoint, &ROUTE, &bodies, context)?;
+        let route = if self.api.is_chat() { &ROUTE } else { &COMPLETIONS_ROUTE };
+        let replies = post_all(endpoint, route, &bodies, context)?;
         Ok(replies.into_iter().map(|reply| Ok(ChatReply::from_json(&reply?))).collect())
     }
 
     fn request_body(&self, endpoint: &Endpoint, request: &ChatRequest) -> Value {
-        let max_tokens_field =
-            if endpoint.is_official { MAX_TOKENS_FIELD.alias } else { MAX_TOKENS_FIELD.name };
+        let max_tokens_field = if endpoint.is_official && self.api.is_chat() {
+            MAX_TOKENS_FIELD.alias
+        } else {
+            MAX_TOKENS_FIELD.name
+        };
         let template_kwargs = Some(&request.template_kwargs).filter(|kwargs| !kwargs.is_empty());
         // Unlike OpenAI, llama.cpp and vLLM apply cuts of their own unless told not to.
         let cut = |value: Value, is_on: bool, off: Value| match (request.temperature > 0.0, is_on) {
@@ -104,7 +134,12 @@ impl ChatModel {
         };
         let fields = [
             ("model", json!(self.model)),
-            ("messages", json!(request.messages)),
+            match self.api {
+                Api::Chat => ("messages", json!(request.messages)),
+                Api::Completions => {
+                    ("prompt", json!(request.messages.first().map(|message| &message["content"])))
+                }
+            },
             (max_tokens_field, json!(request.max_tokens)),
             ("temperature", json!(request.temperature)),
             ("top_k", cut(json!(request.top_k), request.top_k > 0, json!(-1))),
@@ -133,15 +168,20 @@ impl ChatReply {
         let choice = &reply["choices"][0];
         let message = &choice["message"];
         // Some servers give the content as a list of parts.
-        let content = non_empty_text(&message["content"]).unwrap_or_else(|| {
-            let parts = message["content"].as_array().into_iter().flatten();
-            parts.filter_map(|part| part["text"].as_str()).collect()
-        });
+        let content = non_empty_text(&message["content"])
+            .or_else(|| non_empty_text(&choice["text"]))
+            .unwrap_or_else(|| {
+                let parts = message["content"].as_array().into_iter().flatten();
+                parts.filter_map(|part| part["text"].as_str()).collect()
+            });
         let reasoning = non_empty_text(&message["reasoning_content"])
             .or_else(|| non_empty_text(&message["reasoning"]));
         let log_prob = choice["logprobs"]["content"]
             .as_array()
-            .and_then(|tokens| tokens.iter().map(|token| token["logprob"].as_f64()).sum());
+            .and_then(|tokens| tokens.iter().map(|token| token["logprob"].as_f64()).sum())
+            .or_else(|| {
+                choice["logprobs"]["token_logprobs"].as_array()?.iter().map(Value::as_f64).sum()
+            });
         Self {
             content,
             reasoning: reasoning.unwrap_or_default(),

@@ -3,7 +3,6 @@
 //! `sacct` is not used, because it is often absent or down.
 
 use std::io::{Read, Write};
-use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
@@ -169,7 +168,7 @@ fn run_command<'a>(
     }
     // The command gets its own process group, so that Ctrl-C cannot kill `sbatch` after it has
     // submitted a job but before it has printed the id.
-    command.args(arguments).process_group(0);
+    crate::platform::shield_from_ctrl_c(command.args(arguments));
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = command.spawn().with_context(|| {
         format!(

@@ -18,7 +18,6 @@ mod verify;
 mod view;
 
 use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -110,11 +109,11 @@ impl Store {
         let hash = Hash::of_file(file)?;
         if !self.has_blob(hash) {
             let blob = self.blob_path(hash);
-            fs_err::File::open(file)?.sync_all()?;
-            fs_err::set_permissions(file, PermissionsExt::from_mode(0o444))?;
+            crate::platform::sync(file)?;
+            crate::platform::make_read_only(file)?;
             let folder = create_parent(&blob)?;
             fs_err::rename(file, &blob)?;
-            fs_err::File::open(folder)?.sync_all()?;
+            crate::platform::sync(folder)?;
             self.memoize_hash(&blob, FileStamp::of(&blob)?, hash)?;
         }
         Ok(hash)

@@ -91,10 +91,10 @@ impl SavedProgress {
     /// Moves `file` in as the new checkpoint, and only then removes the earlier one.
     pub fn put_checkpoint(&self, file: &Path) -> Result<()> {
         let checkpoint = self.checkpoint_path_for(file)?;
-        fs_err::File::open(file)?.sync_all()?;
+        crate::platform::sync(file)?;
         fs_err::create_dir_all(&self.folder)?;
         fs_err::rename(file, &checkpoint)?;
-        fs_err::File::open(&self.folder)?.sync_all()?;
+        crate::platform::sync(&self.folder)?;
         for earlier in self.checkpoint_files().filter(|path| *path != checkpoint) {
             fs_err::remove_file(earlier)?;
         }

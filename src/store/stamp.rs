@@ -1,6 +1,5 @@
 //! Memoizes the hashes of files, so that a file is read again only if its metadata has changed.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -9,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::layout::STAMPS;
 use super::{Hash, Store};
+use crate::platform::{FileIdentity, file_identity};
 
 /// The metadata that changes when a file is written. It is a stored format.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -32,12 +32,8 @@ impl FileStamp {
     pub fn of(path: &Path) -> Result<Self> {
         let metadata = fs_err::metadata(path)?;
         ensure!(metadata.is_file(), "{} is not a file", path.display());
-        Ok(Self {
-            size: metadata.len(),
-            modified: (metadata.mtime(), metadata.mtime_nsec()),
-            changed: (metadata.ctime(), metadata.ctime_nsec()),
-            inode: metadata.ino(),
-        })
+        let FileIdentity { modified, changed, inode } = file_identity(&metadata);
+        Ok(Self { size: metadata.len(), modified, changed, inode })
     }
 
     /// Waits until any further write would change the stamp. The file system's clock moves in

@@ -79,6 +79,6 @@ fn set_symlink(link: &Path, target: &Path) -> Result<()> {
         link.display()
     );
     let temporary = tempfile::Builder::new()
-        .make_in(create_parent(link)?, |path| std::os::unix::fs::symlink(target, path))?;
+        .make_in(create_parent(link)?, |path| crate::platform::link(target, path))?;
     Ok(temporary.persist(link).map_err(|error| error.error)?)
 }

@@ -1,7 +1,6 @@
 //! Reads a table's rows in any order, while holding only an offset for each.
 
 use std::io::{BufRead, BufReader};
-use std::os::unix::fs::FileExt;
 
 use anyhow::Result;
 
@@ -33,7 +32,7 @@ impl IndexedTable {
     pub fn row(&self, index: usize) -> Result<Row> {
         let start = self.offsets[index];
         let mut line = vec![0; (self.offsets[index + 1] - start) as usize];
-        self.file.file().read_exact_at(&mut line, start)?;
+        crate::platform::read_exact_at(self.file.file(), &mut line, start)?;
         Ok(serde_json::from_slice(&line)?)
     }
 }

@@ -37,7 +37,7 @@ fn a_second_export_leaves_only_its_own_model_files_with_the_umasks_mode() {
     );
 
     project.succeed("export p.yaml sft --to fresh --merge");
-    project.write("fresh/README.md", "mine");
+    project.write("fresh/MODEL_CARD.md", "");
     assert_eq!(names(&project, "out"), names(&project, "fresh"));
     let mode = project.path("out/model.safetensors").metadata().unwrap().permissions().mode();
     assert_eq!(mode & 0o777, 0o640);

@@ -7,8 +7,9 @@ use serde_json::json;
 use crate::common::*;
 
 /// Each folder of `src/` may import only from those after it.
-const LAYERS: [&str; 16] = [
+const LAYERS: [&str; 17] = [
     "cli",
+    "serve",
     "report",
     "ops",
     "tasks",

@@ -185,6 +185,16 @@ fn the_shipped_pipelines_run_whole_and_the_system_answers_as_its_stages_did() {
     );
 
     project.write("questions.txt", "\u{feff}Is w1 so?\r\n\r\nIs w2 so?\r\n");
+    let question = json!({"messages": [{"role": "user", "content": "Why?"}]});
+    let served = crate::serve::Serving::new(&project, &format!("system {always}"))
+        .post("chat/completions", &question);
+    let asked: Value =
+        project.succeed(&format!("ask p.yaml system Why? --json {always}")).parse().unwrap();
+    assert_eq!(
+        [&served["qa"], &served["choices"][0]["message"]["content"]],
+        [&asked, &asked["answer"]]
+    );
+
     let mut many = project.command(&format!("ask p.yaml system {always}"));
     let said = finish(many.stdin(std::fs::File::open(project.path("questions.txt")).unwrap()), 0).0;
     assert_eq!(said.matches("searched      yes").count(), 2, "{said}");

@@ -126,6 +126,13 @@ impl Project {
     }
 }
 
+/// A command that runs a script of `tests/reference/`.
+pub fn python(script: &str) -> Command {
+    let mut command = Command::new("python3");
+    command.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/reference").join(script));
+    command
+}
+
 /// Standard output and standard error.
 #[track_caller]
 pub fn finish(command: &mut Command, status: i32) -> (String, String) {

@@ -10,7 +10,7 @@ pub struct RuntimeArgs {
     /// The device that models run on: auto (a GPU if there is one), cpu, cuda:N, metal, or portable
     /// (the GPU code path, run on the CPU)
     #[arg(long, env = "TUNEGRAPH_DEVICE", default_value = "auto")]
-    device: Device,
+    pub device: Device,
     /// Allow the pipeline to send rows to this host. OpenAI, Tavily and localhost are always
     /// allowed. May be repeated
     #[arg(long = "allow-host", value_name = "HOST")]

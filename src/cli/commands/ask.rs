@@ -13,7 +13,7 @@ use crate::cli::command_error::CommandError;
 use crate::cli::progress::WarningPrinter;
 use crate::cli::stored_output::StoredOutput;
 use crate::cli::terminal::printable;
-use crate::engine::{Engine, Job};
+use crate::engine::{Engine, Job, ResolvedStage};
 use crate::inference::generation_config::GenerationConfig;
 use crate::inference::language_model::LanguageModel;
 use crate::inference::load::{MODEL, REMOTE_MODEL};
@@ -66,13 +66,7 @@ pub fn cmd_ask(args: &AskArgs) -> Result<(), CommandError> {
     let artifact = output.artifact();
 
     if artifact.kind == QA_SYSTEM.0 {
-        if stage.declaration.pin.is_some() {
-            return Err(CommandError::Usage(format!(
-                "`{}` is pinned, but a QA system answers with its inputs; pin those stages instead",
-                args.stage
-            )));
-        }
-        let system = QaSystem::deserialize(&stage.parameters)?;
+        let system = qa_system_of(stage)?;
         engine.with_job(output.stage_index, |job| {
             let answerer = system.open(job)?;
             answer_questions(args, |question| {
@@ -94,6 +88,17 @@ pub fn cmd_ask(args: &AskArgs) -> Result<(), CommandError> {
         )));
     }
     Ok(())
+}
+
+/// Returns the parameters of a `qa.system` stage, unless it is pinned.
+pub fn qa_system_of(stage: &ResolvedStage) -> Result<QaSystem, CommandError> {
+    if stage.declaration.pin.is_some() {
+        return Err(CommandError::Usage(format!(
+            "`{}` is pinned, but a QA system answers with its inputs; pin those stages instead",
+            stage.name
+        )));
+    }
+    Ok(QaSystem::deserialize(&stage.parameters)?)
 }
 
 /// Prints the answer to the question in `args`, or else to each line of standard input.

@@ -5,6 +5,7 @@
 
 mod ask;
 mod cache;
+mod chat;
 mod check;
 mod completions;
 mod diff;
@@ -19,6 +20,7 @@ mod report;
 mod run;
 mod runs;
 mod schema;
+mod serve;
 mod show;
 
 use super::command_error::CommandError;
@@ -40,6 +42,8 @@ pub enum Command {
     Diff(diff::DiffArgs),
     Export(export::ExportArgs),
     Ask(ask::AskArgs),
+    Chat(chat::ChatArgs),
+    Serve(serve::ServeArgs),
     Lock(lock::LockArgs),
     Ops(ops::OpsArgs),
     #[command(subcommand)]
@@ -63,6 +67,8 @@ pub fn run_command(command: Command) -> Result<(), CommandError> {
         Command::Diff(args) => diff::cmd_diff(&args),
         Command::Export(args) => export::cmd_export(&args),
         Command::Ask(args) => ask::cmd_ask(&args),
+        Command::Chat(args) => chat::cmd_chat(&args),
+        Command::Serve(args) => serve::cmd_serve(&args),
         Command::Lock(args) => lock::cmd_lock(&args),
         Command::Ops(args) => ops::cmd_ops(&args),
         Command::Cache(command) => cache::cmd_cache(&command),

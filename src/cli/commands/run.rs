@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::io::Write;
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
@@ -53,6 +54,9 @@ pub struct RunArgs {
     /// every step
     #[arg(long, value_name = "TIME", default_value = "2m", value_parser = humantime::parse_duration)]
     checkpoint_every: Duration,
+    /// Write each training stage's curves to this folder as it goes, for TensorBoard
+    #[arg(long, value_name = "DIR")]
+    tensorboard: Option<PathBuf>,
     #[command(flatten)]
     runtime: RuntimeArgs,
     #[command(flatten)]
@@ -105,6 +109,7 @@ pub fn cmd_run(args: &RunArgs) -> Result<(), CommandError> {
         allow_commands: args.allow_commands,
         needs_current_versions: true,
         checkpoint_every: args.checkpoint_every,
+        tensorboard: args.tensorboard.clone(),
         ..args.runtime.run_options(&args.pipeline)
     };
     let device = options.device.clone();
@@ -126,6 +131,11 @@ pub fn cmd_run(args: &RunArgs) -> Result<(), CommandError> {
     let mut outcomes = engine.run(&selected.targets, &mut journal)?;
     if interrupt.is_requested() {
         return Err(CommandError::Interrupted);
+    }
+
+    if let Err(error) = outcomes.iter().try_for_each(|outcome| engine.write_stored_curves(outcome))
+    {
+        progress.print_line(&format!("not all curves were written for TensorBoard: {error:#}"));
     }
 
     let seconds = start.elapsed().as_secs_f64();

@@ -42,7 +42,7 @@ pub struct Job<'a> {
     pub(super) result_log_count: AtomicUsize,
     /// Whether the job is inside `Job::unlogged`.
     pub(super) is_unlogged: AtomicBool,
-    stage: JobStage<'a>,
+    pub(super) stage: JobStage<'a>,
     inputs: &'a InputRecords,
     resolver: SourceResolver<'a>,
     /// For each output, the files that it takes from an input or a source without copying them.

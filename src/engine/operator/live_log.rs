@@ -2,22 +2,40 @@
 
 use std::io::Write;
 
+use anyhow::Result;
+use serde_json::Value;
+
 use super::job::Job;
 use crate::engine::Engine;
 use crate::engine::outcome::StageOutcome;
+use crate::engine::tensorboard::EventWriter;
 use crate::table::Row;
 
 const FILE_NAME: &str = ".log.jsonl";
 
+/// Takes a log's rows as they come, for `tunegraph show` and for TensorBoard.
+pub struct LiveLog {
+    file: fs_err::File,
+    events: Option<EventWriter>,
+}
+
 impl Job<'_> {
-    /// Adds a row to the log that `tunegraph show` prints while the stage runs. It is no part of the
-    /// result, so a failure to write is ignored.
-    pub fn append_to_live_log(&self, row: &Row) {
-        let file =
-            std::fs::File::options().create(true).append(true).open(self.scratch.join(FILE_NAME));
-        let _ = file.and_then(|mut file| {
-            file.write_all(format!("{}\n", serde_json::to_string(row)?).as_bytes())
-        });
+    pub fn live_log(&self) -> Result<LiveLog> {
+        let target = self.options.tensorboard.as_ref().zip(self.partial);
+        let events =
+            target.map(|(root, partial)| EventWriter::create(root, self.stage.name, partial.key()));
+        Ok(LiveLog {
+            file: fs_err::File::create(self.scratch.join(FILE_NAME))?,
+            events: events.transpose()?,
+        })
+    }
+}
+
+impl LiveLog {
+    /// These files are no part of the result, so a failure to write them does not stop training.
+    pub fn append(&mut self, row: &Row) {
+        let _ = self.file.write_all(format!("{}\n", Value::from(row.clone())).as_bytes());
+        self.events.take_if(|events| events.write_row(row).is_err());
     }
 }
 

@@ -21,6 +21,7 @@ pub use self::correction::{Correction, InputCheck};
 pub use self::definition::{EXECUTION_ONLY, ParsedOperator, RegisteredOperator};
 pub use self::inputs::{InputEdge, InputEdges, InputRecords};
 pub use self::job::{Job, JobStage, ROWS_FILE};
+pub use self::live_log::LiveLog;
 pub use self::spec::{ArtifactKind, InputArity, InputPort, OperatorSpec, OutputPort};
 use super::source::{Source, SourceResolver};
 use crate::services::endpoint::Endpoint;

@@ -39,11 +39,12 @@ pub enum Precision {
 }
 
 /// The operations of a decoder layer on one kind of device.
-pub trait Backend: Send + Sync + Sized + 'static {
+pub trait Backend: Clone + Send + Sync + Sized + 'static {
     /// Activations or their gradients: `[rows, columns]` in f32, on the device.
     type Matrix: Clone + Send + Sync;
-    /// An `[out_features, in_features]` matrix, in the layout that multiplies fastest.
-    type Weight: Send + Sync;
+    /// An `[out_features, in_features]` matrix, in the layout that multiplies fastest. Clones share
+    /// their memory.
+    type Weight: Clone + Send + Sync;
     type KvCache: KvCache<Self::Matrix>;
 
     fn limits(&self) -> BatchLimits;

@@ -14,6 +14,8 @@ pub struct Rope {
     /// The cosines and sines are multiplied by this.
     attention_factor: f32,
     long_context: Option<LongContext>,
+    /// What the rotation was computed from.
+    pub parameters: RopeParameters,
 }
 
 /// LongRoPE's other frequencies. Every token of a long input uses them, even the first.
@@ -25,14 +27,14 @@ struct LongContext {
 }
 
 /// A config's `rope_parameters`, in the names that transformers gives them.
-#[derive(Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct RopeParameters {
     pub rope_type: String,
     pub partial_rotary_factor: Option<f64>,
     pub max_position_embeddings: usize,
     /// The context length on which the model was first trained.
     pub original_max_position_embeddings: usize,
-    rope_theta: f32,
+    pub rope_theta: f32,
     factor: Option<f32>,
     attention_factor: Option<f32>,
     // These are for `llama3`.
@@ -55,14 +57,12 @@ impl Rope {
             rotary_dim > 0 && rotary_dim.is_multiple_of(2),
             "a head of width {rotary_dim} cannot be rotated"
         );
-        let unscaled: Vec<f32> = (0..rotary_dim / 2)
-            .map(|pair| parameters.rope_theta.powf((2 * pair) as f32 / rotary_dim as f32).recip())
-            .collect();
+        let unscaled = parameters.unscaled_frequencies(rotary_dim);
         match parameters.rope_type.as_str() {
-            "default" => Ok(Self::plain(unscaled)),
+            "default" => Ok(parameters.plain(unscaled)),
             "linear" => {
                 let factor = required(parameters.factor, "factor")?;
-                Ok(Self::plain(unscaled.iter().map(|frequency| frequency / factor).collect()))
+                Ok(parameters.plain(unscaled.iter().map(|frequency| frequency / factor).collect()))
             }
             "llama3" => parameters.llama3(&unscaled),
             "yarn" => Ok(parameters.yarn(&unscaled)),
@@ -71,8 +71,10 @@ impl Rope {
         }
     }
 
-    fn plain(inv_freq: Vec<f32>) -> Self {
-        Self { inv_freq, attention_factor: 1.0, long_context: None }
+    /// Returns the number by which the scaling divides each frequency.
+    pub fn frequency_divisors(&self) -> Vec<f32> {
+        let unscaled = self.parameters.unscaled_frequencies(self.rotary_dim());
+        unscaled.iter().zip(&self.inv_freq).map(|(unscaled, scaled)| unscaled / scaled).collect()
     }
 
     pub fn rotary_dim(&self) -> usize {
@@ -99,6 +101,28 @@ impl Rope {
 }
 
 impl RopeParameters {
+    fn unscaled_frequencies(&self, rotary_dim: usize) -> Vec<f32> {
+        let frequency =
+            |pair: usize| self.rope_theta.powf((2 * pair) as f32 / rotary_dim as f32).recip();
+        (0..rotary_dim / 2).map(frequency).collect()
+    }
+
+    fn plain(&self, inv_freq: Vec<f32>) -> Rope {
+        Rope { inv_freq, attention_factor: 1.0, long_context: None, parameters: self.clone() }
+    }
+
+    /// Returns whether any of YaRN's optional settings is given.
+    pub fn has_yarn_options(&self) -> bool {
+        let options = [
+            self.attention_factor,
+            self.beta_fast,
+            self.beta_slow,
+            self.mscale,
+            self.mscale_all_dim,
+        ];
+        options.iter().any(Option::is_some) || self.truncate == Some(false)
+    }
+
     /// Returns how many times longer the context is than the one the model was first trained on.
     pub fn context_factor(&self) -> f32 {
         self.factor.unwrap_or(
@@ -117,7 +141,7 @@ impl RopeParameters {
             let unscaled_share = ((rotations - low) / (high - low)).clamp(0.0, 1.0);
             frequency * (unscaled_share + (1.0 - unscaled_share) / factor)
         };
-        Ok(Rope::plain(unscaled.iter().map(scale).collect()))
+        Ok(self.plain(unscaled.iter().map(scale).collect()))
     }
 
     /// Interpolates as `llama3` does, but by a pair's index, and also sharpens attention.
@@ -152,6 +176,7 @@ impl RopeParameters {
             inv_freq: unscaled.iter().enumerate().map(scale).collect(),
             attention_factor: self.attention_factor.unwrap_or(default_factor),
             long_context: None,
+            parameters: self.clone(),
         }
     }
 
@@ -175,6 +200,7 @@ impl RopeParameters {
             inv_freq: divided_by(&self.short_factor, "short_factor")?,
             attention_factor: self.attention_factor.unwrap_or((1.0 + growth).sqrt()),
             long_context: Some(LongContext { max_short_context, inv_freq: long_inv_freq }),
+            parameters: self.clone(),
         })
     }
 }

@@ -29,6 +29,7 @@ const ROPE_FORWARD: f32 = 1.0;
 const ROPE_BACKWARD: f32 = -1.0;
 
 /// The weights of an attention block.
+#[derive(Clone)]
 pub struct AttentionBlock<B: Backend> {
     /// The layer's position in the decoder, which selects its part of the KV cache.
     layer: usize,

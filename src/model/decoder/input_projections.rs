@@ -13,6 +13,7 @@ use crate::model::config::ProjectionSpec;
 use crate::model::safetensors::Tensors;
 
 /// `N` projections of one input, such as the queries, keys and values.
+#[derive(Clone)]
 pub struct InputProjections<B: Backend, const N: usize> {
     /// There are `N` of these, or one if they are fused.
     linears: Vec<Linear<B>>,

@@ -15,6 +15,7 @@ use crate::model::backend::Backend;
 use crate::model::safetensors::Tensors;
 
 /// The weights of one transformer layer.
+#[derive(Clone)]
 pub struct DecoderLayer<B: Backend> {
     attention: AttentionBlock<B>,
     mlp: MlpBlock<B>,

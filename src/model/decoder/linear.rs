@@ -26,6 +26,7 @@ use crate::model::config::ProjectionSpec;
 use crate::model::safetensors::Tensors;
 
 /// A linear projection whose weights are loaded into the back end `B`.
+#[derive(Clone)]
 pub struct Linear<B: Backend> {
     /// The projection's path in a checkpoint, after which its gradients are named.
     name: String,
@@ -35,6 +36,7 @@ pub struct Linear<B: Backend> {
 }
 
 /// A projection's LoRA matrices, which are always f32.
+#[derive(Clone)]
 struct LoraWeights<B: Backend> {
     a: B::Weight,
     /// This is B already multiplied by `scale`.

@@ -22,6 +22,7 @@ use crate::model::config::Activation;
 use crate::model::safetensors::Tensors;
 
 /// The weights of an MLP block.
+#[derive(Clone)]
 pub struct MlpBlock<B: Backend> {
     residual: Residual<B>,
     gate_up: InputProjections<B, 2>,

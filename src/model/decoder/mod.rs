@@ -53,6 +53,7 @@ use super::pack::{PackedBatch, TargetToken};
 use super::safetensors::Tensors;
 
 /// A decoder-only transformer whose weights are loaded into the back end `B`.
+#[derive(Clone)]
 pub struct Decoder<B: Backend> {
     backend: B,
     config: ModelConfig,
@@ -136,6 +137,10 @@ impl<B: Backend> Network for Decoder<B> {
 
     fn set_adapter(&mut self, adapter: &LoraAdapter) -> Result<()> {
         self.layers.iter_mut().try_for_each(|layer| layer.set_adapter(&self.backend, adapter))
+    }
+
+    fn share(&self) -> Box<dyn Network> {
+        Box::new(self.clone())
     }
 
     fn score(

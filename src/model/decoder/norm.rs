@@ -18,6 +18,7 @@ use crate::model::config::NormSpec;
 use crate::model::safetensors::Tensors;
 
 /// An RMSNorm whose weight is loaded into the back end `B`.
+#[derive(Clone)]
 pub struct RmsNorm<B: Backend> {
     /// The name of the weight in a checkpoint, which is also the name of its gradient.
     name: String,
@@ -63,6 +64,7 @@ impl<B: Backend> RmsNorm<B> {
 
 /// An RMSNorm of queries or keys. If its weight is as wide as one head, it is applied to each head
 /// separately, by reshaping `[T, width]` to `[T · heads, head_dim]` and back.
+#[derive(Clone)]
 pub struct HeadNorm<B: Backend> {
     norm: RmsNorm<B>,
     /// The width of all of a token's heads.

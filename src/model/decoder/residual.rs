@@ -19,6 +19,7 @@ use crate::model::config::ResidualConfig;
 use crate::model::safetensors::Tensors;
 
 /// The norms and the scale around one block.
+#[derive(Clone)]
 pub struct Residual<B: Backend> {
     pre_norm: Option<RmsNorm<B>>,
     post_norm: Option<RmsNorm<B>>,

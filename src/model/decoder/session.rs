@@ -6,7 +6,7 @@ use super::Decoder;
 use crate::model::backend::Backend;
 use crate::model::backend::sampling::{SampleRequest, SampleRequests, SampledToken};
 use crate::model::batch::{RowToken, TokenBatch};
-use crate::model::network::DecodeSession;
+use crate::model::network::{DecodeSession, LogitsVisitor};
 
 /// A decoder together with the KV cache of one session.
 pub struct CachedDecoder<'a, B: Backend> {
@@ -26,6 +26,7 @@ impl<B: Backend> DecodeSession for CachedDecoder<'_, B> {
         batch: &TokenBatch,
         rows: &[usize],
         requests: &SampleRequests,
+        mut visit_logits: Option<LogitsVisitor>,
     ) -> Result<Option<Vec<SampledToken>>> {
         let decoder = self.decoder;
         let pass = decoder.start_pass(batch)?;
@@ -35,6 +36,16 @@ impl<B: Backend> DecodeSession for CachedDecoder<'_, B> {
         let mut first_row = 0;
         for chunk in decoder.split_into_chunks(rows) {
             let logits = decoder.apply_lm_head(&decoder.final_states(&pass, &hidden, chunk)?)?;
+            if let Some(visit) = &mut visit_logits {
+                decoder.backend.read_rows(&logits, &mut |values, stride| {
+                    for row in 0..chunk.len() {
+                        visit(
+                            first_row + row,
+                            &values[row * stride..][..decoder.config.vocab_size],
+                        );
+                    }
+                })?;
+            }
             let chunk_requests: Vec<SampleRequest> = (requests.requests[sampled.len()..].iter())
                 .take_while(|request| request.row < first_row + chunk.len())
                 .map(|request| SampleRequest { row: request.row - first_row, ..*request })

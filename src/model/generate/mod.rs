@@ -4,9 +4,12 @@
 //! every running sample. A finished sample makes room for a waiting prompt at the next step.
 //! Samples of one prompt share a row of the batch, and a slot of the cache, for as long as they
 //! draw the same tokens.
+//!
+//! `Model::generate` knows all its requests at the start. `LiveBatch` takes them as they come.
 
 mod branch;
 mod choices;
+mod live;
 mod queue;
 mod scheduler;
 mod stop;
@@ -15,6 +18,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 pub use self::choices::ChoiceTrie;
+pub use self::live::{FinishReason, LiveBatch, LiveRequest, NewToken};
 use self::scheduler::BatchScheduler;
 pub use self::stop::end_of_first_stop;
 use super::Model;

@@ -173,7 +173,7 @@ impl<'a> BatchScheduler<'a> {
             vocab_size: self.model.tokenizer.vocab_size(),
             record_stats: self.settings.record_stats,
         };
-        self.session.step(&self.batch, &self.logit_rows, &sample_requests)
+        self.session.step(&self.batch, &self.logit_rows, &sample_requests, None)
     }
 
     /// Does as `sample_freely`, but samples only from the tokens that continue one of the choices.
@@ -274,7 +274,7 @@ impl<'a> BatchScheduler<'a> {
 }
 
 /// Returns the size of one token's f32 keys and values, over all layers.
-fn kv_bytes_per_token(config: &ModelConfig) -> usize {
+pub(super) fn kv_bytes_per_token(config: &ModelConfig) -> usize {
     let kv_sizes = config.layers.iter().map(|layer| layer.attention.heads.kv_size());
     2 * size_of::<f32>() * kv_sizes.sum::<usize>()
 }

@@ -4,7 +4,7 @@
 //! after exactly the tokens that generation would give the model at that point.
 
 pub mod chat_settings;
-mod chat_template;
+pub(super) mod chat_template;
 pub mod continuation;
 pub mod corrected;
 mod loss_mask;

@@ -80,7 +80,7 @@ pub fn example_from_column(row: &Row, column: &str) -> Result<TrainingExample> {
 }
 
 /// Joins `messages` with the row's `tools` and `chat_template_kwargs`.
-fn chat_from_row(row: &Row, mut messages: Vec<Value>) -> Result<Chat> {
+pub fn chat_from_row(row: &Row, mut messages: Vec<Value>) -> Result<Chat> {
     let tools = read_tools(row)?;
     remove_filler_arguments(&mut messages, &tools);
     Ok(Chat { messages, tools, template_kwargs: read_template_kwargs(row)? })

@@ -3,12 +3,11 @@
 use std::collections::HashSet;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use candle_transformers::models::llama::LlamaEosToks;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::chat_template::{ChatTemplate, TOKEN_BREAK, special_token_text};
-use super::messages::is_assistant;
+use super::messages::{content, is_assistant};
 use super::prompt::{Chat, Prompt};
 use super::sentence_piece;
 use super::thinking::{THINK_CLOSE, THINK_OPEN};
@@ -18,7 +17,7 @@ use crate::model::files::{CONFIG, GENERATION_CONFIG, ModelFiles, TOKENIZER, TOKE
 /// This many tokens at the end of a prompt are decoded to see whether it opens a thinking trace.
 const PROMPT_TAIL_TOKENS: usize = 16;
 /// A model writes these as part of a reply, so there they stay special tokens. None ends a turn.
-pub(super) const REPLY_TAGS: [&str; 8] = [
+pub const REPLY_TAGS: [&str; 8] = [
     THINK_OPEN,
     THINK_CLOSE,
     CALL_OPEN,
@@ -40,15 +39,15 @@ pub struct Tokenizer {
     /// The ids of the special tokens, and of the others that were added to the vocabulary.
     added_tokens: HashSet<u32>,
     /// Whether a space is put before the first word of a text. See `sentence_piece`.
-    pub(super) has_dummy_prefix: bool,
+    pub(in crate::model) has_dummy_prefix: bool,
     /// The tokens that end a plain completion. There is at least one, and training appends the
     /// first.
-    pub(super) plain_eos_tokens: Vec<u32>,
+    pub(in crate::model) plain_eos_tokens: Vec<u32>,
     /// These are `plain_eos_tokens` and the token with which the template closes an assistant's
     /// turn.
-    pub(super) chat_eos_tokens: Vec<u32>,
+    pub(in crate::model) chat_eos_tokens: Vec<u32>,
     /// The context from which a text's first token is predicted: BOS, or EOS if there is none.
-    pub(super) prefix_token: u32,
+    pub(in crate::model) prefix_token: u32,
     /// A missing or invalid template is reported only when it is used, as plain prompts do not need
     /// it.
     template: Result<ChatTemplate>,
@@ -122,6 +121,24 @@ impl Tokenizer {
 
     pub fn has_chat_template(&self) -> bool {
         self.template.is_ok()
+    }
+
+    /// Returns a conversation as a prompt. Without a chat template, each message is a line of plain text.
+    pub fn chat_prompt(&self, chat: Chat) -> Prompt {
+        if self.has_chat_template() {
+            return Prompt::Chat(chat);
+        }
+        Prompt::Plain(chat.messages.iter().flat_map(|message| [content(message), "\n"]).collect())
+    }
+
+    /// Returns the token that this tokenizer puts before a plain text, if there is one.
+    pub fn added_bos_token(&self) -> Result<Option<u32>> {
+        Ok(self.encode_start("")?.first().copied().filter(|&first| first == self.prefix_token))
+    }
+
+    /// Returns the contents of `tokenizer.json`, as they are after loading.
+    pub fn to_json(&self) -> Result<Value> {
+        Ok(serde_json::to_value(&self.inner)?)
     }
 
     /// Returns the chat template, or the reason why there is no usable one.
@@ -278,10 +295,9 @@ fn read_tokenizer(files: &ModelFiles, tokenizer_config: &Value) -> Result<tokeni
 
 /// Returns a config's `eos_token_id`, which is either one id or a list.
 fn eos_token_ids(config: &Value) -> Result<Vec<u32>> {
-    let ids = Option::<LlamaEosToks>::deserialize(&config["eos_token_id"]);
-    Ok(match ids.context("`eos_token_id` is neither an id nor a list of ids")? {
-        None => vec![],
-        Some(LlamaEosToks::Single(id)) => vec![id],
-        Some(LlamaEosToks::Multiple(ids)) => ids,
-    })
+    let setting = &config["eos_token_id"];
+    let ids = Option::<u32>::deserialize(setting)
+        .map(Vec::from_iter)
+        .or_else(|_| Vec::deserialize(setting));
+    ids.context("`eos_token_id` is neither an id nor a list of ids")
 }

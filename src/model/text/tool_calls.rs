@@ -11,6 +11,8 @@ pub const LLAMA_OPEN: &str = "<|python_tag|>";
 pub const MISTRAL_OPEN: &str = "[TOOL_CALLS]";
 pub const GRANITE_OPEN: &str = "<|tool_call|>";
 pub const PHI_CLOSE: &str = "<|/tool_call|>";
+/// The tags with which the families start a call.
+pub const OPENING_TAGS: [&str; 4] = [CALL_OPEN, LLAMA_OPEN, MISTRAL_OPEN, GRANITE_OPEN];
 
 /// A call of one tool.
 pub struct ToolCall {

@@ -51,7 +51,7 @@ const STANDARD_COLUMNS: [&str; 20] = [
     "conversations",
 ];
 
-/// Reads a table from JSON Lines, JSON, CSV, TSV or Parquet.
+/// Reads a table from JSON Lines, JSON, CSV, TSV, Parquet or an Excel workbook.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct DataLoad {
@@ -79,12 +79,14 @@ pub struct DataLoad {
     rename: BTreeMap<String, String>,
     /// For JSON: the key that holds the rows.
     field: Option<String>,
+    /// For a workbook: the name of the sheet. Defaults to the first.
+    sheet: Option<String>,
     /// For CSV and TSV: the character between cells.
     separator: Option<char>,
-    /// For CSV and TSV: the row that names the columns, counted from 1.
+    /// For CSV, TSV and workbooks: the row that names the columns, counted from 1.
     #[schemars(range(min = 1))]
     header_row: Option<usize>,
-    /// For CSV and TSV: the columns to read as text even if they look like numbers.
+    /// For CSV, TSV and workbooks: the columns to read as text even if they look like numbers.
     text_columns: Vec<String>,
     /// For CSV and TSV: whether double quotes are ordinary text, instead of enclosing cells.
     literal_quotes: bool,
@@ -235,9 +237,10 @@ impl DataLoad {
             text_columns: &self.text_columns,
             literal_quotes: self.literal_quotes,
             field: self.field.as_deref(),
+            sheet: self.sheet.as_deref(),
             rename: Some(&self.rename),
         };
-        let (mut has_csv, mut has_json) = (false, false);
+        let mut formats = vec![];
         for (source, number) in job.sources.iter().zip(1..) {
             // This undoes `source_name`: `0 csv gzip` becomes `0.csv`, whose extension is the format.
             let format = FileFormat::from_file_name(
@@ -251,14 +254,18 @@ impl DataLoad {
             let prefix =
                 if job.sources.len() > 1 { format!("file {number}: ") } else { String::new() };
             notes.iter().for_each(|note| job.note(format!("{prefix}{note}")));
-            has_csv |= matches!(format, FileFormat::Csv | FileFormat::Tsv);
-            has_json |= format == FileFormat::Json;
+            formats.push(format);
         }
-        let has_csv_options = self.separator.is_some()
-            || self.header_row.is_some()
-            || !self.text_columns.is_empty()
-            || self.literal_quotes;
-        if (has_csv_options && !has_csv) || (self.field.is_some() && !has_json) {
+        let has_any = |wanted: &[FileFormat]| wanted.iter().any(|format| formats.contains(format));
+        let has_csv = has_any(&[FileFormat::Csv, FileFormat::Tsv]);
+        let has_xlsx = has_any(&[FileFormat::Xlsx]);
+        let is_given_and_is_used = [
+            (self.separator.is_some() || self.literal_quotes, has_csv),
+            (self.header_row.is_some() || !self.text_columns.is_empty(), has_csv || has_xlsx),
+            (self.field.is_some(), has_any(&[FileFormat::Json])),
+            (self.sheet.is_some(), has_xlsx),
+        ];
+        if is_given_and_is_used.contains(&(true, false)) {
             job.note(
                 "some parameters have no effect, as they are for another format than the file's",
             );

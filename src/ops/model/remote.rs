@@ -2,7 +2,7 @@
 
 use crate::inference::remote;
 use crate::ops::prelude::*;
-use crate::services::chat::{ChatModel, OPENAI};
+use crate::services::chat::{Api, ChatModel, OPENAI};
 use crate::services::endpoint::{ConnectionConfig, Endpoint};
 
 /// tunegraph decides these fields of a request, so `options` may not set them.
@@ -17,6 +17,9 @@ pub struct ModelRemote {
     /// The model's name on the server.
     #[schemars(length(min = 1))]
     model: String,
+    /// The route to ask. `completions` sends a plain `prompt` as it is, with no chat template.
+    #[serde(default)]
+    api: Api,
     /// Extra fields for each request, such as `reasoning_effort`. A null removes a field.
     #[serde(default)]
     options: Row,
@@ -45,7 +48,8 @@ impl Operator for ModelRemote {
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
-        let model = ChatModel { model: self.model.clone(), options: self.options.clone() };
+        let model =
+            ChatModel { model: self.model.clone(), api: self.api, options: self.options.clone() };
         let endpoint = self.endpoint().context("`url` is not valid")?;
         remote::RemoteModel::write(&model, &endpoint, &job.output_folder("model")?)
     }

@@ -5,7 +5,7 @@ use std::time::Instant;
 use candle_core::{Device, Tensor};
 use indexmap::IndexMap;
 
-use crate::engine::Checkpointer;
+use crate::engine::{Checkpointer, LiveLog};
 use crate::model::safetensors;
 use crate::ops::prelude::*;
 use crate::statistics::mean;
@@ -64,7 +64,7 @@ fn mean_or(rows: &[Row], column: &str, fallback: Option<f64>) -> f64 {
 
 /// A training stage in progress. It records each step, and saves a checkpoint when one is due.
 pub struct TrainingRun<'a> {
-    job: &'a Job<'a>,
+    live_log: LiveLog,
     checkpointer: Checkpointer<'a>,
     last_step_end: Instant,
     pub history: TrainingHistory,
@@ -75,13 +75,14 @@ impl<'a> TrainingRun<'a> {
     /// training loop must resume from. `unit` is the word for a step in messages, such as "epoch".
     pub fn start(job: &'a Job, unit: &str) -> Result<(Self, Option<ResumePoint>)> {
         let checkpointer = job.checkpointer();
+        let mut live_log = job.live_log()?;
         let mut history = TrainingHistory::default();
         let mut resume = None;
         if let Some(path) = checkpointer.latest() {
             let mut tensors = candle_core::safetensors::load(path, &Device::Cpu)?;
             let json = tensors.remove(HISTORY_TENSOR).context("the checkpoint has no log")?;
             history = serde_json::from_slice(&json.to_vec1::<u8>()?)?;
-            history.log.iter().for_each(|row| job.append_to_live_log(row));
+            history.log.iter().for_each(|row| live_log.append(row));
             let steps_done = history.log.len();
             job.info(&format!("going on after {unit} {steps_done}"));
             resume = Some(ResumePoint {
@@ -89,7 +90,7 @@ impl<'a> TrainingRun<'a> {
                 state: TrainingState(tensors.into_iter().collect()),
             });
         }
-        Ok((Self { job, checkpointer, last_step_end: Instant::now(), history }, resume))
+        Ok((Self { live_log, checkpointer, last_step_end: Instant::now(), history }, resume))
     }
 
     /// Adds a finished step to the history. `snapshot` is called only if a checkpoint is due.
@@ -101,7 +102,7 @@ impl<'a> TrainingRun<'a> {
     ) -> Result<()> {
         let history = &mut self.history;
         let row = to_row(log_row)?;
-        self.job.append_to_live_log(&row);
+        self.live_log.append(&row);
         history.log.push(row);
         history.tokens += tokens;
         let step_start = std::mem::replace(&mut self.last_step_end, Instant::now());

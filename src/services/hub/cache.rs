@@ -10,7 +10,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::LazyLock;
 
@@ -19,6 +18,7 @@ use regex::Regex;
 
 use super::api::invented_blob_name;
 use super::{HubRepo, HubSnapshot, environment};
+use crate::platform::{self, file_identity};
 
 /// The hub writes each digit of a hash as this, for a user who may not read the file.
 const MASK: &str = "*";
@@ -98,8 +98,8 @@ impl HubRepo {
                 file.lock()?;
             }
             // Python may delete the file as it unlocks it, and a lock on a deleted file keeps nobody out.
-            let inode = file.metadata()?.ino();
-            if path.metadata().is_ok_and(|current| current.ino() == inode) {
+            let inode = file_identity(&file.metadata()?).inode;
+            if path.metadata().is_ok_and(|current| file_identity(&current).inode == inode) {
                 return Ok(file);
             }
         }
@@ -144,8 +144,8 @@ impl HubSnapshot {
         fs_err::create_dir_all(folder)?;
         let up_to_repo = "../".repeat(1 + file.split('/').count());
         let target = Path::new(&up_to_repo).join("blobs").join(blob);
-        let temporary_link = tempfile::Builder::new()
-            .make_in(folder, |path| std::os::unix::fs::symlink(&target, path))?;
+        let temporary_link =
+            tempfile::Builder::new().make_in(folder, |path| platform::link(&target, path))?;
         Ok(temporary_link.persist(&link).map_err(|error| error.error)?)
     }
 }

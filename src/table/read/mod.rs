@@ -26,6 +26,8 @@ pub struct ReadOptions<'a> {
     pub literal_quotes: bool,
     /// The key of the JSON object under which the rows are.
     pub field: Option<&'a str>,
+    /// The name of a workbook's sheet.
+    pub sheet: Option<&'a str>,
     /// The names that the caller will give to columns. A CSV column's type may depend on its new name.
     pub rename: Option<&'a BTreeMap<String, String>>,
 }

@@ -20,6 +20,7 @@ use crate::model::batch::RowToken;
 use crate::model::config::{Activation, AttentionConfig};
 
 /// Runs a model on one candle device.
+#[derive(Clone)]
 pub struct CandleBackend {
     device: Device,
 }

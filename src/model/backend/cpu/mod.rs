@@ -8,6 +8,8 @@
 mod kernels;
 mod support;
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use half::bf16;
@@ -21,11 +23,11 @@ use self::kernels::packed_weight::PackedWeight;
 use self::kernels::{activation, rowwise, sample};
 use self::support::matrix::Matrix;
 use self::support::threads::ParForEach;
-use super::free_memory::host_free_bytes;
 use super::sampling::{SampleRequests, SampledToken};
 use super::{Backend, BatchLimits, DropoutMask, Precision};
 use crate::model::batch::RowToken;
 use crate::model::config::{Activation, AttentionConfig};
+use crate::platform::host_free_bytes;
 
 /// Runs a model on the CPU, with the microkernels of one instruction set.
 #[derive(Clone, Copy)]
@@ -61,7 +63,7 @@ fn to_f32_vec(tensor: &Tensor) -> Result<Vec<f32>> {
 
 impl Backend for CpuBackend {
     type Matrix = Matrix;
-    type Weight = PackedWeight;
+    type Weight = Arc<PackedWeight>;
     type KvCache = CpuKvCache;
 
     fn limits(&self) -> BatchLimits {
@@ -77,17 +79,17 @@ impl Backend for CpuBackend {
         host_free_bytes()
     }
 
-    fn pack_weight(&self, tensor: &Tensor, precision: Precision) -> Result<PackedWeight> {
+    fn pack_weight(&self, tensor: &Tensor, precision: Precision) -> Result<Self::Weight> {
         let microkernel = self.isa.microkernel(precision);
         let (out_features, in_features) = tensor.dims2()?;
         if tensor.dtype() == DType::BF16 {
             let values: Vec<bf16> = tensor.flatten_all()?.to_vec1()?;
             let element = |row: usize, column: usize| values[row * in_features + column].to_f32();
-            return Ok(PackedWeight::new(microkernel, out_features, in_features, element));
+            return Ok(PackedWeight::new(microkernel, out_features, in_features, element).into());
         }
         let values = to_f32_vec(tensor)?;
         let element = |row: usize, column: usize| values[row * in_features + column];
-        Ok(PackedWeight::new(microkernel, out_features, in_features, element))
+        Ok(PackedWeight::new(microkernel, out_features, in_features, element).into())
     }
 
     fn to_matrix(&self, tensor: &Tensor) -> Result<Matrix> {
@@ -124,7 +126,7 @@ impl Backend for CpuBackend {
         }))
     }
 
-    fn embed(&self, table: &PackedWeight, tokens: &[u32]) -> Result<Matrix> {
+    fn embed(&self, table: &Self::Weight, tokens: &[u32]) -> Result<Matrix> {
         Ok(table.select_rows(tokens))
     }
 
@@ -187,14 +189,14 @@ impl Backend for CpuBackend {
         }))
     }
 
-    fn linear(&self, x: &Matrix, weight: &PackedWeight, add_to: Option<Matrix>) -> Result<Matrix> {
+    fn linear(&self, x: &Matrix, weight: &Self::Weight, add_to: Option<Matrix>) -> Result<Matrix> {
         Ok(weight.forward(x, add_to))
     }
 
     fn linear_backward(
         &self,
         dy: &Matrix,
-        weight: &PackedWeight,
+        weight: &Self::Weight,
         add_to: Option<Matrix>,
     ) -> Result<Matrix> {
         Ok(weight.backward(dy, add_to))

@@ -34,13 +34,18 @@ pub struct ChatTemplate {
     environment: Environment<'static>,
     /// The special tokens by name, and the model's own template arguments.
     variables: Map<String, Value>,
+    /// Each template's name and text, after statements that set the model's own template arguments.
+    standalone_sources: Vec<(&'static str, String)>,
 }
 
 impl ChatTemplate {
     pub fn load(files: &ModelFiles, tokenizer_config: &Value) -> Result<Self> {
         let settings = ChatSettings::read(files)?;
         let mut environment = environment::new_environment(settings.date())?;
+        let defaults = set_statements(&settings.chat_template_kwargs);
+        let mut standalone_sources = vec![];
         for (name, source) in read_sources(files, tokenizer_config)? {
+            standalone_sources.push((name, format!("{defaults}{source}")));
             environment
                 .add_template_owned(name, without_generation_tags(&source))
                 .context("the chat template is not valid")?;
@@ -49,7 +54,7 @@ impl ChatTemplate {
         variables
             .extend([("tools".to_owned(), Value::Null), ("documents".to_owned(), Value::Null)]);
         variables.extend(settings.chat_template_kwargs);
-        let template = Self { environment, variables };
+        let template = Self { environment, variables, standalone_sources };
         let question = Chat::new(vec![json!({"role": "user", "content": MARKER})]);
         ensure!(
             !template.render(question, true).is_ok_and(|text| !text.contains(MARKER)),
@@ -57,6 +62,13 @@ impl ChatTemplate {
              is no template; set another with `chat_template` in `model.load`"
         );
         Ok(template)
+    }
+
+    /// Returns the text of each template for another program, with its name unless it is the default.
+    pub fn standalone_sources(&self) -> impl Iterator<Item = (Option<&str>, String)> {
+        self.standalone_sources
+            .iter()
+            .map(|(name, source)| (Some(*name).filter(|name| *name != DEFAULT), source.clone()))
     }
 
     /// Returns whether the template has the word `variable` in it.
@@ -114,6 +126,15 @@ impl ChatTemplate {
         }
         template.render(Serde(&context))
     }
+}
+
+/// Returns Jinja that gives each of `variables` its value, unless the caller has set it.
+fn set_statements(variables: &Map<String, Value>) -> String {
+    let statement = |(name, value): (&String, &Value)| {
+        let literal = if value.is_null() { "none".to_owned() } else { value.to_string() };
+        format!("{{% if {name} is not defined %}}{{% set {name} = {literal} %}}{{% endif %}}")
+    };
+    variables.iter().map(statement).collect()
 }
 
 /// Returns a setting such as `eos_token`, which is either a string or a map with `content`.

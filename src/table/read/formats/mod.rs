@@ -6,6 +6,7 @@
 mod csv;
 mod json;
 mod parquet;
+mod xlsx;
 
 use anyhow::{Result, bail};
 use schemars::JsonSchema;
@@ -22,6 +23,7 @@ pub enum FileFormat {
     Csv,
     Tsv,
     Parquet,
+    Xlsx,
 }
 
 impl FileFormat {
@@ -34,9 +36,10 @@ impl FileFormat {
             Some("csv") => Ok(Self::Csv),
             Some("tsv" | "tab") => Ok(Self::Tsv),
             Some("parquet" | "pq") => Ok(Self::Parquet),
+            Some("xlsx" | "xlsm") => Ok(Self::Xlsx),
             _ => bail!(
                 "the name {name} does not say its format; \
-                 set `format` to jsonl, json, csv, tsv or parquet"
+                 set `format` to jsonl, json, csv, tsv, parquet or xlsx"
             ),
         }
     }
@@ -49,6 +52,7 @@ impl FileFormat {
             Self::Csv => "csv",
             Self::Tsv => "tsv",
             Self::Parquet => "parquet",
+            Self::Xlsx => "xlsx",
         }
     }
 }
@@ -65,5 +69,6 @@ pub fn read_rows(
         FileFormat::Csv => csv::read(file, b',', options, sink),
         FileFormat::Tsv => csv::read(file, b'\t', options, sink),
         FileFormat::Parquet => parquet::read(file, sink),
+        FileFormat::Xlsx => xlsx::read(file, options, sink),
     }
 }

@@ -33,7 +33,7 @@ impl ProcessGroup {
     }
 
     /// Starts `command` in the group, which the processes that it starts then join as well.
-    pub fn spawn(&self, command: &mut Command) -> io::Result<Child> {
+    pub fn spawn(&mut self, command: &mut Command) -> io::Result<Child> {
         command.process_group(self.watchdog.id().cast_signed()).spawn()
     }
 
