@@ -44,7 +44,7 @@ pub struct ReplyStream {
 }
 
 impl ReplyStream {
-    /// A reply ends before the first of the `stop` strings, none of which may be empty.
+    /// A reply ends before the first of the `stop` strings after its thinking. None may be empty.
     pub fn new(prompt: &[u32], format: ReplyFormat, stop: Vec<String>) -> Self {
         let previous_token = prompt.last().copied();
         Self { format, stop, previous_token, pending: vec![], text: String::new(), sent: [0; 2] }
@@ -67,18 +67,20 @@ impl ReplyStream {
 
     fn push_text(&mut self, piece: &str, mut finish: Option<FinishReason>) -> ReplyDelta {
         self.text += piece;
-        if let Some(start) = self.stop.iter().filter_map(|stop| self.text.find(stop)).min() {
-            self.text.truncate(start);
+        let (reasoning, mut content) = match self.format {
+            ReplyFormat::Chat { starts_in_thinking, .. } => {
+                split_thinking(&self.text, starts_in_thinking, finish.is_some())
+            }
+            ReplyFormat::Plain => ("", &*self.text),
+        };
+        if let Some(start) = self.stop.iter().filter_map(|stop| content.find(stop)).min() {
+            content = &content[..start];
             finish = Some(FinishReason::EndOfText);
         }
-        let is_whole = finish.is_some();
-        let text = before_partial(&self.text, &self.stop, is_whole);
-        let (mut reasoning, mut content, mut tool_calls) = ("", text, vec![]);
-        if let ReplyFormat::Chat { starts_in_thinking, has_tools } = self.format {
-            (reasoning, content) = split_thinking(text, starts_in_thinking, is_whole);
-            if has_tools {
-                (content, tool_calls) = split_tool_calls(content, is_whole);
-            }
+        content = before_partial(content, &self.stop, finish.is_some());
+        let mut tool_calls = vec![];
+        if let ReplyFormat::Chat { has_tools: true, .. } = self.format {
+            (content, tool_calls) = split_tool_calls(content, finish.is_some());
         }
         let [reasoning, content] = [(reasoning, 0), (content, 1)].map(|(part, index)| {
             let new = part.get(self.sent[index]..).unwrap_or_default();
@@ -168,7 +170,7 @@ mod tests {
             read("\n<think>\nif a < b\n</think>\n\nyes <t", false),
             ["if a < b", "yes <t", ""]
         );
-        assert_eq!(read("so</think>yes", true), ["so", "yes", ""]);
+        assert_eq!(read("éND</think>yes", true), ["éND", "yes", ""]);
         assert_eq!(read("<thin", false), ["", "<thin", ""]);
         assert_eq!(
             read(&format!("Wait.\n<tool_call>{call}</tool_call>"), false),

@@ -1,11 +1,11 @@
 //! Measures how far one network's predictions are from another's, on the other's own replies.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use candle_core::{D, Device, Tensor};
 
 use super::Model;
 use super::generate::{BatchSettings, GenerationRequest, SamplingParams};
-use super::network::Network;
+use super::network::{LOGITS_NOT_NUMBERS, Network};
 use super::pack::TokenSequence;
 use super::score::{WantedScores, score};
 use super::text::prompt::Prompt;
@@ -75,6 +75,7 @@ impl Predictions {
         let num_tokens = reference.dim(0)?;
         let kl =
             (reference.exp()? * (reference - &other)?)?.sum(1)?.mean_all()?.to_scalar::<f32>()?;
+        ensure!(kl.is_finite(), LOGITS_NOT_NUMBERS);
         let same = reference.argmax(1)?.eq(&other.argmax(1)?)?.to_vec1::<u8>()?;
         let agreement =
             same.iter().filter(|&&is_same| is_same == 1).count() as f64 / num_tokens as f64;

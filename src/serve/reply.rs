@@ -129,7 +129,7 @@ fn start_generation(
             eos_tokens: input.eos_tokens.clone(),
             sampling: request.sampling,
             seed: request.seed.at(choices.len()),
-            max_new_tokens: request.max_new_tokens,
+            max_new_tokens: input.max_new_tokens,
             num_top_tokens: request.num_top_tokens.unwrap_or(0),
         };
         choices.push(Some((

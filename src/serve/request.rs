@@ -21,11 +21,13 @@ use crate::text::shorten;
 
 /// The most completions that one request may ask for, over all its prompts.
 const MAX_CHOICES: usize = 128;
+/// The default limit on a chat reply, so that a model that loops does not hold up the others for long.
+const DEFAULT_CHAT_TOKENS: usize = 4096;
 const MAX_TOP_TOKENS: usize = 20;
 const MAX_STOP_STRINGS: usize = 16;
 const MAX_STOP_BYTES: usize = 256;
 /// The fields that would change a reply and are not implemented, each with its value that does nothing.
-const UNSUPPORTED: [(&str, &str); 12] = [
+const UNSUPPORTED: [(&str, &str); 11] = [
     ("frequency_penalty", "0"),
     ("presence_penalty", "0"),
     ("repetition_penalty", "1"),
@@ -37,7 +39,6 @@ const UNSUPPORTED: [(&str, &str); 12] = [
     ("best_of", "1"),
     ("echo", "false"),
     ("suffix", r#""""#),
-    ("parallel_tool_calls", "true"),
 ];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -75,6 +76,7 @@ pub struct ApiRequest {
     pub stop: Vec<String>,
     /// If log-probabilities are wanted, this is how many of the likeliest tokens go with each.
     pub num_top_tokens: Option<usize>,
+    pub max_tool_calls: usize,
     pub stream: bool,
     pub streams_usage: bool,
 }
@@ -84,6 +86,7 @@ pub struct EncodedInput {
     pub tokens: Vec<u32>,
     pub eos_tokens: Vec<u32>,
     pub format: ReplyFormat,
+    pub max_new_tokens: usize,
 }
 
 impl<T> OneOrMany<T> {
@@ -102,6 +105,7 @@ impl ApiRequest {
         let num_top_tokens = match route {
             Route::Chat => (field(&fields, "logprobs")? == Some(true))
                 .then_some(top_count("top_logprobs")?.unwrap_or(0)),
+            Route::Completions if fields.get("logprobs") == Some(&false.into()) => None,
             Route::Completions => top_count("logprobs")?,
         };
         let inputs = match route {
@@ -116,7 +120,7 @@ impl ApiRequest {
             ));
         }
         let limit = |name| field_within(&fields, name, 1..=i32::MAX as usize);
-        let default_limit = if route == Route::Chat { usize::MAX } else { 16 };
+        let default_limit = if route == Route::Chat { DEFAULT_CHAT_TOKENS } else { 16 };
         let top_k: Option<i32> = field_within(&fields, "top_k", -1..=i32::MAX)?;
         let seed = field::<i64>(&fields, "seed")?.map(i64::cast_unsigned);
         Ok(Self {
@@ -135,6 +139,11 @@ impl ApiRequest {
                 .unwrap_or(default_limit),
             stop: read_stop(&fields)?,
             num_top_tokens,
+            max_tool_calls: if field(&fields, "parallel_tool_calls")? == Some(false) {
+                1
+            } else {
+                usize::MAX
+            },
             stream: field(&fields, "stream")?.unwrap_or(false),
             streams_usage: fields
                 .get("stream_options")
@@ -166,6 +175,15 @@ impl ApiRequest {
         }
         let code = if tokens.is_empty() { "invalid_value" } else { "context_length_exceeded" };
         model.check_prompt(&tokens).map_err(|error| invalid(error).with_code(code))?;
+        let max_tokens = model.max_sequence_tokens();
+        if tokens.len() >= max_tokens {
+            let error = anyhow::anyhow!(
+                "the prompt has {} tokens, and the memory holds {max_tokens}; shorten it",
+                tokens.len()
+            );
+            return Err(invalid(error).with_code(code));
+        }
+        let max_new_tokens = self.max_new_tokens.min(max_tokens - tokens.len());
         let format = match input {
             Input::Chat(chat) => {
                 let has_tools = !chat.tools.is_empty();
@@ -184,7 +202,12 @@ impl ApiRequest {
             }
             _ => ReplyFormat::Plain,
         };
-        Ok(EncodedInput { tokens, eos_tokens: tokenizer.eos_tokens(&prompt).to_vec(), format })
+        Ok(EncodedInput {
+            tokens,
+            eos_tokens: tokenizer.eos_tokens(&prompt).to_vec(),
+            format,
+            max_new_tokens,
+        })
     }
 }
 
@@ -243,8 +266,12 @@ fn read_chat(fields: &mut Row) -> Result<Chat, ApiError> {
             "`messages` must be a list of at least one message",
         ));
     }
-    let messages =
+    let mut messages =
         read_messages(fields, "messages").map_err(|error| ApiError::invalid("messages", error))?;
+    // This is OpenAI's newer name for the role, which few templates know.
+    for message in messages.iter_mut().filter(|message| message["role"] == "developer") {
+        message["role"] = "system".into();
+    }
     chat_from_row(fields, messages).map_err(|error| ApiError::invalid("tools", error))
 }
 

@@ -16,6 +16,7 @@ pub struct ResponseWriter {
     head: Value,
     wants_log_probs: bool,
     streams_usage: bool,
+    max_tool_calls: usize,
     choices: Vec<ChoiceProgress>,
 }
 
@@ -45,6 +46,7 @@ impl ResponseWriter {
             head: json!({"id": id, "object": object, "created": created, "model": model}),
             wants_log_probs: request.num_top_tokens.is_some(),
             streams_usage: request.streams_usage,
+            max_tool_calls: request.max_tool_calls,
             choices: vec![ChoiceProgress::default(); request.inputs.len() * request.num_samples],
         }
     }
@@ -86,9 +88,10 @@ impl ResponseWriter {
 
     fn choice_json(
         &mut self,
-        ChoiceDelta { index, text, log_probs }: ChoiceDelta,
+        ChoiceDelta { index, mut text, log_probs }: ChoiceDelta,
         is_chunk: bool,
     ) -> Value {
+        text.tool_calls.truncate(self.max_tool_calls);
         let progress = &mut self.choices[index];
         let finish_reason = text.finish.map(|finish| match finish {
             _ if !text.tool_calls.is_empty() => "tool_calls",

@@ -72,6 +72,8 @@ fn a_gguf_file_comes_with_a_modelfile_a_card_and_its_distance_from_the_trained_m
         &text(&project, "out/README.md"),
         &[&rows, "op: train.sft", "epochs: 30", "loss:", "plain text", "## Rounding"],
     );
+    assert_says(&export(&project, &format!("--to out/b.gguf {set}")).1, &["b.gguf.Modelfile"]);
+    assert_eq!(project.files("out").len(), 6);
     assert_says(
         &project.fail(&format!("export p.yaml rows --to r.gguf {set}"), 2),
         &["only a model"],

@@ -215,6 +215,18 @@ def save_random_model(family, folder, vocab_size):
     model.to(torch.bfloat16).save_pretrained(folder)
 
 
+def convert(folder):
+    """Runs llama.cpp's converter, which would not know SmolLM2's vocabulary in another family."""
+    script = os.environ["TUNEGRAPH_LLAMA_CONVERTER"]
+    code = f"""import runpy, sys
+sys.path[:0] = [{str(Path(script).parent)!r}, {str(Path(script).parent / "gguf-py")!r}]
+import conversion.base
+conversion.base.TextModel.get_vocab_base_pre = lambda *_: "smollm"
+runpy.run_path({script!r}, run_name="__main__")"""
+    arguments = [folder, "--outtype", "bf16", "--outfile", "theirs.gguf"]
+    subprocess.run([sys.executable, "-c", code, *arguments], check=True)
+
+
 def check_family(family):
     save_random_model(family, family, 49152)
     for name in ["tokenizer.json", "tokenizer_config.json"]:
@@ -240,16 +252,7 @@ def check_family(family):
         }
     )
     tunegraph("export", "p.yaml", "base", "--to", f"{family}-bf16/ours.gguf", "--quantize", "bf16")
-    convert = [
-        sys.executable,
-        os.environ["TUNEGRAPH_LLAMA_CONVERTER"],
-        family,
-        "--outtype",
-        "bf16",
-        "--outfile",
-        "theirs.gguf",
-    ]
-    subprocess.run(convert, check=True)
+    convert(family)
     ours, theirs = (
         {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
         for path in [f"{family}-bf16/ours.gguf", "theirs.gguf"]

@@ -197,6 +197,8 @@ pub trait Backend: Clone + Send + Sync + Sized + 'static {
 pub trait KvCache<Matrix> {
     /// Lays out a batch. It must be called once for each batch, before the other methods.
     fn prepare(&mut self, batch: &TokenBatch) -> Result<()>;
+    /// Gives up the memory of a slot that is no longer used.
+    fn free_slot(&mut self, slot: usize);
     /// Appends `k` and `v` to the layer's cache, and returns `softmax(scale * q · kᵀ) · v`, with the
     /// layer's soft cap and sliding window.
     fn attend(&mut self, batch: &TokenBatch, layer: usize, qkv: &[Matrix; 3]) -> Result<Matrix>;

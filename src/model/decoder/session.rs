@@ -3,8 +3,8 @@
 use anyhow::{Context, Result};
 
 use super::Decoder;
-use crate::model::backend::Backend;
 use crate::model::backend::sampling::{SampleRequest, SampleRequests, SampledToken};
+use crate::model::backend::{Backend, KvCache};
 use crate::model::batch::{RowToken, TokenBatch};
 use crate::model::network::{DecodeSession, LogitsVisitor};
 
@@ -84,6 +84,10 @@ impl<B: Backend> DecodeSession for CachedDecoder<'_, B> {
             log_probs.extend(decoder.backend.gather_log_probs(&logits, &chunk_tokens)?);
         }
         Ok(log_probs)
+    }
+
+    fn free_slot(&mut self, slot: usize) {
+        self.kv_cache.free_slot(slot);
     }
 
     #[cfg(test)]

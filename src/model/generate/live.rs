@@ -94,6 +94,16 @@ impl<Tag> Sequence<Tag> {
     }
 }
 
+impl Model {
+    /// Returns the most tokens that one sequence may have, so that its KV cache fits in memory.
+    pub fn max_sequence_tokens(&self) -> usize {
+        let free_bytes = self.network.free_bytes().map_or(usize::MAX, |bytes| bytes as usize);
+        // A buffer that grows is in memory twice for a moment.
+        let bytes = (free_bytes / 2).max(self.network.limits().max_kv_cache_bytes);
+        (bytes / kv_bytes_per_token(&self.config).max(1)).min(self.config.max_position_embeddings)
+    }
+}
+
 impl<'a, Tag> LiveBatch<'a, Tag> {
     pub fn new(model: &'a Model) -> Self {
         let max_bytes = model.network.limits().max_kv_cache_bytes;
@@ -222,7 +232,7 @@ impl<'a, Tag> LiveBatch<'a, Tag> {
             && self.num_running_tokens() > self.max_kv_tokens
             && let Some((sequence, cached)) = self.running.pop()
         {
-            self.slots.release(cached.slot);
+            self.release(&cached);
             self.waiting.push_front(sequence);
         }
         let room = self.max_kv_tokens.saturating_sub(self.num_running_tokens());
@@ -231,8 +241,13 @@ impl<'a, Tag> LiveBatch<'a, Tag> {
             && let Some((_, cached)) = self.finished.pop_front()
         {
             kept -= cached.length;
-            self.slots.release(cached.slot);
+            self.release(&cached);
         }
+    }
+
+    fn release(&mut self, cached: &CachedSlot) {
+        self.slots.release(cached.slot);
+        self.session.free_slot(cached.slot);
     }
 
     /// Lays out the tokens that are not cached yet. Also returns, for each sequence that gets a new
@@ -276,7 +291,7 @@ fn likeliest_tokens(logits: &[f32], vocab_size: usize, count: usize) -> Vec<(u32
             top.truncate(count);
         }
     }
-    let max = top[0].1;
-    let sum: f64 = logits[..vocab_size].iter().map(|logit| f64::from((logit - max).exp())).sum();
+    let max = logits.iter().copied().fold(f32::MIN, f32::max);
+    let sum: f64 = logits.iter().map(|logit| f64::from((logit - max).exp())).sum();
     top.into_iter().map(|(token, logit)| (token, logit - max - sum.ln() as f32)).collect()
 }

@@ -57,6 +57,14 @@ impl<'a> GgufModel<'a> {
         Ok(Self { model, architecture, metadata })
     }
 
+    /// Returns how llama.cpp may tokenize otherwise, if it is known to.
+    pub fn caveat(&self) -> Option<&'static str> {
+        let tokenizer = &self.model.tokenizer;
+        (tokenizer.has_dummy_prefix && tokenizer.has_chat_template()).then_some(
+            "with this kind of tokenizer, llama.cpp puts a space after each special token, so a chat may get other ids there",
+        )
+    }
+
     pub fn write(&self, path: &Path, quantization: Quantization) -> Result<()> {
         let config = &self.model.config;
         let mut tensors = vec![];

@@ -39,11 +39,13 @@ fn go_template(tokenizer: &Tokenizer) -> Result<String> {
         r#"{{- $previous := "start" }}"#.to_owned(),
         "{{- range .Messages }}".to_owned(),
         format!(r#"{{{{- if and (eq $previous "start") (eq .Role "system") }}}}{before_system}"#),
-        format!(r#"{{{{- else if eq $previous "start" }}}}{before_user}"#),
+        "{{- else }}".to_owned(),
+        format!(r#"{{{{- if eq $previous "start" }}}}{before_user}"#),
         format!(r#"{{{{- else if eq $previous "system" }}}}{after_system}"#),
-        format!(r#"{{{{- else if eq .Role "assistant" }}}}{before_reply}"#),
-        format!("{{{{- else }}}}{before_next_user}"),
-        "{{- end }}{{ .Content }}{{ $previous = .Role }}".to_owned(),
+        format!(r#"{{{{- else if ne .Role "assistant" }}}}{before_next_user}"#),
+        format!(r#"{{{{- end }}}}{{{{ if eq .Role "assistant" }}}}{before_reply}{{{{ end }}}}"#),
+        "{{- end }}{{ .Content }}".to_owned(),
+        r#"{{- if or (eq $previous "start") (ne .Role "system") }}{{ $previous = .Role }}{{ end }}"#.to_owned(),
         format!(
             r#"{{{{- end }}}}{{{{ if ne $previous "assistant" }}}}{before_last_reply}{{{{ end }}}}"#
         ),

@@ -7,8 +7,9 @@ use crate::cli::history::redacted_overrides;
 use crate::cli::stored_output::StoredOutput;
 use crate::engine::{ArtifactKind, Engine, StageOutcome, Workflow};
 use crate::model::files::{self, ModelFiles, ModelLocation};
+use crate::model::text::messages::is_assistant;
 use crate::model::text::prompt::{Prompt, TrainingExample};
-use crate::model::text::rows::{example_from_row, prompt_from_row};
+use crate::model::text::rows::{example_from_column, example_from_row, prompt_from_row};
 use crate::store::Artifact;
 use crate::store::runs::RunStageEntry;
 use crate::table::Row;
@@ -104,7 +105,11 @@ impl ModelHistory {
 
 /// Returns a row's prompt. That of a row which is all text is the first half of the text.
 fn training_prompt(row: &Row) -> Result<Prompt> {
-    match example_from_row(row) {
+    match example_from_column(row, "chosen").or_else(|_| example_from_row(row)) {
+        Ok(TrainingExample::Chat { mut chat, .. }) => {
+            chat.messages.pop_if(|last| is_assistant(last));
+            Ok(Prompt::Chat(chat))
+        }
         Ok(TrainingExample::Plain { prompt, completion }) if prompt.is_empty() => {
             Ok(Prompt::Plain(
                 completion[..completion.floor_char_boundary(completion.len() / 2)].to_owned(),

@@ -62,8 +62,21 @@ impl<'a> ModelExport<'a> {
         destination: &Path,
     ) -> Result<Vec<OsString>, CommandError> {
         let mut outdated = vec![];
+        let mut card_name = card::file_name(destination).to_owned();
         let rounding = if let ModelFormat::Gguf(name, quantization) = format {
-            Some(self.write_gguf(&staging.join(name), *quantization)?)
+            // The usual names may belong to another file in the folder.
+            let existing = std::fs::read_to_string(destination.join("Modelfile"));
+            let is_taken = existing.is_ok_and(|text| !text.contains(&format!("./{name}\"")));
+            let modelfile_name =
+                if is_taken { format!("{name}.Modelfile") } else { "Modelfile".to_owned() };
+            if is_taken {
+                card_name = format!("{name}.md");
+                writeln!(
+                    std::io::stderr(),
+                    "note: the folder has another Modelfile, so this one is {modelfile_name}"
+                )?;
+            }
+            self.write_gguf(&staging.join(name), &modelfile_name, *quantization)?
         } else {
             ensure_not_source(&self.files, destination)?;
             let rounding = self.write_folder(format, staging)?;
@@ -73,9 +86,6 @@ impl<'a> ModelExport<'a> {
             });
             rounding
         };
-        for line in rounding.iter().flat_map(RoundingCheck::messages) {
-            writeln!(std::io::stderr(), "{line}")?;
-        }
         let facts = CardFacts {
             history: &self.history,
             tokenizer: &self.model.tokenizer,
@@ -83,18 +93,26 @@ impl<'a> ModelExport<'a> {
             format,
             rounding: rounding.as_ref(),
         };
-        fs_err::write(staging.join(card::file_name(destination)), card::render(&facts)?)?;
+        fs_err::write(staging.join(card_name), card::render(&facts)?)?;
         Ok(outdated)
     }
 
-    fn write_gguf(&self, path: &Path, quantization: Quantization) -> Result<RoundingCheck> {
+    fn write_gguf(
+        &self,
+        path: &Path,
+        modelfile_name: &str,
+        quantization: Quantization,
+    ) -> Result<Option<RoundingCheck>> {
         let stage = &self.output.outcome.name;
         let gguf = GgufModel::new(&self.model, &self.files, stage).map_err(|error| {
             anyhow::anyhow!("`{stage}` cannot be written as GGUF: {error:#}; export it with --merge, and use llama.cpp's converter")
         })?;
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let modelfile = modelfile(&name, &self.model.tokenizer, self.history.has_plain_prompts())?;
-        fs_err::write(path.with_file_name("Modelfile"), modelfile)?;
+        fs_err::write(path.with_file_name(modelfile_name), modelfile)?;
+        if let Some(caveat) = gguf.caveat() {
+            writeln!(std::io::stderr(), "note: {caveat}")?;
+        }
         gguf.write(path, quantization)?;
         RoundingCheck::run(&self.files, &self.history, |precision| {
             gguf.read_back(path, Device::Auto, precision)
@@ -130,7 +148,11 @@ impl<'a> ModelExport<'a> {
                 names.map(|name| (name.to_string_lossy().into_owned(), folder.join(name)));
             StoredModel::open(&ModelFiles(written.collect()))?.load_base(Device::Auto, precision)
         };
-        is_rounded.then(|| RoundingCheck::run(&self.files, &self.history, read_back)).transpose()
+        if is_rounded {
+            RoundingCheck::run(&self.files, &self.history, read_back)
+        } else {
+            Ok(None)
+        }
     }
 
     /// A PEFT adapter must name a base model that exists outside the cache.

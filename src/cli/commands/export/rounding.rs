@@ -1,5 +1,7 @@
 //! Checks an export whose weights were rounded, by comparing its predictions with the trained model's.
 
+use std::io::Write;
+
 use anyhow::Result;
 
 use super::history::ModelHistory;
@@ -28,8 +30,23 @@ pub struct RoundingCheck {
 }
 
 impl RoundingCheck {
-    /// `read_back` loads the written weights. One model is in memory at a time.
+    /// `read_back` loads the written weights. A check that fails gives a warning, since the export may be good.
     pub fn run(
+        files: &ModelFiles,
+        history: &ModelHistory,
+        read_back: impl FnOnce(Precision) -> Result<Box<dyn Network>> + Send,
+    ) -> Result<Option<Self>> {
+        let check = Self::measure(files, history, read_back);
+        let lines = match &check {
+            Ok(check) => check.messages(),
+            Err(error) => vec![format!("warning: the export could not be checked: {error:#}")],
+        };
+        writeln!(std::io::stderr(), "{}", lines.join("\n"))?;
+        Ok(check.ok())
+    }
+
+    /// One model is in memory at a time.
+    fn measure(
         files: &ModelFiles,
         history: &ModelHistory,
         read_back: impl FnOnce(Precision) -> Result<Box<dyn Network>> + Send,
@@ -40,6 +57,13 @@ impl RoundingCheck {
             let needed = memory::weight_bytes(&stored.config, Precision::F32);
             let has_room = Device::Auto.free_bytes().is_none_or(|free| free > needed + needed / 2);
             let precision = if has_room { Precision::F32 } else { Precision::Bf16 };
+            let needed = memory::weight_bytes(&stored.config, precision);
+            memory::ensure_free(
+                Device::Auto,
+                needed,
+                "to load the model",
+                "export it on a larger machine to check it",
+            )?;
             let before_training = match &history.loaded {
                 _ if stored.adapter.is_some() => Some(files),
                 Some((loaded, _)) if loaded.0 != files.0 => Some(loaded),

@@ -151,6 +151,10 @@ impl BlockTensors {
 }
 
 impl KvCache<Tensor> for CandleKvCache {
+    fn free_slot(&mut self, slot: usize) {
+        self.free_rows.extend(self.slot_rows.get_mut(slot).map(std::mem::take).unwrap_or_default());
+    }
+
     fn prepare(&mut self, batch: &TokenBatch) -> Result<()> {
         let pool_rows = self.allocate_rows(batch);
         self.layouts.clear();

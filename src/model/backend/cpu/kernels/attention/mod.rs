@@ -170,6 +170,13 @@ impl CpuKvCache {
 }
 
 impl KvCache<Matrix> for CpuKvCache {
+    fn free_slot(&mut self, slot: usize) {
+        for (heads, config) in self.layers.iter_mut().zip(&self.configs) {
+            let own = heads.iter_mut().skip(slot * config.num_kv_heads).take(config.num_kv_heads);
+            own.for_each(|cache| *cache = HeadCache::default());
+        }
+    }
+
     fn prepare(&mut self, batch: &TokenBatch) -> Result<()> {
         self.segment_of_slot.fill(None);
         self.tiles.clear();
