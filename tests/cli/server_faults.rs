@@ -72,11 +72,12 @@ fn a_reply_that_broke_off_is_tried_again_and_never_stored() {
 fn a_row_that_is_refused_is_null_unless_all_are() {
     let server = Server::new(|heard, _| match heard.prompt() {
         "long" => refusal("the context is too long"),
+        "bytes" => Reply::new(500, json!({"error": {"message": "Failed to parse input at pos 2"}})),
         _ => Reply::saying("fine"),
     });
-    let project = generating(&server, &["long", "short"]);
+    let project = generating(&server, &["long", "short", "bytes"]);
     project.run("");
-    assert_eq!(project.column("said", "completion"), json!([null, "fine"]));
+    assert_eq!(project.column("said", "completion"), json!([null, "fine", null]));
     assert_says(
         project.rows("said")[0]["completion_error"].as_str().unwrap(),
         &["400", "too long"],

@@ -228,10 +228,15 @@ impl<'a> RequestSender<'a> {
         }
         let is_out_of_quota =
             ["code", "type"].iter().any(|field| json["error"][field] == "insufficient_quota");
+        // llama.cpp answers 500 if what its model wrote is not UTF-8, and would do so again.
+        let is_unparsable = status.as_u16() == 500 && text.contains("Failed to parse input");
         Err(AttemptError {
             message: describe_failure(status, &json, &text) + &self.hint(status),
-            is_retryable: !is_out_of_quota && (status.is_success() || http::is_retryable(status)),
-            is_of_request: !is_out_of_quota && matches!(status.as_u16(), 400 | 413 | 422),
+            is_retryable: !is_out_of_quota
+                && !is_unparsable
+                && (status.is_success() || http::is_retryable(status)),
+            is_of_request: is_unparsable
+                || (!is_out_of_quota && matches!(status.as_u16(), 400 | 413 | 422)),
             retry_after,
         })
     }
