@@ -32,6 +32,8 @@ mod chat_template {
     mod json;
 
     pub use self::json::JsonStyle;
+
+    const TOKEN_BREAK: char = '\u{fdd0}';
 }
 
 #[path = "../../src/table"]
