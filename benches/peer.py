@@ -5,6 +5,7 @@ import os
 import sys
 import tempfile
 import time
+import timeit
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -121,12 +122,19 @@ def reinforce(model: Any, tokenizer: Any, rows: Rows, options: Namespace) -> Job
     return work
 
 
+def matmul_gflops(dtype: torch.dtype) -> float:
+    size = 4096
+    matrix = torch.randn(size, size, dtype=dtype, device=DEVICE)
+    seconds = timeit.repeat(lambda: (matrix @ matrix)[0, 0].item(), number=1, repeat=5)
+    return 2 * size**3 / min(seconds) / 1e9
+
+
 JOBS = {"sft-loop": fine_tune, "generate": sample, "rloo": reinforce}
 
 if __name__ == "__main__":
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=JOBS)
-    parser.add_argument("rows", type=Path)
+    parser.add_argument("job", choices=[*JOBS, "matmul"])
+    parser.add_argument("rows", type=Path, nargs="?")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     for flag, default in [("--batch-size", 32), ("--max-new-tokens", 64), ("--steps", 2)]:
         parser.add_argument(flag, type=int, default=default)
@@ -135,6 +143,9 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     has_bf16 = sys.platform == "linux" and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
     dtype = torch.bfloat16 if has_bf16 or DEVICE != "cpu" else torch.float32
+    if options.job == "matmul":
+        print(json.dumps({"gflops": matmul_gflops(dtype)}))
+        sys.exit()
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype).to(DEVICE)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     tokenizer.pad_token = tokenizer.eos_token

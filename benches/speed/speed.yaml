@@ -1,4 +1,4 @@
-# The benchmark writes the files that this pipeline reads.
+# The benchmark writes the files that this pipeline reads, and sets the model of `base`.
 x-sft: &sft {lr: 1e-3, shuffle: false, lora: {rank: 8, alpha: 32, targets: [q_proj, v_proj]}}
 
 stages:
@@ -13,9 +13,18 @@ stages:
 
   short_rows: {op: data.load, with: {source: short.jsonl}}
   short: {op: train.sft, inputs: {model: base, data: short_rows}, with: {<<: *sft, batch_size: 8}}
+  few_rows: {op: data.sample, inputs: {data: short_rows}, with: {count: 16}}
+  sft: {op: train.sft, inputs: {model: base, data: few_rows}, with: {<<: *sft, batch_size: 8}}
 
   long_rows: {op: data.load, with: {source: long.jsonl}}
   long: {op: train.sft, inputs: {model: base, data: long_rows}, with: {<<: *sft, batch_size: 4}}
+
+  tokens-512: {op: data.load, with: {source: 512.jsonl}}
+  step-8b: {op: train.sft, inputs: {model: base, data: tokens-512}, with: *sft}
+  tokens-4096: {op: data.load, with: {source: 4096.jsonl}}
+  row-4096: {op: train.sft, inputs: {model: base, data: tokens-4096}, with: {<<: *sft, max_length: 8192}}
+  tokens-8192: {op: data.load, with: {source: 8192.jsonl}}
+  row-8192: {op: train.sft, inputs: {model: base, data: tokens-8192}, with: {<<: *sft, max_length: 8192}}
 
   prompts: {op: data.load, with: {source: prompts.jsonl}}
   sampling:
@@ -27,10 +36,9 @@ stages:
     op: train.sft
     inputs: {model: base, data: short_rows}
     with: {lr: 2e-3, batch_size: 4, lora: {rank: 16, targets: all-linear}}
-  tuned: {op: model.load, with: {source: ./tuned}}
   rloo:
     op: train.rloo
-    inputs: {model: tuned, data: short_rows}
+    inputs: {model: base, data: short_rows}
     with: {steps: 2, batch_size: 8, samples: 4, max_new_tokens: 100, lr: 1e-3, kl: 0.01, temperature: 0.8}
 
   distinct: {op: data.load, with: {source: distinct.jsonl}}
@@ -39,10 +47,7 @@ stages:
   decode1: {op: model.generate, inputs: {model: base, data: one}, with: {max_new_tokens: 33, temperature: 0}}
   prefill: {op: model.generate, inputs: {model: base, data: distinct}, with: {max_new_tokens: 1, temperature: 0}}
 
-  large_model: {op: model.load, with: {source: ./large}}
-  large_rows: {op: data.load, with: {source: large.jsonl}}
-  large: {op: train.sft, inputs: {model: large_model, data: large_rows}, with: {<<: *sft, batch_size: 4}}
   many: {op: data.load, with: {source: many.jsonl}}
-  large-many: {op: train.sft, inputs: {model: large_model, data: many}, with: {<<: *sft, batch_size: 4}}
+  large-many: {op: train.sft, inputs: {model: base, data: many}, with: {<<: *sft, batch_size: 4}}
   many_prompts: {op: data.load, with: {source: many_prompts.jsonl}}
-  large-sampling: {op: model.generate, inputs: {model: large_model, data: many_prompts}, with: *sampling}
+  large-sampling: {op: model.generate, inputs: {model: base, data: many_prompts}, with: *sampling}

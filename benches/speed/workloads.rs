@@ -1,128 +1,87 @@
-//! What is timed: a stage of `speed.yaml`, its rows, and the peer's form of the same job.
+//! What is timed: a stage of `speed.yaml` on some model, and the peer's form of the same job.
 
-use std::path::Path;
+use crate::common::Report;
 
-use clap::ValueEnum;
-use rand::{Rng, SeedableRng};
-use rand_chacha::ChaCha8Rng;
-use serde_json::json;
+pub const SMALL: &str = "HuggingFaceTB/SmolLM2-135M";
+pub const HEADLINE: &str = "HuggingFaceTB/SmolLM2-1.7B-Instruct";
+/// These three are folders that `inputs.rs` fills.
+pub const TUNED: &str = "./tuned";
+pub const QWEN2_HALF_B: &str = "./qwen2.5-0.5b";
+pub const QWEN3_8B: &str = "./qwen3-8b";
 
-use crate::common::{Project, Report, tiny};
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Workload {
-    Short,
-    Long,
-    Sampling,
-    Rloo,
-    Decode32,
-    Decode1,
-    Prefill,
-    Large,
-    LargeMany,
-    LargeSampling,
+#[derive(Clone)]
+pub struct Workload {
+    pub name: String,
+    pub stage: &'static str,
+    pub model: &'static str,
+    pub precision: &'static str,
+    pub peer: Option<Peer>,
+    /// Whether it runs when no workload is named.
+    pub is_default: bool,
 }
 
+#[derive(Clone, Copy)]
 pub enum Peer {
+    /// The arguments of `peer.py`.
     PyTorch(&'static str),
-    Llama { sequences: usize, field: &'static str },
+    Llama {
+        sequences: usize,
+        field: &'static str,
+    },
+}
+
+pub fn all() -> Vec<Workload> {
+    let torch = |job| Some(Peer::PyTorch(job));
+    let llama = |sequences, field| Some(Peer::Llama { sequences, field });
+    let headline = [
+        ("sft", torch("sft-loop few.jsonl --batch-size 8")),
+        ("decode1", llama(1, "speed_tg")),
+        ("decode32", llama(32, "speed_tg")),
+        ("prefill", llama(32, "speed_pp")),
+    ];
+    let mut workloads = vec![];
+    for (stage, peer) in headline {
+        for precision in ["bf16", "int8", "int4"] {
+            let name = format!("{stage}-{precision}");
+            let is_default = stage == "sft" || precision != "bf16";
+            workloads.push(Workload { name, stage, model: HEADLINE, precision, peer, is_default });
+        }
+    }
+    let others = [
+        ("short", SMALL, torch("sft-loop short.jsonl --batch-size 8")),
+        ("long", SMALL, torch("sft-loop long.jsonl --batch-size 4")),
+        ("sampling", SMALL, torch("generate prompts.jsonl")),
+        ("rloo", TUNED, torch("rloo short.jsonl --max-new-tokens 100 --steps 2")),
+        ("row-4096", SMALL, None),
+        ("row-8192", SMALL, None),
+        ("step-8b", QWEN3_8B, None),
+        // These two are sized for a GPU.
+        ("large-many", QWEN2_HALF_B, torch("sft-loop many.jsonl --batch-size 4")),
+        ("large-sampling", QWEN2_HALF_B, torch("generate many_prompts.jsonl --batch-size 256")),
+    ];
+    workloads.extend(others.map(|(stage, model, peer)| Workload {
+        name: stage.to_owned(),
+        stage,
+        model,
+        precision: if model == QWEN3_8B { "int4" } else { "bf16" },
+        peer,
+        is_default: model != QWEN2_HALF_B,
+    }));
+    workloads
 }
 
 impl Workload {
-    pub fn name(self) -> String {
-        self.to_possible_value().unwrap().get_name().to_owned()
+    /// Returns the arguments that make `speed.yaml` use this workload's model.
+    pub fn settings(&self) -> String {
+        format!("--set base.source={} --set base.precision={}", self.model, self.precision)
     }
 
-    /// On a model of Qwen2.5-0.5B's shape. All but the first are sized for a GPU.
-    pub fn is_large(self) -> bool {
-        matches!(self, Self::Large | Self::LargeMany | Self::LargeSampling)
-    }
-
-    pub fn peer(self) -> Peer {
-        match self {
-            Self::Short => Peer::PyTorch("sft-loop short.jsonl --batch-size 8"),
-            Self::Long => Peer::PyTorch("sft-loop long.jsonl --batch-size 4"),
-            Self::Sampling => Peer::PyTorch("generate prompts.jsonl"),
-            Self::Rloo => {
-                Peer::PyTorch("rloo short.jsonl --model tuned --max-new-tokens 100 --steps 2")
-            }
-            Self::Decode32 => Peer::Llama { sequences: 32, field: "speed_tg" },
-            Self::Decode1 => Peer::Llama { sequences: 1, field: "speed_tg" },
-            Self::Prefill => Peer::Llama { sequences: 32, field: "speed_pp" },
-            // PyTorch's memory grows with the batch, and ours does not.
-            Self::Large => Peer::PyTorch("sft-loop large.jsonl --model large --batch-size 1"),
-            Self::LargeMany => Peer::PyTorch("sft-loop many.jsonl --model large --batch-size 4"),
-            Self::LargeSampling => {
-                Peer::PyTorch("generate many_prompts.jsonl --model large --batch-size 256")
-            }
-        }
-    }
-
-    pub fn rate(self, report: &Report) -> f64 {
-        let metric = |name| report.metric(&self.name(), name);
-        match self {
-            Self::Decode32 | Self::Decode1 => metric("decoding_tokens_per_second"),
-            Self::Prefill => {
-                metric("tokens_per_second") * metric("prompt_tokens") / metric("tokens")
-            }
+    pub fn rate(&self, report: &Report) -> f64 {
+        let metric = |name| report.metric(self.stage, name);
+        match self.stage {
+            "decode32" | "decode1" => metric("decoding_tokens_per_second"),
+            "prefill" => metric("tokens_per_second") * metric("prompt_tokens") / metric("tokens"),
             _ => metric("tokens_per_second"),
         }
     }
-
-    /// Creates the model that the workload needs, and downloads the base model.
-    pub fn prepare(self, project: &Project) {
-        project.run("base");
-        if self == Self::Rloo {
-            project.run("warm_up");
-            project.succeed("export p.yaml warm_up --to tuned --merge");
-        } else if self.is_large() {
-            let mut config = tiny::config("qwen2");
-            let qwen = json!({
-                "vocab_size": 151_936, "hidden_size": 896, "intermediate_size": 4864,
-                "num_hidden_layers": 24, "num_attention_heads": 14, "max_position_embeddings": 2048,
-            });
-            config.as_object_mut().unwrap().extend(qwen.as_object().unwrap().clone());
-            tiny::write(&project.path("large"), &config);
-        }
-    }
-}
-
-pub fn project(rows: Option<&Path>) -> Project {
-    let project = Project::new("");
-    project.write("p.yaml", include_str!("speed.yaml"));
-    // A digit is one token in every tokenizer here, so these rows have exact lengths.
-    let mut rng = ChaCha8Rng::seed_from_u64(0);
-    let mut digits = |count| String::from_iter((0..count).map(|_| rng.random_range('0'..='9')));
-    let shared = digits(46);
-    let long = (0..16)
-        .map(|_| json!({"prompt": shared.clone() + &digits(100), "completion": digits(345)}));
-    project.write_rows("long.jsonl", long);
-    project.write_rows(
-        "prompts.jsonl",
-        (0..32).map(|_| json!({"prompt": shared.clone() + &digits(100)})),
-    );
-    let letters = ('a'..='z').chain('A'..='F');
-    project.write_rows(
-        "distinct.jsonl",
-        letters.map(|first| json!({"prompt": format!("{first}{}", digits(63))})),
-    );
-    project.write_rows(
-        "large.jsonl",
-        (0..4).map(|_| json!({"prompt": digits(24), "completion": digits(999)})),
-    );
-    project.write_rows(
-        "many.jsonl",
-        (0..256).map(|_| json!({"prompt": digits(24), "completion": digits(999)})),
-    );
-    project.write_rows("many_prompts.jsonl", (0..256).map(|_| json!({"prompt": digits(146)})));
-    // A run checks every source of the file, so files that are created later need a placeholder.
-    ["short.jsonl", "tuned/empty", "large/empty"].iter().for_each(|name| project.write(name, ""));
-    project.run("traces");
-    project.write_rows("short.jsonl", project.rows("traces"));
-    if let Some(folder) = rows {
-        for name in ["short.jsonl", "long.jsonl", "prompts.jsonl"] {
-            project.write(name, std::fs::read(folder.join(name)).unwrap());
-        }
-    }
-    project
 }

@@ -88,8 +88,8 @@ fn likely_cause(lock: &LockFile) -> String {
         "a GPU rounds differently, and a service may answer differently".to_owned()
     } else {
         format!(
-            "it was locked with tunegraph {} on {}, and this is {version} on {cpu}; kinds of CPU \
-             round differently",
+            "it was locked with tunegraph {} on {}, and this is {version} on {cpu}; releases and \
+             kinds of CPU round differently",
             lock.tunegraph, lock.cpu
         )
     }

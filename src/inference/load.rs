@@ -3,15 +3,15 @@
 //! A model artifact holds the files of a Hugging Face folder, and a `tunegraph.json` with its
 //! precision.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result};
-use serde_json::{Value, json};
+use serde_json::json;
 
+use super::bases;
 use crate::engine::{ArtifactKind, Job};
-use crate::model::files::{CONFIG, ModelFiles};
-use crate::model::network::Network;
-use crate::model::{Device, Model, Precision, StoredModel, memory};
+use crate::model::files::ModelFiles;
+use crate::model::{Device, Model, Precision, StoredModel};
 use crate::train::reward::RewardModel;
 
 pub const MODEL: ArtifactKind = ArtifactKind("model");
@@ -43,45 +43,14 @@ pub fn model_from_input(job: &Job, input: &str) -> Result<Model> {
 
 /// Loads a model onto the job's device, after checking that its weights fit in the free memory.
 pub fn model_from_files(job: &Job, files: &ModelFiles) -> Result<Model> {
-    SharedBases::new(job_device(job)?).load(files)
+    model_on_device(files, job_device(job)?)
 }
 
-/// Loads models onto one device, and keeps a single copy of the base weights that they share.
-pub struct SharedBases {
-    device: Device,
-    loaded: Vec<(BaseIdentity, Box<dyn Network>)>,
-}
-
-/// A base's precision, its config and the paths of its weights.
-type BaseIdentity = (Precision, Value, Vec<PathBuf>);
-
-impl SharedBases {
-    pub fn new(device: Device) -> Self {
-        Self { device, loaded: vec![] }
-    }
-
-    pub fn count(&self) -> usize {
-        self.loaded.len()
-    }
-
-    pub fn load(&mut self, files: &ModelFiles) -> Result<Model> {
-        let stored = StoredModel::open(files)?;
-        let precision = read_precision(files)?;
-        let identity = (
-            precision,
-            files.json(CONFIG)?,
-            files.base_weight_shards().map(Path::to_owned).collect(),
-        );
-        if let Some((_, base)) = self.loaded.iter().find(|(other, _)| *other == identity) {
-            return stored.on_base(base.share());
-        }
-        let bytes = memory::weight_bytes(&stored.config, precision);
-        let advice = memory::smaller_model_advice(precision);
-        memory::ensure_free(self.device, bytes, "to load this model", advice)?;
-        let base = stored.load_base(self.device, precision)?;
-        self.loaded.push((identity, base.share()));
-        stored.on_base(base)
-    }
+/// Loads a model, whose base weights are shared with every other model that has the same.
+pub fn model_on_device(files: &ModelFiles, device: Device) -> Result<Model> {
+    let stored = StoredModel::open(files)?;
+    let base = bases::share_or_load(&stored, files, device, read_precision(files)?)?;
+    stored.on_base(base)
 }
 
 /// Loads the reward model that is connected to the stage's `reward` input, if there is one.

@@ -1,6 +1,7 @@
 //! Runs a stage's model on prompts, whether it is local or on a server, with progress and
 //! resumption.
 
+pub mod bases;
 pub mod choices;
 pub mod corrections;
 pub mod generation;

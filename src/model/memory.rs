@@ -4,69 +4,85 @@
 
 use anyhow::{Result, ensure};
 
-use super::config::ModelConfig;
+use super::config::{LM_HEAD, ModelConfig};
+use super::network::Network;
+use super::pack::PackLimits;
 use super::{Device, Precision};
 
 const F32_BYTES: u64 = 4;
-const BF16_BYTES: u64 = 2;
 
-fn count_parameters(config: &ModelConfig) -> u64 {
-    config.tensor_shapes().iter().map(|(_, shape)| shape.iter().product::<usize>() as u64).sum()
-}
-
-/// Returns the bytes of the weights alone, which is what inference needs.
+/// Returns the bytes of the weights alone, which is also all that a LoRA adapter's base needs.
 pub fn weight_bytes(config: &ModelConfig, precision: Precision) -> u64 {
-    count_parameters(config) * if precision == Precision::F32 { F32_BYTES } else { BF16_BYTES }
+    let embedding = config.embedding_name();
+    let bits = config.tensor_shapes().into_iter().map(|(name, shape)| {
+        let is_embedding = name == embedding || name == LM_HEAD;
+        let precision = if is_embedding { precision.of_embeddings() } else { precision };
+        shape.iter().product::<usize>() as f64 * precision.bits_per_weight()
+    });
+    (bits.sum::<f64>() / 8.0) as u64
 }
 
-/// Returns the bytes for training a LoRA adapter: the weights, and the transposed copy of nearly
-/// every weight that the backward pass needs.
-pub fn lora_training_bytes(config: &ModelConfig, precision: Precision) -> u64 {
-    weight_bytes(config, precision) * 7 / 4
-}
-
-/// Returns the bytes for training every weight: the weights, their packed and transposed copies, the
-/// gradients, and AdamW's two moments.
+/// Returns the bytes for training every weight: the weights, their packed copies, the gradients, and
+/// AdamW's two moments.
 pub fn full_training_bytes(config: &ModelConfig) -> u64 {
-    count_parameters(config) * F32_BYTES * 23 / 4
+    5 * weight_bytes(config, Precision::F32)
 }
 
-/// Returns the bytes of the activations that each layer saves for its backward pass.
-fn layer_activation_bytes(config: &ModelConfig, tokens: usize) -> impl Iterator<Item = u64> {
+/// Returns the bytes of one token's keys and values in all layers.
+pub fn kv_bytes_per_token(config: &ModelConfig, precision: Precision) -> usize {
+    let kv_sizes = config.layers.iter().map(|layer| layer.attention.heads.kv_size());
+    2 * precision.activation_bytes() * kv_sizes.sum::<usize>()
+}
+
+/// Returns the bytes that each layer saves of one token for its backward pass.
+fn layer_activation_bytes(config: &ModelConfig, precision: Precision) -> impl Iterator<Item = u64> {
     config.layers.iter().map(move |layer| {
         let heads = &layer.attention.heads;
-        let qkv_size = heads.q_size() + 2 * heads.kv_size();
-        let floats_per_token = 2 * config.hidden_size + qkv_size + 2 * layer.mlp.intermediate_size;
-        floats_per_token as u64 * tokens as u64 * F32_BYTES
+        let exact = 2 * config.hidden_size + heads.q_size();
+        let rounded = 2 * heads.kv_size() + 2 * layer.mlp.intermediate_size;
+        exact as u64 * F32_BYTES + (rounded * precision.activation_bytes()) as u64
     })
 }
 
 /// Returns the bytes of a training pass's activations with gradient checkpointing: all of one
 /// layer's, and the input of every other layer.
-pub fn activation_bytes(config: &ModelConfig, tokens: usize) -> u64 {
-    let inputs_per_token = (config.layers.len() - 1) * config.hidden_size;
-    let largest_layer = layer_activation_bytes(config, tokens).max().unwrap_or(0);
-    largest_layer + inputs_per_token as u64 * tokens as u64 * F32_BYTES
+pub fn activation_bytes(config: &ModelConfig, precision: Precision, tokens: usize) -> u64 {
+    let inputs = ((config.layers.len() - 1) * config.hidden_size) as u64 * F32_BYTES;
+    let largest_layer = layer_activation_bytes(config, precision).max().unwrap_or(0);
+    (largest_layer + inputs) * tokens as u64
 }
 
-/// Returns whether to use gradient checkpointing, which is when all layers' activations would take
-/// over half of the free memory. `free_bytes` is not called if the activations are small.
-pub fn needs_checkpointing(
-    config: &ModelConfig,
-    tokens: usize,
-    free_bytes: impl FnOnce() -> Option<u64>,
-) -> bool {
+/// Returns the limits of one training pass. A large model gets fewer tokens, to bound its activations.
+pub fn training_pack_limits(config: &ModelConfig, network: &dyn Network) -> PackLimits {
+    /// With fewer tokens, reading and transposing the weights would take a large share of the time.
+    const MIN_TOKENS: u64 = 256;
+    let bytes_per_token: u64 = layer_activation_bytes(config, network.precision()).sum();
+    let fitting = (network.limits().max_activation_bytes / bytes_per_token).max(MIN_TOKENS);
+    let limits = network.pack_limits();
+    PackLimits { max_tokens: fitting.min(limits.max_tokens as u64) as usize, ..limits }
+}
+
+/// Returns whether to use gradient checkpointing. That is when all layers' activations would take
+/// over half of the free memory, or when one long row makes them far larger than the model.
+pub fn needs_checkpointing(config: &ModelConfig, network: &dyn Network, tokens: usize) -> bool {
     const NEGLIGIBLE_BYTES: u64 = 64 << 20;
     const DEFAULT_FREE_BYTES: u64 = 8 << 30;
-    let bytes: u64 = layer_activation_bytes(config, tokens).sum();
-    bytes > NEGLIGIBLE_BYTES && bytes > free_bytes().unwrap_or(DEFAULT_FREE_BYTES) / 2
+    let bytes = layer_activation_bytes(config, network.precision()).sum::<u64>() * tokens as u64;
+    let is_huge = || {
+        bytes / 3 > network.limits().max_activation_bytes
+            && bytes > 4 * weight_bytes(config, Precision::Bf16)
+    };
+    bytes > NEGLIGIBLE_BYTES
+        && (is_huge() || bytes > network.free_bytes().unwrap_or(DEFAULT_FREE_BYTES) / 2)
 }
 
 /// Returns what to tell a user whose model does not fit at this precision.
 pub fn smaller_model_advice(precision: Precision) -> &'static str {
     match precision {
         Precision::F32 => "load the model with `precision: bf16`, or use a smaller one",
-        _ => "use a smaller model",
+        Precision::Bf16 => "load the model with `precision: int8` or `int4`, or use a smaller one",
+        Precision::Int8 => "load the model with `precision: int4`, or use a smaller one",
+        Precision::Int4 => "use a smaller model",
     }
 }
 

@@ -60,6 +60,12 @@ pub struct Model {
     pub network: Box<dyn Network>,
 }
 
+impl Model {
+    fn kv_bytes_per_token(&self) -> usize {
+        memory::kv_bytes_per_token(&self.config, self.network.precision()).max(1)
+    }
+}
+
 impl StoredModel {
     /// Reads the config, the tokenizer and any adapter, and checks that they fit the weights.
     pub fn open(files: &ModelFiles) -> Result<Self> {

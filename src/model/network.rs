@@ -4,8 +4,8 @@ use anyhow::Result;
 use candle_core::Tensor;
 
 use super::adapter::LoraAdapter;
-use super::backend::BatchLimits;
 use super::backend::sampling::{SampleRequests, SampledToken};
+use super::backend::{BatchLimits, Precision};
 use super::batch::{RowToken, TokenBatch};
 use super::pack::{PackLimits, PackedBatch, TargetToken};
 use super::safetensors::Tensors;
@@ -18,6 +18,8 @@ pub const LOGITS_NOT_NUMBERS: &str =
 /// A decoder whose weights are loaded on a device. This trait hides the type of its back end.
 pub trait Network: Send + Sync {
     fn limits(&self) -> BatchLimits;
+
+    fn precision(&self) -> Precision;
 
     /// Returns `ModelConfig::max_short_context`. A longer input shares no prefix with a shorter one.
     fn max_short_context(&self) -> usize;
@@ -37,6 +39,9 @@ pub trait Network: Send + Sync {
 
     /// Returns a network that shares this one's base weights, and may be given another adapter.
     fn share(&self) -> Box<dyn Network>;
+
+    /// Returns whether another network that shares these base weights exists.
+    fn is_shared(&self) -> bool;
 
     /// Calls `visit` with each target, its log-probability, and the final hidden state that
     /// predicted it.

@@ -1,12 +1,19 @@
 //! Reads and writes safetensors files.
 
 use std::collections::{BTreeMap, HashMap};
-use std::io::{Read, Seek, SeekFrom};
+use std::io::Read;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use ::safetensors::tensor::{Metadata, TensorInfo};
 use anyhow::{Context, Result, ensure};
+use bytemuck::Pod;
 use candle_core::{DType, Device, Tensor};
+use half::bf16;
+use half::vec::HalfBitsVecExt;
+use rayon::prelude::*;
+
+use crate::platform::read_exact_at;
 
 /// A map from names to tensors, which holds either weights or their gradients.
 pub type Tensors = BTreeMap<String, Tensor>;
@@ -67,11 +74,24 @@ impl SafetensorsReader {
         let dtype = DType::try_from(info.dtype)?;
         ensure!(dtype.is_float(), "`{name}` holds {dtype:?}; quantised weights are not supported");
         let (start, end) = info.data_offsets;
-        let mut file = fs_err::File::open(path)?;
-        file.seek(SeekFrom::Start(data_start + start as u64))?;
-        let mut bytes = vec![0; end - start];
-        file.read_exact(&mut bytes)?;
-        Ok(Tensor::from_raw_buffer(&bytes, dtype, &info.shape, &Device::Cpu)?)
+        let file = fs_err::File::open(path)?;
+        let bytes = data_start + start as u64..data_start + end as u64;
+        Ok(match dtype {
+            DType::BF16 => Tensor::from_vec(
+                read_values::<u16>(&file, bytes)?.reinterpret_into::<bf16>(),
+                &*info.shape,
+                &Device::Cpu,
+            ),
+            DType::F32 => {
+                Tensor::from_vec(read_values::<f32>(&file, bytes)?, &*info.shape, &Device::Cpu)
+            }
+            _ => Tensor::from_raw_buffer(
+                &read_values(&file, bytes)?,
+                dtype,
+                &info.shape,
+                &Device::Cpu,
+            ),
+        }?)
     }
 
     pub fn read_all(&self) -> Result<Tensors> {
@@ -81,6 +101,19 @@ impl SafetensorsReader {
     fn locate(&self, name: &str) -> Result<&TensorLocation> {
         self.0.get(name).with_context(|| format!("the weights have no tensor `{name}`"))
     }
+}
+
+/// Reads a range of bytes straight into the vector that the tensor will own, on all threads.
+fn read_values<T: Pod + Send>(file: &fs_err::File, bytes: Range<u64>) -> Result<Vec<T>> {
+    const PART_BYTES: usize = 1 << 20;
+    let mut values = vec![T::zeroed(); (bytes.end - bytes.start) as usize / size_of::<T>()];
+    let parts = bytemuck::cast_slice_mut(&mut values).par_chunks_mut(PART_BYTES).enumerate();
+    parts
+        .try_for_each(|(index, part)| {
+            read_exact_at(file.file(), part, bytes.start + (index * PART_BYTES) as u64)
+        })
+        .with_context(|| format!("could not read {}", file.path().display()))?;
+    Ok(values)
 }
 
 /// Reads the start of a file: the header's length in 8 bytes, and then the header as JSON.

@@ -15,6 +15,7 @@ pub use self::windows::*;
 pub use self::{process_group::ProcessGroup, unix::*};
 
 /// What tells one version of a file from another, besides its size. Times are seconds and nanoseconds.
+#[derive(PartialEq)]
 pub struct FileIdentity {
     pub modified: (i64, i64),
     /// The ctime. Windows has the later of the times of creation and of modification instead.

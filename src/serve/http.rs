@@ -25,6 +25,8 @@ use super::request::{ApiRequest, Route};
 use super::response::{ResponseWriter, model_json};
 use crate::table::Row;
 
+/// The route that describes one model, whose name follows.
+const MODEL_ROUTE: &str = "/v1/models/";
 const MAX_BODY_BYTES: usize = 4 << 20;
 /// A client has this long to send the head of a request, and as long again for its body.
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
@@ -84,7 +86,8 @@ async fn route(server: Arc<Server>, request: Request<Incoming>) -> Result<HttpRe
             let models: Vec<Value> = server.served.keys().map(|name| model_json(name)).collect();
             Ok(json_response(&json!({"object": "list", "data": models})))
         }
-        (&Method::GET, _) if let Some(name) = path.strip_prefix("/v1/models/") => {
+        (&Method::GET, _) if path.starts_with(MODEL_ROUTE) => {
+            let name = &path[MODEL_ROUTE.len()..];
             let (_, name, _) = server.find(Some(&name.replace("%40", "@").replace("%3D", "=")))?;
             Ok(json_response(&model_json(name)))
         }

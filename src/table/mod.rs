@@ -1,26 +1,31 @@
 //! Tables, which are rows of JSON values that are streamed from and to JSON Lines files.
 
 pub mod cell;
+mod chunks;
 pub mod export;
 pub mod group_names;
 pub mod indexed;
 pub mod ngrams;
 pub mod read;
+pub mod rewrite;
 pub mod row_key;
 mod row_notes;
 pub mod split;
 pub mod template;
+mod writer;
 
-use std::io::{BufRead, BufReader, BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use indexmap::IndexSet;
 
 pub use self::row_notes::RowNotes;
+pub use self::writer::TableWriter;
 
 /// The limit on the size of one row, as text in a user's file or in the store.
 pub const MAX_ROW_BYTES: usize = 8 << 20;
+const BUFFER_BYTES: usize = 64 << 10;
 
 /// One row of a table, which maps column names to values and keeps them in order.
 pub type Row = serde_json::Map<String, serde_json::Value>;
@@ -59,6 +64,17 @@ impl Table {
             .map(move |(index, row)| read(row?).with_context(|| self.describe_row(index))))
     }
 
+    /// Calls `visit` with each row as it is stored, with its newline and without parsing it.
+    pub fn for_each_line(&self, mut visit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        let mut file = BufReader::with_capacity(BUFFER_BYTES, fs_err::File::open(&self.path)?);
+        let mut line = vec![];
+        while file.read_until(b'\n', &mut line)? > 0 {
+            visit(&line)?;
+            line.clear();
+        }
+        Ok(())
+    }
+
     /// Collects the results of `map`, and stops at the first error.
     pub fn collect<T>(&self, read: impl FnMut(Row) -> Result<T>) -> Result<Vec<T>> {
         self.map(read)?.collect()
@@ -86,8 +102,12 @@ impl Table {
 
     /// Counts the rows without parsing them.
     pub fn count(&self) -> Result<usize> {
-        let mut lines = BufReader::new(fs_err::File::open(&self.path)?).split(b'\n');
-        Ok(lines.try_fold(0, |count, line| line.map(|_| count + 1))?)
+        let mut count = 0;
+        self.for_each_line(|_| {
+            count += 1;
+            Ok(())
+        })?;
+        Ok(count)
     }
 
     /// Returns every column that some row has, in order of first appearance.
@@ -97,29 +117,5 @@ impl Table {
             columns.extend(row?.into_iter().map(|(name, _)| name));
         }
         Ok(columns)
-    }
-}
-
-/// Writes a table's file one row at a time. Call `finish` at the end, or a failed write may go unseen.
-pub struct TableWriter {
-    file: BufWriter<fs_err::File>,
-    rows: usize,
-}
-
-impl TableWriter {
-    pub fn create(path: &Path) -> Result<Self> {
-        Ok(Self { file: BufWriter::new(fs_err::File::create(path)?), rows: 0 })
-    }
-
-    pub fn write(&mut self, row: &Row) -> Result<()> {
-        serde_json::to_writer(&mut self.file, row)?;
-        self.rows += 1;
-        Ok(self.file.write_all(b"\n")?)
-    }
-
-    /// Flushes the file, and returns the number of rows.
-    pub fn finish(mut self) -> Result<usize> {
-        self.file.flush()?;
-        Ok(self.rows)
     }
 }

@@ -7,8 +7,8 @@ use anyhow::{Context, Result};
 use indexmap::IndexSet;
 use rand::seq::SliceRandom;
 
-use super::Table;
 use super::row_key::RowKey;
+use super::{Row, Table};
 use crate::random::Seed;
 
 /// Returns the index of each row's part. `shares` are the parts' relative sizes.
@@ -25,9 +25,16 @@ pub fn assign_parts(
     let mut keyed_rows = vec![];
     let mut strata = IndexSet::new();
     let mut stratum_of_row = vec![];
-    for keys in
-        data.map(|row| Ok((RowKey::from_row(&row, group_by)?, RowKey::from_row(&row, stratify)?)))?
-    {
+    let keys_of = |row: Row| {
+        anyhow::Ok((RowKey::from_row(&row, group_by)?, RowKey::from_row(&row, stratify)?))
+    };
+    let keys: Box<dyn Iterator<Item = _>> = if group_by.is_empty() && stratify.is_empty() {
+        // No column is read, so the rows need only be counted.
+        Box::new(std::iter::repeat_n(keys_of(Row::new())?, data.count()?).map(Ok))
+    } else {
+        Box::new(data.map(keys_of)?)
+    };
+    for keys in keys {
         let (group_key, stratum_key) = keys?;
         let row =
             u32::try_from(stratum_of_row.len()).context("there are too many rows to split")?;

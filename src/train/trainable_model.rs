@@ -61,17 +61,17 @@ impl TrainableWeights {
 }
 
 impl TrainableModel {
-    /// Prepares to train `adapter` on the frozen base of `stored`.
+    /// Prepares to train `adapter` on `base`, which holds the frozen weights of `stored`.
     pub fn with_adapter(
         mut stored: StoredModel,
         adapter: LoraAdapter,
+        base: Box<dyn Network>,
         device: Device,
-        precision: Precision,
         adamw: AdamWConfig,
     ) -> Result<Self> {
         stored.adapter = Some(adapter.clone());
         Ok(Self {
-            model: stored.load(device, precision)?,
+            model: stored.on_base(base)?,
             weights: TrainableWeights::Adapter(adapter),
             optimiser: AdamW::on_host(adamw),
             device,
@@ -104,13 +104,13 @@ impl TrainableModel {
         let train_all_weights = matches!(self.weights, TrainableWeights::AllWeights(_));
         let mut log_probs = vec![vec![]; sequences.len()];
         let mut grads = Tensors::new();
-        let packs = pack_sequences(sequences, network.pack_limits());
+        let config = &self.model.config;
+        let packs = pack_sequences(sequences, memory::training_pack_limits(config, &**network));
         for (index, pack) in packs.iter().enumerate() {
             let dropout =
                 dropout.map(|dropout| LoraDropout { seed: dropout.seed.at(index), ..dropout });
             let tokens = pack.batch.tokens.len();
-            let checkpointing =
-                memory::needs_checkpointing(&self.model.config, tokens, || network.free_bytes());
+            let checkpointing = memory::needs_checkpointing(config, &**network, tokens);
             let options = BackwardOptions { train_all_weights, checkpointing, dropout, loss };
             let pack_log_probs = network.forward_backward(pack, &options, &mut grads)?;
             for (target, log_prob) in pack.targets.iter().zip(pack_log_probs) {

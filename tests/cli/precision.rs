@@ -1,6 +1,66 @@
-//! What bf16 costs on a real model.
+//! What each precision changes.
+
+use serde_json::json;
 
 use crate::common::*;
+
+fn project_with_rows(stages: &str) -> Project {
+    let project = Project::with_model(&format!(
+        "rows: {{op: data.load, with: {{source: rows.jsonl}}}}\n{stages}"
+    ));
+    let rows = ["cat", "dog", "owl", "bee"]
+        .map(|word| json!({"prompt": format!("{word}:"), "completion": word.to_uppercase()}));
+    project.write_rows("rows.jsonl", rows);
+    project
+}
+
+#[test]
+fn a_quantized_model_trains_scores_and_generates_at_its_own_precision() {
+    let project = project_with_rows(
+        "before: {op: model.score, inputs: {model: base, data: rows}}
+         sft: {op: train.sft, inputs: {model: base, data: rows}, with: {lr: 1e-2, epochs: 60, lora: {targets: all-linear}}}
+         after: {op: model.score, inputs: {model: sft, data: rows}}
+         said: {op: model.generate, inputs: {model: sft, data: rows}, with: {temperature: 0, max_new_tokens: 5}}",
+    );
+    let stored = project.run("before --set base.precision=f32").metric("before", "perplexity");
+    for (precision, tolerance) in [("int8", 0.05), ("int4", 0.3)] {
+        let set = format!("--set base.precision={precision}");
+        let report = project.run(&set);
+        let change = (report.metric("before", "perplexity") / stored - 1.0).abs();
+        assert!(change > 0.0 && change < tolerance, "{precision}: {change}");
+        assert!(report.metric("after", "perplexity") < 1.5);
+        let said = project.column(&format!("said {set}"), "completion");
+        assert_eq!(said, json!(["CAT", "DOG", "OWL", "BEE"]));
+
+        let mut export =
+            project.command(&format!("export p.yaml sft --to {precision} --merge {set}"));
+        assert_says(&finish(&mut export, 0).1, &[&format!("in {precision}"), "stored weights"]);
+    }
+}
+
+#[test]
+fn full_fine_tuning_says_that_it_does_not_quantize() {
+    let project = project_with_rows(
+        "sft: {op: train.sft, inputs: {model: base, data: rows}, with: {lora: false}}",
+    );
+    assert_says(&project.run("--set base.precision=int8").notes("sft"), &["not quantised"]);
+}
+
+#[test]
+fn arms_that_share_a_base_give_what_each_gives_alone() {
+    let project = project_with_rows(
+        "sft: {op: train.sft, matrix: {lr: [1e-2, 1e-3]}, inputs: {model: base, data: rows}, with: {lr: '${lr}'}}
+         tuned: {op: model.score, inputs: {model: sft, data: rows}}
+         plain: {op: model.score, inputs: {model: base, data: rows}}",
+    );
+    let together = project.run("--jobs 2");
+    for stage in ["sft@lr=1e-3", "tuned@lr=1e-2", "plain"] {
+        let alone = project.run(&format!("{stage} --force {stage}"));
+        let output = if stage.starts_with("sft") { "model" } else { "data" };
+        assert_eq!(alone.0[stage]["status"], "ran");
+        assert_eq!(alone.0[stage]["outputs"][output], together.0[stage]["outputs"][output]);
+    }
+}
 
 #[test]
 #[ignore = "needs the hub"]
@@ -22,8 +82,6 @@ fn the_loss_in_bf16_stays_within_two_percent_of_f32_for_fifty_steps() {
     let gaps = bf16.iter().zip(&f32).map(|(bf16, f32)| (bf16 / f32 - 1.0).abs());
     let largest = gaps.fold(0.0, f64::max);
     println!("loss {:.3} to {:.3}, largest gap {:.2}%", f32[0], f32[49], 100.0 * largest);
-    // This model is stored in bf16, so only the kernel that rounds activations too can differ at all.
-    project.succeed("lock p.yaml");
-    let rounds = String::from_utf8(project.read("p.lock")).unwrap().contains("AVX-512 BF16");
-    assert!((largest > 0.0) == rounds && largest < 0.02);
+    // The KV cache is rounded on every CPU, so the two always differ.
+    assert!(largest > 0.0 && largest < 0.02);
 }

@@ -89,3 +89,41 @@ fn exclude_drops_rows_that_share_a_run_of_words() {
     assert_eq!(project.column("out", "text"), json!(["Tom has three pears"]));
     assert_eq!(["excluded", "overlapping"].map(|name| report.metric("out", name)), [2.0, 1.0]);
 }
+
+/// Enough rows for many chunks, and for a stage to be given several threads.
+const MANY_ROWS: usize = 60_000;
+
+fn project_with_many_rows(last_line: &str) -> Project {
+    let project = Project::new(
+        "rows: {op: data.load, with: {source: rows.jsonl}}
+         doubled: {op: data.map, inputs: {data: rows}, with: {columns: {twice: '{{ 2 * n }}'}}}
+         kept: {op: data.filter, inputs: {data: doubled}, with: {where: twice % 3 == 0}}",
+    );
+    let line = |n| format!("{}\r\n", json!({"n": n, "text": "é".repeat(n % 40)}));
+    project.write("rows.jsonl", String::from_iter((0..MANY_ROWS).map(line)) + last_line);
+    project
+}
+
+#[test]
+fn a_large_table_keeps_its_order_and_its_bytes_on_any_number_of_threads() {
+    let project = project_with_many_rows("");
+    project.run("--threads 1");
+    let on_one_thread = project.hashes();
+    project.run("--threads 4 --force rows --force doubled --force kept");
+    assert_eq!(project.hashes(), on_one_thread);
+    assert_eq!(project.column("kept", "n"), Value::from_iter((0..MANY_ROWS).step_by(3)));
+}
+
+#[test]
+fn an_odd_line_at_the_end_of_a_large_table_is_read_or_named_as_in_a_small_one() {
+    let project = project_with_many_rows(r#"{"n": 3, "id": 123456789012345678901234}"#);
+    let report = project.run("--threads 4");
+    assert_eq!(report.metric("rows", "rows"), MANY_ROWS as f64 + 1.0);
+    assert_says(&report.notes("rows"), &["beyond 64 bits", "line 60001"]);
+    assert_eq!(project.rows("kept").last().unwrap()["id"], "123456789012345678901234");
+
+    let cut_short = project_with_many_rows(r#"{"n": "#).fail("run p.yaml --threads 4", 1);
+    assert_says(&cut_short, &["line 60001", "cut short"]);
+    let lacks_column = project_with_many_rows(r#"{"m": 1}"#).fail("run p.yaml --threads 4", 1);
+    assert_says(&lacks_column, &["row 60001 of `rows`", "no column `n`"]);
+}

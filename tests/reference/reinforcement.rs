@@ -78,8 +78,8 @@ impl FixedBatch {
         let learner = TrainableModel::with_adapter(
             tiny.stored(),
             tiny.adapter(),
+            tiny.stored().load_base(test_device(), Precision::F32).unwrap(),
             test_device(),
-            Precision::F32,
             adamw,
         )
         .unwrap();

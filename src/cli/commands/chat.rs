@@ -13,7 +13,7 @@ use crate::cli::progress::WarningPrinter;
 use crate::cli::stored_output::StoredOutput;
 use crate::cli::terminal::printable;
 use crate::engine::Engine;
-use crate::inference::load::{MODEL, SharedBases};
+use crate::inference::load::{MODEL, model_on_device};
 use crate::inference::reply_stream::{ReplyFormat, ReplyStream};
 use crate::model::Model;
 use crate::model::files::ModelFiles;
@@ -68,7 +68,7 @@ pub fn cmd_chat(args: &ChatArgs) -> Result<(), CommandError> {
     }
     let files = ModelFiles(engine.files(output.stage_index, artifact)?);
     let pool = rayon::ThreadPoolBuilder::new().build()?;
-    Ok(pool.install(|| converse(args, &SharedBases::new(args.runtime.device).load(&files)?))?)
+    Ok(pool.install(|| converse(args, &model_on_device(&files, args.runtime.device)?))?)
 }
 
 fn converse(args: &ChatArgs, model: &Model) -> Result<()> {

@@ -14,7 +14,8 @@ use crate::cli::command_error::CommandError;
 use crate::cli::progress::WarningPrinter;
 use crate::cli::stored_output::StoredOutput;
 use crate::engine::Engine;
-use crate::inference::load::{MODEL, SharedBases};
+use crate::inference::bases;
+use crate::inference::load::{MODEL, model_on_device};
 use crate::model::files::ModelFiles;
 use crate::ops::{QA_SYSTEM, QaSystem};
 use crate::serve::{self, Question, Served, ServerSettings};
@@ -80,13 +81,12 @@ pub fn cmd_serve(args: &ServeArgs) -> Result<(), CommandError> {
     let engine = &engine;
     std::thread::scope(|scope| {
         pool.install(|| {
-            let mut bases = SharedBases::new(args.runtime.device);
             let mut served = IndexMap::new();
             for (name, (output, system)) in &stages {
                 let loaded = match system {
                     Some(system) => start_qa_system(scope, engine, output.stage_index, system),
                     None => (engine.files(output.stage_index, output.artifact()))
-                        .and_then(|files| bases.load(&ModelFiles(files)))
+                        .and_then(|files| model_on_device(&ModelFiles(files), args.runtime.device))
                         .map(|model| Served::Model(model.into())),
                 };
                 served.insert(
@@ -95,7 +95,7 @@ pub fn cmd_serve(args: &ServeArgs) -> Result<(), CommandError> {
                 );
             }
             let api_key = args.api_key.clone().filter(|key| !key.is_empty());
-            announce(&listener, &served, bases.count(), api_key.is_some())?;
+            announce(&listener, &served, bases::count_in_use(), api_key.is_some())?;
             serve::serve(
                 listener,
                 served,

@@ -19,6 +19,7 @@ use crate::services::endpoint::Endpoint;
 use crate::services::requests::{ReplyCache, RequestContext, RequestTally};
 use crate::store::partial::SavedProgress;
 use crate::store::{Artifact, Hash, KeyFacts, Metrics, StageRecord, Store, StoredFile};
+use crate::table::rewrite::{RowEdit, StoredRow};
 use crate::table::{Row, RowNotes, Table, TableWriter};
 use crate::text::{command_line, counted};
 
@@ -187,6 +188,22 @@ impl Job<'_> {
         for row in rows {
             writer.write(&row?)?;
         }
+        self.finish_table(output, writer)
+    }
+
+    /// Does what `write` does, with the rows that `Table::rewrite` makes of `table`.
+    pub fn rewrite(
+        &mut self,
+        output: &str,
+        table: &Table,
+        edit: impl Fn(StoredRow) -> Result<RowEdit> + Sync,
+    ) -> Result<usize> {
+        let mut writer = self.table_writer(output)?;
+        table.rewrite(&mut writer, edit)?;
+        self.finish_table(output, writer)
+    }
+
+    fn finish_table(&mut self, output: &str, writer: TableWriter) -> Result<usize> {
         let count = writer.finish()?;
         if self.stage.outputs[0].name == output {
             self.record_metric("rows", count as f64);

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
-use super::resources::ResourceLease;
+use super::resources::{ResourceLease, StageDemand};
 use crate::engine::Engine;
 use crate::engine::cache::LostBlobError;
 use crate::engine::interrupt::INTERRUPTED;
@@ -17,6 +17,9 @@ use crate::engine::operator::{ArtifactKind, InputRecords, Job, JobStage};
 use crate::engine::outcome::{StageOutcome, StageStatus};
 use crate::engine::source::{FetchPolicy, Source, absent_sources_note};
 use crate::engine::workflow::ResolvedStage;
+
+/// A stage that reads less than this is over too soon to gain from more threads.
+const MIN_PARALLEL_BYTES: u64 = 2 << 20;
 
 impl Engine<'_> {
     /// Brings a stage up to date. An error becomes an outcome with the status `Failed`.
@@ -138,7 +141,7 @@ impl Engine<'_> {
             partial.begin_forced_run()?;
         }
         let record =
-            lease.run(&stage.declaration.resources, self.workflow.is_heavy(stage), |gpu| {
+            lease.run(&stage.declaration.resources, self.demand(keyed, inputs), |gpu| {
                 self.observer.started(&stage.name, &attempt.reason);
                 let start = Instant::now();
                 let mut job = self.new_job(keyed.index, inputs, &keyed.sources, claim.scratch());
@@ -158,6 +161,24 @@ impl Engine<'_> {
             seconds: attempt.seconds,
             ..self.outcome_with_record(stage, keyed.key, StageStatus::Ran, &attempt.reason, record)
         })
+    }
+
+    fn demand(&self, keyed: &KeyedStage, inputs: &InputRecords) -> StageDemand {
+        let stage = keyed.stage;
+        if self.workflow.is_heavy(stage) {
+            return StageDemand::Heavy;
+        }
+        let tables = stage.input_edges().flat_map(|edge| inputs.artifact(edge).files.values());
+        let tables = tables.map(|file| self.store.blob_path(file.hash));
+        let sources = (keyed.sources.iter()).map(|source| {
+            source.external_path().unwrap_or_else(|| self.store.blob_path(source.hash))
+        });
+        let sizes = tables.chain(sources).filter_map(|path| Some(path.metadata().ok()?.len()));
+        if stage.definition.spec.is_parallel && sizes.sum::<u64>() >= MIN_PARALLEL_BYTES {
+            StageDemand::FreeThreads
+        } else {
+            StageDemand::OneThread
+        }
     }
 
     pub(in crate::engine) fn new_job<'j>(

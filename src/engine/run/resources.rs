@@ -1,6 +1,7 @@
 //! The threads and GPUs of a run, which its stages take turns with.
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Condvar, Mutex, PoisonError};
 
@@ -30,6 +31,16 @@ struct AvailableResources {
     threads: usize,
     /// A GPU appears here once for each further stage that may use it.
     gpus: VecDeque<String>,
+}
+
+/// What a stage has a use for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum StageDemand {
+    OneThread,
+    /// It takes as many threads as a heavy stage if they are free, and does not wait for more than one.
+    FreeThreads,
+    /// It runs a model, and waits for its share of the threads and for a GPU.
+    Heavy,
 }
 
 /// The threads and the GPU that one stage holds. Dropping the lease returns them to the pool.
@@ -79,13 +90,19 @@ impl ResourceLease<'_> {
     pub fn run<T: Send>(
         &mut self,
         requested: &Resources,
-        is_heavy: bool,
+        demand: StageDemand,
         work: impl FnOnce(Option<&str>) -> Result<T> + Send,
     ) -> Result<T> {
         let pool = self.pool;
-        let default_threads = if is_heavy { pool.threads_per_heavy_stage } else { 1 };
-        let threads = requested.cpus.unwrap_or(default_threads).min(pool.total_threads);
-        self.acquire(threads, is_heavy && pool.has_gpus);
+        let threads = match (requested.cpus, demand) {
+            (Some(cpus), _) => cpus.min(pool.total_threads)..=cpus,
+            (None, StageDemand::OneThread) => 1..=1,
+            (None, StageDemand::FreeThreads) => 1..=pool.threads_per_heavy_stage,
+            (None, StageDemand::Heavy) => {
+                pool.threads_per_heavy_stage..=pool.threads_per_heavy_stage
+            }
+        };
+        let threads = self.acquire(threads, demand == StageDemand::Heavy && pool.has_gpus);
         ensure!(!pool.is_closed(), STOPPED);
         let run_on_threads = || {
             let thread_pool = ThreadPoolBuilder::new().num_threads(threads).build()?;
@@ -97,17 +114,19 @@ impl ResourceLease<'_> {
             .map_err(|_| anyhow!(PANICKED))?
     }
 
-    /// Blocks until the resources are free, and takes them.
-    fn acquire(&mut self, threads: usize, needs_gpu: bool) {
+    /// Blocks until the resources are free, and takes them. Returns the number of threads.
+    fn acquire(&mut self, threads: RangeInclusive<usize>, needs_gpu: bool) -> usize {
         let must_wait = |available: &mut AvailableResources| {
-            available.threads < threads || (needs_gpu && available.gpus.is_empty())
+            available.threads < *threads.start() || (needs_gpu && available.gpus.is_empty())
         };
         let guard = self.pool.available.lock().unwrap_or_else(PoisonError::into_inner);
         let mut available =
             self.pool.released.wait_while(guard, must_wait).unwrap_or_else(PoisonError::into_inner);
+        let threads = available.threads.min(*threads.end());
         available.threads -= threads;
         self.threads += threads;
         self.gpu = if needs_gpu { available.gpus.pop_front() } else { None };
+        threads
     }
 }
 
@@ -145,12 +164,18 @@ mod tests {
             for _ in 0..6 {
                 scope.spawn(|| {
                     assert_eq!(
-                        pool.lease().run(&Resources::default(), true, list_busy_gpus).unwrap(),
+                        pool.lease()
+                            .run(&Resources::default(), StageDemand::Heavy, list_busy_gpus)
+                            .unwrap(),
                         ["a", "b", "c"]
                     )
                 });
             }
         });
-        assert!(pool.lease().run(&Resources::default(), false, |gpu| Ok(gpu.is_none())).unwrap());
+        assert!(
+            pool.lease()
+                .run(&Resources::default(), StageDemand::OneThread, |gpu| Ok(gpu.is_none()))
+                .unwrap()
+        );
     }
 }

@@ -17,31 +17,24 @@ pub mod candle;
 pub mod cpu;
 mod dropout;
 pub mod free_memory;
+mod precision;
 pub mod sampling;
 
 use anyhow::Result;
 use candle_core::Tensor;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
 pub use self::dropout::DropoutMask;
+pub use self::precision::Precision;
 use self::sampling::{SampleRequests, SampledToken};
 use crate::model::batch::{RowToken, TokenBatch};
 use crate::model::config::{Activation, AttentionConfig};
-
-/// How frozen weights are held. Sums, activations and whatever is trained are always f32.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Precision {
-    #[default]
-    Bf16,
-    F32,
-}
 
 /// The operations of a decoder layer on one kind of device.
 pub trait Backend: Clone + Send + Sync + Sized + 'static {
     /// Activations or their gradients: `[rows, columns]` in f32, on the device.
     type Matrix: Clone + Send + Sync;
+    /// A matrix that is rounded to bf16, to be kept in half the memory.
+    type Bf16Matrix;
     /// An `[out_features, in_features]` matrix, in the layout that multiplies fastest. Clones share
     /// their memory.
     type Weight: Clone + Send + Sync;
@@ -56,6 +49,8 @@ pub trait Backend: Clone + Send + Sync + Sized + 'static {
     fn to_tensor(&self, matrix: &Self::Matrix) -> Result<Tensor>;
     /// Calls `visit` once, with all rows as one slice in main memory, and the stride between them.
     fn read_rows(&self, matrix: &Self::Matrix, visit: &mut dyn FnMut(&[f32], usize)) -> Result<()>;
+    fn to_bf16(&self, x: &Self::Matrix) -> Result<Self::Bf16Matrix>;
+    fn widen_bf16(&self, x: &Self::Bf16Matrix) -> Result<Self::Matrix>;
     fn zeros(&self, rows: usize, columns: usize) -> Result<Self::Matrix>;
 
     /// Returns the same values in rows of `columns`, which must divide the present width or be a
@@ -97,6 +92,14 @@ pub trait Backend: Clone + Send + Sync + Sized + 'static {
         weight: &Self::Weight,
         add_to: Option<Self::Matrix>,
     ) -> Result<Self::Matrix>;
+    /// Returns `linear` of `x` for each of `weights`, which have one precision.
+    fn linear_each(
+        &self,
+        x: &Self::Matrix,
+        weights: &[&Self::Weight],
+    ) -> Result<Vec<Self::Matrix>> {
+        weights.iter().map(|weight| self.linear(x, weight, None)).collect()
+    }
     /// Returns `dx = dy · weight`, from `[tokens, out_features]` to `[tokens, in_features]`.
     fn linear_backward(
         &self,
@@ -187,7 +190,7 @@ pub trait Backend: Clone + Send + Sync + Sized + 'static {
     ) -> Result<Option<Vec<SampledToken>>>;
 
     /// Returns an empty KV cache, given the attention of each layer.
-    fn new_kv_cache(&self, layers: Vec<AttentionConfig>) -> Self::KvCache;
+    fn new_kv_cache(&self, layers: Vec<AttentionConfig>, precision: Precision) -> Self::KvCache;
 }
 
 /// A KV cache, and causal attention over it. Prefill, decode and training all use the same calls.
@@ -199,6 +202,8 @@ pub trait KvCache<Matrix> {
     fn prepare(&mut self, batch: &TokenBatch) -> Result<()>;
     /// Gives up the memory of a slot that is no longer used.
     fn free_slot(&mut self, slot: usize);
+    /// Forgets a layer's keys and values, when no later batch will attend to them.
+    fn clear_layer(&mut self, layer: usize);
     /// Appends `k` and `v` to the layer's cache, and returns `softmax(scale * q · kᵀ) · v`, with the
     /// layer's soft cap and sliding window.
     fn attend(&mut self, batch: &TokenBatch, layer: usize, qkv: &[Matrix; 3]) -> Result<Matrix>;
@@ -217,6 +222,8 @@ pub trait KvCache<Matrix> {
 pub struct BatchLimits {
     /// The most tokens in one forward pass.
     pub max_tokens: usize,
+    /// The size that a training pass's saved activations should stay within.
+    pub max_activation_bytes: u64,
     /// The most rows of logits that exist at once.
     pub max_logit_rows: usize,
     /// The most sequences that are decoded together.

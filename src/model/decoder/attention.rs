@@ -20,6 +20,7 @@ use super::loader::WeightLoader;
 use super::norm::HeadNorm;
 use super::pass::PassContext;
 use super::residual::{BlockOutput, Residual};
+use super::saved::SavedActivation;
 use crate::model::adapter::LoraAdapter;
 use crate::model::backend::{Backend, KvCache};
 use crate::model::safetensors::Tensors;
@@ -44,10 +45,14 @@ pub struct AttentionBlock<B: Backend> {
 
 /// What the block's forward pass saves for its backward pass.
 pub struct AttentionActivations<B: Backend> {
-    pub input: B::Matrix,
-    projected: ProjectedQkv<B>,
+    input: B::Matrix,
+    /// Queries are kept whole, so that the recomputed probabilities are those of the forward pass.
+    q: B::Matrix,
+    k: SavedActivation<B>,
+    v: SavedActivation<B>,
+    qk_before_norms: Option<[B::Matrix; 2]>,
     /// The output of attention, which is kept only if `o_proj` is trainable.
-    attended: Option<B::Matrix>,
+    attended: Option<SavedActivation<B>>,
     post_norm_input: Option<B::Matrix>,
 }
 
@@ -94,14 +99,28 @@ impl<B: Backend> AttentionBlock<B> {
         kv_cache: &mut B::KvCache,
         input: B::Matrix,
     ) -> Result<BlockOutput<B, AttentionActivations<B>>> {
-        let projected = self.project(pass, &input)?;
-        let attended = kv_cache.attend(pass.batch, self.layer, &projected.qkv)?;
+        let ProjectedQkv { qkv, qk_before_norms } = self.project(pass, &input)?;
+        let attended = self.attend(pass, kv_cache, &qkv)?;
         let BlockOutput { hidden, activations: post_norm_input } =
             self.residual.add_output(pass, &self.o_proj, &attended, input.clone())?;
 
-        let attended = self.o_proj.is_trainable(pass).then_some(attended);
-        let activations = AttentionActivations { input, projected, attended, post_norm_input };
+        let save = |x| SavedActivation::new(pass, x);
+        let attended = self.o_proj.is_trainable(pass).then(|| save(attended)).transpose()?;
+        let [q, k, v] = qkv;
+        let (k, v) = (save(k)?, save(v)?);
+        let activations =
+            AttentionActivations { input, q, k, v, qk_before_norms, attended, post_norm_input };
         Ok(BlockOutput { hidden, activations })
+    }
+
+    pub fn forward_no_grad(
+        &self,
+        pass: &PassContext<B>,
+        kv_cache: &mut B::KvCache,
+        input: B::Matrix,
+    ) -> Result<B::Matrix> {
+        let attended = self.attend(pass, kv_cache, &self.project(pass, &input)?.qkv)?;
+        Ok(self.residual.add_output(pass, &self.o_proj, &attended, input)?.hidden)
     }
 
     /// Caches the whole batch, but returns only `rows` of the stream, or `None` if there are none.
@@ -112,7 +131,7 @@ impl<B: Backend> AttentionBlock<B> {
         input: &B::Matrix,
         rows: &[usize],
     ) -> Result<Option<B::Matrix>> {
-        let attended = kv_cache.attend(pass.batch, self.layer, &self.project(pass, input)?.qkv)?;
+        let attended = self.attend(pass, kv_cache, &self.project(pass, input)?.qkv)?;
         if rows.is_empty() {
             return Ok(None);
         }
@@ -132,20 +151,27 @@ impl<B: Backend> AttentionBlock<B> {
         needs_input_grad: bool,
         grads: &mut Tensors,
     ) -> Result<Option<B::Matrix>> {
-        let AttentionActivations { input, projected, attended, post_norm_input } = activations;
+        let AttentionActivations { input, q, k, v, qk_before_norms, attended, post_norm_input } =
+            activations;
 
         let grad_output = self.residual.output_grad(pass, post_norm_input, &grad_hidden, grads)?;
         if let Some(attended) = attended {
-            self.o_proj.accumulate_weight_grads(pass, &attended, &grad_output, grads)?;
+            self.o_proj.accumulate_weight_grads(
+                pass,
+                &attended.restore(pass)?,
+                &grad_output,
+                grads,
+            )?;
         }
         let grad_attended = self.o_proj.input_grad(pass, &grad_output, None)?;
         drop(grad_output);
+        let qkv = [q, k.restore(pass)?, v.restore(pass)?];
         let [grad_q, grad_k, grad_v] =
-            kv_cache.attend_backward(pass.batch, self.layer, &projected.qkv, &grad_attended)?;
+            kv_cache.attend_backward(pass.batch, self.layer, &qkv, &grad_attended)?;
         let mut grad_q = self.rotate(pass, grad_q, ROPE_BACKWARD)?;
         let mut grad_k = self.rotate(pass, grad_k, ROPE_BACKWARD)?;
         if let Some([q_norm, k_norm]) = &self.qk_norms
-            && let Some([q, k]) = projected.qk_before_norms
+            && let Some([q, k]) = qk_before_norms
         {
             grad_q = q_norm.backward(pass, &q, &grad_q, grads)?;
             grad_k = k_norm.backward(pass, &k, &grad_k, grads)?;
@@ -161,6 +187,19 @@ impl<B: Backend> AttentionBlock<B> {
         }
         let grad_block_input = self.qkv.input_grad(pass, &grad_qkv)?;
         self.residual.input_grad(pass, &input, &grad_block_input, grad_hidden, grads).map(Some)
+    }
+
+    fn attend(
+        &self,
+        pass: &PassContext<B>,
+        kv_cache: &mut B::KvCache,
+        qkv: &[B::Matrix; 3],
+    ) -> Result<B::Matrix> {
+        let attended = kv_cache.attend(pass.batch, self.layer, qkv)?;
+        if !pass.keeps_kv_cache {
+            kv_cache.clear_layer(self.layer);
+        }
+        Ok(attended)
     }
 
     fn project(&self, pass: &PassContext<B>, input: &B::Matrix) -> Result<ProjectedQkv<B>> {

@@ -38,7 +38,13 @@ impl<B: Backend> Decoder<B> {
         grads: &mut Tensors,
     ) -> Result<Vec<f32>> {
         let BackwardOptions { train_all_weights, checkpointing, dropout, loss } = *options;
-        let pass = PassContext { train_all_weights, dropout, ..self.start_pass(&pack.batch)? };
+        let pass = PassContext {
+            train_all_weights,
+            dropout,
+            keeps_kv_cache: false,
+            saves_in_bf16: self.precision.rounds_activations(),
+            ..self.start_pass(&pack.batch)?
+        };
         let num_frozen = self.layers.iter().take_while(|layer| !layer.is_trainable(&pass)).count();
         let (frozen_layers, upper_layers) = self.layers.split_at(num_frozen);
 
@@ -46,13 +52,14 @@ impl<B: Backend> Decoder<B> {
         let mut hidden = self.forward_no_grad(&pass, &mut kv_cache, frozen_layers)?;
         let mut saved_layers = vec![];
         for layer in upper_layers {
-            let output = layer.forward(&pass, &mut kv_cache, hidden)?;
-            hidden = output.hidden;
-            saved_layers.push(if checkpointing {
-                SavedForBackward::InputOnly(output.activations.into_input())
+            if checkpointing {
+                saved_layers.push(SavedForBackward::InputOnly(hidden.clone()));
+                hidden = layer.forward_no_grad(&pass, &mut kv_cache, hidden)?;
             } else {
-                SavedForBackward::Activations(output.activations)
-            });
+                let output = layer.forward(&pass, &mut kv_cache, hidden)?;
+                hidden = output.hidden;
+                saved_layers.push(SavedForBackward::Activations(output.activations));
+            }
         }
 
         let LmHeadBackward { log_probs, grad_states } =

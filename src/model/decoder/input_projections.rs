@@ -40,11 +40,7 @@ impl<B: Backend, const N: usize> InputProjections<B, N> {
     }
 
     pub fn forward(&self, pass: &PassContext<B>, x: &B::Matrix) -> Result<[B::Matrix; N]> {
-        let mut outputs: Vec<B::Matrix> = self
-            .linears
-            .iter()
-            .map(|linear| linear.forward(pass, x, None))
-            .collect::<Result<_>>()?;
+        let mut outputs = Linear::forward_each(&self.linears, pass, x)?;
         if !self.fused_widths.is_empty() {
             outputs = pass.backend.split_columns(&outputs[0], &self.fused_widths)?;
         }

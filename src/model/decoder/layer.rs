@@ -28,13 +28,6 @@ pub struct LayerActivations<B: Backend> {
     mlp: MlpActivations<B>,
 }
 
-impl<B: Backend> LayerActivations<B> {
-    /// Frees everything but the layer's input.
-    pub fn into_input(self) -> B::Matrix {
-        self.attention.input
-    }
-}
-
 impl<B: Backend> DecoderLayer<B> {
     pub fn load(loader: &WeightLoader<B>, index: usize) -> Result<Self> {
         Ok(Self {
@@ -67,6 +60,16 @@ impl<B: Backend> DecoderLayer<B> {
         Ok(BlockOutput { hidden: mlp.hidden, activations })
     }
 
+    /// Does what `forward` does, and saves nothing for a backward pass.
+    pub fn forward_no_grad(
+        &self,
+        pass: &PassContext<B>,
+        kv_cache: &mut B::KvCache,
+        input: B::Matrix,
+    ) -> Result<B::Matrix> {
+        self.mlp.forward_no_grad(pass, self.attention.forward_no_grad(pass, kv_cache, input)?)
+    }
+
     /// Adds the batch's keys and values to `kv_cache`, but returns only `rows` of the layer's output,
     /// or `None` if there are no `rows`. Nothing reads the last layer's output at other rows.
     pub fn forward_at_rows(
@@ -77,7 +80,7 @@ impl<B: Backend> DecoderLayer<B> {
         rows: &[usize],
     ) -> Result<Option<B::Matrix>> {
         let hidden = self.attention.forward_at_rows(pass, kv_cache, input, rows)?;
-        hidden.map(|hidden| Ok(self.mlp.forward(pass, hidden)?.hidden)).transpose()
+        hidden.map(|hidden| self.mlp.forward_no_grad(pass, hidden)).transpose()
     }
 
     /// Adds the gradients of this layer's trainable weights to `grads`.

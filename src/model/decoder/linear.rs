@@ -79,8 +79,27 @@ impl<B: Backend> Linear<B> {
         x: &B::Matrix,
         add_to: Option<B::Matrix>,
     ) -> Result<B::Matrix> {
+        self.add_bias_and_lora(pass, x, pass.backend.linear(x, &self.weight, add_to)?)
+    }
+
+    /// Runs several projections of one input, which the back end then prepares only once.
+    pub fn forward_each(
+        linears: &[Self],
+        pass: &PassContext<B>,
+        x: &B::Matrix,
+    ) -> Result<Vec<B::Matrix>> {
+        let weights: Vec<_> = linears.iter().map(|linear| &linear.weight).collect();
+        let products = linears.iter().zip(pass.backend.linear_each(x, &weights)?);
+        products.map(|(linear, y)| linear.add_bias_and_lora(pass, x, y)).collect()
+    }
+
+    fn add_bias_and_lora(
+        &self,
+        pass: &PassContext<B>,
+        x: &B::Matrix,
+        mut y: B::Matrix,
+    ) -> Result<B::Matrix> {
         let backend = pass.backend;
-        let mut y = backend.linear(x, &self.weight, add_to)?;
         if let Some(bias) = &self.bias {
             y = backend.add_bias(y, bias)?;
         }

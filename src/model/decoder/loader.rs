@@ -23,6 +23,11 @@ impl<B: Backend> WeightLoader<'_, B> {
         self.backend.pack_weight(&(self.source)(name)?, self.precision)
     }
 
+    /// Loads the embedding or the LM head.
+    pub fn load_embedding(&self, name: &str) -> Result<B::Weight> {
+        self.backend.pack_weight(&(self.source)(name)?, self.precision.of_embeddings())
+    }
+
     /// Loads a bias, as an f32 matrix with one row.
     pub fn load_vector(&self, name: &str) -> Result<B::Matrix> {
         self.backend.to_matrix(&(self.source)(name)?.unsqueeze(0)?)

@@ -16,6 +16,7 @@ use super::linear::Linear;
 use super::loader::WeightLoader;
 use super::pass::PassContext;
 use super::residual::{BlockOutput, Residual};
+use super::saved::SavedActivation;
 use crate::model::adapter::LoraAdapter;
 use crate::model::backend::Backend;
 use crate::model::config::Activation;
@@ -33,8 +34,8 @@ pub struct MlpBlock<B: Backend> {
 /// What the block's forward pass saves for its backward pass.
 pub struct MlpActivations<B: Backend> {
     input: B::Matrix,
-    gate: B::Matrix,
-    up: B::Matrix,
+    gate: SavedActivation<B>,
+    up: SavedActivation<B>,
     post_norm_input: Option<B::Matrix>,
 }
 
@@ -68,7 +69,14 @@ impl<B: Backend> MlpBlock<B> {
         let gated = pass.backend.glu(self.activation, &gate, &up)?;
         let BlockOutput { hidden, activations: post_norm_input } =
             self.residual.add_output(pass, &self.down_proj, &gated, input.clone())?;
+        let (gate, up) = (SavedActivation::new(pass, gate)?, SavedActivation::new(pass, up)?);
         Ok(BlockOutput { hidden, activations: MlpActivations { input, gate, up, post_norm_input } })
+    }
+
+    pub fn forward_no_grad(&self, pass: &PassContext<B>, input: B::Matrix) -> Result<B::Matrix> {
+        let [gate, up] = self.gate_up.forward(pass, &*self.residual.block_input(pass, &input)?)?;
+        let gated = pass.backend.glu(self.activation, &gate, &up)?;
+        Ok(self.residual.add_output(pass, &self.down_proj, &gated, input)?.hidden)
     }
 
     /// Adds the gradients of the trainable weights to `grads`, and returns that of the input.
@@ -81,6 +89,7 @@ impl<B: Backend> MlpBlock<B> {
     ) -> Result<B::Matrix> {
         let backend = pass.backend;
         let MlpActivations { input, gate, up, post_norm_input } = activations;
+        let (gate, up) = (gate.restore(pass)?, up.restore(pass)?);
 
         let grad_output = self.residual.output_grad(pass, post_norm_input, &grad_hidden, grads)?;
         if self.down_proj.is_trainable(pass) {

@@ -34,7 +34,10 @@ mod mlp;
 mod norm;
 mod pass;
 mod residual;
+mod saved;
 mod session;
+
+use std::sync::Arc;
 
 use anyhow::Result;
 use candle_core::Tensor;
@@ -57,6 +60,9 @@ use super::safetensors::Tensors;
 pub struct Decoder<B: Backend> {
     backend: B,
     config: ModelConfig,
+    precision: Precision,
+    /// Clones share their weights and this, whose count tells whether any other clone is left.
+    users: Arc<()>,
     /// The distinct RoPEs of the layers. A pass computes each one's table once.
     ropes: Vec<Rope>,
     embedding: B::Weight,
@@ -83,13 +89,15 @@ impl<B: Backend> Decoder<B> {
         // The layers are not loaded in parallel, because CUDA orders its work per thread.
         let layers = (0..config.layers.len()).map(|index| DecoderLayer::load(&loader, index));
         Ok(Self {
-            embedding: loader.load_weight(&config.embedding_name())?,
+            embedding: loader.load_embedding(&config.embedding_name())?,
             untied_lm_head: (!config.tie_word_embeddings)
-                .then(|| loader.load_weight(LM_HEAD))
+                .then(|| loader.load_embedding(LM_HEAD))
                 .transpose()?,
             layers: layers.collect::<Result<_>>()?,
             final_norm: RmsNorm::load(&loader, config.final_norm())?,
             config: config.clone(),
+            precision,
+            users: Arc::new(()),
             ropes,
             backend,
         })
@@ -97,7 +105,7 @@ impl<B: Backend> Decoder<B> {
 
     fn new_kv_cache(&self) -> B::KvCache {
         let heads = self.config.layers.iter().map(|layer| layer.attention.heads);
-        self.backend.new_kv_cache(heads.collect())
+        self.backend.new_kv_cache(heads.collect(), self.precision)
     }
 
     fn start_pass<'a>(&'a self, batch: &'a TokenBatch) -> Result<PassContext<'a, B>> {
@@ -116,7 +124,7 @@ impl<B: Backend> Decoder<B> {
         let embedded = self.backend.embed(&self.embedding, &pass.batch.tokens)?;
         let mut hidden = pass.scale(embedded, self.config.embedding_scale)?;
         for layer in layers {
-            hidden = layer.forward(pass, kv_cache, hidden)?.hidden;
+            hidden = layer.forward_no_grad(pass, kv_cache, hidden)?;
         }
         Ok(hidden)
     }
@@ -125,6 +133,10 @@ impl<B: Backend> Decoder<B> {
 impl<B: Backend> Network for Decoder<B> {
     fn limits(&self) -> BatchLimits {
         self.backend.limits()
+    }
+
+    fn precision(&self) -> Precision {
+        self.precision
     }
 
     fn max_short_context(&self) -> usize {
@@ -143,13 +155,17 @@ impl<B: Backend> Network for Decoder<B> {
         Box::new(self.clone())
     }
 
+    fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.users) > 1
+    }
+
     fn score(
         &self,
         pack: &PackedBatch,
         temperature: f32,
         visit: &mut dyn FnMut(&TargetToken, f32, &[f32]),
     ) -> Result<()> {
-        let pass = self.start_pass(&pack.batch)?;
+        let pass = PassContext { keeps_kv_cache: false, ..self.start_pass(&pack.batch)? };
         let hidden = self.forward_no_grad(&pass, &mut self.new_kv_cache(), &self.layers)?;
         let predictions = pack.predictions();
         for chunk in self.split_into_chunks(&predictions) {

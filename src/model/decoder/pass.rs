@@ -20,6 +20,10 @@ pub struct PassContext<'a, B: Backend> {
     /// Whether the base weights get gradients. An adapter's weights always do.
     pub train_all_weights: bool,
     pub dropout: Option<LoraDropout>,
+    /// Whether a later batch may attend to this one.
+    pub keeps_kv_cache: bool,
+    /// Whether a `SavedActivation` is rounded.
+    pub saves_in_bf16: bool,
 }
 
 impl<'a, B: Backend> PassContext<'a, B> {
@@ -27,7 +31,15 @@ impl<'a, B: Backend> PassContext<'a, B> {
     pub fn new(backend: &'a B, ropes: &[Rope], batch: &'a TokenBatch) -> Result<Self> {
         let rope_tables = ropes.iter().map(|rope| backend.to_matrix(&rope_table(rope, batch)?));
         let rope_tables = rope_tables.collect::<Result<_>>()?;
-        Ok(Self { backend, batch, rope_tables, train_all_weights: false, dropout: None })
+        Ok(Self {
+            backend,
+            batch,
+            rope_tables,
+            train_all_weights: false,
+            dropout: None,
+            keeps_kv_cache: true,
+            saves_in_bf16: false,
+        })
     }
 
     /// Returns `factor · x`. Most models have a factor of 1, which costs nothing.

@@ -10,7 +10,6 @@ use rand::Rng;
 use rand_chacha::ChaCha8Rng;
 
 use super::SamplingParams;
-use super::scheduler::kv_bytes_per_token;
 use crate::model::Model;
 use crate::model::backend::sampling::{SampleRequest, SampleRequests};
 use crate::model::batch::{KvSlots, TokenBatch};
@@ -100,7 +99,7 @@ impl Model {
         let free_bytes = self.network.free_bytes().map_or(usize::MAX, |bytes| bytes as usize);
         // A buffer that grows is in memory twice for a moment.
         let bytes = (free_bytes / 2).max(self.network.limits().max_kv_cache_bytes);
-        (bytes / kv_bytes_per_token(&self.config).max(1)).min(self.config.max_position_embeddings)
+        (bytes / self.kv_bytes_per_token()).min(self.config.max_position_embeddings)
     }
 }
 
@@ -111,7 +110,7 @@ impl<'a, Tag> LiveBatch<'a, Tag> {
             model,
             session: model.network.decode_session(),
             slots: KvSlots::default(),
-            max_kv_tokens: max_bytes / kv_bytes_per_token(&model.config).max(1),
+            max_kv_tokens: max_bytes / model.kv_bytes_per_token(),
             waiting: VecDeque::new(),
             running: vec![],
             finished: VecDeque::new(),

@@ -12,7 +12,6 @@ use crate::model::backend::BatchLimits;
 use crate::model::backend::cpu::Candidates;
 use crate::model::backend::sampling::{SampleRequest, SampleRequests, SampledToken};
 use crate::model::batch::{KvSlots, RowToken, TokenBatch};
-use crate::model::config::ModelConfig;
 use crate::model::network::{DecodeSession, LOGITS_NOT_NUMBERS};
 
 /// At most this many times `max_sequences` samples run at once. Each may fork into a branch of its
@@ -66,7 +65,7 @@ impl<'a> BatchScheduler<'a> {
             requests,
             settings,
             limits,
-            max_kv_tokens: limits.max_kv_cache_bytes / kv_bytes_per_token(&model.config).max(1),
+            max_kv_tokens: limits.max_kv_cache_bytes / model.kv_bytes_per_token(),
             queues,
             max_short_context,
             stop_strings: StopStrings::new(&model.tokenizer, settings.stop),
@@ -271,10 +270,4 @@ impl<'a> BatchScheduler<'a> {
         let request = &self.requests[request_index];
         request.prompt.len() + self.max_new_tokens(request)
     }
-}
-
-/// Returns the size of one token's f32 keys and values, over all layers.
-pub(super) fn kv_bytes_per_token(config: &ModelConfig) -> usize {
-    let kv_sizes = config.layers.iter().map(|layer| layer.attention.heads.kv_size());
-    2 * size_of::<f32>() * kv_sizes.sum::<usize>()
 }

@@ -121,6 +121,8 @@ fn every_back_end_gives_the_portable_gradients_whether_or_not_prefixes_are_share
         ("qwen2", Precision::F32, 1e-4),
         ("qwen2", Precision::Bf16, 0.05),
         ("qwen3", Precision::F32, 1e-4),
+        ("qwen3", Precision::Int8, 0.15),
+        ("llama", Precision::Int4, 0.15),
     ] {
         let tiny = TinyModel::new(family);
         let mut networks = tiny.networks(&tiny.stored().merged_weights().unwrap(), precision);
@@ -141,18 +143,24 @@ fn every_back_end_gives_the_portable_gradients_whether_or_not_prefixes_are_share
 #[test]
 fn gradients_are_the_same_bytes_on_any_number_of_threads() {
     let tiny = TinyModel::new("llama");
-    let mut network = tiny.cpu_model().network;
-    network.set_adapter(&tiny.adapter()).unwrap();
-    let grads_on = |threads| {
-        on_threads(threads, || forward_backward(&*network, ALL_WEIGHTS, ONE_BATCH).grad_values())
-    };
-    assert!(grads_on(1) == grads_on(2) && grads_on(1) == grads_on(5));
+    for precision in [Precision::Bf16, Precision::Int8, Precision::Int4] {
+        let grads_on = |threads| {
+            on_threads(threads, || {
+                let mut network = tiny.stored().load_base(Device::Cpu, precision).unwrap();
+                network.set_adapter(&tiny.adapter()).unwrap();
+                forward_backward(&*network, ALL_WEIGHTS, ONE_BATCH).grad_values()
+            })
+        };
+        assert!(grads_on(1) == grads_on(2) && grads_on(1) == grads_on(5));
+    }
 }
 
 #[test]
 fn activation_checkpointing_gives_the_very_same_gradients() {
     let tiny = TinyModel::new("qwen3");
-    for mut network in tiny.f32_networks() {
+    let weights = tiny.stored().merged_weights().unwrap();
+    let precisions = [Precision::F32, Precision::Bf16, Precision::Int4].into_iter();
+    for mut network in precisions.flat_map(|precision| tiny.networks(&weights, precision)) {
         network.set_adapter(&tiny.adapter()).unwrap();
         for base_options in [ADAPTER_ONLY, ALL_WEIGHTS] {
             let [kept, recomputed] = [false, true].map(|checkpointing| {

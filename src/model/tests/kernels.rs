@@ -56,6 +56,7 @@ fn run_gemms<B: Backend>(backend: &B, shape: GemmShape, precision: Precision) ->
         backend.linear_backward(&dy, &weight, None),
         backend.linear_backward(&dy, &weight, Some(x.clone())),
         backend.embed(&weight, &[out_features as u32 - 1, 0]),
+        Ok(backend.linear_each(&x, &[&weight, &weight]).unwrap().remove(1)),
     ];
     let results = results.map(|result| backend.to_tensor(&result.unwrap()).unwrap());
     results.into_iter().chain([backend.weight_grad(&dy, &x).unwrap()]).collect()
@@ -64,7 +65,13 @@ fn run_gemms<B: Backend>(backend: &B, shape: GemmShape, precision: Precision) ->
 #[test]
 fn gemms_match() {
     // The tolerance for bf16 is wide because AVX-512 BF16 rounds the activations too.
-    for (precision, tolerance) in [(Precision::F32, 1e-5), (Precision::Bf16, 5e-3)] {
+    // In int8 and int4 both back ends have the same weights, and only the CPU rounds the activations.
+    for (precision, tolerance) in [
+        (Precision::F32, 1e-5),
+        (Precision::Bf16, 5e-3),
+        (Precision::Int8, 0.02),
+        (Precision::Int4, 0.02),
+    ] {
         for shape in SHAPES {
             let expected = run_gemms(&candle_on_cpu(), shape, precision);
             for cpu in CpuBackend::all_supported() {
@@ -75,10 +82,37 @@ fn gemms_match() {
 }
 
 #[test]
+fn both_back_ends_hold_the_same_quantized_weights() {
+    fn rows<B: Backend>(backend: &B, weight: &Tensor, precision: Precision) -> Vec<f32> {
+        let weight = backend.pack_weight(weight, precision).unwrap();
+        let rows = backend.embed(&weight, &Vec::from_iter(0..70)).unwrap();
+        flat_values(&backend.to_tensor(&rows).unwrap())
+    }
+    for precision in [Precision::Int8, Precision::Int4] {
+        for in_features in [3, 128, 256, 700] {
+            let weight = random_tensor("weight", &[70, in_features]);
+            let expected = rows(&candle_on_cpu(), &weight, precision);
+            assert_close(&rows(&CpuBackend::fastest(), &weight, precision), &expected, 1e-5);
+        }
+    }
+}
+
+#[test]
+fn a_backward_pass_in_several_slabs_matches() {
+    let shape = GemmShape { rows: 2, in_features: 2700, out_features: 1590 };
+    for (precision, tolerance) in [(Precision::F32, 1e-5), (Precision::Bf16, 5e-3)] {
+        let expected = run_gemms(&candle_on_cpu(), shape, precision);
+        for cpu in CpuBackend::all_supported() {
+            assert_all_close(&run_gemms(&cpu, shape, precision), &expected, tolerance);
+        }
+    }
+}
+
+#[test]
 fn a_row_of_a_gemm_is_the_same_bytes_in_any_batch() {
     let x = random_tensor("x", &[205, 1601]);
     for cpu in CpuBackend::all_supported() {
-        for precision in [Precision::F32, Precision::Bf16] {
+        for precision in [Precision::F32, Precision::Bf16, Precision::Int8, Precision::Int4] {
             let weight = cpu.pack_weight(&random_tensor("weight", &[83, 1601]), precision).unwrap();
             let multiply_first = |rows| {
                 let x = cpu.to_matrix(&x.narrow(0, 0, rows).unwrap()).unwrap();
@@ -119,6 +153,7 @@ fn run_rowwise<B: Backend>(backend: &B, rows: usize, columns: usize) -> Vec<Tens
         Ok(joined),
         backend.add(x.clone(), &y),
         backend.scale(x.clone(), 0.3),
+        backend.widen_bf16(&backend.to_bf16(&x).unwrap()),
         backend.log_probs_backward(
             probabilities,
             &tokens,
@@ -148,7 +183,11 @@ fn rowwise_kernels_match() {
 }
 
 /// Returns `dq`, `dk`, `dv` and the output, for a batch whose sequences share prefixes.
-fn run_attention<B: Backend>(backend: &B, config: &AttentionConfig) -> Vec<Tensor> {
+fn run_attention<B: Backend>(
+    backend: &B,
+    config: &AttentionConfig,
+    precision: Precision,
+) -> Vec<Tensor> {
     let prefix = random_tokens(1, 19);
     let sequences = [
         completion_sequence(&prefix, &random_tokens(2, 300)),
@@ -162,7 +201,7 @@ fn run_attention<B: Backend>(backend: &B, config: &AttentionConfig) -> Vec<Tenso
         let tensor = random_tensor(name, &[batch.tokens.len(), heads * config.head_dim]);
         backend.to_matrix(&(tensor * 2.0).unwrap()).unwrap()
     };
-    let mut kv_cache = backend.new_kv_cache(vec![*config]);
+    let mut kv_cache = backend.new_kv_cache(vec![*config], precision);
     kv_cache.prepare(&batch).unwrap();
     // A wide head is rotated only in part.
     let cos_sin = random_tensor("cos_sin", &[batch.tokens.len(), config.head_dim.min(18)]);
@@ -197,9 +236,11 @@ fn attention_matches() {
                 softcap,
                 sliding_window,
             };
-            let expected = run_attention(&candle_on_cpu(), &config);
-            for cpu in CpuBackend::all_supported() {
-                assert_all_close(&run_attention(&cpu, &config), &expected, 1e-4);
+            for precision in [Precision::F32, Precision::Bf16] {
+                let expected = run_attention(&candle_on_cpu(), &config, precision);
+                for cpu in CpuBackend::all_supported() {
+                    assert_all_close(&run_attention(&cpu, &config, precision), &expected, 1e-4);
+                }
             }
         }
     }

@@ -1,6 +1,7 @@
 //! `data.filter` selects rows with a Jinja expression.
 
 use crate::ops::prelude::*;
+use crate::table::rewrite::RowEdit;
 use crate::table::template::{Template, may_stringify_null};
 
 /// Keeps the rows for which a condition is true.
@@ -13,7 +14,7 @@ pub struct DataFilter {
 impl Operator for DataFilter {
     fn spec() -> OperatorSpec {
         let spec = OperatorSpec::new("data.filter", [TABLE.input("data")], [TABLE.output("data")]);
-        OperatorSpec { version: 3, ..spec }
+        OperatorSpec { version: 3, is_parallel: true, ..spec }
     }
 
     /// Version 1 let a text filter write a null as `None`. Version 2 could order a text and a number.
@@ -35,8 +36,10 @@ impl Operator for DataFilter {
     fn run(&self, job: &mut Job) -> Result<()> {
         let data = job.table("data")?;
         let condition = Template::expression(&self.r#where)?;
-        let rows = data.map(|row| Ok(condition.is_true_for(&row)?.then_some(row)))?;
-        let num_kept = job.write("data", rows.filter_map(Result::transpose))?;
+        let num_kept = job.rewrite("data", &data, |row| {
+            let is_kept = row.read_named_in(&self.r#where, |row| condition.is_true_for(row))?;
+            Ok(if is_kept { RowEdit::Keep } else { RowEdit::Drop })
+        })?;
         if num_kept == 0 {
             job.note("no row meets the condition");
         }

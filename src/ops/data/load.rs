@@ -11,7 +11,8 @@ use crate::engine::{Source, SourceResolver};
 use crate::ops::prelude::*;
 use crate::services::http::without_secrets;
 use crate::services::hub::{HubRepo, HubSnapshot, Subset};
-use crate::table::read::{self, DataFile, FileFormat, ReadOptions};
+use crate::table::TableWriter;
+use crate::table::read::{self, CopiedRows, DataFile, FileFormat, ReadOptions};
 use crate::text::{self, counted, quoted, suggest};
 
 /// Globs match as they do in a shell: `*` matches neither a `/` nor a leading dot.
@@ -96,7 +97,7 @@ impl Operator for DataLoad {
     fn spec() -> OperatorSpec {
         let spec =
             OperatorSpec::new("data.load", [TABLE.optional("fallback")], [TABLE.output("data")]);
-        OperatorSpec { version: 2, ..spec }
+        OperatorSpec { version: 2, is_parallel: true, ..spec }
     }
 
     fn check(&self, checker: &mut ParamChecker) {
@@ -137,7 +138,7 @@ impl Operator for DataLoad {
         let mut input_columns = IndexSet::new();
         let mut last_row_is_nested = false;
         let mut notes = RowNotes::default();
-        self.read_rows(job, |mut row| {
+        let has_copied = self.read_rows(job, &mut writer, |mut row| {
             last_row_is_nested = !row.contains_key("messages")
                 && (row.values().all(Value::is_array)
                     || row.values().any(|value| value.is_object() || value[1].is_object()));
@@ -150,9 +151,11 @@ impl Operator for DataLoad {
                     "`rename` replaced a column that had the new name",
                 );
             }
-            writer.write(&self.lowercase_columns(row))
+            self.lowercase_columns(row)
         })?;
-        self.check_renamed_columns_exist(&input_columns)?;
+        if !has_copied {
+            self.check_renamed_columns_exist(&input_columns)?;
+        }
         job.note_rows(notes);
 
         let num_rows = writer.finish()?;
@@ -226,11 +229,19 @@ impl DataLoad {
         Ok(format!("{index} {}{compression}", format.reader_name()))
     }
 
-    /// Passes each row of the sources to `on_row`, or each row of `fallback` if there are no sources.
-    fn read_rows(&self, job: &Job, mut on_row: impl FnMut(Row) -> Result<()>) -> Result<()> {
+    /// Writes each row of the sources, or of `fallback` if there are none, as `prepare` changes it.
+    /// Returns whether any rows took the faster way through `prepare_plain_row` instead.
+    fn read_rows(
+        &self,
+        job: &Job,
+        writer: &mut TableWriter,
+        mut prepare: impl FnMut(Row) -> Row,
+    ) -> Result<bool> {
         if job.sources.is_empty() {
-            return job.table("fallback")?.rows()?.try_for_each(|row| on_row(row?));
+            job.table("fallback")?.rows()?.try_for_each(|row| writer.write(&prepare(row?)))?;
+            return Ok(false);
         }
+        let mut has_copied = false;
         let options = ReadOptions {
             separator: self.separator,
             header_row: self.header_row,
@@ -248,13 +259,28 @@ impl DataLoad {
             )?;
             let is_gzip = source.name.ends_with(GZIP_SUFFIX);
             let file = DataFile { path: &job.locate(source)?, is_gzip };
-            let notes = read::read_rows(file, format, options, &mut on_row)
-                .with_context(|| source.label())?;
+            let copied = if format == FileFormat::Json && self.field.is_none() {
+                read::copy_plain_lines(file, writer, |row| self.prepare_plain_row(row))
+                    .with_context(|| source.label())?
+            } else {
+                CopiedRows::default()
+            };
+            has_copied |= copied.count > 0;
+            formats.push(format);
+            if copied.is_whole_file {
+                continue;
+            }
+            // The reader starts again from the top, so that it counts lines rightly.
+            let mut rows_read = 0;
+            let notes = read::read_rows(file, format, options, &mut |row| {
+                rows_read += 1;
+                if rows_read > copied.count { writer.write(&prepare(row)) } else { Ok(()) }
+            })
+            .with_context(|| source.label())?;
             // A note is stored with the result, so it names a file by its position and not by its path.
             let prefix =
                 if job.sources.len() > 1 { format!("file {number}: ") } else { String::new() };
             notes.iter().for_each(|note| job.note(format!("{prefix}{note}")));
-            formats.push(format);
         }
         let has_any = |wanted: &[FileFormat]| wanted.iter().any(|format| formats.contains(format));
         let has_csv = has_any(&[FileFormat::Csv, FileFormat::Tsv]);
@@ -270,7 +296,18 @@ impl DataLoad {
                 "some parameters have no effect, as they are for another format than the file's",
             );
         }
-        Ok(())
+        Ok(has_copied)
+    }
+
+    /// Renames a row's columns. Returns `None` if it lacks one to rename, or if one would be replaced.
+    fn prepare_plain_row(&self, mut row: Row) -> Option<Row> {
+        let num_columns = row.len();
+        if !self.rename.keys().all(|old| row.contains_key(old)) {
+            return None;
+        } else if !self.rename.is_empty() {
+            row = self.rename_columns(row);
+        }
+        (row.len() == num_columns).then(|| self.lowercase_columns(row))
     }
 
     /// Applies `rename`. A column whose name is taken over by a renamed column is dropped.
@@ -318,9 +355,10 @@ impl DataLoad {
     /// Returns the standard name that differs from `name` only in case or surrounding spaces. Returns
     /// `None` if another column of `row` would get the same name, or if `rename` asked for `name`.
     fn standard_name(&self, row: &Row, name: &str) -> Option<&'static str> {
-        let standard = STANDARD_COLUMNS
-            .into_iter()
-            .find(|&standard| name != standard && name.trim().eq_ignore_ascii_case(standard))?;
+        let trimmed = name.trim();
+        let standard =
+            STANDARD_COLUMNS.into_iter().find(|standard| trimmed.eq_ignore_ascii_case(standard));
+        let standard = standard.filter(|&standard| name != standard)?;
         let spellings = row.keys().filter(|other| other.trim().eq_ignore_ascii_case(standard));
         let is_unique = spellings.count() == 1;
         let is_requested = self.rename.values().any(|new| new == name);

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::ops::prelude::*;
+use crate::table::rewrite::RowEdit;
 use crate::table::template::{NestedTemplate, has_comparison, may_stringify_null};
 
 /// Adds columns that are computed from each row.
@@ -19,7 +20,7 @@ pub struct DataMap {
 impl Operator for DataMap {
     fn spec() -> OperatorSpec {
         let spec = OperatorSpec::new("data.map", [TABLE.input("data")], [TABLE.output("data")]);
-        OperatorSpec { version: 3, ..spec }
+        OperatorSpec { version: 3, is_parallel: true, ..spec }
     }
 
     /// Version 1 let a text filter write a null as `None`. Version 2 could order a text and a number,
@@ -52,21 +53,37 @@ impl Operator for DataMap {
     fn run(&self, job: &mut Job) -> Result<()> {
         let templates =
             self.columns.values().map(NestedTemplate::new).collect::<Result<Vec<_>>>()?;
-        job.write("data", job.table("data")?.map(|row| self.map_row(row, &templates))?)?;
+        // The names of the new columns are in this text too, so a row that already has one shows it.
+        let names = Vec::from_iter(self.columns.keys().map(String::as_str)).concat();
+        let text = self.columns.values().fold(names, append_texts);
+        job.rewrite("data", &job.table("data")?, |row| {
+            let (added, replaces) = row.read_named_in(&text, |row| {
+                let replaces = self.columns.keys().any(|name| row.contains_key(name));
+                Ok((self.new_columns(row, &templates)?, replaces))
+            })?;
+            if !replaces && self.keep.is_none() {
+                return Ok(RowEdit::Append(added));
+            }
+            self.combine(row.parse()?, added).map(RowEdit::Replace)
+        })?;
         Ok(())
     }
 }
 
 impl DataMap {
-    /// Adds the new columns to `row`, and applies `keep`. `templates` is in the order of `columns`.
-    fn map_row(&self, mut row: Row, templates: &[NestedTemplate]) -> Result<Row> {
-        // The new columns are set aside until all are rendered, so that no template sees another's.
+    /// Renders each template, which sees no other's result. `templates` is in the order of `columns`.
+    fn new_columns(&self, row: &Row, templates: &[NestedTemplate]) -> Result<Row> {
         let mut added = Row::new();
         for (name, template) in self.columns.keys().zip(templates) {
             let value =
-                template.evaluate(&row).with_context(|| format!("the template of `{name}`"))?;
+                template.evaluate(row).with_context(|| format!("the template of `{name}`"))?;
             added.insert(name.clone(), value);
         }
+        Ok(added)
+    }
+
+    /// Adds the new columns to `row`, and applies `keep`.
+    fn combine(&self, mut row: Row, added: Row) -> Result<Row> {
         row.extend(added);
         if let Some(keep) = &self.keep {
             // A name in `keep` that is not a column is an error.
@@ -76,6 +93,16 @@ impl DataMap {
             row.retain(|name, _| keep.contains(name) || self.columns.contains_key(name));
         }
         Ok(row)
+    }
+}
+
+/// Appends every string within `value` to `text`.
+fn append_texts(text: String, value: &Value) -> String {
+    match value {
+        Value::String(own) => text + own,
+        Value::Array(items) => items.iter().fold(text, append_texts),
+        Value::Object(map) => map.values().fold(text, append_texts),
+        _ => text,
     }
 }
 

@@ -68,9 +68,10 @@ impl Operator for DataSplit {
 
         let mut writers =
             self.parts.keys().map(|name| job.table_writer(name)).collect::<Result<Vec<_>>>()?;
-        for (row, &part) in data.rows()?.zip(&part_of_row) {
-            writers[part].write(&row?)?;
-        }
+        let mut parts = part_of_row.iter();
+        data.for_each_line(|line| {
+            writers[*parts.next().context("the table grew while it was read")?].write_lines(line, 1)
+        })?;
 
         job.record_metric("rows", part_of_row.len() as f64);
         for (name, writer) in self.parts.keys().zip(writers) {

@@ -38,7 +38,8 @@ pub struct ModelLoad {
     #[serde(default)]
     #[schemars(extend("x-execution-only" = true))]
     base: Option<String>,
-    /// The dtype of frozen weights. Accumulation and trained weights always use f32.
+    /// How frozen weights are held. `int8` and `int4` quantise them on loading, for training,
+    /// scoring and generation alike. Trained weights are always f32.
     #[serde(default)]
     precision: Precision,
     /// A Jinja file to use in place of the model's own chat template.

@@ -1,6 +1,6 @@
 //! This file loads a trainer's input `model` for training, and checks that it fits in memory.
 
-use crate::inference::load;
+use crate::inference::{bases, load};
 use crate::model::files::ModelFiles;
 use crate::model::{StoredModel, memory};
 use crate::ops::prelude::*;
@@ -19,18 +19,18 @@ pub fn load_trainable_model(
     let stored = StoredModel::open(&files)?;
     match lora {
         LoraChoice::Params(params) => {
-            let precision = load::read_precision(&files)?;
-            let bytes = memory::lora_training_bytes(&stored.config, precision);
-            memory::ensure_free(
-                device,
-                bytes,
-                "to train this model",
-                memory::smaller_model_advice(precision),
-            )?;
             let adapter = params.initial_adapter(job, &stored)?;
-            TrainableModel::with_adapter(stored, adapter, device, precision, adamw)
+            let base =
+                bases::share_or_load(&stored, &files, device, load::read_precision(&files)?)?;
+            TrainableModel::with_adapter(stored, adapter, base, device, adamw)
         }
         LoraChoice::Enabled(_) => {
+            if load::read_precision(&files)?.is_quantized() {
+                job.note(
+                    "`lora: false` trains the stored weights in f32, so the model is not quantised",
+                );
+            }
+            bases::release_idle();
             let bytes = memory::full_training_bytes(&stored.config);
             let hint = "train a LoRA adapter, or use a smaller model";
             memory::ensure_free(device, bytes, "to train every weight", hint)?;
@@ -47,7 +47,8 @@ pub fn check_activation_memory(
     max_tokens: usize,
     what_to_lower: &str,
 ) -> Result<()> {
-    let bytes = memory::activation_bytes(&trainable.model.config, max_tokens);
+    let model = &trainable.model;
+    let bytes = memory::activation_bytes(&model.config, model.network.precision(), max_tokens);
     memory::ensure_free(
         load::job_device(job)?,
         bytes,

@@ -2,6 +2,7 @@
 
 mod data_file;
 mod formats;
+mod plain_lines;
 #[cfg(test)]
 mod tests;
 
@@ -11,6 +12,7 @@ use anyhow::Result;
 
 pub use self::data_file::DataFile;
 pub use self::formats::{FileFormat, read_rows};
+pub use self::plain_lines::{CopiedRows, copy_plain_lines};
 use super::Row;
 
 /// What the user has said about a file, for the cases in which a reader would guess wrong.

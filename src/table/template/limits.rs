@@ -2,9 +2,10 @@
 
 use std::io::Write;
 
-use minijinja::value::{Kwargs, Serde, ValueKind};
+use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, ErrorKind, State, Template, Value};
 
+use super::context::context_of;
 use super::jinja_error;
 use crate::table::{MAX_ROW_BYTES, Row};
 
@@ -32,7 +33,7 @@ impl Write for BoundedBuffer {
 /// Renders `template`, and stops with an error as soon as the text is too long for a row.
 pub fn render_within_limit(template: &Template, row: &Row) -> Result<String, Error> {
     let mut buffer = BoundedBuffer(vec![]);
-    match template.render_captured_to(Serde(row), &mut buffer) {
+    match template.render_captured_to(context_of(row), &mut buffer) {
         Err(error) if error.kind() == ErrorKind::WriteFailure => Err(too_large_error()),
         result => result.map(|_| String::from_utf8_lossy(&buffer.0).into_owned()),
     }

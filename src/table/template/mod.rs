@@ -1,6 +1,7 @@
 //! Evaluates Jinja templates and expressions over a row. A row's own text is never read as a template.
 
 mod comparisons;
+mod context;
 mod limits;
 mod names;
 mod nested;
@@ -21,6 +22,7 @@ use serde_json::Value;
 
 pub use self::comparisons::has_comparison;
 use self::comparisons::{add_comparison_filters, guard_comparisons};
+use self::context::context_of;
 use self::limits::{MAX_INSTRUCTIONS, any_part, check_storable, render_within_limit};
 use self::names::check_names;
 pub use self::nested::NestedTemplate;
@@ -138,7 +140,7 @@ impl<'a> Template<'a> {
                 .get_template(TEMPLATE_NAME)
                 .and_then(|template| render_within_limit(&template, row))
                 .map(minijinja::Value::from),
-            Self::Expression(expression) => expression.eval(Serde(row)),
+            Self::Expression(expression) => expression.eval(context_of(row)),
         };
         let error = match result.and_then(|value| check_storable(&value).map(|()| value)) {
             Ok(value) => return Ok(value),

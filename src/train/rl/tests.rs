@@ -71,14 +71,8 @@ pub fn tiny_settings(steps: usize, lr: f64) -> RlSettings<'static> {
 /// Returns the tiny model with an adapter to train.
 pub fn tiny_learner(tiny: &TinyModel) -> TrainableModel {
     let adamw = AdamWConfig { betas: [0.9, 0.999], weight_decay: 0.0, max_grad_norm: 1.0 };
-    TrainableModel::with_adapter(
-        tiny.stored(),
-        tiny.adapter(),
-        test_device(),
-        Precision::Bf16,
-        adamw,
-    )
-    .unwrap()
+    let base = tiny.stored().load_base(test_device(), Precision::Bf16).unwrap();
+    TrainableModel::with_adapter(tiny.stored(), tiny.adapter(), base, test_device(), adamw).unwrap()
 }
 
 /// Trains an adapter on the tiny model, shows each step to `inspect`, and returns the log.

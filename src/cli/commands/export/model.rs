@@ -14,7 +14,7 @@ use crate::cli::command_error::CommandError;
 use crate::cli::staging::file_names;
 use crate::cli::stored_output::StoredOutput;
 use crate::engine::{Engine, Workflow};
-use crate::inference::load::{MODEL, SETTINGS_FILE};
+use crate::inference::load::{MODEL, SETTINGS_FILE, read_precision};
 use crate::model::files::{self, ModelFiles, ModelLocation, TEXT_FILES};
 use crate::model::gguf::{GgufModel, Quantization, modelfile};
 use crate::model::{Device, StoredModel, write_weights};
@@ -61,6 +61,14 @@ impl<'a> ModelExport<'a> {
         staging: &Path,
         destination: &Path,
     ) -> Result<Vec<OsString>, CommandError> {
+        let precision = read_precision(&self.files)?;
+        if precision.is_quantized() {
+            writeln!(
+                std::io::stderr(),
+                "note: the pipeline ran this model in {}. The export is for the base's stored weights, so its results may differ a little",
+                serde_json::json!(precision).as_str().unwrap_or_default()
+            )?;
+        }
         let mut outdated = vec![];
         let mut card_name = card::file_name(destination).to_owned();
         let rounding = if let ModelFormat::Gguf(name, quantization) = format {

@@ -24,6 +24,8 @@ use crate::model::config::AttentionConfig;
 pub struct CandleKvCache {
     /// The attention of each layer.
     configs: Vec<AttentionConfig>,
+    /// The dtype of the pools.
+    dtype: DType,
     device: Device,
     /// Each layer's pool, once the layer has stored anything. A token has the same row in all.
     pools: Vec<Option<KvPool>>,
@@ -55,10 +57,11 @@ struct BlockTensors {
 }
 
 impl CandleKvCache {
-    pub fn new(configs: Vec<AttentionConfig>, device: Device) -> Self {
+    pub fn new(configs: Vec<AttentionConfig>, dtype: DType, device: Device) -> Self {
         Self {
             pools: vec![None; configs.len()],
             configs,
+            dtype,
             device,
             slot_rows: vec![],
             free_rows: vec![],
@@ -107,9 +110,9 @@ impl CandleKvCache {
         let pool = match pool {
             Some(pool) if pool.dim(0)? >= self.pool_len => pool.clone(),
             Some(pool) => pool.pad_with_zeros(0, 0, self.pool_len)?,
-            None => Tensor::zeros((self.pool_len, new_rows.dim(1)?), DType::F32, &self.device)?,
+            None => Tensor::zeros((self.pool_len, new_rows.dim(1)?), self.dtype, &self.device)?,
         };
-        pool.scatter_set(&self.layout(layer)?.write_rows, new_rows, 0)?;
+        pool.scatter_set(&self.layout(layer)?.write_rows, &new_rows.to_dtype(self.dtype)?, 0)?;
         Ok(pool)
     }
 }
@@ -123,7 +126,12 @@ fn gather_heads(
 ) -> Result<Tensor> {
     let AttentionConfig { num_kv_heads, head_dim, .. } = *config;
     let heads = x.dim(1)? / head_dim;
-    let by_token = x.index_select(rows, 0)?.reshape((block.num_segments, (), heads, head_dim))?;
+    let by_token = x.index_select(rows, 0)?.to_dtype(DType::F32)?.reshape((
+        block.num_segments,
+        (),
+        heads,
+        head_dim,
+    ))?;
     let by_head = by_token.transpose(1, 2)?;
     Ok(by_head.reshape((block.num_segments, num_kv_heads, (), head_dim))?.contiguous()?)
 }
@@ -153,6 +161,10 @@ impl BlockTensors {
 impl KvCache<Tensor> for CandleKvCache {
     fn free_slot(&mut self, slot: usize) {
         self.free_rows.extend(self.slot_rows.get_mut(slot).map(std::mem::take).unwrap_or_default());
+    }
+
+    fn clear_layer(&mut self, layer: usize) {
+        self.pools[layer] = None;
     }
 
     fn prepare(&mut self, batch: &TokenBatch) -> Result<()> {
@@ -188,13 +200,14 @@ impl KvCache<Tensor> for CandleKvCache {
         dy: &Tensor,
     ) -> Result<[Tensor; 3]> {
         let BatchLayout { config, blocks, unpad_rows, .. } = self.layout(layer)?;
-        let [_, k, v] = qkv;
+        let [q, k, v] = qkv;
+        let cached = [k.to_dtype(self.dtype)?, v.to_dtype(self.dtype)?];
         let mut dq_blocks = vec![];
         let mut dk = k.zeros_like()?;
         let mut dv = v.zeros_like()?;
         for block in blocks {
             let BlockTensors { q, k, v, scores, probs } =
-                BlockTensors::new(config, block, qkv.each_ref())?;
+                BlockTensors::new(config, block, [q, &cached[0], &cached[1]])?;
             let dy = gather_heads(config, block, dy, &block.query_rows)?;
             let d_probs = dy.matmul(&v.t()?)?;
             // The softmax's backward pass: d_scores = (d_probs - dot(d_probs, probs)) * probs * scale.

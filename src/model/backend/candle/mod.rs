@@ -6,6 +6,7 @@
 mod attention;
 mod attention_layout;
 mod sample;
+mod weight;
 
 use anyhow::Result;
 use candle_core::{D, DType, Device, Tensor};
@@ -13,6 +14,7 @@ use candle_nn::ops;
 use candle_nn::rotary_emb::rope_thd;
 
 use self::attention::CandleKvCache;
+use self::weight::CandleWeight;
 use super::free_memory::device_free_bytes;
 use super::sampling::{SampleRequests, SampledToken};
 use super::{Backend, BatchLimits, DropoutMask, Precision, gelu};
@@ -57,20 +59,17 @@ fn softcap_backward(y: &Tensor, cap: f32, dy: &Tensor) -> Result<Tensor> {
     Ok((dy * (1.0 - (y / f64::from(cap))?.sqr()?)?)?)
 }
 
-/// Multiplies in the precision of `weight`, and returns f32.
-fn mixed_matmul(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
-    Ok(x.to_dtype(weight.dtype())?.matmul(weight)?.to_dtype(DType::F32)?)
-}
-
 impl Backend for CandleBackend {
     type Matrix = Tensor;
-    type Weight = Tensor;
+    type Bf16Matrix = Tensor;
+    type Weight = CandleWeight;
     type KvCache = CandleKvCache;
 
     fn limits(&self) -> BatchLimits {
         if self.device.is_cpu() {
             BatchLimits {
                 max_tokens: 1024,
+                max_activation_bytes: 640 << 20,
                 max_logit_rows: 128,
                 max_sequences: 64,
                 max_kv_cache_bytes: 2 << 30,
@@ -78,6 +77,7 @@ impl Backend for CandleBackend {
         } else {
             BatchLimits {
                 max_tokens: 4096,
+                max_activation_bytes: u64::MAX,
                 max_logit_rows: 1024,
                 max_sequences: 256,
                 max_kv_cache_bytes: 4 << 30,
@@ -89,20 +89,12 @@ impl Backend for CandleBackend {
         device_free_bytes(&self.device)
     }
 
-    fn pack_weight(&self, tensor: &Tensor, precision: Precision) -> Result<Tensor> {
-        let tensor = tensor.to_device(&self.device)?;
-        Ok(match precision {
-            Precision::F32 => tensor.to_dtype(DType::F32)?,
-            // candle cannot multiply bf16 on the CPU, so there the weights are only rounded.
-            Precision::Bf16 if self.device.is_cpu() => {
-                tensor.to_dtype(DType::BF16)?.to_dtype(DType::F32)?
-            }
-            Precision::Bf16 => tensor.to_dtype(DType::BF16)?,
-        })
+    fn pack_weight(&self, tensor: &Tensor, precision: Precision) -> Result<CandleWeight> {
+        CandleWeight::new(tensor, precision, &self.device)
     }
 
     fn to_matrix(&self, tensor: &Tensor) -> Result<Tensor> {
-        self.pack_weight(tensor, Precision::F32)
+        Ok(tensor.to_device(&self.device)?.to_dtype(DType::F32)?)
     }
 
     fn to_tensor(&self, matrix: &Tensor) -> Result<Tensor> {
@@ -114,6 +106,14 @@ impl Backend for CandleBackend {
         Ok(())
     }
 
+    fn to_bf16(&self, x: &Tensor) -> Result<Tensor> {
+        Ok(x.to_dtype(DType::BF16)?)
+    }
+
+    fn widen_bf16(&self, x: &Tensor) -> Result<Tensor> {
+        self.to_matrix(x)
+    }
+
     fn zeros(&self, rows: usize, columns: usize) -> Result<Tensor> {
         Ok(Tensor::zeros((rows, columns), DType::F32, &self.device)?)
     }
@@ -122,8 +122,8 @@ impl Backend for CandleBackend {
         Ok(x.reshape(((), columns))?)
     }
 
-    fn embed(&self, table: &Tensor, tokens: &[u32]) -> Result<Tensor> {
-        Ok(table.index_select(&Tensor::new(tokens, &self.device)?, 0)?.to_dtype(DType::F32)?)
+    fn embed(&self, table: &CandleWeight, tokens: &[u32]) -> Result<Tensor> {
+        table.select_rows(&Tensor::new(tokens, &self.device)?)
     }
 
     fn select_rows(&self, x: &Tensor, rows: &[usize]) -> Result<Tensor> {
@@ -169,17 +169,17 @@ impl Backend for CandleBackend {
         add_optional(((x * kept)? * f64::from(mask.keep_scale()))?, add_to)
     }
 
-    fn linear(&self, x: &Tensor, weight: &Tensor, add_to: Option<Tensor>) -> Result<Tensor> {
-        add_optional(mixed_matmul(x, &weight.t()?)?, add_to)
+    fn linear(&self, x: &Tensor, weight: &CandleWeight, add_to: Option<Tensor>) -> Result<Tensor> {
+        add_optional(weight.forward(x)?, add_to)
     }
 
     fn linear_backward(
         &self,
         dy: &Tensor,
-        weight: &Tensor,
+        weight: &CandleWeight,
         add_to: Option<Tensor>,
     ) -> Result<Tensor> {
-        add_optional(mixed_matmul(dy, weight)?, add_to)
+        add_optional(weight.backward(dy)?, add_to)
     }
 
     fn weight_grad(&self, dy: &Tensor, x: &Tensor) -> Result<Tensor> {
@@ -310,8 +310,9 @@ impl Backend for CandleBackend {
         sample::sample(logits, requests)
     }
 
-    fn new_kv_cache(&self, layers: Vec<AttentionConfig>) -> CandleKvCache {
-        CandleKvCache::new(layers, self.device.clone())
+    fn new_kv_cache(&self, layers: Vec<AttentionConfig>, precision: Precision) -> CandleKvCache {
+        let dtype = if precision.rounds_activations() { DType::BF16 } else { DType::F32 };
+        CandleKvCache::new(layers, dtype, self.device.clone())
     }
 }
 

@@ -7,22 +7,22 @@
 
 mod kernels;
 mod support;
-
-use std::sync::Arc;
+mod weight;
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
-use half::bf16;
 use rayon::prelude::*;
 
-use self::kernels::attention::CpuKvCache;
+use self::kernels::attention::{AttentionKernels, CpuKvCache};
 pub use self::kernels::candidates::Candidates;
 use self::kernels::gemm::{Gemm, GemmLhs, GemmRhs};
 use self::kernels::microkernel::InstructionSet;
-use self::kernels::packed_weight::PackedWeight;
+pub use self::kernels::quantized;
 use self::kernels::{activation, rowwise, sample};
 use self::support::matrix::Matrix;
 use self::support::threads::ParForEach;
+use self::weight::CpuWeight;
+pub use self::weight::quantize;
 use super::sampling::{SampleRequests, SampledToken};
 use super::{Backend, BatchLimits, DropoutMask, Precision};
 use crate::model::batch::RowToken;
@@ -38,7 +38,7 @@ pub struct CpuBackend {
 impl CpuBackend {
     /// Returns the back end for this CPU's fastest instruction set.
     pub fn fastest() -> Self {
-        Self { isa: InstructionSet::detect_extensions().pop().unwrap_or(InstructionSet::PLAIN) }
+        Self { isa: InstructionSet::detect_all().pop().unwrap_or(InstructionSet::PLAIN) }
     }
 
     /// Returns the name of the instruction set, such as `AVX2`.
@@ -49,12 +49,18 @@ impl CpuBackend {
     /// Returns a back end for every instruction set that this CPU can run or emulate.
     #[cfg(test)]
     pub fn all_supported() -> Vec<Self> {
-        InstructionSet::detect_extensions()
+        InstructionSet::detect_all()
             .into_iter()
-            .chain([InstructionSet::PLAIN, InstructionSet::EMULATED])
+            .chain(InstructionSet::EMULATED)
             .map(|isa| Self { isa })
             .collect()
     }
+}
+
+/// A matrix of this many `columns`, with two bf16 in each word.
+pub struct Bf16Matrix {
+    words: Matrix,
+    columns: usize,
 }
 
 fn to_f32_vec(tensor: &Tensor) -> Result<Vec<f32>> {
@@ -63,12 +69,14 @@ fn to_f32_vec(tensor: &Tensor) -> Result<Vec<f32>> {
 
 impl Backend for CpuBackend {
     type Matrix = Matrix;
-    type Weight = Arc<PackedWeight>;
+    type Bf16Matrix = Bf16Matrix;
+    type Weight = CpuWeight;
     type KvCache = CpuKvCache;
 
     fn limits(&self) -> BatchLimits {
         BatchLimits {
             max_tokens: 768,
+            max_activation_bytes: 640 << 20,
             max_logit_rows: 192,
             max_sequences: 64,
             max_kv_cache_bytes: 2 << 30,
@@ -80,16 +88,7 @@ impl Backend for CpuBackend {
     }
 
     fn pack_weight(&self, tensor: &Tensor, precision: Precision) -> Result<Self::Weight> {
-        let microkernel = self.isa.microkernel(precision);
-        let (out_features, in_features) = tensor.dims2()?;
-        if tensor.dtype() == DType::BF16 {
-            let values: Vec<bf16> = tensor.flatten_all()?.to_vec1()?;
-            let element = |row: usize, column: usize| values[row * in_features + column].to_f32();
-            return Ok(PackedWeight::new(microkernel, out_features, in_features, element).into());
-        }
-        let values = to_f32_vec(tensor)?;
-        let element = |row: usize, column: usize| values[row * in_features + column];
-        Ok(PackedWeight::new(microkernel, out_features, in_features, element).into())
+        CpuWeight::new(self.isa, tensor, precision)
     }
 
     fn to_matrix(&self, tensor: &Tensor) -> Result<Matrix> {
@@ -108,8 +107,19 @@ impl Backend for CpuBackend {
         Ok(())
     }
 
+    fn to_bf16(&self, x: &Matrix) -> Result<Bf16Matrix> {
+        let words = Matrix::scratch(x.rows(), x.columns().div_ceil(2))
+            .update_rows(|index, words| rowwise::to_bf16_pairs(words, x.row(index)));
+        Ok(Bf16Matrix { words, columns: x.columns() })
+    }
+
+    fn widen_bf16(&self, Bf16Matrix { words, columns }: &Bf16Matrix) -> Result<Matrix> {
+        Ok(Matrix::scratch(words.rows(), *columns)
+            .update_rows(|index, row| rowwise::from_bf16_pairs(row, words.row(index))))
+    }
+
     fn zeros(&self, rows: usize, columns: usize) -> Result<Matrix> {
-        Ok(Matrix::zeros(rows, columns))
+        Ok(Matrix::zeros_in_parallel(rows, columns))
     }
 
     fn reshape(&self, x: &Matrix, columns: usize) -> Result<Matrix> {
@@ -180,7 +190,7 @@ impl Backend for CpuBackend {
 
     fn dropout(&self, x: &Matrix, mask: DropoutMask, add_to: Option<Matrix>) -> Result<Matrix> {
         let keep_scale = mask.keep_scale();
-        let out = add_to.unwrap_or_else(|| Matrix::zeros(x.rows(), x.columns()));
+        let out = add_to.unwrap_or_else(|| Matrix::zeros_in_parallel(x.rows(), x.columns()));
         Ok(out.update_rows(|index, row| {
             for ((sum, x), is_kept) in row.iter_mut().zip(x.row(index)).zip(mask.kept_in_row(index))
             {
@@ -190,7 +200,17 @@ impl Backend for CpuBackend {
     }
 
     fn linear(&self, x: &Matrix, weight: &Self::Weight, add_to: Option<Matrix>) -> Result<Matrix> {
-        Ok(weight.forward(x, add_to))
+        let accumulates = add_to.is_some();
+        let mut y = add_to.unwrap_or_else(|| Matrix::scratch(x.rows(), weight.out_features()));
+        CpuWeight::forward(x, &[weight], std::slice::from_mut(&mut y), accumulates);
+        Ok(y)
+    }
+
+    fn linear_each(&self, x: &Matrix, weights: &[&Self::Weight]) -> Result<Vec<Matrix>> {
+        let mut outputs: Vec<Matrix> =
+            weights.iter().map(|weight| Matrix::scratch(x.rows(), weight.out_features())).collect();
+        CpuWeight::forward(x, weights, &mut outputs, false);
+        Ok(outputs)
     }
 
     fn linear_backward(
@@ -204,9 +224,8 @@ impl Backend for CpuBackend {
 
     fn weight_grad(&self, dy: &Matrix, x: &Matrix) -> Result<Tensor> {
         let mut grad = Matrix::scratch(dy.columns(), x.columns());
-        let microkernel = self.isa.microkernel(Precision::F32);
         let dy_transposed = GemmLhs::from_matrix(dy).transposed();
-        Gemm::into_matrix(microkernel, dy_transposed, GemmRhs::from_matrix(x), &mut grad)
+        Gemm::into_matrix(self.isa.f32, dy_transposed, GemmRhs::from_matrix(x), &mut grad)
             .run_parallel();
         self.to_tensor(&grad)
     }
@@ -316,7 +335,8 @@ impl Backend for CpuBackend {
         Ok(sample::sample(logits, requests))
     }
 
-    fn new_kv_cache(&self, layers: Vec<AttentionConfig>) -> CpuKvCache {
-        CpuKvCache::new(self.isa.microkernel(Precision::F32), layers)
+    fn new_kv_cache(&self, layers: Vec<AttentionConfig>, precision: Precision) -> CpuKvCache {
+        let cached = if precision.rounds_activations() { self.isa.widening } else { self.isa.f32 };
+        CpuKvCache::new(AttentionKernels { cached, f32: self.isa.f32 }, layers)
     }
 }

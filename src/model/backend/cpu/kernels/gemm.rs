@@ -17,7 +17,7 @@ use rayon::prelude::*;
 use super::microkernel::{Microkernel, OutputMode, TileArgs};
 use crate::model::backend::cpu::support::isa::LANES;
 use crate::model::backend::cpu::support::matrix::Matrix;
-use crate::model::backend::cpu::support::threads::ParForEach;
+use crate::model::backend::cpu::support::threads::{ParForEach, nth_part};
 
 /// A block of `lhs`, this many rows by `BLOCK_STEPS`, stays in the L2 cache.
 const BLOCK_ROWS: usize = 96;
@@ -68,12 +68,12 @@ pub struct GemmRhs<'a> {
 
 impl<'a> GemmRhs<'a> {
     pub fn from_matrix(matrix: &'a Matrix) -> Self {
-        Self::row_major(matrix.data(), matrix.stride())
+        Self::row_major(matrix.data(), matrix.stride() / LANES, LANES)
     }
 
-    /// Views f32 data as `[steps, stride]`. `stride` must be a multiple of `LANES`.
-    pub fn row_major(data: &'a [f32], stride: usize) -> Self {
-        Self { data, panels: stride / LANES, step_stride: stride, panel_stride: LANES }
+    /// Views data as `[steps, panels, words_per_step]`.
+    pub fn row_major(data: &'a [f32], panels: usize, words_per_step: usize) -> Self {
+        Self { data, panels, step_stride: panels * words_per_step, panel_stride: words_per_step }
     }
 
     /// Views data as `[panels, steps, words_per_step]`, so that each panel is contiguous.
@@ -96,7 +96,14 @@ pub struct Gemm<'a> {
     out_borrow: PhantomData<&'a mut [f32]>,
 }
 
-// SAFETY: `out` is borrowed exclusively, and `run_parallel` gives each thread its own part of it.
+/// One thread's block of a product's output.
+struct GemmTask<'a> {
+    gemm: &'a Gemm<'a>,
+    rows: Range<usize>,
+    panels: Range<usize>,
+}
+
+// SAFETY: `out` is borrowed exclusively, and `tasks` gives each thread its own part of it.
 unsafe impl Sync for Gemm<'_> {}
 
 impl<'a> Gemm<'a> {
@@ -110,6 +117,7 @@ impl<'a> Gemm<'a> {
     ) -> Self {
         let out_columns = rhs.panels * LANES;
         assert!(lhs.steps > 0 && out_columns > 0 && out_columns <= out_row_stride);
+        assert!(lhs.steps.is_multiple_of(microkernel.step_multiple));
         let last_step = lhs.steps - 1;
         if let Some(last_row) = lhs.rows.checked_sub(1) {
             assert!(last_row * lhs.row_stride + last_step * lhs.step_stride < lhs.data.len());
@@ -140,9 +148,9 @@ impl<'a> Gemm<'a> {
         Self::new(microkernel, lhs, rhs, out.data_mut(), stride)
     }
 
-    /// Changes the product to `out += lhs · rhs`.
-    pub fn accumulating(self) -> Self {
-        Self { first_mode: OutputMode::Add, later_mode: OutputMode::Add, ..self }
+    /// Changes the product to `out += lhs · rhs`, if `accumulates`.
+    pub fn accumulating_if(self, accumulates: bool) -> Self {
+        if accumulates { Self { first_mode: OutputMode::Add, ..self } } else { self }
     }
 
     /// Makes this one part of a product that is split along its steps. The parts must run in order,
@@ -157,8 +165,21 @@ impl<'a> Gemm<'a> {
         self.compute_block(0..self.lhs.rows, 0..self.rhs.panels);
     }
 
-    /// Runs the product on all threads, as a grid of blocks of `out` that do not overlap.
+    /// Runs the product on all threads.
     pub fn run_parallel(self) {
+        Self::run_in_parallel(&[self]);
+    }
+
+    /// Runs several products on all threads, which do not wait for each other between them.
+    pub fn run_in_parallel(gemms: &[Self]) {
+        let tasks: Vec<_> = gemms.iter().flat_map(Self::tasks).collect();
+        tasks
+            .par_iter()
+            .par_for_each(|task| task.gemm.compute_block(task.rows.clone(), task.panels.clone()));
+    }
+
+    /// Cuts `out` into a grid of blocks that do not overlap.
+    fn tasks(&self) -> impl Iterator<Item = GemmTask<'_>> {
         let rows = self.lhs.rows;
         let panels = self.rhs.panels;
         let row_blocks = rows.div_ceil(BLOCK_ROWS);
@@ -168,13 +189,14 @@ impl<'a> Gemm<'a> {
         let wanted_column_blocks = (8 * rayon::current_num_threads()).div_ceil(row_blocks.max(1));
         let max_tasks = rows * panels * self.lhs.steps / MIN_TASK_WORK;
         let column_blocks = wanted_column_blocks.min(max_tasks).clamp(1, panel_pairs);
-        (0..row_blocks * column_blocks).into_par_iter().par_for_each(|task| {
+        (0..row_blocks * column_blocks).map(move |task| {
             let pairs = nth_part(panel_pairs, column_blocks, task % column_blocks);
-            self.compute_block(
-                nth_part(rows, row_blocks, task / column_blocks),
-                2 * pairs.start..panels.min(2 * pairs.end),
-            );
-        });
+            GemmTask {
+                gemm: self,
+                rows: nth_part(rows, row_blocks, task / column_blocks),
+                panels: 2 * pairs.start..panels.min(2 * pairs.end),
+            }
+        })
     }
 
     /// Computes one block of `out`. The loops are over blocks of steps, then panels, then rows.
@@ -185,7 +207,9 @@ impl<'a> Gemm<'a> {
             rows.len().min(microkernel.one_panel.len()) <= microkernel.two_panels.len();
         let step_blocks = lhs.steps.div_ceil(BLOCK_STEPS);
         for step_block in 0..step_blocks {
-            let steps = nth_part(lhs.steps, step_blocks, step_block);
+            let multiple = microkernel.step_multiple;
+            let units = nth_part(lhs.steps / multiple, step_blocks, step_block);
+            let steps = units.start * multiple..units.end * multiple;
             let output_mode = if step_block == 0 { self.first_mode } else { self.later_mode };
             let mut panel = panels.start;
             while panel < panels.end {
@@ -219,6 +243,7 @@ impl<'a> Gemm<'a> {
                         rhs_panel_stride: rhs.panel_stride,
                         out: self.out.wrapping_add(row * self.out_row_stride + panel * LANES),
                         out_row_stride: self.out_row_stride,
+                        rows: tile_rows,
                         steps: steps.len(),
                         output_mode,
                         prefetch,
@@ -234,9 +259,4 @@ impl<'a> Gemm<'a> {
             }
         }
     }
-}
-
-/// Cuts `0..total` into `parts` nearly equal ranges, and returns the one at `index`.
-fn nth_part(total: usize, parts: usize, index: usize) -> Range<usize> {
-    total * index / parts..total * (index + 1) / parts
 }

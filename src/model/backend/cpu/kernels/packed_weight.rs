@@ -1,4 +1,4 @@
-//! Packs a weight matrix once into panels that the GEMM microkernel reads from start to end.
+//! Packs an f32 or bf16 weight once into panels that the GEMM microkernel reads from start to end.
 //!
 //! ```text
 //! weight   [out_features, in_features]
@@ -6,187 +6,195 @@
 //! dx = dy · weight     the rhs has in_features columns, and an inner dimension of out_features
 //! ```
 //!
-//! A packed rhs is `[panels, steps, words_per_step]`, and `GemmPanelLayout` says what a step holds. Below,
-//! `k` is the inner index, and a `lane` is a column's position within its panel.
+//! A packed rhs is `[panels, steps, words_per_step]`, and `GemmPanelLayout` says what a step holds.
+//! Only the forward pass's rhs is stored. The backward pass transposes a slab of it at a time, which
+//! costs about as much as multiplying it by a few rows.
 
-use std::sync::OnceLock;
+use std::ops::Range;
 
+use bytemuck::{cast_slice, cast_slice_mut};
 use rayon::prelude::*;
 
 use super::gemm::{Gemm, GemmLhs, GemmRhs};
 use super::microkernel::{GemmPanelLayout, Microkernel};
+use super::panel::Square;
+use super::rowwise;
 use crate::model::backend::cpu::support::buffer::AlignedBuffer;
-use crate::model::backend::cpu::support::isa::{LANES, vectorised};
+use crate::model::backend::cpu::support::isa::{LANES, prefetch, vectorised};
 use crate::model::backend::cpu::support::matrix::Matrix;
-use crate::model::backend::cpu::support::threads::ParForEach;
+use crate::model::backend::cpu::support::threads::{ParForEach, nth_part};
 
-/// The weight of a linear layer or an embedding table, packed for the GEMM.
+/// A slab is about this many words, so that it stays in the L3 cache.
+const SLAB_WORDS: usize = 1 << 20;
+/// A slab has at least about this many panels, so that the output is not added to too often.
+const MIN_SLAB_PANELS: usize = 48;
+
+/// The weight of a linear layer or an embedding table, padded with zeros to whole squares.
 pub struct PackedWeight {
-    forward: PackedPanels,
-    /// The transpose of `forward`. Only training needs it, so it is packed on first use.
-    backward: OnceLock<PackedPanels>,
+    microkernel: &'static Microkernel,
+    pub out_features: usize,
+    in_features: usize,
+    buffer: AlignedBuffer,
 }
 
 impl PackedWeight {
-    /// Packs the weight whose elements are `element(out_feature, in_feature)`.
-    pub fn new(
+    /// Packs a weight a panel at a time. `read_rows` returns a range of its rows, in f32.
+    pub fn new<E: Send>(
         microkernel: &'static Microkernel,
-        out_features: usize,
-        in_features: usize,
-        element: impl Fn(usize, usize) -> f32 + Sync,
-    ) -> Self {
-        let forward = PackedPanels::new(microkernel, out_features, in_features, element);
-        Self { forward, backward: OnceLock::new() }
+        (out_features, in_features): (usize, usize),
+        read_rows: impl Fn(Range<usize>) -> Result<Vec<f32>, E> + Sync,
+    ) -> Result<Self, E> {
+        let layout = microkernel.format;
+        let panel_words = panel_steps(layout, in_features) * layout.words_per_step();
+        let total_words = out_features.div_ceil(LANES) * panel_words;
+        let mut buffer = AlignedBuffer::zeroed(total_words);
+        let panels = buffer.floats_mut()[..total_words].par_chunks_mut(panel_words);
+        panels.enumerate().try_for_each(|(panel, words)| {
+            let rows = read_rows(panel * LANES..out_features.min((panel + 1) * LANES))?;
+            vectorised(
+                #[inline(always)]
+                || pack_panel(layout, &rows, in_features, cast_slice_mut(words)),
+            );
+            Ok(())
+        })?;
+        Ok(Self { microkernel, out_features, in_features, buffer })
+    }
+
+    #[inline(always)]
+    fn panel(&self, panel: usize) -> &[u32] {
+        let layout = self.microkernel.format;
+        let words = panel_steps(layout, self.in_features) * layout.words_per_step();
+        &cast_slice(self.buffer.floats())[panel * words..][..words]
     }
 
     /// Unpacks the weight's rows at `indices`, which is an embedding lookup.
     pub fn select_rows(&self, indices: &[u32]) -> Matrix {
-        let element = self.forward.element_reader();
-        Matrix::scratch(indices.len(), self.forward.inner_dim).update_rows(|index, row| {
+        Matrix::scratch(indices.len(), self.in_features).update_rows(|index, row| {
+            let column = indices[index] as usize;
+            let panel = self.panel(column / LANES);
             for (k, value) in row.iter_mut().enumerate() {
-                *value = element(indices[index] as usize, k);
+                *value = self.microkernel.format.read_value(panel, k, column % LANES);
             }
         })
     }
 
-    /// Returns `add_to + x · weightᵀ`.
-    pub fn forward(&self, x: &Matrix, add_to: Option<Matrix>) -> Matrix {
-        self.forward.multiply(x, add_to)
+    /// Adds `x · weightᵀ` to the output of each weight, or overwrites the outputs unless
+    /// `accumulates`. The weights must have one precision.
+    pub fn forward(x: &Matrix, weights: &[&Self], outputs: &mut [Matrix], accumulates: bool) {
+        let microkernel = weights[0].microkernel;
+        let layout = microkernel.format;
+        let paired = to_pairs_if_needed(microkernel, x);
+        let lhs = GemmLhs::from_matrix(paired.as_ref().unwrap_or(x));
+        let gemms = weights.iter().zip(outputs).map(|(weight, out)| {
+            assert!(x.columns() == weight.in_features && weight.microkernel.format == layout);
+            let rhs = GemmRhs::packed(
+                weight.buffer.floats(),
+                weight.out_features.div_ceil(LANES),
+                panel_steps(layout, weight.in_features),
+                layout.words_per_step(),
+            );
+            Gemm::into_matrix(microkernel, lhs, rhs, out).accumulating_if(accumulates)
+        });
+        Gemm::run_in_parallel(&gemms.collect::<Vec<_>>());
     }
 
     /// Returns `add_to + dy · weight`.
     pub fn backward(&self, dy: &Matrix, add_to: Option<Matrix>) -> Matrix {
-        self.backward.get_or_init(|| self.forward.transposed()).multiply(dy, add_to)
+        assert_eq!(dy.columns(), self.out_features);
+        let layout = self.microkernel.format;
+        let paired = to_pairs_if_needed(self.microkernel, dy);
+        let dy = paired.as_ref().unwrap_or(dy);
+        let accumulates = add_to.is_some();
+        let mut dx = add_to.unwrap_or_else(|| Matrix::scratch(dy.rows(), self.in_features));
+
+        // Slabs are cut between pairs of panels, so that each has a multiple of 16 steps.
+        let panels = self.out_features.div_ceil(LANES);
+        let slabs = panels.div_ceil((SLAB_WORDS / self.panel(0).len()).max(MIN_SLAB_PANELS));
+        for slab in 0..slabs {
+            let pairs = nth_part(panels.div_ceil(2), slabs, slab);
+            let slab_panels = 2 * pairs.start..panels.min(2 * pairs.end);
+            let first_step = layout.steps(slab_panels.start * LANES);
+            let steps = panel_steps(layout, slab_panels.len() * LANES);
+            let transposed = self.transpose(slab_panels, steps);
+            let lhs = GemmLhs::from_matrix(dy)
+                .slice_steps(first_step..dy.columns().min(first_step + steps));
+            let rhs = GemmRhs::packed(
+                transposed.data(),
+                transposed.rows(),
+                steps,
+                layout.words_per_step(),
+            );
+            Gemm::into_matrix(self.microkernel, lhs, rhs, &mut dx)
+                .accumulating_if(accumulates || slab > 0)
+                .run_parallel();
+        }
+        dx
     }
-}
 
-/// An `[inner_dim, columns]` GEMM rhs in its microkernel's format, padded with zeros to whole panels.
-struct PackedPanels {
-    microkernel: &'static Microkernel,
-    columns: usize,
-    inner_dim: usize,
-    buffer: AlignedBuffer,
-}
-
-impl PackedPanels {
-    /// Packs the matrix whose elements are `element(column, k)`.
-    fn new(
-        microkernel: &'static Microkernel,
-        columns: usize,
-        inner_dim: usize,
-        element: impl Fn(usize, usize) -> f32 + Sync,
-    ) -> Self {
-        let format = microkernel.format;
-        let words_per_panel = format.steps(inner_dim) * format.words_per_step();
-        let total_words = columns.div_ceil(LANES) * words_per_panel;
-        let mut buffer = AlignedBuffer::zeroed(total_words);
-        let panels = buffer.floats_mut()[..total_words].par_chunks_mut(words_per_panel);
-        panels.enumerate().par_for_each(|(panel, words)| {
-            let padded = |lane: usize, k: usize| {
-                let column = panel * LANES + lane;
-                if column < columns && k < inner_dim { element(column, k) } else { 0.0 }
-            };
-            let words = bytemuck::cast_slice_mut(words);
-            match format {
-                GemmPanelLayout::F32 => {
-                    fill_panel::<LANES>(words, |lane, step| padded(lane, step).to_bits());
-                }
-                GemmPanelLayout::Bf16Columns => fill_panel::<8>(words, |lane, step| {
-                    bf16_pair(padded(lane, step), padded(lane + 8, step))
-                }),
-                GemmPanelLayout::Bf16Pairs => fill_panel::<LANES>(words, |lane, step| {
-                    bf16_pair(padded(lane, 2 * step), padded(lane, 2 * step + 1))
-                }),
+    /// Returns the transpose of these `panels`, with one of its own panels of `steps` in each row.
+    fn transpose(&self, panels: Range<usize>, steps: usize) -> Matrix {
+        let layout = self.microkernel.format;
+        let square_words = layout.words_per_square();
+        let mut transposed =
+            Matrix::scratch(self.in_features.div_ceil(LANES), steps * layout.words_per_step());
+        // A task takes several squares from each panel, so that it reads whole pages.
+        let stride = transposed.stride();
+        let tasks = transposed.data_mut().par_chunks_mut(8 * stride).enumerate();
+        tasks.par_for_each(|(task, out)| {
+            let out: &mut [u32] = cast_slice_mut(out);
+            vectorised(
+                #[inline(always)]
+                || {
+                    for (index, panel) in panels.clone().enumerate() {
+                        let squares = self.panel(panel).chunks_exact(square_words).skip(8 * task);
+                        for (square, out) in squares.zip(out.chunks_exact_mut(stride)) {
+                            let ahead = square.as_ptr().wrapping_add(2 * self.panel(0).len());
+                            for word in (0..square_words).step_by(LANES) {
+                                prefetch(ahead.wrapping_add(word));
+                            }
+                            let out = &mut out[index * square_words..][..square_words];
+                            layout.transpose_square(square, out);
+                        }
+                    }
+                },
+            );
+            for out in out.chunks_exact_mut(stride) {
+                out[panels.len() * square_words..].fill(0);
             }
         });
-        Self { microkernel, columns, inner_dim, buffer }
-    }
-
-    fn transposed(&self) -> Self {
-        let element = self.element_reader();
-        Self::new(self.microkernel, self.inner_dim, self.columns, move |k, column| {
-            element(column, k)
-        })
-    }
-
-    /// Returns a function that unpacks the element at `(column, k)`.
-    #[inline(always)]
-    fn element_reader(&self) -> impl Fn(usize, usize) -> f32 + Sync {
-        let words: &[u32] = bytemuck::cast_slice(self.buffer.floats());
-        let format = self.microkernel.format;
-        let steps = format.steps(self.inner_dim);
-        move |column, k| {
-            let first_step = column / LANES * steps;
-            let lane = column % LANES;
-            // A bf16 is the high half of an f32. `half` is 0 for a word's low bf16, and 1 for its high.
-            let widen = |word: u32, half: usize| word >> (16 * half) << 16;
-            f32::from_bits(match format {
-                GemmPanelLayout::F32 => words[(first_step + k) * LANES + lane],
-                GemmPanelLayout::Bf16Columns => {
-                    widen(words[(first_step + k) * 8 + lane % 8], lane / 8)
-                }
-                GemmPanelLayout::Bf16Pairs => {
-                    widen(words[(first_step + k / 2) * LANES + lane], k % 2)
-                }
-            })
-        }
-    }
-
-    /// Returns `add_to + x · self`.
-    fn multiply(&self, x: &Matrix, add_to: Option<Matrix>) -> Matrix {
-        assert_eq!(x.columns(), self.inner_dim);
-        let format = self.microkernel.format;
-        let paired = (format == GemmPanelLayout::Bf16Pairs).then(|| to_bf16_pairs(x));
-        let lhs = GemmLhs::from_matrix(paired.as_ref().unwrap_or(x));
-        let rhs = GemmRhs::packed(
-            self.buffer.floats(),
-            self.columns.div_ceil(LANES),
-            format.steps(self.inner_dim),
-            format.words_per_step(),
-        );
-        let accumulates = add_to.is_some();
-        let mut out = add_to.unwrap_or_else(|| Matrix::scratch(x.rows(), self.columns));
-        let gemm = Gemm::into_matrix(self.microkernel, lhs, rhs, &mut out);
-        let gemm = if accumulates { gemm.accumulating() } else { gemm };
-        gemm.run_parallel();
-        out
+        transposed
     }
 }
 
-/// Fills a `[steps, WORDS]` panel with `word_at(lane, step)`.
+/// Returns the steps of a stored panel, which hold whole squares and whole AMX registers.
 #[inline(always)]
-fn fill_panel<const WORDS: usize>(panel: &mut [u32], word_at: impl Fn(usize, usize) -> u32) {
-    for (step, words) in panel.as_chunks_mut::<WORDS>().0.iter_mut().enumerate() {
-        for (lane, word) in words.iter_mut().enumerate() {
-            *word = word_at(lane, step);
+fn panel_steps(layout: GemmPanelLayout, inner_dim: usize) -> usize {
+    layout.steps(inner_dim).next_multiple_of(LANES)
+}
+
+/// Writes up to 16 `rows` of a weight as the columns of a panel.
+#[inline(always)]
+fn pack_panel(layout: GemmPanelLayout, rows: &[f32], in_features: usize, panel: &mut [u32]) {
+    let squares = panel.chunks_exact_mut(layout.words_per_square());
+    for (first, words) in (0..in_features).step_by(LANES).zip(squares) {
+        let mut by_row: Square = [[0.0; LANES]; LANES];
+        for (values, row) in by_row.iter_mut().zip(rows.chunks_exact(in_features)) {
+            match row[first..].first_chunk() {
+                Some(whole) => *values = *whole,
+                None => values[..in_features - first].copy_from_slice(&row[first..]),
+            }
         }
+        let mut by_k: Square = [[0.0; LANES]; LANES];
+        GemmPanelLayout::F32.transpose_square(cast_slice(&by_row), cast_slice_mut(&mut by_k));
+        layout.write_square(&by_k, words);
     }
 }
 
-/// Rounds two values to the nearest bf16, ties to even, and packs them in one word.
-#[inline(always)]
-fn bf16_pair(low: f32, high: f32) -> u32 {
-    let round = |value: f32| {
-        let bits = value.to_bits();
-        if value.is_nan() { 0x7fc0 } else { (bits + 0x7fff + (bits >> 16 & 1)) >> 16 }
-    };
-    round(low) | round(high) << 16
-}
-
-/// Packs activations as the lhs for `GemmPanelLayout::Bf16Pairs`. Each f32 of the result holds two bf16.
-fn to_bf16_pairs(x: &Matrix) -> Matrix {
-    Matrix::scratch(x.rows(), x.columns().div_ceil(2)).update_rows(|index, words| {
-        let (pairs, odd) = x.row(index).as_chunks::<2>();
-        vectorised(
-            #[inline(always)]
-            || {
-                for (word, [low, high]) in words.iter_mut().zip(pairs) {
-                    *word = f32::from_bits(bf16_pair(*low, *high));
-                }
-            },
-        );
-        if let [last] = odd {
-            words[pairs.len()] = f32::from_bits(bf16_pair(*last, 0.0));
-        }
+/// Packs activations as the lhs of `GemmPanelLayout::Bf16Pairs`, if the microkernel has that layout.
+fn to_pairs_if_needed(microkernel: &Microkernel, x: &Matrix) -> Option<Matrix> {
+    (microkernel.format == GemmPanelLayout::Bf16Pairs).then(|| {
+        let steps = x.columns().div_ceil(2).next_multiple_of(microkernel.step_multiple);
+        Matrix::scratch(x.rows(), steps)
+            .update_rows(|index, words| rowwise::to_bf16_pairs(words, x.row(index)))
     })
 }

@@ -5,6 +5,7 @@
 //!
 //! A sum is kept in `LANES` partial sums by position, so its rounding depends on the row alone.
 
+use super::panel::{bf16_pair, widen_pair};
 use crate::model::backend::cpu::support::isa::{LANES, vectorised};
 
 /// Returns e^x within a few units in the last place. It returns 0 below -60, which keeps slow
@@ -149,6 +150,39 @@ pub fn scale(row: &mut [f32], factor: f32) {
         #[inline(always)]
         || row.iter_mut().for_each(|value| *value *= factor),
     );
+}
+
+/// Rounds `x` to bf16, two values to a word. Any further words become zeros.
+pub fn to_bf16_pairs(words: &mut [f32], x: &[f32]) {
+    let (pairs, odd) = x.as_chunks::<2>();
+    vectorised(
+        #[inline(always)]
+        || {
+            for (word, [low, high]) in words.iter_mut().zip(pairs) {
+                *word = f32::from_bits(bf16_pair(*low, *high));
+            }
+        },
+    );
+    words[pairs.len()..].fill(0.0);
+    if let [last] = odd {
+        words[pairs.len()] = f32::from_bits(bf16_pair(*last, 0.0));
+    }
+}
+
+/// Undoes `to_bf16_pairs`.
+pub fn from_bf16_pairs(x: &mut [f32], words: &[f32]) {
+    let (pairs, odd) = x.as_chunks_mut::<2>();
+    vectorised(
+        #[inline(always)]
+        || {
+            for (pair, word) in pairs.iter_mut().zip(words) {
+                *pair = widen_pair(word.to_bits());
+            }
+        },
+    );
+    if let [last] = odd {
+        *last = widen_pair(words[pairs.len()].to_bits())[0];
+    }
 }
 
 /// Returns `1 / sqrt(mean(x²) + eps)`.

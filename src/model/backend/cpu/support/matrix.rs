@@ -2,6 +2,8 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::marker::PhantomData;
+use std::ops::Range;
 
 use rayon::prelude::*;
 
@@ -46,6 +48,10 @@ impl Matrix {
         let mut matrix = Self::scratch(rows, columns);
         matrix.data_mut().fill(0.0);
         matrix
+    }
+
+    pub fn zeros_in_parallel(rows: usize, columns: usize) -> Self {
+        Self::scratch(rows, columns).update_rows(|_, row| row.fill(0.0))
     }
 
     pub fn rows(&self) -> usize {
@@ -104,6 +110,40 @@ impl Matrix {
     pub fn update_rows(mut self, update: impl Fn(usize, &mut [f32]) + Sync) -> Self {
         self.par_rows_mut().enumerate().par_for_each(|(index, row)| update(index, row));
         self
+    }
+}
+
+/// A matrix that several threads write at once, each in its own part.
+pub struct SharedOutput<'a> {
+    data: *mut f32,
+    rows: usize,
+    columns: usize,
+    stride: usize,
+    borrow: PhantomData<&'a mut Matrix>,
+}
+
+// SAFETY: the matrix is borrowed exclusively, and the callers of `part_of_row` keep apart.
+unsafe impl Sync for SharedOutput<'_> {}
+
+impl<'a> SharedOutput<'a> {
+    pub fn new(matrix: &'a mut Matrix) -> Self {
+        let (rows, columns, stride) = (matrix.rows, matrix.columns, matrix.stride());
+        Self { data: matrix.data_mut().as_mut_ptr(), rows, columns, stride, borrow: PhantomData }
+    }
+
+    pub fn columns(&self) -> usize {
+        self.columns
+    }
+
+    /// # Safety
+    /// Nothing else may use these elements while the result lives.
+    #[inline(always)]
+    #[expect(clippy::mut_from_ref, reason = "the caller vouches that the part is its own")]
+    pub unsafe fn part_of_row(&self, row: usize, columns: Range<usize>) -> &mut [f32] {
+        assert!(row < self.rows && columns.start <= columns.end && columns.end <= self.columns);
+        let start = self.data.wrapping_add(row * self.stride + columns.start);
+        // SAFETY: the part is within the matrix, and the caller has it alone.
+        unsafe { std::slice::from_raw_parts_mut(start, columns.len()) }
     }
 }
 

@@ -5,6 +5,7 @@
 //! the same part of every loop, so the rows that it wrote last are still in its own cache.
 
 use std::cell::Cell;
+use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, RwLock, TryLockError};
 use std::time::{Duration, Instant};
 
@@ -25,6 +26,11 @@ pub trait ParForEach: IndexedParallelIterator {
 }
 
 impl<I: IndexedParallelIterator> ParForEach for I {}
+
+/// Cuts `0..total` into `parts` nearly equal ranges, and returns the one at `index`.
+pub fn nth_part(total: usize, parts: usize, index: usize) -> Range<usize> {
+    total * index / parts..total * (index + 1) / parts
+}
 
 /// Takes a lock that is only ever held for a moment, without going to sleep for it.
 pub fn spin_lock<T>(lock: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -15,15 +15,15 @@ use std::sync::{Mutex, PoisonError};
 
 use rayon::prelude::*;
 
+use super::AttentionKernels;
 use super::kv_cache::{KeyCache, ValueCache};
 use super::tile::{
     cap_scores, gather_tile, head_slice, masked_softmax, scatter_tile, split_into_tiles,
 };
 use crate::model::backend::cpu::kernels::gemm::{Gemm, GemmLhs, GemmRhs};
-use crate::model::backend::cpu::kernels::microkernel::Microkernel;
 use crate::model::backend::cpu::kernels::{activation, rowwise};
 use crate::model::backend::cpu::support::isa::LANES;
-use crate::model::backend::cpu::support::matrix::Matrix;
+use crate::model::backend::cpu::support::matrix::{Matrix, SharedOutput};
 use crate::model::backend::cpu::support::threads::ParForEach;
 use crate::model::batch::{BatchSegment, TokenBatch};
 use crate::model::config::AttentionConfig;
@@ -52,7 +52,7 @@ struct PartialKvGrads {
 
 /// Returns `[dq, dk, dv]` for the whole batch.
 pub fn attend_backward(
-    microkernel: &'static Microkernel,
+    kernels: AttentionKernels,
     config: &AttentionConfig,
     batch: &TokenBatch,
     qkv: &[Matrix; 3],
@@ -61,19 +61,31 @@ pub fn attend_backward(
     let [_, k, v] = qkv;
     let tasks = plan_tasks(config, batch);
     let dq = Mutex::new(Matrix::scratch(dy.rows(), dy.columns()));
-    let mut dk = Matrix::zeros(dy.rows(), k.columns());
-    let mut dv = Matrix::zeros(dy.rows(), v.columns());
+    let mut dk = Matrix::zeros_in_parallel(dy.rows(), k.columns());
+    let mut dv = Matrix::zeros_in_parallel(dy.rows(), v.columns());
     // Tasks share keys, so each sums its own gradients, and those are added in a fixed order.
     // Taking the tasks in waves bounds how many such sums exist at once.
     for wave in tasks.chunks(16 * rayon::current_num_threads()) {
         let mut partials = vec![PartialKvGrads::default(); wave.len()];
         wave.par_iter().zip(&mut partials).par_for_each(|(task, partial)| {
-            *partial = task.run(microkernel, config, batch, qkv, dy, &dq);
+            *partial = task.run(kernels, config, batch, qkv, dy, &dq);
         });
-        for (task, partial) in wave.iter().zip(partials) {
-            task.add_partial(&partial.dk, &mut dk, batch, config.head_dim);
-            task.add_partial(&partial.dv, &mut dv, batch, config.head_dim);
-        }
+        let finished = Vec::from_iter(wave.iter().zip(&partials));
+        let heads = Vec::from_iter(finished.chunk_by(|a, b| a.0.kv_head == b.0.kv_head));
+        let totals = [SharedOutput::new(&mut dk), SharedOutput::new(&mut dv)];
+        (0..2 * heads.len()).into_par_iter().par_for_each(|index| {
+            for (task, partial) in heads[index / 2] {
+                let first = task.kv_head * config.head_dim;
+                let grads = [&partial.dk, &partial.dv][index % 2].chunks_exact(config.head_dim);
+                for (row, grad) in task.context_rows(batch).zip(grads) {
+                    // SAFETY: tasks are in order of head, so no other item has this head of this total.
+                    rowwise::add(
+                        unsafe { totals[index % 2].part_of_row(row, first..first + grad.len()) },
+                        grad,
+                    );
+                }
+            }
+        });
     }
     [dq.into_inner().unwrap_or_else(PoisonError::into_inner), dk, dv]
 }
@@ -101,23 +113,10 @@ impl BackwardTask<'_> {
             .flat_map(|span| batch.segments[span.slot].rows.clone())
     }
 
-    /// Adds this task's part of `dk` or `dv` to the batch's `total`.
-    fn add_partial(
-        &self,
-        partial: &[f32],
-        total: &mut Matrix,
-        batch: &TokenBatch,
-        head_dim: usize,
-    ) {
-        for (row, grad) in self.context_rows(batch).zip(partial.chunks_exact(head_dim)) {
-            rowwise::add(&mut total.row_mut(row)[self.kv_head * head_dim..], grad);
-        }
-    }
-
     /// Writes the gradients of this task's queries to `dq`, and returns its part of `dk` and `dv`.
     fn run(
         &self,
-        microkernel: &'static Microkernel,
+        kernels: AttentionKernels,
         config: &AttentionConfig,
         batch: &TokenBatch,
         [q, k, v]: &[Matrix; 3],
@@ -125,22 +124,23 @@ impl BackwardTask<'_> {
         dq: &Mutex<Matrix>,
     ) -> PartialKvGrads {
         let head_dim = config.head_dim;
+        let layout = kernels.head_layout(config);
         // This pass multiplies by kᵀ, k and vᵀ, so it also needs each in the other's layout.
         let mut k_transposed = KeyCache::default();
         let mut k_rows = ValueCache::default();
         let mut v_transposed = KeyCache::default();
         for (position, row) in self.context_rows(batch).enumerate() {
             let key = head_slice(k.row(row), self.kv_head, head_dim);
-            k_transposed.set(position, key);
-            k_rows.set(position, key);
-            v_transposed.set(position, head_slice(v.row(row), self.kv_head, head_dim));
+            k_transposed.set(layout, position, key);
+            k_rows.set(layout, position, key);
+            v_transposed.set(layout, position, head_slice(v.row(row), self.kv_head, head_dim));
         }
         let segment_context_len = batch.context_length(self.segment);
         let mut dk = Matrix::zeros(segment_context_len, head_dim);
         let mut dv = Matrix::zeros(segment_context_len, head_dim);
         let matmul = |lhs: &Matrix, rhs: GemmRhs, columns: usize| {
             let mut out = Matrix::scratch(lhs.rows(), columns);
-            Gemm::into_matrix(microkernel, GemmLhs::from_matrix(lhs), rhs, &mut out).run();
+            Gemm::into_matrix(kernels.cached, GemmLhs::from_matrix(lhs), rhs, &mut out).run();
             out
         };
         // Computes `sum[first_row..] += lhsᵀ · rhs`.
@@ -148,8 +148,8 @@ impl BackwardTask<'_> {
             let lhs = GemmLhs::from_matrix(lhs).transposed();
             let stride = sum.stride();
             let out = &mut sum.data_mut()[first_row * stride..];
-            Gemm::new(microkernel, lhs, GemmRhs::from_matrix(rhs), out, stride)
-                .accumulating()
+            Gemm::new(kernels.f32, lhs, GemmRhs::from_matrix(rhs), out, stride)
+                .accumulating_if(true)
                 .run();
         };
 
@@ -162,15 +162,15 @@ impl BackwardTask<'_> {
             let q = gather_tile(q, config, tokens.clone(), self.kv_head);
             let dy = gather_tile(dy, config, tokens.clone(), self.kv_head);
             // These two start as `scores` and `d_probs`, and the loop converts them in place.
-            let mut probs = matmul(&q, k_transposed.as_rhs(keys.clone(), head_dim), keys.len());
-            let mut d_scores = matmul(&dy, v_transposed.as_rhs(keys.clone(), head_dim), keys.len());
+            let mut probs = matmul(&q, k_transposed.as_rhs(layout, keys.clone()), keys.len());
+            let mut d_scores = matmul(&dy, v_transposed.as_rhs(layout, keys.clone()), keys.len());
             for row in 0..q.rows() {
                 let position = batch.positions[tokens.start + row / config.num_kv_groups()];
                 let visible = config.visible_positions(position);
                 let visible = visible.start - first..visible.end - first;
                 softmax_both_ways(config, visible, probs.row_mut(row), d_scores.row_mut(row));
             }
-            let dq_tile = matmul(&d_scores, k_rows.as_rhs(first, head_dim), head_dim);
+            let dq_tile = matmul(&d_scores, k_rows.as_rhs(layout, first), head_dim);
             scatter_tile(&dq_tile, config, tokens.start, self.kv_head, dq);
             add_transposed_matmul(&d_scores, &q, &mut dk, first);
             add_transposed_matmul(&probs, &dy, &mut dv, first);

@@ -26,7 +26,7 @@ use std::sync::{Mutex, PoisonError};
 use anyhow::Result;
 use rayon::prelude::*;
 
-use self::kv_cache::{KeyCache, ValueCache};
+use self::kv_cache::{HeadLayout, KeyCache, ValueCache};
 use self::tile::{
     cap_scores, gather_tile, head_slice, masked_softmax, scatter_tile, split_into_tiles,
 };
@@ -45,13 +45,29 @@ const MIN_TOKENS_FOR_PARALLEL_STORE: usize = 8;
 /// slot would in time grow to the size of the longest text.
 const MAX_REUSED_TOKENS: usize = 256;
 
+/// The microkernels of attention's products.
+#[derive(Clone, Copy)]
+pub struct AttentionKernels {
+    /// The one whose rhs is keys or values. They are stored in its layout.
+    pub cached: &'static Microkernel,
+    pub f32: &'static Microkernel,
+}
+
+impl AttentionKernels {
+    fn head_layout(self, config: &AttentionConfig) -> HeadLayout {
+        HeadLayout { format: self.cached.format, head_dim: config.head_dim }
+    }
+}
+
 /// The CPU's KV cache, with the layout of the batch that it was last prepared for.
 pub struct CpuKvCache {
-    microkernel: &'static Microkernel,
+    kernels: AttentionKernels,
     /// The attention of each layer.
     configs: Vec<AttentionConfig>,
     /// The cached heads, indexed by `[layer][slot * num_kv_heads + kv_head]`.
     layers: Vec<Vec<HeadCache>>,
+    /// The buffers of a cleared layer, for the next layer to use.
+    spare_heads: Vec<HeadCache>,
     /// For each slot, the index of the batch's segment that appends to it, if any does.
     segment_of_slot: Vec<Option<usize>>,
     tiles: Vec<QueryTile>,
@@ -81,9 +97,10 @@ struct QueryTile {
 }
 
 impl CpuKvCache {
-    pub fn new(microkernel: &'static Microkernel, configs: Vec<AttentionConfig>) -> Self {
+    pub fn new(kernels: AttentionKernels, configs: Vec<AttentionConfig>) -> Self {
         Self {
-            microkernel,
+            kernels,
+            spare_heads: vec![],
             layers: configs.iter().map(|_| vec![]).collect(),
             configs,
             segment_of_slot: vec![],
@@ -94,7 +111,12 @@ impl CpuKvCache {
     /// Appends each segment's keys and values to its slot.
     fn store(&mut self, batch: &TokenBatch, layer: usize, k: &Matrix, v: &Matrix) {
         let AttentionConfig { num_kv_heads, head_dim, .. } = self.configs[layer];
+        let layout = self.kernels.head_layout(&self.configs[layer]);
         let heads = &mut self.layers[layer];
+        let is_new_layer = heads.is_empty();
+        if is_new_layer {
+            *heads = std::mem::take(&mut self.spare_heads);
+        }
         heads.resize_with(self.segment_of_slot.len() * num_kv_heads, HeadCache::default);
         let is_small = batch.tokens.len() < MIN_TOKENS_FOR_PARALLEL_STORE;
         let heads = heads.par_iter_mut().with_min_len(if is_small { usize::MAX } else { 1 });
@@ -102,12 +124,13 @@ impl CpuKvCache {
             let Some(segment_index) = self.segment_of_slot[index / num_kv_heads] else { return };
             let segment = &batch.segments[segment_index];
             let kv_head = index % num_kv_heads;
-            if segment.cached_len == 0 && cache.keys.capacity(head_dim) > MAX_REUSED_TOKENS {
+            let is_reused = !is_new_layer && segment.cached_len == 0;
+            if is_reused && cache.keys.capacity(layout) > MAX_REUSED_TOKENS {
                 *cache = HeadCache::default();
             }
             for (row, token) in segment.rows.clone().zip(segment.cached_len..) {
-                cache.keys.set(token, head_slice(k.row(row), kv_head, head_dim));
-                cache.values.set(token, head_slice(v.row(row), kv_head, head_dim));
+                cache.keys.set(layout, token, head_slice(k.row(row), kv_head, head_dim));
+                cache.values.set(layout, token, head_slice(v.row(row), kv_head, head_dim));
             }
         });
     }
@@ -124,6 +147,7 @@ impl CpuKvCache {
     ) -> Matrix {
         let config = &self.configs[layer];
         let AttentionConfig { num_kv_heads, head_dim, .. } = *config;
+        let layout = self.kernels.head_layout(config);
         let queries = gather_tile(q, config, tokens.clone(), kv_head);
         let first_visible = config.visible_positions(batch.positions[tokens.start]).start;
         let context_len = batch.positions[tokens.end - 1] + 1;
@@ -144,9 +168,9 @@ impl CpuKvCache {
         let mut scores = Matrix::scratch(queries.rows(), context_len + LANES);
         let stride = scores.stride();
         for ContextSlot { cache, skipped, positions } in context_slots() {
-            let keys = cache.keys.as_rhs(skipped..skipped + positions.len(), head_dim);
+            let keys = cache.keys.as_rhs(layout, skipped..skipped + positions.len());
             let out = &mut scores.data_mut()[positions.start..];
-            Gemm::new(self.microkernel, GemmLhs::from_matrix(&queries), keys, out, stride).run();
+            Gemm::new(self.kernels.cached, GemmLhs::from_matrix(&queries), keys, out, stride).run();
         }
 
         for tile_row in 0..queries.rows() {
@@ -160,8 +184,8 @@ impl CpuKvCache {
         let mut y = Matrix::scratch(queries.rows(), head_dim);
         for (index, ContextSlot { cache, skipped, positions }) in context_slots().enumerate() {
             let probs = GemmLhs::from_matrix(&scores).slice_steps(positions);
-            let values = cache.values.as_rhs(skipped, head_dim);
-            Gemm::into_matrix(self.microkernel, probs, values, &mut y)
+            let values = cache.values.as_rhs(layout, skipped);
+            Gemm::into_matrix(self.kernels.cached, probs, values, &mut y)
                 .part_of_split_sum(index == 0)
                 .run();
         }
@@ -175,6 +199,10 @@ impl KvCache<Matrix> for CpuKvCache {
             let own = heads.iter_mut().skip(slot * config.num_kv_heads).take(config.num_kv_heads);
             own.for_each(|cache| *cache = HeadCache::default());
         }
+    }
+
+    fn clear_layer(&mut self, layer: usize) {
+        self.spare_heads = std::mem::take(&mut self.layers[layer]);
     }
 
     fn prepare(&mut self, batch: &TokenBatch) -> Result<()> {
@@ -216,6 +244,6 @@ impl KvCache<Matrix> for CpuKvCache {
         qkv: &[Matrix; 3],
         dy: &Matrix,
     ) -> Result<[Matrix; 3]> {
-        Ok(backward::attend_backward(self.microkernel, &self.configs[layer], batch, qkv, dy))
+        Ok(backward::attend_backward(self.kernels, &self.configs[layer], batch, qkv, dy))
     }
 }

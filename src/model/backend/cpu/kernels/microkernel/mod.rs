@@ -6,7 +6,7 @@
 //! ```text
 //! lhs   [ROWS, steps]
 //! rhs   [steps, PANELS * LANES]   a panel is LANES = 16 adjacent columns
-//! out   [ROWS, PANELS * LANES]    ROWS is at most 8, and PANELS is 1 or 2
+//! out   [ROWS, PANELS * LANES]    ROWS is at most 8 except in AMX, and PANELS is 1 or 2
 //! ```
 //!
 //! A *step* is one value of the inner index k, or two values in `GemmPanelLayout::Bf16Pairs`. A *word* is
@@ -18,15 +18,18 @@
 //! To add an instruction set, implement [`SimdOps`] in a file beside `x86.rs`, instantiate it with
 //! `microkernel!`, and list it in `dispatch.rs`.
 
+mod amx;
 mod dispatch;
 #[cfg(test)]
 mod emulated;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod plain;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
 pub use self::dispatch::InstructionSet;
-use crate::model::backend::cpu::support::isa::LANES;
+use crate::model::backend::cpu::support::isa::{LANES, prefetch};
 
 /// The vector operations that the microkernel needs from an instruction set.
 ///
@@ -63,6 +66,9 @@ pub struct TileArgs {
     pub rhs_panel_stride: usize,
     pub out: *mut f32,
     pub out_row_stride: usize,
+    /// Only AMX reads this. The other microkernels have a function for each number of rows.
+    #[cfg_attr(not(any(test, target_arch = "x86_64")), expect(dead_code))]
+    pub rows: usize,
     pub steps: usize,
     pub output_mode: OutputMode,
     /// The part of `rhs` to prefetch for a later tile. This address need not be valid.
@@ -87,6 +93,8 @@ pub type TileFn = unsafe fn(&TileArgs);
 /// The microkernel for one instruction set and one panel format, in every tile shape that it has.
 pub struct Microkernel {
     pub format: GemmPanelLayout,
+    /// A tile's number of steps must be a multiple of this.
+    pub step_multiple: usize,
     /// Entry `n` computes a tile of `n + 1` rows by one panel.
     pub one_panel: &'static [TileFn],
     /// Entry `n` computes a tile of `n + 1` rows by two panels.
@@ -106,11 +114,13 @@ pub enum GemmPanelLayout {
 }
 
 impl GemmPanelLayout {
+    #[inline(always)]
     pub fn words_per_step(self) -> usize {
         if self == Self::Bf16Columns { LANES / 2 } else { LANES }
     }
 
     /// Returns the number of steps in an inner dimension of `inner_dim` values.
+    #[inline(always)]
     pub fn steps(self, inner_dim: usize) -> usize {
         if self == Self::Bf16Pairs { inner_dim.div_ceil(2) } else { inner_dim }
     }
@@ -185,15 +195,6 @@ unsafe fn accumulate_step<S: SimdOps, const ROWS: usize, const PANELS: usize>(
     tile.rhs = tile.rhs.wrapping_add(tile.rhs_step_stride);
 }
 
-#[inline(always)]
-fn prefetch(_address: *const f32) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch cannot fault, whatever the address.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_address.cast());
-    }
-}
-
 /// Builds a [`Microkernel`] from a panel format, a function with the generic parameters of
 /// `compute_tile`, a [`SimdOps`] type, and the row counts of the one-panel and two-panel tiles. Each
 /// list must count up from 1.
@@ -201,6 +202,7 @@ macro_rules! microkernel {
     ($format:ident, $function:ident, $ops:ty, [$($one:literal)*], [$($two:literal)*]) => {
         Microkernel {
             format: GemmPanelLayout::$format,
+            step_multiple: 1,
             one_panel: &[$($function::<$ops, $one, 1>),*],
             two_panels: &[$($function::<$ops, $two, 2>),*],
         }
