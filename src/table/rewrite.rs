@@ -10,6 +10,9 @@ use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
 use super::chunks::{for_each_chunk, read_chunk};
 use super::{Row, Table, TableWriter};
 
+/// This bounds the memory of chunks that wait to be written, however much their rows grow.
+const MAX_OUTPUT_BYTES: usize = 1 << 20;
+
 /// What becomes of a row.
 pub enum RowEdit {
     Drop,
@@ -73,36 +76,48 @@ impl Table {
         let mut rows_read = 0;
         for_each_chunk(
             || Ok(read_chunk(&mut file, u64::MAX)?),
-            |chunk| {
-                let mut done = RewrittenChunk::default();
-                let result = done.fill(chunk, &edit);
-                (done, result)
-            },
-            |(done, result)| {
+            |chunk| RewrittenChunk::new(chunk, &edit),
+            |mut done| loop {
                 rows_read += done.rows_read;
-                result.with_context(|| self.describe_row(rows_read))?;
+                done.result.with_context(|| self.describe_row(rows_read))?;
                 writer.write_lines(&done.lines, done.rows_written)?;
-                Ok(true)
+                if done.unread.is_empty() {
+                    return Ok(true);
+                }
+                done = RewrittenChunk::new(&done.unread, &edit);
             },
         )
     }
 }
 
 /// What has been made of one chunk, up to any row that failed.
-#[derive(Default)]
 struct RewrittenChunk {
     lines: Vec<u8>,
     rows_read: usize,
     rows_written: usize,
+    /// The lines that were left when the output reached `MAX_OUTPUT_BYTES`.
+    unread: Vec<u8>,
+    result: Result<()>,
 }
 
 impl RewrittenChunk {
+    fn new(chunk: &[u8], edit: impl Fn(StoredRow) -> Result<RowEdit>) -> Self {
+        let lines = Vec::with_capacity(2 * chunk.len());
+        let mut done =
+            Self { lines, rows_read: 0, rows_written: 0, unread: vec![], result: Ok(()) };
+        done.result = done.fill(chunk, edit);
+        done
+    }
+
     fn fill(&mut self, chunk: &[u8], edit: impl Fn(StoredRow) -> Result<RowEdit>) -> Result<()> {
-        self.lines.reserve(2 * chunk.len());
-        for line in str::from_utf8(chunk)?.lines() {
+        let mut rest = str::from_utf8(chunk)?;
+        while !rest.is_empty() && self.lines.len() < MAX_OUTPUT_BYTES {
+            let line;
+            (line, rest) = rest.split_once('\n').unwrap_or((rest, ""));
             self.write(line, edit(StoredRow(line))?)?;
             self.rows_read += 1;
         }
+        self.unread = rest.into();
         Ok(())
     }
 

@@ -127,3 +127,12 @@ fn an_odd_line_at_the_end_of_a_large_table_is_read_or_named_as_in_a_small_one() 
     let lacks_column = project_with_many_rows(r#"{"m": 1}"#).fail("run p.yaml --threads 4", 1);
     assert_says(&lacks_column, &["row 60001 of `rows`", "no column `n`"]);
 }
+
+#[test]
+fn rows_that_grow_a_thousandfold_all_come_out_in_order() {
+    let rows = Value::from_iter((0..500).map(|n| json!({"n": n})));
+    let stage =
+        r#"{op: data.map, inputs: {data: rows}, with: {columns: {long: "{{ 'x' * 9000 }}"}}}"#;
+    let (project, _) = run_on(stage, rows, json!([{}]));
+    assert_eq!(project.column("out", "n"), Value::from_iter(0..500));
+}

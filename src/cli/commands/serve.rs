@@ -95,7 +95,12 @@ pub fn cmd_serve(args: &ServeArgs) -> Result<(), CommandError> {
                 );
             }
             let api_key = args.api_key.clone().filter(|key| !key.is_empty());
-            announce(&listener, &served, bases::count_in_use(), api_key.is_some())?;
+            announce(
+                &listener,
+                &served,
+                bases::count_in_use(args.runtime.device),
+                api_key.is_some(),
+            )?;
             serve::serve(
                 listener,
                 served,

@@ -66,6 +66,11 @@ pub trait Operator: Send + Sync {
         false
     }
 
+    /// Returns whether `run` works through a large table on several threads, if it is given them.
+    fn is_parallel(&self, _sources: &[Source]) -> bool {
+        false
+    }
+
     /// Returns whether `run` takes only a moment even with a model or an index as an input, so that
     /// it is not worth a Slurm job.
     fn is_trivial(&self) -> bool {

@@ -14,8 +14,6 @@ pub struct OperatorSpec {
     /// Whether one stage takes all the matrix arms of its inputs at once. The operator can then see
     /// their names, so those are part of the key.
     pub gathers: bool,
-    /// Whether the operator works through a large table on several threads, if it is given them.
-    pub is_parallel: bool,
 }
 
 impl OperatorSpec {
@@ -24,14 +22,7 @@ impl OperatorSpec {
         inputs: impl Into<Vec<InputPort>>,
         outputs: impl Into<Vec<OutputPort>>,
     ) -> Self {
-        Self {
-            name,
-            version: 1,
-            inputs: inputs.into(),
-            outputs: outputs.into(),
-            gathers: false,
-            is_parallel: false,
-        }
+        Self { name, version: 1, inputs: inputs.into(), outputs: outputs.into(), gathers: false }
     }
 }
 

@@ -174,7 +174,7 @@ impl Engine<'_> {
             source.external_path().unwrap_or_else(|| self.store.blob_path(source.hash))
         });
         let sizes = tables.chain(sources).filter_map(|path| Some(path.metadata().ok()?.len()));
-        if stage.definition.spec.is_parallel && sizes.sum::<u64>() >= MIN_PARALLEL_BYTES {
+        if stage.operator.is_parallel(&keyed.sources) && sizes.sum::<u64>() >= MIN_PARALLEL_BYTES {
             StageDemand::FreeThreads
         } else {
             StageDemand::OneThread

@@ -98,9 +98,11 @@ fn both_back_ends_hold_the_same_quantized_weights() {
 }
 
 #[test]
-fn a_backward_pass_in_several_slabs_matches() {
+fn a_weight_of_several_slabs_matches() {
     let shape = GemmShape { rows: 2, in_features: 2700, out_features: 1590 };
-    for (precision, tolerance) in [(Precision::F32, 1e-5), (Precision::Bf16, 5e-3)] {
+    for (precision, tolerance) in
+        [(Precision::F32, 1e-5), (Precision::Bf16, 5e-3), (Precision::Int4, 0.02)]
+    {
         let expected = run_gemms(&candle_on_cpu(), shape, precision);
         for cpu in CpuBackend::all_supported() {
             assert_all_close(&run_gemms(&cpu, shape, precision), &expected, tolerance);

@@ -1,6 +1,7 @@
 //! `data.command` passes a table through the user's own program.
 
 use crate::engine::{Source, SourceResolver};
+use crate::inference::bases;
 use crate::ops::prelude::*;
 use crate::program::{ProgramConfig, RunningProgram};
 use crate::text::shorten;
@@ -45,6 +46,8 @@ impl Operator for DataCommand {
         let table = job.table("data")?;
         let total = table.count()?;
         let mut writer = job.table_writer("data")?;
+        // The program may need the memory for a model of its own.
+        bases::release_idle();
         let mut program = self.program().start(job, "")?;
         program.send_last(&table)?;
         for index in 0..total {

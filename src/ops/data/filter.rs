@@ -1,5 +1,6 @@
 //! `data.filter` selects rows with a Jinja expression.
 
+use crate::engine::Source;
 use crate::ops::prelude::*;
 use crate::table::rewrite::RowEdit;
 use crate::table::template::{Template, may_stringify_null};
@@ -14,7 +15,7 @@ pub struct DataFilter {
 impl Operator for DataFilter {
     fn spec() -> OperatorSpec {
         let spec = OperatorSpec::new("data.filter", [TABLE.input("data")], [TABLE.output("data")]);
-        OperatorSpec { version: 3, is_parallel: true, ..spec }
+        OperatorSpec { version: 3, ..spec }
     }
 
     /// Version 1 let a text filter write a null as `None`. Version 2 could order a text and a number.
@@ -31,6 +32,10 @@ impl Operator for DataFilter {
                 "a condition looks like `score >= 0.7 and type == 'bridge'`",
             );
         }
+    }
+
+    fn is_parallel(&self, _: &[Source]) -> bool {
+        true
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {

@@ -97,7 +97,7 @@ impl Operator for DataLoad {
     fn spec() -> OperatorSpec {
         let spec =
             OperatorSpec::new("data.load", [TABLE.optional("fallback")], [TABLE.output("data")]);
-        OperatorSpec { version: 2, is_parallel: true, ..spec }
+        OperatorSpec { version: 2, ..spec }
     }
 
     fn check(&self, checker: &mut ParamChecker) {
@@ -130,6 +130,11 @@ impl Operator for DataLoad {
         } else {
             self.local_sources(resolver, source)
         }
+    }
+
+    fn is_parallel(&self, sources: &[Source]) -> bool {
+        let is_json = |source| format_of(source).is_ok_and(|format| format == FileFormat::Json);
+        self.field.is_none() && sources.iter().any(is_json)
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
@@ -253,10 +258,7 @@ impl DataLoad {
         };
         let mut formats = vec![];
         for (source, number) in job.sources.iter().zip(1..) {
-            // This undoes `source_name`: `0 csv gzip` becomes `0.csv`, whose extension is the format.
-            let format = FileFormat::from_file_name(
-                &source.name.trim_end_matches(GZIP_SUFFIX).replace(' ', "."),
-            )?;
+            let format = format_of(source)?;
             let is_gzip = source.name.ends_with(GZIP_SUFFIX);
             let file = DataFile { path: &job.locate(source)?, is_gzip };
             let copied = if format == FileFormat::Json && self.field.is_none() {
@@ -364,6 +366,11 @@ impl DataLoad {
         let is_requested = self.rename.values().any(|new| new == name);
         (is_unique && !is_requested).then_some(standard)
     }
+}
+
+/// Undoes `DataLoad::source_name`: `0 csv gzip` becomes `0.csv`, whose extension is the format.
+fn format_of(source: &Source) -> Result<FileFormat> {
+    FileFormat::from_file_name(&source.name.trim_end_matches(GZIP_SUFFIX).replace(' ', "."))
 }
 
 /// Reports a malformed `hf://` address, or a local path or glob that matches no file.

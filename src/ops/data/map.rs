@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use crate::engine::Source;
 use crate::ops::prelude::*;
 use crate::table::rewrite::RowEdit;
 use crate::table::template::{NestedTemplate, has_comparison, may_stringify_null};
@@ -20,7 +21,7 @@ pub struct DataMap {
 impl Operator for DataMap {
     fn spec() -> OperatorSpec {
         let spec = OperatorSpec::new("data.map", [TABLE.input("data")], [TABLE.output("data")]);
-        OperatorSpec { version: 3, is_parallel: true, ..spec }
+        OperatorSpec { version: 3, ..spec }
     }
 
     /// Version 1 let a text filter write a null as `None`. Version 2 could order a text and a number,
@@ -48,6 +49,10 @@ impl Operator for DataMap {
                 checker.fail(&parameter, "YAML reads this as a map", "put the template in quotes");
             }
         }
+    }
+
+    fn is_parallel(&self, _: &[Source]) -> bool {
+        true
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {

@@ -2,14 +2,20 @@
 //!
 //! `cpu/kernels/quantized` defines the format. The activations are rotated in f32, and not rounded.
 
-use anyhow::Result;
+use std::ops::Range;
+
+use anyhow::{Context, Result};
 use candle_core::{DType, Device, Tensor};
 
+use super::add_optional;
 use crate::model::backend::Precision;
 use crate::model::backend::cpu::quantize;
 use crate::model::backend::cpu::quantized::{
     BLOCK, GROUP, RowMajorCodes, WeightBits, ZERO_POINT, hadamard,
 };
+
+/// About this many weights are in f32 at a time.
+const SLAB_VALUES: usize = 4 << 20;
 
 /// An `[out_features, in_features]` weight. Clones share their memory.
 #[derive(Clone)]
@@ -64,7 +70,10 @@ impl CandleWeight {
         match self {
             Self::Float(weight) => mixed_matmul(x, &weight.t()?),
             Self::Quantized(weight) => {
-                Ok(weight.rotate(x)?.matmul(&weight.dequantize(|rows| Ok(rows.clone()))?.t()?)?)
+                let x = weight.rotate(x)?;
+                let parts =
+                    weight.slabs().map(|slab| Ok(x.matmul(&weight.dequantize_rows(slab)?.t()?)?));
+                Ok(Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 1)?.contiguous()?)
             }
         }
     }
@@ -74,7 +83,12 @@ impl CandleWeight {
         match self {
             Self::Float(weight) => mixed_matmul(dy, weight),
             Self::Quantized(weight) => {
-                weight.unrotate(&dy.matmul(&weight.dequantize(|rows| Ok(rows.clone()))?)?)
+                let mut sum = None;
+                for slab in weight.slabs() {
+                    let dy = dy.narrow(1, slab.start, slab.len())?.contiguous()?;
+                    sum = Some(add_optional(dy.matmul(&weight.dequantize_rows(slab)?)?, sum)?);
+                }
+                weight.unrotate(&sum.context("the weight has no rows")?)
             }
         }
     }
@@ -108,6 +122,16 @@ impl QuantizedTensors {
             row_scales: Tensor::from_slice(&weight.row_scales[..rows], (rows, 1), device)?,
             rotations: rotations.collect::<Result<_>>()?,
         })
+    }
+
+    fn slabs(&self) -> impl Iterator<Item = Range<usize>> {
+        let rows = self.row_scales.elem_count();
+        let slab_rows = SLAB_VALUES.div_ceil(self.in_features);
+        (0..rows).step_by(slab_rows).map(move |first| first..rows.min(first + slab_rows))
+    }
+
+    fn dequantize_rows(&self, rows: Range<usize>) -> Result<Tensor> {
+        self.dequantize(|all| all.narrow(0, rows.start, rows.len()))
     }
 
     /// Returns the rows that `select` picks, in f32, still padded and rotated.

@@ -12,7 +12,7 @@
 //! A *step* is one value of the inner index k, or two values in `GemmPanelLayout::Bf16Pairs`. A *word* is
 //! four bytes, which hold one f32 or two bf16.
 //!
-//! Each output is one chain of multiply-adds in the order of k. That makes it the same whatever the
+//! Each output is summed in an order that depends only on k. That makes it the same whatever the
 //! tile's size, and so whatever the batch or the number of threads.
 //!
 //! To add an instruction set, implement [`SimdOps`] in a file beside `x86.rs`, instantiate it with

@@ -16,6 +16,7 @@ pub static AMX: Int8Microkernel = Int8Microkernel { tiles: &[tile_amx as TileFn;
 pub static EMULATED_AMX: Int8Microkernel =
     Int8Microkernel { tiles: &[tile::<amx::emulated::EmulatedTiles> as TileFn; MAX_ROWS] };
 
+/// A few rows go to VNNI, since they would not repay setting up the registers.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512f")]
 unsafe fn tile_amx(
@@ -25,7 +26,12 @@ unsafe fn tile_amx(
     prefetch: Prefetch,
 ) {
     // SAFETY: this function has the same contract.
-    unsafe { tile::<amx::HardwareTiles>(lhs, rhs, sums, prefetch) }
+    unsafe {
+        match super::x86::AVX512_VNNI.tiles.get(lhs.len() - 1) {
+            Some(vnni_tile) => vnni_tile(lhs, rhs, sums, prefetch),
+            None => tile::<amx::HardwareTiles>(lhs, rhs, sums, prefetch),
+        }
+    }
 }
 
 #[inline(always)]

@@ -86,7 +86,7 @@ impl Int8Microkernel {
             #[cfg(target_arch = "x86_64")]
             (isa::has_avx512() && is_x86_feature_detected!("avx512vnni"), &x86::AVX512_VNNI),
             #[cfg(target_arch = "x86_64")]
-            (isa::has_amx(), &amx::AMX),
+            (isa::has_amx() && is_x86_feature_detected!("avx512vnni"), &amx::AMX),
         ];
         candidates.into_iter().filter_map(|(is_here, kernel)| is_here.then_some(kernel)).collect()
     }
