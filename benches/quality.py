@@ -69,12 +69,12 @@ def compare_perplexity(options: Namespace, folder: Path) -> None:
     }
     results = {
         precision: run(options, folder, precision, stages)["score"]["perplexity"]
-        for precision in ["bf16", "int8", "int4"]
+        for precision in options.precisions
     }
     if options.llama:
         results |= {name: llama_perplexity(options, folder, name) for name in ["Q8_0", "Q4_0"]}
     for name, value in results.items():
-        print(f"{name:6} perplexity {value:.3f}, {value / results['bf16'] - 1:+.2%}", flush=True)
+        print(f"{name:6} perplexity {value:.3f}", flush=True)
 
 
 def compare_fine_tunes(options: Namespace, folder: Path) -> None:
@@ -91,7 +91,7 @@ def compare_fine_tunes(options: Namespace, folder: Path) -> None:
         "after": {"op": "model.score", "inputs": {"model": "sft", "data": "validation"}},
     }
     before = {"op": "model.score", "inputs": {"model": "base", "data": "validation"}}
-    for precision in ["bf16", "int8", "int4"]:
+    for precision in options.precisions:
         own = {"before": before} if precision == "int8" else {}
         for stage, metrics in run(options, folder, precision, stages | own).items():
             if "perplexity" in metrics:
@@ -106,6 +106,7 @@ if __name__ == "__main__":
     parser.add_argument("--problems", type=Path, help="JSON Lines with `question` and `answer`")
     parser.add_argument("--llama", type=Path, help="the folder of llama.cpp's programs")
     parser.add_argument("--gguf", type=Path, help="the model in bf16, for llama.cpp")
+    parser.add_argument("--precisions", nargs="+", default=["bf16", "int8", "int4"])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if options.text:

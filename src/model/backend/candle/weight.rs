@@ -32,6 +32,8 @@ pub struct QuantizedTensors {
     mins_and_scales: Option<[Tensor; 2]>,
     /// `[out_features, 1]`.
     row_scales: Tensor,
+    /// `[in_features]`, in int4 only.
+    column_scales: Option<Tensor>,
     /// `Rᵀ` for a whole group, and for a shorter last one. Each comes with the columns that it covers.
     rotations: Vec<(Tensor, usize)>,
 }
@@ -120,6 +122,9 @@ impl QuantizedTensors {
             codes,
             mins_and_scales,
             row_scales: Tensor::from_slice(&weight.row_scales[..rows], (rows, 1), device)?,
+            column_scales: (bits == WeightBits::Int4)
+                .then(|| Tensor::new(&*weight.column_scales, device))
+                .transpose()?,
             rotations: rotations.collect::<Result<_>>()?,
         })
     }
@@ -154,11 +159,21 @@ impl QuantizedTensors {
 
     fn rotate(&self, x: &Tensor) -> Result<Tensor> {
         let width: usize = self.rotations.iter().map(|(_, columns)| columns).sum();
-        self.multiply_groups(&x.pad_with_zeros(1, 0, width - self.in_features)?, false)
+        self.multiply_groups(
+            &self.scale_columns(x.clone())?.pad_with_zeros(1, 0, width - self.in_features)?,
+            false,
+        )
     }
 
     fn unrotate(&self, x: &Tensor) -> Result<Tensor> {
-        Ok(self.multiply_groups(x, true)?.narrow(1, 0, self.in_features)?.contiguous()?)
+        self.scale_columns(
+            self.multiply_groups(x, true)?.narrow(1, 0, self.in_features)?.contiguous()?,
+        )
+    }
+
+    fn scale_columns(&self, x: Tensor) -> Result<Tensor> {
+        let Some(scales) = &self.column_scales else { return Ok(x) };
+        Ok(x.broadcast_mul(scales)?)
     }
 
     fn multiply_groups(&self, x: &Tensor, is_inverse: bool) -> Result<Tensor> {

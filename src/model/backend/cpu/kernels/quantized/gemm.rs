@@ -13,6 +13,7 @@ use super::activations::{BLOCKS_PER_GROUP, QuantizedRows};
 use super::block::{BLOCK, Int8Block};
 use super::int4::Int4Block;
 use super::microkernel::{Int8Microkernel, Prefetch, RowSums};
+use super::quantize::multiply;
 use super::weight::{QuantizedWeight, WeightBits};
 use super::{GROUP, hadamard};
 use crate::model::backend::cpu::support::isa::vectorised;
@@ -32,11 +33,22 @@ pub fn forward(
     outputs: &mut [Matrix],
     accumulates: bool,
 ) {
+    // Weights that have their own column scales cannot share their input.
+    let column_scales = &weights[0].column_scales;
+    if weights.len() > 1 && weights.iter().any(|weight| !weight.column_scales.is_empty()) {
+        for (&weight, out) in weights.iter().zip(outputs.chunks_mut(1)) {
+            forward(microkernel, x, &[weight], out, accumulates);
+        }
+        return;
+    }
     let norm = weights.iter().map(|weight| weight.forward_norm).fold(1.0, f32::max);
-    let lhs = QuantizedRows::new(x, norm, |group, _| {
+    let lhs = QuantizedRows::new(x, norm, |group, first| {
         vectorised(
             #[inline(always)]
-            || hadamard::rotate(group),
+            || {
+                multiply(group, column_scales.get(first..).unwrap_or_default());
+                hadamard::rotate(group);
+            },
         )
     });
     let products = weights.iter().zip(outputs).map(|(&weight, out)| {
@@ -55,9 +67,7 @@ pub fn backward(
 ) -> Matrix {
     assert_eq!(dy.columns(), weight.out_features);
     let lhs = QuantizedRows::new(dy, weight.backward_norm, |group, first| {
-        for (value, scale) in group.iter_mut().zip(&weight.row_scales[first..]) {
-            *value *= scale;
-        }
+        multiply(group, &weight.row_scales[first..]);
     });
     let mut rotated = Matrix::scratch(dy.rows(), weight.padded_in_features());
     let out = SharedOutput::new(&mut rotated);
@@ -72,6 +82,7 @@ pub fn backward(
                 for group in rotated.chunks_mut(GROUP) {
                     hadamard::unrotate(group);
                 }
+                multiply(rotated, &weight.column_scales);
                 for (dx, value) in dx.iter_mut().zip(rotated) {
                     *dx = if accumulates { *dx + *value } else { *value };
                 }

@@ -9,12 +9,14 @@
 //! The rotation spreads outliers over their whole group, so one scale can serve a row of weights. A
 //! scale for every 32 weights would put a float operation in the inner loop, and could not be taken
 //! out of the backward pass's sum. An int4 weight is a compressed `w`, which is expanded to int8 a
-//! few kilobytes at a time, so both precisions have the same microkernels.
+//! few kilobytes at a time, so both precisions have the same microkernels. An int4 weight also has a
+//! scale for each column, by which `x` is multiplied first and `dx` last.
 //!
 //! Integer sums are exact, so every microkernel gives the same bytes.
 
 mod activations;
 mod block;
+mod column_scales;
 mod gemm;
 pub mod hadamard;
 mod int4;

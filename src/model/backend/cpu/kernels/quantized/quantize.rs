@@ -20,6 +20,14 @@ pub fn to_integer(value: f32) -> i32 {
     (value + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32
 }
 
+/// Multiplies the first `values` by as many `factors` as there are.
+#[inline(always)]
+pub fn multiply(values: &mut [f32], factors: &[f32]) {
+    for (value, factor) in values.iter_mut().zip(factors) {
+        *value *= factor;
+    }
+}
+
 /// Sums `term` of each value, over each half of a block.
 #[inline(always)]
 pub fn sum_halves<T: Copy, Sum: Copy + Add<Output = Sum>>(

@@ -133,3 +133,15 @@ fn both_ways_of_transposing_a_block_exchange_columns_and_k() {
         assert!((0..BLOCK).all(|a| (0..BLOCK).all(|b| out.get(a, b) == block.get(b, a))));
     }
 }
+
+#[test]
+fn int4_spares_a_small_column_whose_input_is_large() {
+    let (mut weight, mut x) = (random("weight", 96, 256), random("x", 20, 256));
+    (0..96).for_each(|row| weight.row_mut(row)[9] /= 20.0);
+    (0..20).for_each(|row| x.row_mut(row)[9] *= 60.0);
+    let y = matrix(20, 96, |row, out| (0..256).map(|k| x.row(row)[k] * weight.row(out)[k]).sum());
+    let weight = quantize(WeightBits::Int4, &weight);
+    let [actual, _] = products(Int8Microkernel::fastest(), &weight, &x, &random("dy", 1, 96));
+    // Without column scales, the error would be about 0.28.
+    assert!(relative_error(&actual, &y.to_vec()) < 0.1);
+}

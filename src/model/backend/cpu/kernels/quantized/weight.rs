@@ -11,8 +11,8 @@ use rayon::prelude::*;
 
 use super::block::{BLOCK, Int8Block, ZERO_POINT};
 use super::int4::Int4Block;
-use super::quantize::{largest_factor, to_integer};
-use super::{GROUP, PADDING, hadamard};
+use super::quantize::{largest_factor, multiply, to_integer};
+use super::{GROUP, PADDING, column_scales, hadamard};
 use crate::model::backend::cpu::support::buffer::AlignedBuffer;
 use crate::model::backend::cpu::support::isa::vectorised;
 use crate::model::backend::cpu::support::matrix::Matrix;
@@ -32,6 +32,8 @@ pub struct QuantizedWeight {
     pub in_features: usize,
     /// The value of one integer step, for each row and for the rows of padding.
     pub row_scales: Vec<f32>,
+    /// An int4 weight's scale for each column. An int8 weight has none.
+    pub column_scales: Vec<f32>,
     /// The largest norm of a half block.
     pub(super) forward_norm: f32,
     /// The largest norm of a half block after transposing.
@@ -66,6 +68,11 @@ impl QuantizedWeight {
         read_rows: impl Fn(Range<usize>) -> Result<Vec<f32>, E> + Sync,
     ) -> Result<Self, E> {
         let width = in_features.next_multiple_of(PADDING);
+        let column_scales = match bits {
+            WeightBits::Int8 => vec![],
+            WeightBits::Int4 => column_scales::estimate((out_features, in_features), &read_rows)?,
+        };
+        let inv_column_scales = Vec::from_iter(column_scales.iter().map(|scale| scale.recip()));
         let mut row_scales = vec![0.0; out_features.next_multiple_of(PADDING)];
         let panel_words = width / BLOCK * bits.block_bytes() / size_of::<f32>();
         let mut buffer = AlignedBuffer::zeroed(row_scales.len() / BLOCK * panel_words);
@@ -77,6 +84,7 @@ impl QuantizedWeight {
             let mut values = Matrix::zeros(BLOCK, width);
             for (index, row) in source.chunks_exact(in_features).enumerate() {
                 values.row_mut(index)[..in_features].copy_from_slice(row);
+                multiply(values.row_mut(index), &inv_column_scales);
             }
             Ok(vectorised(
                 #[inline(always)]
@@ -90,6 +98,7 @@ impl QuantizedWeight {
             out_features,
             in_features,
             row_scales,
+            column_scales,
             forward_norm,
             backward_norm,
             bits,
@@ -146,6 +155,7 @@ impl QuantizedWeight {
                 |byte: u8| (f32::from(byte) - f32::from(ZERO_POINT)) * self.row_scales[row];
             let mut values: Vec<f32> = self.row_bytes(row).into_iter().map(dequantize).collect();
             values.chunks_mut(GROUP).for_each(hadamard::unrotate);
+            multiply(&mut values, &self.column_scales);
             out.copy_from_slice(&values[..self.in_features]);
         })
     }
