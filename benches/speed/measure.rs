@@ -41,6 +41,8 @@ struct Finished {
 }
 
 fn run(project: &Project, command: &mut Command) -> Finished {
+    // On Linux a child starts with this process's peak memory as its own, so that is reset.
+    let _ = std::fs::write("/proc/self/clear_refs", "5");
     let log = std::fs::File::create(project.path("log")).unwrap();
     let mut child = command.stdout(Stdio::piped()).stderr(log).spawn().unwrap();
     let printed = read_to_string(child.stdout.take().unwrap()).unwrap();

@@ -38,8 +38,8 @@ pub fn kv_bytes_per_token(config: &ModelConfig, precision: Precision) -> usize {
 fn layer_activation_bytes(config: &ModelConfig, precision: Precision) -> impl Iterator<Item = u64> {
     config.layers.iter().map(move |layer| {
         let heads = &layer.attention.heads;
-        let exact = 2 * config.hidden_size + heads.q_size();
-        let rounded = 2 * heads.kv_size() + 2 * layer.mlp.intermediate_size;
+        let exact = config.hidden_size + heads.q_size();
+        let rounded = config.hidden_size + 2 * heads.kv_size() + 2 * layer.mlp.intermediate_size;
         exact as u64 * F32_BYTES + (rounded * precision.activation_bytes()) as u64
     })
 }
@@ -69,7 +69,7 @@ pub fn needs_checkpointing(config: &ModelConfig, network: &dyn Network, tokens: 
     const DEFAULT_FREE_BYTES: u64 = 8 << 30;
     let bytes = layer_activation_bytes(config, network.precision()).sum::<u64>() * tokens as u64;
     let is_huge = || {
-        bytes / 3 > network.limits().max_activation_bytes
+        bytes > network.limits().max_activation_bytes
             && bytes > 4 * weight_bytes(config, Precision::Bf16)
     };
     bytes > NEGLIGIBLE_BYTES

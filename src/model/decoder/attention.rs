@@ -50,7 +50,7 @@ pub struct AttentionActivations<B: Backend> {
     q: B::Matrix,
     k: SavedActivation<B>,
     v: SavedActivation<B>,
-    qk_before_norms: Option<[B::Matrix; 2]>,
+    qk_before_norms: Option<[SavedActivation<B>; 2]>,
     /// The output of attention, which is kept only if `o_proj` is trainable.
     attended: Option<SavedActivation<B>>,
     post_norm_input: Option<B::Matrix>,
@@ -106,6 +106,8 @@ impl<B: Backend> AttentionBlock<B> {
 
         let save = |x| SavedActivation::new(pass, x);
         let attended = self.o_proj.is_trainable(pass).then(|| save(attended)).transpose()?;
+        let qk_before_norms =
+            qk_before_norms.map(|[q, k]| anyhow::Ok([save(q)?, save(k)?])).transpose()?;
         let [q, k, v] = qkv;
         let (k, v) = (save(k)?, save(v)?);
         let activations =
@@ -173,8 +175,8 @@ impl<B: Backend> AttentionBlock<B> {
         if let Some([q_norm, k_norm]) = &self.qk_norms
             && let Some([q, k]) = qk_before_norms
         {
-            grad_q = q_norm.backward(pass, &q, &grad_q, grads)?;
-            grad_k = k_norm.backward(pass, &k, &grad_k, grads)?;
+            grad_q = q_norm.backward(pass, &q.restore(pass)?, &grad_q, grads)?;
+            grad_k = k_norm.backward(pass, &k.restore(pass)?, &grad_k, grads)?;
         }
         let grad_qkv = self.qkv.output_grads(pass, [grad_q, grad_k, grad_v])?;
 

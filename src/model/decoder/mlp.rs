@@ -33,7 +33,7 @@ pub struct MlpBlock<B: Backend> {
 
 /// What the block's forward pass saves for its backward pass.
 pub struct MlpActivations<B: Backend> {
-    input: B::Matrix,
+    input: SavedActivation<B>,
     gate: SavedActivation<B>,
     up: SavedActivation<B>,
     post_norm_input: Option<B::Matrix>,
@@ -69,7 +69,8 @@ impl<B: Backend> MlpBlock<B> {
         let gated = pass.backend.glu(self.activation, &gate, &up)?;
         let BlockOutput { hidden, activations: post_norm_input } =
             self.residual.add_output(pass, &self.down_proj, &gated, input.clone())?;
-        let (gate, up) = (SavedActivation::new(pass, gate)?, SavedActivation::new(pass, up)?);
+        let save = |x| SavedActivation::new(pass, x);
+        let (input, gate, up) = (save(input)?, save(gate)?, save(up)?);
         Ok(BlockOutput { hidden, activations: MlpActivations { input, gate, up, post_norm_input } })
     }
 
@@ -89,7 +90,7 @@ impl<B: Backend> MlpBlock<B> {
     ) -> Result<B::Matrix> {
         let backend = pass.backend;
         let MlpActivations { input, gate, up, post_norm_input } = activations;
-        let (gate, up) = (gate.restore(pass)?, up.restore(pass)?);
+        let (input, gate, up) = (input.restore(pass)?, gate.restore(pass)?, up.restore(pass)?);
 
         let grad_output = self.residual.output_grad(pass, post_norm_input, &grad_hidden, grads)?;
         if self.down_proj.is_trainable(pass) {
