@@ -81,7 +81,7 @@ fn a_program_that_breaks_the_protocol_fails_with_its_last_words_and_stores_nothi
     for (script, message) in [
         ("exit 3".to_owned(), "exited with status 3"),
         ("sleep 600".to_owned(), "gave no reply within 1s"),
-        ("echo hello; sleep 600".to_owned(), "`hello`, which is not JSON"),
+        ("read -r row; echo hello; sleep 600".to_owned(), "`hello`, which is not JSON"),
         ("while read -r row; do echo NaN; done".to_owned(), "JSON has no NaN"),
         (r#"while read -r row; do echo '"good"'; done"#.to_owned(), "it answered \"good\""),
         (format!("read -r row; {REPLY}"), "after answering 1 row"),
