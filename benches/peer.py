@@ -129,6 +129,15 @@ def matmul_gflops(dtype: torch.dtype) -> float:
     return 2 * size**3 / min(seconds) / 1e9
 
 
+def load(name: str, dtype: torch.dtype) -> Any:
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    # Gemma 4's per-layer table stays as it is stored. It is only looked up, and in f32 takes 9 GB.
+    for weight_name, weight in model.named_parameters():
+        if "embed_tokens_per_layer" not in weight_name:
+            weight.data = weight.data.to(dtype)
+    return model.to(DEVICE)
+
+
 JOBS = {"sft-loop": fine_tune, "generate": sample, "rloo": reinforce}
 
 if __name__ == "__main__":
@@ -146,7 +155,7 @@ if __name__ == "__main__":
     if options.job == "matmul":
         print(json.dumps({"gflops": matmul_gflops(dtype)}))
         sys.exit()
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype).to(DEVICE)
+    model = load(options.model, dtype)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     tokenizer.pad_token = tokenizer.eos_token
     rows = [json.loads(line) for line in options.rows.read_text(encoding="utf-8").splitlines()]

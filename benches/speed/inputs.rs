@@ -1,15 +1,14 @@
 //! Writes the rows and the models that `speed.yaml` reads.
 
-use std::collections::HashMap;
 use std::path::Path;
 
-use candle_core::DType;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::common::{Project, tiny};
-use crate::workloads::{QWEN2_HALF_B, QWEN3_8B, TUNED, Workload};
+use crate::common::Project;
+use crate::random_models;
+use crate::workloads::{GEMMA4, QWEN2_HALF_B, QWEN3_5, QWEN3_8B, TUNED, Workload};
 
 pub fn project(rows: Option<&Path>) -> Project {
     let project = Project::new("");
@@ -44,8 +43,12 @@ pub fn project(rows: Option<&Path>) -> Project {
             project.write(name, std::fs::read(folder.join(name)).unwrap());
         }
     }
-    project.run("few_rows");
-    project.write_rows("few.jsonl", project.rows("few_rows"));
+    for (stage, file) in
+        [("few_rows", "few"), ("eight_rows", "eight"), ("eight_prompts", "eight_prompts")]
+    {
+        project.run(stage);
+        project.write_rows(&format!("{file}.jsonl"), project.rows(stage));
+    }
     project
 }
 
@@ -58,41 +61,11 @@ pub fn prepare_model(project: &Project, workload: &Workload) {
             project.run("warm_up");
             project.succeed(&format!("export p.yaml warm_up --to {TUNED} --merge"));
         }
-        QWEN2_HALF_B => {
-            let shape = json!({
-                "vocab_size": 151_936, "hidden_size": 896, "intermediate_size": 4864,
-                "num_attention_heads": 14,
-            });
-            write_random_model(&folder, "qwen2", shape, 24);
-        }
-        QWEN3_8B => {
-            let shape = json!({
-                "vocab_size": 151_936, "hidden_size": 4096, "intermediate_size": 12288,
-                "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
-                "tie_word_embeddings": false,
-            });
-            write_random_model(&folder, "qwen3", shape, 36);
-        }
+        QWEN2_HALF_B => random_models::write_qwen2_half_b(&folder),
+        QWEN3_8B => random_models::write_qwen3_8b(&folder),
+        QWEN3_5 => random_models::write_qwen3_5(&folder),
+        GEMMA4 => random_models::write_gemma4(&folder),
         _ => {}
     }
     project.run(&format!("base {}", workload.settings()));
-}
-
-/// Writes a model in bf16 whose layers are all the same, so that only one is ever in memory.
-fn write_random_model(folder: &Path, family: &str, shape: Value, layers: usize) {
-    let mut config = tiny::config(family);
-    tiny::write(folder, &config);
-    config.as_object_mut().unwrap().extend(shape.as_object().unwrap().clone());
-    config["max_position_embeddings"] = 2048.into();
-    config["num_hidden_layers"] = 1.into();
-    let mut tensors = HashMap::new();
-    for (name, tensor) in tiny::weights(&config) {
-        let tensor = tensor.to_dtype(DType::BF16).unwrap();
-        for layer in 0..layers {
-            tensors.insert(name.replace(".0.", &format!(".{layer}.")), tensor.clone());
-        }
-    }
-    candle_core::safetensors::save(&tensors, folder.join("model.safetensors")).unwrap();
-    config["num_hidden_layers"] = layers.into();
-    std::fs::write(folder.join("config.json"), config.to_string()).unwrap();
 }

@@ -7,6 +7,7 @@
 mod common;
 mod inputs;
 mod measure;
+mod random_models;
 mod workloads;
 
 use std::path::PathBuf;
@@ -17,7 +18,7 @@ use self::measure::{Figures, PeerRuns};
 
 #[derive(Parser)]
 struct Arguments {
-    /// [default: all but those that are sized for a GPU]
+    /// [default: all but those of Qwen3.5 and Gemma 4, and those that are sized for a GPU]
     workloads: Vec<String>,
     #[arg(long, default_value_t = 3)]
     rounds: usize,
@@ -50,7 +51,7 @@ fn main() {
     let project = inputs::project(arguments.rows.as_deref());
     let mut peer_runs = PeerRuns::new(&project, &arguments);
     println!("Tokens a second and peak memory: medians of {} rounds\n", arguments.rounds);
-    println!("{:15}{:>8}{:>9}{:>8}{:>9}{:>8}{:>8}", "", "ours", "", "peer", "", "speed", "memory");
+    println!("{:22}{:>8}{:>9}{:>8}{:>9}{:>8}{:>8}", "", "ours", "", "peer", "", "speed", "memory");
     for workload in &workloads {
         inputs::prepare_model(&project, workload);
         let (mut ours, mut theirs) = (vec![], vec![]);
@@ -60,7 +61,7 @@ fn main() {
             theirs.extend(peer_runs.measure(workload, round));
         }
         let ours = Figures::median(&ours);
-        print!("{:15}{ours}", workload.name);
+        print!("{:22}{ours}", workload.name);
         if !theirs.is_empty() {
             let theirs = Figures::median(&theirs);
             let (speed, memory) = (ours.rate / theirs.rate, ours.gigabytes / theirs.gigabytes);

@@ -32,6 +32,11 @@ stages:
     inputs: {model: base, data: prompts}
     with: &sampling {samples: 4, max_new_tokens: 64, temperature: 0.6, top_k: 20, top_p: 0.95}
 
+  eight_rows: {op: data.sample, inputs: {data: short_rows}, with: {count: 8}}
+  sft8: {op: train.sft, inputs: {model: base, data: eight_rows}, with: {<<: *sft, batch_size: 2}}
+  eight_prompts: {op: data.sample, inputs: {data: prompts}, with: {count: 8}}
+  sampling8: {op: model.generate, inputs: {model: base, data: eight_prompts}, with: *sampling}
+
   warm_up:
     op: train.sft
     inputs: {model: base, data: short_rows}

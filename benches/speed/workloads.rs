@@ -4,10 +4,12 @@ use crate::common::Report;
 
 pub const SMALL: &str = "HuggingFaceTB/SmolLM2-135M";
 pub const HEADLINE: &str = "HuggingFaceTB/SmolLM2-1.7B-Instruct";
-/// These three are folders that `inputs.rs` fills.
+/// These are folders that `inputs.rs` fills.
 pub const TUNED: &str = "./tuned";
 pub const QWEN2_HALF_B: &str = "./qwen2.5-0.5b";
 pub const QWEN3_8B: &str = "./qwen3-8b";
+pub const QWEN3_5: &str = "./qwen3.5-0.8b";
+pub const GEMMA4: &str = "./gemma4-e2b";
 
 #[derive(Clone)]
 pub struct Workload {
@@ -45,6 +47,17 @@ pub fn all() -> Vec<Workload> {
             let name = format!("{stage}-{precision}");
             let is_default = stage == "sft" || precision != "bf16";
             workloads.push(Workload { name, stage, model: HEADLINE, precision, peer, is_default });
+        }
+    }
+    for (family, model) in [("qwen3.5", QWEN3_5), ("gemma4", GEMMA4)] {
+        for (job, stage, peer) in [
+            ("sft", "sft8", torch("sft-loop eight.jsonl --batch-size 2")),
+            ("sampling", "sampling8", torch("generate eight_prompts.jsonl")),
+        ] {
+            for precision in ["bf16", "int8"] {
+                let name = format!("{family}-{job}-{precision}");
+                workloads.push(Workload { name, stage, model, precision, peer, is_default: false });
+            }
         }
     }
     let others = [

@@ -2,9 +2,10 @@
 //! to be part of a character, a stop string, a thinking tag or a tool call.
 
 use anyhow::Result;
+use serde_json::Value;
 
 use crate::model::generate::{FinishReason, NewToken};
-use crate::model::text::thinking::{THINK_CLOSE, THINK_OPEN};
+use crate::model::text::thinking::{CLOSINGS, OPENINGS};
 use crate::model::text::tokenizer::Tokenizer;
 use crate::model::text::tool_calls::{self, OPENING_TAGS, ToolCall};
 
@@ -12,12 +13,12 @@ use crate::model::text::tool_calls::{self, OPENING_TAGS, ToolCall};
 const MAX_PENDING_TOKENS: usize = 16;
 
 /// How the text of a reply is to be understood.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub enum ReplyFormat {
     /// All of it is content.
     Plain,
-    /// It may start with thinking, and with `has_tools` it may end in tool calls.
-    Chat { starts_in_thinking: bool, has_tools: bool },
+    /// It may start with thinking, and if there are `tools` it may end in tool calls.
+    Chat { starts_in_thinking: bool, tools: Vec<Value> },
 }
 
 /// What one token adds to a reply.
@@ -79,8 +80,10 @@ impl ReplyStream {
         }
         content = before_partial(content, &self.stop, finish.is_some());
         let mut tool_calls = vec![];
-        if let ReplyFormat::Chat { has_tools: true, .. } = self.format {
-            (content, tool_calls) = split_tool_calls(content, finish.is_some());
+        if let ReplyFormat::Chat { tools, .. } = &self.format
+            && !tools.is_empty()
+        {
+            (content, tool_calls) = split_tool_calls(content, tools, finish.is_some());
         }
         let [reasoning, content] = [(reasoning, 0), (content, 1)].map(|(part, index)| {
             let new = part.get(self.sent[index]..).unwrap_or_default();
@@ -108,29 +111,34 @@ fn before_partial<'a>(text: &'a str, tags: &[impl AsRef<str>], is_whole: bool) -
 /// Returns the thinking and the answer, as far as they are certain.
 fn split_thinking(text: &str, starts_in_thinking: bool, is_whole: bool) -> (&str, &str) {
     let start = text.trim_start();
-    if !is_whole && THINK_OPEN.starts_with(start) {
+    if !is_whole && OPENINGS.iter().any(|tag| tag.starts_with(start)) {
         return ("", "");
     }
-    let Some(thinking) = start.strip_prefix(THINK_OPEN).or(starts_in_thinking.then_some(start))
-    else {
+    let opened = OPENINGS.iter().find_map(|tag| start.strip_prefix(tag));
+    let Some(thinking) = opened.or(starts_in_thinking.then_some(start)) else {
         return ("", text);
     };
-    match thinking.split_once(THINK_CLOSE) {
+    match CLOSINGS.iter().find_map(|tag| thinking.split_once(tag)) {
         Some((trace, answer)) => (trace.trim(), answer.trim_start()),
-        None => (before_partial(thinking, &[THINK_CLOSE], is_whole).trim(), ""),
+        None => (before_partial(thinking, &CLOSINGS, is_whole).trim(), ""),
     }
 }
 
 /// Returns the prose of an answer as far as it is certain, and its calls once it is whole. A call
 /// that cannot be read stays in the prose.
-fn split_tool_calls(answer: &str, is_whole: bool) -> (&str, Vec<ToolCall>) {
+fn split_tool_calls<'a>(
+    answer: &'a str,
+    tools: &[Value],
+    is_whole: bool,
+) -> (&'a str, Vec<ToolCall>) {
     let first_tag = OPENING_TAGS.iter().filter_map(|tag| answer.find(tag)).min();
     let prose = match first_tag {
         _ if answer.trim_start().starts_with(['{', '[']) => "",
         Some(start) => &answer[..start],
         None => before_partial(answer, &OPENING_TAGS, is_whole),
     };
-    let calls = if is_whole { tool_calls::from_text(answer).unwrap_or_default() } else { vec![] };
+    let calls =
+        if is_whole { tool_calls::from_text(answer, tools).unwrap_or_default() } else { vec![] };
     (if is_whole && calls.is_empty() { answer } else { prose.trim_end() }, calls)
 }
 
@@ -142,7 +150,7 @@ mod tests {
     /// the text comes whole or a character at a time.
     fn read(text: &str, starts_in_thinking: bool) -> [String; 3] {
         let read_pieces = |pieces: Vec<String>| {
-            let format = ReplyFormat::Chat { starts_in_thinking, has_tools: true };
+            let format = ReplyFormat::Chat { starts_in_thinking, tools: vec![Value::Null] };
             let mut stream = ReplyStream::new(&[], format, vec!["éND".to_owned()]);
             let mut parts: [String; 3] = Default::default();
             for (index, piece) in pieces.iter().enumerate() {
@@ -176,6 +184,8 @@ mod tests {
             read(&format!("Wait.\n<tool_call>{call}</tool_call>"), false),
             ["", "Wait.", "f"]
         );
+        let gemma = "<|channel>thought\nso\n<channel|>Wait.<|tool_call>call:f{}<tool_call|>";
+        assert_eq!(read(gemma, false), ["so", "Wait.", "f"]);
         assert_eq!(read(call, false), ["", "", "f"]);
         assert_eq!(read("[1, 2]", false), ["", "[1, 2]", ""]);
         assert_eq!(read("Wait. <tool_call>{", false), ["", "Wait. <tool_call>{", ""]);

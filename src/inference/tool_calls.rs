@@ -17,11 +17,12 @@ pub struct ToolCallReader {
 impl ToolCallReader {
     /// Adds the calls in the row's `completion`, if `prompt` has tools.
     pub fn add_column(&mut self, row: &mut Row, prompt: &Prompt) {
-        if !matches!(prompt, Prompt::Chat(chat) if !chat.tools.is_empty()) {
-            return;
-        }
+        let tools = match prompt {
+            Prompt::Chat(chat) if !chat.tools.is_empty() => &chat.tools,
+            _ => return,
+        };
         let answer = row["completion"].as_str().map(|text| thinking::split(text, false).1);
-        let calls = answer.and_then(tool_calls::from_text);
+        let calls = answer.and_then(|answer| tool_calls::from_text(answer, tools));
         self.num_unreadable += usize::from(answer.is_some() && calls.is_none());
         let list = calls.map(|calls| calls.iter().map(|call| call.to_json()).collect());
         row.insert("tool_calls".to_owned(), list.unwrap_or(Value::Null));

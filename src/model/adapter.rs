@@ -9,7 +9,7 @@ use indexmap::IndexSet;
 use rand::Rng;
 use serde_json::{Value, json};
 
-use super::config::{ModelConfig, NESTED_TEXT_MODEL, ProjectionSpec, current_tensor_name};
+use super::config::{ModelConfig, NESTED_TEXT_MODEL, ProjectionSpec};
 use super::files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFiles, ModelLocation};
 use super::safetensors::{self, SafetensorsReader, Tensors};
 use crate::random::Seed;
@@ -100,7 +100,7 @@ impl LoraAdapter {
         let PeftConfig { rank, alpha } =
             parse_peft_config(&files.json(ADAPTER_CONFIG)?).context(ADAPTER_CONFIG)?;
         let reader = SafetensorsReader::open([files.require(ADAPTER_WEIGHTS)?])?
-            .renamed(current_tensor_name);
+            .renamed(|name| config.tensor_name(name));
         let mut unused: BTreeSet<&str> = reader.names().collect();
         let mut tensors = Tensors::new();
         for projection in config.all_projections() {
@@ -164,7 +164,7 @@ impl LoraAdapter {
     fn peft_target_modules(&self) -> Value {
         let modules = Vec::from_iter(self.target_modules());
         if self.tensors.keys().any(|name| name.contains(NESTED_TEXT_MODEL)) {
-            return format!(r".*language_model\..*\.({})", modules.join("|")).into();
+            return format!(r".*language_model\.(.*\.)?({})", modules.join("|")).into();
         }
         modules.into()
     }
@@ -175,11 +175,12 @@ impl LoraAdapter {
         Some(LoraPair { a: self.tensors.get(&a)?, b: self.tensors.get(&b)? })
     }
 
-    /// Returns the base tensor `name` in f32, with this adapter's change to it added in.
-    pub fn merge_into(&self, name: &str, base: &Tensor) -> Result<Tensor> {
-        let base = base.to_dtype(DType::F32)?;
+    /// Adds this adapter's change to the base tensor `name`, in f32, if it changes that tensor.
+    pub fn merge_into(&self, name: &str, base: Tensor) -> Result<Tensor> {
         match name.strip_suffix(".weight").and_then(|projection| self.pair(projection)) {
-            Some(LoraPair { a, b }) => Ok((base + (b.matmul(a)? * self.scale())?)?),
+            Some(LoraPair { a, b }) => {
+                Ok((base.to_dtype(DType::F32)? + (b.matmul(a)? * self.scale())?)?)
+            }
             None => Ok(base),
         }
     }

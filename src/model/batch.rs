@@ -79,6 +79,15 @@ impl TokenBatch {
         &self.spans[segment.spans.clone()]
     }
 
+    /// Returns the slot that holds the token before a segment's first, if there is such a token.
+    pub fn previous_slot(&self, segment: &BatchSegment) -> Option<usize> {
+        if segment.cached_len > 0 {
+            return Some(segment.slot);
+        }
+        let mut ancestors = self.context_spans(segment).iter().rev().skip(1);
+        ancestors.find(|span| span.length > 0).map(|span| span.slot)
+    }
+
     /// Returns how many tokens the segment's last token attends to, including itself.
     pub fn context_length(&self, segment: &BatchSegment) -> usize {
         self.positions[segment.rows.end - 1] + 1
@@ -124,7 +133,8 @@ impl KvSlots {
         self.slots[slot].is_long_context
     }
 
-    /// Forgets all but the first `length` tokens of a slot, which must have no children.
+    /// Forgets all but the first `length` tokens of a slot, which must have no children. A slot
+    /// with a recurrent state cannot be made shorter.
     pub fn truncate(&mut self, slot: usize, length: usize) {
         self.slots[slot].length = length;
     }

@@ -13,7 +13,8 @@ use super::backend::cpu::CpuBackend;
 use super::backend::free_memory::device_free_bytes;
 use super::config::ModelConfig;
 use super::decoder::Decoder;
-use super::network::{Network, TensorSource};
+use super::network::Network;
+use super::weight_source::WeightSource;
 
 /// Where a model runs, as the user names it in `--device`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -83,7 +84,7 @@ impl Device {
         self,
         config: &ModelConfig,
         precision: Precision,
-        source: TensorSource,
+        source: &dyn WeightSource,
     ) -> Result<Box<dyn Network>> {
         Ok(match self.open_in_candle()? {
             Some(device) => {

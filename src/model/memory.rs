@@ -4,7 +4,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::config::{LM_HEAD, ModelConfig};
+use super::config::{LM_HEAD, LayerConfig, MixerConfig, ModelConfig};
 use super::network::Network;
 use super::pack::PackLimits;
 use super::{Device, Precision};
@@ -12,9 +12,13 @@ use super::{Device, Precision};
 const F32_BYTES: u64 = 4;
 
 /// Returns the bytes of the weights alone, which is also all that a LoRA adapter's base needs.
+/// The table of per-layer embeddings is left out, as it stays on disk.
 pub fn weight_bytes(config: &ModelConfig, precision: Precision) -> u64 {
     let embedding = config.embedding_name();
-    let bits = config.tensor_shapes().into_iter().map(|(name, shape)| {
+    let on_disk = config.per_layer_tensors().map(|tensors| tensors.table);
+    let loaded =
+        config.tensor_shapes().into_iter().filter(|(name, _)| on_disk.as_ref() != Some(name));
+    let bits = loaded.map(|(name, shape)| {
         let is_embedding = name == embedding || name == LM_HEAD;
         let precision = if is_embedding { precision.of_embeddings() } else { precision };
         shape.iter().product::<usize>() as f64 * precision.bits_per_weight()
@@ -25,21 +29,35 @@ pub fn weight_bytes(config: &ModelConfig, precision: Precision) -> u64 {
 /// Returns the bytes for training every weight: the weights, their packed copies, the gradients, and
 /// AdamW's two moments.
 pub fn full_training_bytes(config: &ModelConfig) -> u64 {
-    5 * weight_bytes(config, Precision::F32)
+    let sizes =
+        config.tensor_shapes().into_iter().map(|(_, shape)| shape.iter().product::<usize>());
+    5 * F32_BYTES * sizes.sum::<usize>() as u64
 }
 
 /// Returns the bytes of one token's keys and values in all layers.
 pub fn kv_bytes_per_token(config: &ModelConfig, precision: Precision) -> usize {
-    let kv_sizes = config.layers.iter().map(|layer| layer.attention.heads.kv_size());
+    let kv_sizes =
+        config.layers.iter().filter_map(|layer| Some(layer.cached_attention()?.kv_size()));
     2 * precision.activation_bytes() * kv_sizes.sum::<usize>()
+}
+
+/// Returns the bytes of one sequence's recurrent states in all layers.
+pub fn recurrent_state_bytes(config: &ModelConfig) -> usize {
+    let blocks = config.layers.iter().filter_map(LayerConfig::delta_net);
+    let sizes =
+        blocks.map(|block| block.state_size() + (block.conv_kernel_size - 1) * block.conv_size());
+    size_of::<f32>() * sizes.sum::<usize>()
 }
 
 /// Returns the bytes that each layer saves of one token for its backward pass.
 fn layer_activation_bytes(config: &ModelConfig, precision: Precision) -> impl Iterator<Item = u64> {
     config.layers.iter().map(move |layer| {
-        let heads = &layer.attention.heads;
-        let exact = config.hidden_size + heads.q_size();
-        let rounded = config.hidden_size + 2 * heads.kv_size() + 2 * layer.mlp.intermediate_size;
+        let (exact, rounded) = match &layer.mixer {
+            MixerConfig::Attention(block) => (block.heads.q_size(), 2 * block.heads.kv_size()),
+            MixerConfig::DeltaNet(block) => (0, block.conv_size() + 2 * block.value_size()),
+        };
+        let exact = exact + config.hidden_size;
+        let rounded = rounded + config.hidden_size + 2 * layer.mlp.intermediate_size;
         exact as u64 * F32_BYTES + (rounded * precision.activation_bytes()) as u64
     })
 }

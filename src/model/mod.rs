@@ -30,6 +30,7 @@ pub mod score;
 #[cfg(test)]
 pub mod tests;
 pub mod text;
+mod weight_source;
 
 use std::path::Path;
 
@@ -38,7 +39,7 @@ use candle_core::{DType, Tensor};
 
 use self::adapter::LoraAdapter;
 pub use self::backend::Precision;
-use self::config::{LM_HEAD, ModelConfig, NESTED_TEXT_MODEL, current_tensor_name};
+use self::config::{LM_HEAD, ModelConfig, NESTED_TEXT_MODEL};
 pub use self::device::Device;
 use self::files::{ADAPTER_CONFIG, CONFIG, ModelFiles, WEIGHTS};
 use self::network::Network;
@@ -64,14 +65,25 @@ impl Model {
     fn kv_bytes_per_token(&self) -> usize {
         memory::kv_bytes_per_token(&self.config, self.network.precision()).max(1)
     }
+
+    /// Returns how many tokens' keys and values fit in the memory that generation may use.
+    fn max_kv_tokens(&self) -> usize {
+        self.network.max_cache_bytes() / self.kv_bytes_per_token()
+    }
+
+    /// Returns how many tokens' keys and values take the memory of one slot's recurrent states.
+    /// It is 0 if the model has no such states.
+    fn kv_tokens_per_state(&self) -> usize {
+        memory::recurrent_state_bytes(&self.config).div_ceil(self.kv_bytes_per_token())
+    }
 }
 
 impl StoredModel {
     /// Reads the config, the tokenizer and any adapter, and checks that they fit the weights.
     pub fn open(files: &ModelFiles) -> Result<Self> {
         let config = read_config(files)?;
-        let base_weights =
-            SafetensorsReader::open(files.base_weight_shards())?.renamed(current_tensor_name);
+        let base_weights = SafetensorsReader::open(files.base_weight_shards())?
+            .renamed(|name| config.tensor_name(name));
         check_weight_shapes(&base_weights, &config)?;
         let mut tokenizer = Tokenizer::load(files)?;
         tokenizer.limit_vocab(config.vocab_size)?;
@@ -105,7 +117,7 @@ impl StoredModel {
     }
 
     pub fn load_base(&self, device: Device, precision: Precision) -> Result<Box<dyn Network>> {
-        device.load(&self.config, precision, &|name| self.base_weights.read(name))
+        device.load(&self.config, precision, &self.base_weights)
     }
 
     /// Attaches any adapter to `network`, which must hold this model's base weights and no adapter.
@@ -116,13 +128,13 @@ impl StoredModel {
         Ok(Model { config: self.config, tokenizer: self.tokenizer, network })
     }
 
-    /// Returns one weight in f32, with any adapter merged into it.
-    pub fn merged_weight(&self, name: &str) -> Result<Tensor> {
-        let base = self.base_weights.read(name)?;
-        match &self.adapter {
-            Some(adapter) => adapter.merge_into(name, &base),
-            None => Ok(base.to_dtype(DType::F32)?),
+    /// Returns one weight with any adapter merged into it.
+    pub fn merged_weight(&self, name: &str, dtype: DType) -> Result<Tensor> {
+        let mut weight = self.base_weights.read(name)?;
+        if let Some(adapter) = &self.adapter {
+            weight = adapter.merge_into(name, weight)?;
         }
+        Ok(weight.to_dtype(dtype)?)
     }
 
     /// Returns every weight in f32, with any adapter merged into it.
@@ -131,7 +143,7 @@ impl StoredModel {
     }
 
     pub fn merged_weights_as(&self, dtype: DType) -> Result<Tensors> {
-        let merge = |name: String| Ok((name.clone(), self.merged_weight(&name)?.to_dtype(dtype)?));
+        let merge = |name: String| Ok((name.clone(), self.merged_weight(&name, dtype)?));
         self.config.tensor_shapes().into_iter().map(|(name, _)| merge(name)).collect()
     }
 }
@@ -180,11 +192,12 @@ pub fn write_weights(original: &ModelFiles, weights: &Tensors, folder: &Path) ->
 /// Returns `weights` under the names that `original` stores them by. A multimodal checkpoint also
 /// keeps the tensors that are outside its text model, so that it stays whole.
 fn as_checkpoint(original: &ModelFiles, weights: &Tensors) -> Result<Tensors> {
-    let is_multimodal = read_config(original)?.root_module == NESTED_TEXT_MODEL;
+    let config = read_config(original)?;
+    let is_multimodal = config.root_module == NESTED_TEXT_MODEL;
     let stored = SafetensorsReader::open(original.base_weight_shards())?;
     let mut tensors = Tensors::new();
     for stored_name in stored.names() {
-        let name = current_tensor_name(stored_name);
+        let name = config.tensor_name(stored_name);
         if let Some(weight) = weights.get(&name) {
             tensors.insert(stored_name.to_owned(), weight.clone());
         } else if is_multimodal && name != LM_HEAD {

@@ -34,6 +34,9 @@ pub trait Network: Send + Sync {
     /// Returns the free memory of the network's device, if it can be measured.
     fn free_bytes(&self) -> Option<u64>;
 
+    /// Returns the size to which generation may let the KV cache and the recurrent states grow.
+    fn max_cache_bytes(&self) -> usize;
+
     /// Replaces the adapter without reloading the base weights.
     fn set_adapter(&mut self, adapter: &LoraAdapter) -> Result<()>;
 
@@ -44,11 +47,12 @@ pub trait Network: Send + Sync {
     fn is_shared(&self) -> bool;
 
     /// Calls `visit` with each target, its log-probability, and the final hidden state that
-    /// predicted it.
+    /// predicted it. The state is empty unless `wants_states`.
     fn score(
         &self,
         pack: &PackedBatch,
         temperature: f32,
+        wants_states: bool,
         visit: &mut dyn FnMut(&TargetToken, f32, &[f32]),
     ) -> Result<()>;
 
@@ -130,6 +134,3 @@ pub struct LoraDropout {
     pub rate: f32,
     pub seed: Seed,
 }
-
-/// A function that returns the base weight with a given name.
-pub type TensorSource<'a> = &'a (dyn Fn(&str) -> Result<Tensor> + Sync);

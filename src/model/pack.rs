@@ -95,6 +95,11 @@ impl PackedBatch {
     pub fn predictions(&self) -> Vec<&[TargetToken]> {
         self.targets.chunk_by(|a, b| (a.row, a.token) == (b.row, b.token)).collect()
     }
+
+    /// Returns the rows that predict a target, in ascending order.
+    pub fn predicting_rows(&self) -> Vec<usize> {
+        self.targets.chunk_by(|a, b| a.row == b.row).map(|targets| targets[0].row).collect()
+    }
 }
 
 /// Splits `sequences` into the runs that are each one example.

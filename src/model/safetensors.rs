@@ -37,6 +37,33 @@ struct SafetensorsHeader {
     data_start: u64,
 }
 
+/// A matrix that stays in its file. Its rows are read as they are needed, through the page cache.
+pub struct StoredRows {
+    file: fs_err::File,
+    /// The position in the file of the first row.
+    start: u64,
+    columns: usize,
+    dtype: DType,
+}
+
+impl StoredRows {
+    /// Returns `[rows.len(), columns]`, in the dtype in which the matrix is stored.
+    pub fn read(&self, rows: &[u32]) -> Result<Tensor> {
+        let row_bytes = self.columns * self.dtype.size_in_bytes();
+        let mut bytes = vec![0; rows.len() * row_bytes];
+        (bytes.par_chunks_mut(row_bytes).zip(rows))
+            .try_for_each(|(part, &row)| {
+                read_exact_at(
+                    self.file.file(),
+                    part,
+                    self.start + u64::from(row) * row_bytes as u64,
+                )
+            })
+            .with_context(|| format!("could not read {}", self.file.path().display()))?;
+        Ok(Tensor::from_raw_buffer(&bytes, self.dtype, &[rows.len(), self.columns], &Device::Cpu)?)
+    }
+}
+
 impl SafetensorsReader {
     /// Reads the header of each shard, and none of its tensors.
     pub fn open<'a>(shards: impl IntoIterator<Item = &'a Path>) -> Result<Self> {
@@ -71,8 +98,7 @@ impl SafetensorsReader {
     /// Reads one floating-point tensor into main memory, in the dtype in which it is stored.
     pub fn read(&self, name: &str) -> Result<Tensor> {
         let TensorLocation { path, data_start, info } = self.locate(name)?;
-        let dtype = DType::try_from(info.dtype)?;
-        ensure!(dtype.is_float(), "`{name}` holds {dtype:?}; quantised weights are not supported");
+        let dtype = float_dtype(name, info)?;
         let (start, end) = info.data_offsets;
         let file = fs_err::File::open(path)?;
         let bytes = data_start + start as u64..data_start + end as u64;
@@ -94,6 +120,17 @@ impl SafetensorsReader {
         }?)
     }
 
+    /// Opens a floating-point matrix, and reads none of it.
+    pub fn open_rows(&self, name: &str) -> Result<StoredRows> {
+        let TensorLocation { path, data_start, info } = self.locate(name)?;
+        Ok(StoredRows {
+            file: fs_err::File::open(path)?,
+            start: data_start + info.data_offsets.0 as u64,
+            columns: info.shape.iter().skip(1).product(),
+            dtype: float_dtype(name, info)?,
+        })
+    }
+
     pub fn read_all(&self) -> Result<Tensors> {
         self.0.keys().map(|name| Ok((name.clone(), self.read(name)?))).collect()
     }
@@ -101,6 +138,12 @@ impl SafetensorsReader {
     fn locate(&self, name: &str) -> Result<&TensorLocation> {
         self.0.get(name).with_context(|| format!("the weights have no tensor `{name}`"))
     }
+}
+
+fn float_dtype(name: &str, info: &TensorInfo) -> Result<DType> {
+    let dtype = DType::try_from(info.dtype)?;
+    ensure!(dtype.is_float(), "`{name}` holds {dtype:?}; quantised weights are not supported");
+    Ok(dtype)
 }
 
 /// Reads a range of bytes straight into the vector that the tensor will own, on all threads.

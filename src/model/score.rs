@@ -31,13 +31,17 @@ pub fn score(
 ) -> Result<Vec<SequenceScores>> {
     let mut scores = vec![SequenceScores::default(); sequences.len()];
     for pack in pack_sequences(sequences, network.pack_limits()) {
-        network.score(&pack, temperature, &mut |target, log_prob, hidden_state| {
-            let scores = &mut scores[target.sequence];
-            scores.log_probs.push(log_prob);
-            if output == WantedScores::HiddenStates {
+        let wants_states = output == WantedScores::HiddenStates;
+        network.score(
+            &pack,
+            temperature,
+            wants_states,
+            &mut |target, log_prob, hidden_state| {
+                let scores = &mut scores[target.sequence];
+                scores.log_probs.push(log_prob);
                 scores.hidden_states.extend(hidden_state);
-            }
-        })?;
+            },
+        )?;
     }
     Ok(scores)
 }

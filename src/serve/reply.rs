@@ -133,7 +133,7 @@ fn start_generation(
             num_top_tokens: request.num_top_tokens.unwrap_or(0),
         };
         choices.push(Some((
-            ReplyStream::new(&input.tokens, input.format, request.stop.clone()),
+            ReplyStream::new(&input.tokens, input.format.clone(), request.stop.clone()),
             interest,
         )));
         queue

@@ -197,7 +197,7 @@ impl ApiRequest {
                 }
                 ReplyFormat::Chat {
                     starts_in_thinking: tokenizer.ends_in_thinking(&tokens).map_err(invalid)?,
-                    has_tools,
+                    tools: chat.tools.clone(),
                 }
             }
             _ => ReplyFormat::Plain,

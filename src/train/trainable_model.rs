@@ -220,7 +220,7 @@ fn load_network(
     config: &ModelConfig,
     weights: &Tensors,
 ) -> Result<Box<dyn Network>> {
-    device.load(config, Precision::F32, &|name| Ok(weights[name].clone()))
+    device.load(config, Precision::F32, &|name: &str| Ok(weights[name].clone()))
 }
 
 /// Counts the tokens that the loss is taken on.

@@ -21,6 +21,7 @@ mod graders;
 mod history;
 mod hub_faults;
 mod hub_splits;
+mod hybrid_families;
 mod likelihood;
 mod llama_server;
 mod lock;

@@ -26,6 +26,14 @@ pub fn config(family: &str) -> Value {
         "llama3.2" => json!({"model_type": "llama", "head_dim": 16, "rope_scaling": {
             "rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64,
         }}),
+        "qwen3_5_text" => json!({
+            "head_dim": 16, "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1,
+            "linear_num_value_heads": 2, "linear_key_head_dim": 7, "linear_value_head_dim": 9,
+        }),
+        "gemma4_text" => json!({
+            "head_dim": 10, "global_head_dim": 10, "layer_types": ["full_attention", "full_attention"],
+            "num_kv_shared_layers": 1, "hidden_size_per_layer_input": 5, "vocab_size_per_layer_input": 107,
+        }),
         _ => json!({}),
     };
     config.as_object_mut().unwrap().extend(own.as_object().unwrap().clone());
@@ -82,7 +90,61 @@ pub fn weights(config: &Value) -> HashMap<String, Tensor> {
             }
         }
     }
+    for (name, shape) in other_shapes(config["model_type"].as_str().unwrap()) {
+        let centre = if shape.len() == 1 { 1.0 } else { 0.0 };
+        add(format!("model.{name}"), shape, centre, 0.2);
+    }
     tensors
+}
+
+/// Returns the tensors that a family has besides those of Llama, or in their place.
+fn other_shapes(family: &str) -> Vec<(String, &'static [usize])> {
+    type Shapes = &'static [(&'static str, &'static [usize])];
+    let (shared, in_layers): (Shapes, Shapes) = match family {
+        "qwen3_5_text" => (
+            &[],
+            &[
+                ("self_attn.q_proj.weight", &[192, 60]),
+                ("self_attn.q_norm.weight", &[16]),
+                ("self_attn.k_norm.weight", &[16]),
+                ("linear_attn.in_proj_qkv.weight", &[32, 60]),
+                ("linear_attn.in_proj_z.weight", &[18, 60]),
+                ("linear_attn.in_proj_a.weight", &[2, 60]),
+                ("linear_attn.in_proj_b.weight", &[2, 60]),
+                ("linear_attn.conv1d.weight", &[32, 1, 4]),
+                ("linear_attn.A_log", &[2]),
+                ("linear_attn.dt_bias", &[2]),
+                ("linear_attn.norm.weight", &[9]),
+                ("linear_attn.out_proj.weight", &[60, 18]),
+            ],
+        ),
+        "gemma4_text" => (
+            &[
+                ("embed_tokens_per_layer.weight", &[107, 10]),
+                ("per_layer_model_projection.weight", &[10, 60]),
+                ("per_layer_projection_norm.weight", &[5]),
+            ],
+            &[
+                ("self_attn.q_norm.weight", &[10]),
+                ("self_attn.k_norm.weight", &[10]),
+                ("pre_feedforward_layernorm.weight", &[60]),
+                ("post_feedforward_layernorm.weight", &[60]),
+                ("per_layer_input_gate.weight", &[5, 60]),
+                ("per_layer_projection.weight", &[60, 5]),
+                ("post_per_layer_input_norm.weight", &[60]),
+                ("layer_scalar", &[1]),
+            ],
+        ),
+        _ => (&[], &[]),
+    };
+    let in_layer = |layer| {
+        in_layers.iter().map(move |&(name, shape)| (format!("layers.{layer}.{name}"), shape))
+    };
+    shared
+        .iter()
+        .map(|&(name, shape)| (name.to_owned(), shape))
+        .chain((0..2).flat_map(in_layer))
+        .collect()
 }
 
 /// One token for each ASCII character, and one for ` h`, which can span a prompt's end.

@@ -24,6 +24,8 @@ mod pipeline;
 mod text;
 #[path = "../../src/model/text/thinking.rs"]
 mod thinking;
+#[path = "../../src/model/text/tool_call_syntax.rs"]
+mod tool_call_syntax;
 #[path = "../../src/model/text/tool_calls.rs"]
 mod tool_calls;
 
@@ -112,13 +114,13 @@ fn parse(text: &str) {
             }
         }
         "tool_calls" => {
-            let calls = tool_calls::from_text(text).unwrap_or_default();
+            let calls = tool_calls::from_text(text, &[]).unwrap_or_default();
             let as_json: Vec<_> = calls.iter().map(tool_calls::ToolCall::to_json).collect();
             assert_eq!(
                 tool_calls::from_json(&as_json.into()).map(|read| read.len()),
                 Some(calls.len())
             );
-            tool_calls::from_text(&tool_calls::to_text("", &calls));
+            tool_calls::from_text(&tool_calls::to_text("", &calls), &[]);
         }
         other => panic!("there is no parser `{other}`"),
     }

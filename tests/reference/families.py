@@ -6,8 +6,13 @@ import sys
 from pathlib import Path
 
 import torch
-from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM, TokenizersBackend
+from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    TokenizersBackend,
+)
 
 request = json.loads(sys.argv[1])
 tokenizer = TokenizersBackend.from_pretrained(request["tokenizer"])
@@ -51,12 +56,23 @@ def loss(model, rows):
     return torch.cat(losses).mean()
 
 
+def reads_images(folder):
+    return "vision_config" in json.loads((folder / "given/config.json").read_text())
+
+
+def whole_model_class(folder):
+    return AutoModelForImageTextToText if reads_images(folder) else AutoModelForCausalLM
+
+
 def save_base(folder):
     config = AutoConfig.from_pretrained(folder / "given")
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = whole_model_class(folder).from_config(config, dtype=torch.float32)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             weight.copy_(torch.randn_like(weight) * 0.15 + (weight if "norm" in name else 0))
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.2)
     model.save_pretrained(folder / "base")
     for path in Path(request["tokenizer"]).glob("tokenizer*.json"):
         shutil.copy(path, folder / "base")
@@ -67,14 +83,15 @@ def train(folder):
     save_base(folder)
     model = AutoModelForCausalLM.from_pretrained(str(folder / "base"), **EXACT)
     result = {"base": logits(model), "losses": []}
-    targets = [
-        name
-        for name, module in model.named_modules()
-        if name.endswith("_proj") and "vision" not in name and isinstance(module, torch.nn.Linear)
-    ]
-    model = get_peft_model(
-        model, LoraConfig(r=4, lora_alpha=16, target_modules=targets, task_type="CAUSAL_LM")
+    others = r".*(vision|audio|multi_modal).*"
+    lora = LoraConfig(
+        r=4,
+        lora_alpha=16,
+        target_modules="all-linear",
+        exclude_modules=others,
+        task_type="CAUSAL_LM",
     )
+    model = get_peft_model(model, lora)
     for name, weight in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.01)
@@ -95,10 +112,16 @@ def train(folder):
 
 
 def load(folder):
-    return {
-        "adapter": logits(AutoPeftModelForCausalLM.from_pretrained(folder / "ours", **EXACT)),
-        "merged": logits(AutoModelForCausalLM.from_pretrained(folder / "merged", **EXACT)),
-    }
+    whole = whole_model_class(folder)
+    if reads_images(folder):
+        adapted = PeftModel.from_pretrained(
+            whole.from_pretrained(folder / "base", **EXACT), folder / "ours"
+        )
+    else:
+        adapted = AutoPeftModelForCausalLM.from_pretrained(folder / "ours", **EXACT)
+    merged, loading = whole.from_pretrained(folder / "merged", output_loading_info=True, **EXACT)
+    assert not any(loading.values()), loading
+    return {"adapter": logits(adapted), "merged": logits(merged)}
 
 
 job = {"train": train, "load": load}[request["job"]]

@@ -7,8 +7,10 @@ use serde_json::{Value, json};
 use super::models::{PIPELINE, TEXT, logits_on};
 use super::{assert_within, python, run_tunegraph};
 use crate::model::Device;
-use crate::model::tests::families::family_configs;
+use crate::model::adapter::LoraAdapter;
+use crate::model::tests::family_configs::family_configs;
 use crate::model::tests::{TinyModel, flat_values, open_model};
+use crate::random::Seed;
 
 const TOLERANCE: f64 = 1e-4;
 const DEVICES: [(&str, Device); 2] = [("cpu", Device::Cpu), ("portable", Device::Portable)];
@@ -48,6 +50,10 @@ fn assert_runs_as_theirs(name: &str, folder: &Path, theirs: &Value) {
         let trained = json!(adapter_values(&[&path("base"), &path("trained")]));
         check("trained adapters", widen(adapter_values(&[&path("base"), &ours])), &trained);
     }
+    let config = open_model(&[&path("base")]).config;
+    let all_linear = LoraAdapter::new(&config, 1, 1.0, &["all-linear".to_owned()], Seed::new(0));
+    let adapted = open_model(&[&path("base"), &path("theirs")]).adapter.unwrap();
+    assert!(all_linear.unwrap().tensors.keys().eq(adapted.tensors.keys()), "{name}: all-linear");
     run_tunegraph(folder, "export", &["sft", "--merge", "--to", path("merged").to_str().unwrap()]);
 }
 

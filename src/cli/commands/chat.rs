@@ -117,7 +117,7 @@ impl Conversation<'_> {
         let request = self.request_for(&message, seed)?;
         let tokenizer = &self.model.tokenizer;
         let starts_in_thinking = tokenizer.ends_in_thinking(&request.prompt)?;
-        let format = ReplyFormat::Chat { starts_in_thinking, has_tools: false };
+        let format = ReplyFormat::Chat { starts_in_thinking, tools: vec![] };
         let mut stream = ReplyStream::new(&request.prompt, format, vec![]);
         self.batch.add(request, ());
 

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use super::json::canonical;
 use crate::grading::{Grade, Grader, GraderInput, grade_each};
+use crate::model::text::messages;
 use crate::model::text::tool_calls::{self, ToolCall};
 use crate::table::{Row, cell};
 
@@ -22,7 +23,7 @@ impl ToolCallGrader<'_> {
                 Ok(value @ (Value::Array(_) | Value::Object(_))) => {
                     tool_calls::from_json(&value).map(spell_calls)
                 }
-                _ => calls_in_text(text),
+                _ => calls_in_text(text, &offered_tools(row)),
             },
             value => tool_calls::from_json(value).map(spell_calls),
         };
@@ -42,13 +43,13 @@ impl Grader for ToolCallGrader<'_> {
 
     fn grade(&self, inputs: &[GraderInput]) -> Result<Vec<Grade>> {
         grade_each(inputs, |input| {
-            let calls = calls_in_text(input.extracted);
+            let calls = calls_in_text(input.extracted, &offered_tools(input.row));
             Ok(Grade::from_correct(calls == self.expected_calls(input.row)?))
         })
     }
 
     fn canonical_answer(&self, text: &str) -> Option<String> {
-        calls_in_text(text).map(|calls| calls.concat())
+        calls_in_text(text, &[]).map(|calls| calls.concat())
     }
 
     fn reports_correct(&self) -> bool {
@@ -56,8 +57,13 @@ impl Grader for ToolCallGrader<'_> {
     }
 }
 
-fn calls_in_text(text: &str) -> Option<Vec<String>> {
-    tool_calls::from_text(text).map(spell_calls)
+/// The tools only refine the types of arguments, so a row without readable ones is still graded.
+fn offered_tools(row: &Row) -> Vec<Value> {
+    messages::read_tools(row).unwrap_or_default()
+}
+
+fn calls_in_text(text: &str, tools: &[Value]) -> Option<Vec<String>> {
+    tool_calls::from_text(text, tools).map(spell_calls)
 }
 
 /// Spells each call canonically. The calls are sorted, because parallel calls have no order.

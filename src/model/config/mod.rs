@@ -1,13 +1,18 @@
 //! Describes a model's architecture layer by layer. `families` fills this in from `config.json`,
 //! and the decoder reads nothing else, so it never needs to know a family's name.
 
+mod layer;
 mod rope;
+mod tensor_names;
 mod tensors;
 
-pub use self::rope::{Rope, RopeParameters};
-pub use self::tensors::{
-    LM_HEAD, NESTED_TEXT_MODEL, NormSpec, ProjectionSpec, current_tensor_name,
+pub use self::layer::{
+    Activation, AttentionBlockConfig, AttentionConfig, DeltaNetConfig, KvSource, LayerConfig,
+    MixerConfig, MlpConfig, QkNorm, ResidualConfig,
 };
+pub use self::rope::{Rope, RopeParameters};
+pub use self::tensor_names::{LM_HEAD, NESTED_TEXT_MODEL};
+pub use self::tensors::{NormSpec, ProjectionSpec};
 
 /// The architecture of a supported model, with every default and every rule of its family applied.
 #[derive(Clone, Debug)]
@@ -16,10 +21,10 @@ pub struct ModelConfig {
     pub root_module: &'static str,
     pub vocab_size: usize,
     pub hidden_size: usize,
-    /// There is at least one layer. They may differ in everything but `hidden_size`.
+    /// There is at least one layer. They may differ from each other.
     pub layers: Vec<LayerConfig>,
     pub rms_norm_eps: f32,
-    /// This is added to the stored weight of every norm.
+    /// This is added to the stored weight of every norm but those of Gated DeltaNet.
     pub norm_weight_offset: f32,
     /// The embedding of each token is multiplied by this.
     pub embedding_scale: f32,
@@ -28,115 +33,44 @@ pub struct ModelConfig {
     /// A cap `c` replaces each logit `x` with `c · tanh(x / c)`.
     pub logits_softcap: Option<f32>,
     pub tie_word_embeddings: bool,
+    /// The width of each layer's own embedding of a token, in a model that has such embeddings.
+    pub per_layer_input_size: Option<usize>,
     pub max_position_embeddings: usize,
-}
-
-/// One layer: a block that mixes tokens, and then a block that works on each token alone.
-#[derive(Clone, Debug)]
-pub struct LayerConfig {
-    pub attention: AttentionBlockConfig,
-    pub mlp: MlpConfig,
-}
-
-/// How a block joins the residual stream: `x + scale · post_norm(block(pre_norm(x)))`.
-/// A norm is given by its name within the layer.
-#[derive(Clone, Copy, Debug)]
-pub struct ResidualConfig {
-    pub pre_norm: Option<&'static str>,
-    pub post_norm: Option<&'static str>,
-    pub scale: f32,
-}
-
-/// A self-attention block with its projections.
-#[derive(Clone, Debug)]
-pub struct AttentionBlockConfig {
-    pub residual: ResidualConfig,
-    pub heads: AttentionConfig,
-    /// A layer without RoPE has no position embedding at all.
-    pub rope: Option<Rope>,
-    pub qk_norm: Option<QkNorm>,
-    /// Whether one `qkv_proj` takes the place of `q_proj`, `k_proj` and `v_proj`.
-    pub is_fused: bool,
-    pub qkv_bias: bool,
-    pub output_bias: bool,
-}
-
-/// What the RMSNorms `q_norm` and `k_norm` normalise, before RoPE.
-#[derive(Clone, Copy, Debug)]
-pub enum QkNorm {
-    EachHead,
-    AllHeads,
-}
-
-/// What a back end needs to compute attention from queries, keys and values.
-/// `num_heads` is a multiple of `num_kv_heads`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct AttentionConfig {
-    pub num_heads: usize,
-    pub num_kv_heads: usize,
-    pub head_dim: usize,
-    /// The scores are multiplied by this, before any `softcap`.
-    pub scale: f32,
-    /// A cap `c` replaces each score `x` with `c · tanh(x / c)`.
-    pub softcap: Option<f32>,
-    /// How many tokens a query sees, including its own. Without a window it sees all earlier ones.
-    pub sliding_window: Option<usize>,
-}
-
-/// A gated MLP block: `down_proj(activation(gate_proj(x)) * up_proj(x))`.
-#[derive(Clone, Copy, Debug)]
-pub struct MlpConfig {
-    pub residual: ResidualConfig,
-    pub intermediate_size: usize,
-    pub activation: Activation,
-    /// Whether one `gate_up_proj` takes the place of `gate_proj` and `up_proj`.
-    pub is_fused: bool,
-    pub bias: bool,
-}
-
-/// The activation function of an MLP's gate.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Activation {
-    Silu,
-    /// GELU in its tanh approximation.
-    GeluTanh,
 }
 
 impl ModelConfig {
     /// Returns the longest input that uses LongRoPE's short frequencies. Without LongRoPE, no
     /// input is longer.
     pub fn max_short_context(&self) -> usize {
-        let ropes = self.layers.iter().filter_map(|layer| layer.attention.rope.as_ref());
-        ropes.filter_map(Rope::max_short_context).min().unwrap_or(usize::MAX)
-    }
-}
-
-impl ResidualConfig {
-    /// Returns the usual arrangement, with one norm before the block.
-    pub const fn pre_norm(name: &'static str) -> Self {
-        Self { pre_norm: Some(name), post_norm: None, scale: 1.0 }
-    }
-}
-
-impl AttentionConfig {
-    /// Returns how many query heads share one key/value head.
-    pub fn num_kv_groups(&self) -> usize {
-        self.num_heads / self.num_kv_heads
+        self.ropes().filter_map(Rope::max_short_context).min().unwrap_or(usize::MAX)
     }
 
-    /// Returns the width of a token's queries.
-    pub fn q_size(&self) -> usize {
-        self.num_heads * self.head_dim
+    /// Returns the RoPE of each layer that has one.
+    pub fn ropes(&self) -> impl Iterator<Item = &Rope> {
+        self.layers.iter().filter_map(|layer| layer.attention()?.rope.as_ref())
     }
 
-    /// Returns the width of a token's keys, which is also that of its values.
-    pub fn kv_size(&self) -> usize {
-        self.num_kv_heads * self.head_dim
+    /// Returns the two blocks of each layer that has attention, for a family to change.
+    pub fn blocks_mut(
+        &mut self,
+    ) -> impl Iterator<Item = (&mut AttentionBlockConfig, &mut MlpConfig)> {
+        self.layers.iter_mut().filter_map(|layer| match &mut layer.mixer {
+            MixerConfig::Attention(attention) => Some((attention, &mut layer.mlp)),
+            MixerConfig::DeltaNet(_) => None,
+        })
     }
 
-    /// Returns the positions that the query at `position` attends to.
-    pub fn visible_positions(&self, position: usize) -> std::ops::Range<usize> {
-        let end = position + 1;
-        self.sliding_window.map_or(0, |window| end.saturating_sub(window))..end
+    /// Returns whether a later layer attends to the keys and values of `layer`.
+    pub fn is_kv_shared(&self, layer: usize) -> bool {
+        let mut blocks = self.layers.iter().filter_map(LayerConfig::attention);
+        blocks.any(|attention| attention.kv_source == KvSource::Layer(layer))
+    }
+
+    /// Returns the last layer that keeps something of a token for later tokens. Only layers that
+    /// share keys and values follow it.
+    pub fn last_caching_layer(&self) -> usize {
+        let caches =
+            |layer: &LayerConfig| layer.cached_attention().is_some() || layer.delta_net().is_some();
+        self.layers.iter().rposition(caches).unwrap_or(0)
     }
 }

@@ -12,7 +12,7 @@ pub struct Rope {
     /// The angle per position of each pair, in radians.
     inv_freq: Vec<f32>,
     /// The cosines and sines are multiplied by this.
-    attention_factor: f32,
+    pub attention_factor: f32,
     long_context: Option<LongContext>,
     /// What the rotation was computed from.
     pub parameters: RopeParameters,
@@ -64,6 +64,7 @@ impl Rope {
                 let factor = required(parameters.factor, "factor")?;
                 Ok(parameters.plain(unscaled.iter().map(|frequency| frequency / factor).collect()))
             }
+            "proportional" => Ok(parameters.proportional(unscaled)),
             "llama3" => parameters.llama3(&unscaled),
             "yarn" => Ok(parameters.yarn(&unscaled)),
             "longrope" => parameters.longrope(&unscaled),
@@ -86,12 +87,17 @@ impl Rope {
         self.long_context.as_ref().map(|long| long.max_short_context)
     }
 
-    /// Writes the cosine of each pair's angle at `position`, and then the sines, to `cos_sin`.
-    pub fn write_cos_sin(&self, position: usize, is_long_context: bool, cos_sin: &mut [f32]) {
-        let inv_freq = match &self.long_context {
+    /// Returns the angle per position of each pair, in radians.
+    pub fn inv_freq(&self, is_long_context: bool) -> &[f32] {
+        match &self.long_context {
             Some(long) if is_long_context => &long.inv_freq,
             _ => &self.inv_freq,
-        };
+        }
+    }
+
+    /// Writes the cosine of each pair's angle at `position`, and then the sines, to `cos_sin`.
+    pub fn write_cos_sin(&self, position: usize, is_long_context: bool, cos_sin: &mut [f32]) {
+        let inv_freq = self.inv_freq(is_long_context);
         for (pair, frequency) in inv_freq.iter().enumerate() {
             let (sin, cos) = (position as f32 * frequency).sin_cos();
             cos_sin[pair] = cos * self.attention_factor;
@@ -109,6 +115,24 @@ impl RopeParameters {
 
     fn plain(&self, inv_freq: Vec<f32>) -> Rope {
         Rope { inv_freq, attention_factor: 1.0, long_context: None, parameters: self.clone() }
+    }
+
+    /// Returns how many elements of a head are turned, in a family that may turn only its start.
+    pub fn partial_rotary_dim(&self, head_dim: usize) -> Result<usize> {
+        let share = self.partial_rotary_factor.unwrap_or(1.0);
+        ensure!(share <= 1.0, "`partial_rotary_factor` is {share}, which is above 1");
+        Ok((head_dim as f64 * share) as usize)
+    }
+
+    /// Keeps the frequencies of a whole head for the first pairs, and leaves the others unturned.
+    fn proportional(&self, mut frequencies: Vec<f32>) -> Rope {
+        let share = self.partial_rotary_factor.unwrap_or(1.0);
+        let num_turned = (share * frequencies.len() as f64) as usize;
+        for (pair, frequency) in frequencies.iter_mut().enumerate() {
+            *frequency =
+                if pair < num_turned { *frequency / self.factor.unwrap_or(1.0) } else { 0.0 };
+        }
+        self.plain(frequencies)
     }
 
     /// Returns whether any of YaRN's optional settings is given.

@@ -1,45 +1,39 @@
 //! Implements a layer's self-attention, forwards and backwards. `mod.rs` defines the symbols.
 //!
 //! ```text
-//! q        = q_proj(block_input)                         [T, Hq·Dh]
-//! k, v     = k_proj(block_input), v_proj(block_input)    [T, Hkv·Dh]
-//! q, k     = q_norm(q), k_norm(k)                        if the layer has these norms
-//! q, k     = rope(q), rope(k)                            if the layer has RoPE
-//! attended = attention(q, k, v)                          [T, Hq·Dh]
-//! output   = o_proj(attended)                            [T, D]
+//! q, k, v  = the projections of block_input, after qkv.rs    [T, Hq·Dh] and [T, Hkv·Dh]
+//! attended = attention(q, k, v)                              [T, Hq·Dh]
+//! gated    = sigmoid(gate) * attended                        if the layer has an output gate
+//! output   = o_proj(gated)                                   [T, D]
 //! ```
 //!
-//! The backward pass takes these lines in reverse. It recomputes `block_input`, which is cheap, and
-//! only when a trainable projection needs it.
+//! The backward pass takes these lines in reverse.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
+use super::cache::DecoderCache;
 use super::input_projections::InputProjections;
 use super::linear::Linear;
 use super::loader::WeightLoader;
-use super::norm::HeadNorm;
-use super::pass::PassContext;
+use super::pass::{PassContext, PassGrads};
+use super::qkv::{Qkv, QkvTransform};
 use super::residual::{BlockOutput, Residual};
 use super::saved::SavedActivation;
 use crate::model::adapter::LoraAdapter;
 use crate::model::backend::{Backend, KvCache};
-use crate::model::safetensors::Tensors;
-
-/// These are the directions for `apply_rope`. The gradient of a rotation is the opposite rotation.
-const ROPE_FORWARD: f32 = 1.0;
-const ROPE_BACKWARD: f32 = -1.0;
+use crate::model::config::{Activation, AttentionBlockConfig, KvSource};
 
 /// The weights of an attention block.
 #[derive(Clone)]
 pub struct AttentionBlock<B: Backend> {
-    /// The layer's position in the decoder, which selects its part of the KV cache.
-    layer: usize,
+    /// The layer whose part of the KV cache this block attends to.
+    kv_layer: usize,
+    /// Whether a later layer attends to that part too.
+    is_kv_shared: bool,
+    q_size: usize,
     residual: Residual<B>,
-    qkv: InputProjections<B, 3>,
-    qk_norms: Option<[HeadNorm<B>; 2]>,
-    /// The index of the layer's RoPE among the decoder's, if it has one.
-    rope: Option<usize>,
-    head_dim: usize,
+    projections: InputProjections<B>,
+    transform: QkvTransform<B>,
     o_proj: Linear<B>,
 }
 
@@ -48,98 +42,76 @@ pub struct AttentionActivations<B: Backend> {
     input: B::Matrix,
     /// Queries are kept whole, so that the recomputed probabilities are those of the forward pass.
     q: B::Matrix,
-    k: SavedActivation<B>,
-    v: SavedActivation<B>,
-    qk_before_norms: Option<[SavedActivation<B>; 2]>,
-    /// The output of attention, which is kept only if `o_proj` is trainable.
+    kv: Option<[SavedActivation<B>; 2]>,
+    norm_inputs: Vec<SavedActivation<B>>,
+    gate: Option<SavedActivation<B>>,
+    /// The output of attention, which is kept only if there is a gate or `o_proj` is trainable.
     attended: Option<SavedActivation<B>>,
     post_norm_input: Option<B::Matrix>,
 }
 
-/// The inputs of attention, and those of the query and key norms if the layer has them.
-struct ProjectedQkv<B: Backend> {
-    qkv: [B::Matrix; 3],
-    qk_before_norms: Option<[B::Matrix; 2]>,
-}
-
 impl<B: Backend> AttentionBlock<B> {
-    pub fn load(loader: &WeightLoader<B>, layer: usize) -> Result<Self> {
-        let config = &loader.config.layers[layer].attention;
-        let projections = loader.config.attention_projections(layer);
-        let qk_norms = match loader.config.qk_norms(layer) {
-            Some([q_norm, k_norm]) => Some([
-                HeadNorm::load(loader, q_norm, config.heads.q_size())?,
-                HeadNorm::load(loader, k_norm, config.heads.kv_size())?,
-            ]),
-            None => None,
-        };
+    pub fn load(
+        loader: &WeightLoader<B>,
+        layer: usize,
+        config: &AttentionBlockConfig,
+    ) -> Result<Self> {
+        let projections = loader.config.mixer_projections(layer);
+        let kv_layer = if let KvSource::Layer(source) = config.kv_source { source } else { layer };
         Ok(Self {
-            layer,
+            kv_layer,
+            is_kv_shared: loader.config.is_kv_shared(kv_layer),
+            q_size: config.heads.q_size(),
             residual: Residual::load(loader, layer, config.residual)?,
-            qkv: InputProjections::load(loader, projections.inputs)?,
-            qk_norms,
-            rope: loader.ropes.iter().position(|rope| Some(rope) == config.rope.as_ref()),
-            head_dim: config.heads.head_dim,
+            projections: InputProjections::load(loader, &projections.inputs)?,
+            transform: QkvTransform::load(loader, layer, config)?,
             o_proj: Linear::load(loader, projections.output)?,
         })
     }
 
     pub fn set_adapter(&mut self, backend: &B, adapter: &LoraAdapter) -> Result<()> {
-        self.qkv.set_adapter(backend, adapter)?;
+        self.projections.set_adapter(backend, adapter)?;
         self.o_proj.set_adapter(backend, adapter)
     }
 
     pub fn is_trainable(&self, pass: &PassContext<B>) -> bool {
-        self.qkv.is_trainable(pass) || self.o_proj.is_trainable(pass)
+        self.projections.is_trainable(pass) || self.o_proj.is_trainable(pass)
     }
 
     pub fn forward(
         &self,
         pass: &PassContext<B>,
-        kv_cache: &mut B::KvCache,
+        cache: &mut DecoderCache<B>,
         input: B::Matrix,
     ) -> Result<BlockOutput<B, AttentionActivations<B>>> {
-        let ProjectedQkv { qkv, qk_before_norms } = self.project(pass, &input)?;
-        let attended = self.attend(pass, kv_cache, &qkv)?;
+        let (qkv, norm_inputs) = self.project(pass, &input)?;
+        let attended = self.attend(pass, cache, &qkv)?;
         let BlockOutput { hidden, activations: post_norm_input } =
-            self.residual.add_output(pass, &self.o_proj, &attended, input.clone())?;
+            self.add_output(pass, qkv.gate.as_ref(), &attended, input.clone())?;
 
         let save = |x| SavedActivation::new(pass, x);
-        let attended = self.o_proj.is_trainable(pass).then(|| save(attended)).transpose()?;
-        let qk_before_norms =
-            qk_before_norms.map(|[q, k]| anyhow::Ok([save(q)?, save(k)?])).transpose()?;
-        let [q, k, v] = qkv;
-        let (k, v) = (save(k)?, save(v)?);
-        let activations =
-            AttentionActivations { input, q, k, v, qk_before_norms, attended, post_norm_input };
+        let keeps_attended = qkv.gate.is_some() || self.o_proj.is_trainable(pass);
+        let activations = AttentionActivations {
+            input,
+            q: qkv.q,
+            kv: qkv.kv.map(|[k, v]| anyhow::Ok([save(k)?, save(v)?])).transpose()?,
+            norm_inputs: norm_inputs.into_iter().map(save).collect::<Result<_>>()?,
+            gate: qkv.gate.map(save).transpose()?,
+            attended: keeps_attended.then(|| save(attended)).transpose()?,
+            post_norm_input,
+        };
         Ok(BlockOutput { hidden, activations })
     }
 
     pub fn forward_no_grad(
         &self,
         pass: &PassContext<B>,
-        kv_cache: &mut B::KvCache,
+        cache: &mut DecoderCache<B>,
         input: B::Matrix,
     ) -> Result<B::Matrix> {
-        let attended = self.attend(pass, kv_cache, &self.project(pass, &input)?.qkv)?;
-        Ok(self.residual.add_output(pass, &self.o_proj, &attended, input)?.hidden)
-    }
-
-    /// Caches the whole batch, but returns only `rows` of the stream, or `None` if there are none.
-    pub fn forward_at_rows(
-        &self,
-        pass: &PassContext<B>,
-        kv_cache: &mut B::KvCache,
-        input: &B::Matrix,
-        rows: &[usize],
-    ) -> Result<Option<B::Matrix>> {
-        let attended = self.attend(pass, kv_cache, &self.project(pass, input)?.qkv)?;
-        if rows.is_empty() {
-            return Ok(None);
-        }
-        let attended = pass.backend.select_rows(&attended, rows)?;
-        let input = pass.backend.select_rows(input, rows)?;
-        Ok(Some(self.residual.add_output(pass, &self.o_proj, &attended, input)?.hidden))
+        let (qkv, _) = self.project(pass, &input)?;
+        let attended = self.attend(pass, cache, &qkv)?;
+        Ok(self.add_output(pass, qkv.gate.as_ref(), &attended, input)?.hidden)
     }
 
     /// Adds the gradients of the trainable weights to `grads`, and returns that of the input if
@@ -147,77 +119,116 @@ impl<B: Backend> AttentionBlock<B> {
     pub fn backward(
         &self,
         pass: &PassContext<B>,
-        kv_cache: &B::KvCache,
+        cache: &mut DecoderCache<B>,
         activations: AttentionActivations<B>,
         grad_hidden: B::Matrix,
         needs_input_grad: bool,
-        grads: &mut Tensors,
+        grads: &mut PassGrads<B>,
     ) -> Result<Option<B::Matrix>> {
-        let AttentionActivations { input, q, k, v, qk_before_norms, attended, post_norm_input } =
+        let backend = pass.backend;
+        let AttentionActivations { input, q, kv, norm_inputs, gate, attended, post_norm_input } =
             activations;
 
-        let grad_output = self.residual.output_grad(pass, post_norm_input, &grad_hidden, grads)?;
-        if let Some(attended) = attended {
-            self.o_proj.accumulate_weight_grads(
-                pass,
-                &attended.restore(pass)?,
-                &grad_output,
-                grads,
-            )?;
-        }
-        let grad_attended = self.o_proj.input_grad(pass, &grad_output, None)?;
+        let grad_output =
+            self.residual.output_grad(pass, post_norm_input, &grad_hidden, grads.weights)?;
+        let attended = || attended.context("attention's output was not saved")?.restore(pass);
+        let (grad_attended, grad_gate) = match gate {
+            None => (self.o_proj.backward(pass, attended, &grad_output, grads.weights)?, None),
+            Some(gate) => {
+                let (gate, attended) = (gate.restore(pass)?, attended()?);
+                let gated = || backend.glu(Activation::Sigmoid, &gate, &attended);
+                let grad_gated = self.o_proj.backward(pass, gated, &grad_output, grads.weights)?;
+                let [grad_gate, grad_attended] =
+                    backend.glu_backward(Activation::Sigmoid, gate, attended, grad_gated)?;
+                (grad_attended, Some(grad_gate))
+            }
+        };
         drop(grad_output);
-        let qkv = [q, k.restore(pass)?, v.restore(pass)?];
-        let [grad_q, grad_k, grad_v] =
-            kv_cache.attend_backward(pass.batch, self.layer, &qkv, &grad_attended)?;
-        let mut grad_q = self.rotate(pass, grad_q, ROPE_BACKWARD)?;
-        let mut grad_k = self.rotate(pass, grad_k, ROPE_BACKWARD)?;
-        if let Some([q_norm, k_norm]) = &self.qk_norms
-            && let Some([q, k]) = qk_before_norms
-        {
-            grad_q = q_norm.backward(pass, &q.restore(pass)?, &grad_q, grads)?;
-            grad_k = k_norm.backward(pass, &k.restore(pass)?, &grad_k, grads)?;
-        }
-        let grad_qkv = self.qkv.output_grads(pass, [grad_q, grad_k, grad_v])?;
 
-        if self.qkv.is_trainable(pass) {
-            let block_input = self.residual.block_input(pass, &input)?;
-            self.qkv.accumulate_weight_grads(pass, &block_input, &grad_qkv, grads)?;
-        }
-        if !needs_input_grad {
-            return Ok(None);
-        }
-        let grad_block_input = self.qkv.input_grad(pass, &grad_qkv)?;
-        self.residual.input_grad(pass, &input, &grad_block_input, grad_hidden, grads).map(Some)
+        let kv = kv.map(|[k, v]| anyhow::Ok([k.restore(pass)?, v.restore(pass)?])).transpose()?;
+        let grad_qkv = Qkv {
+            gate: grad_gate,
+            ..self.attend_backward(pass, cache, q, kv, grad_attended, grads)?
+        };
+        let grad_projected = self.transform.backward(pass, grad_qkv, norm_inputs, grads.weights)?;
+        let grad_hidden = needs_input_grad.then_some(grad_hidden);
+        self.projections.backward(
+            pass,
+            &self.residual,
+            &input,
+            grad_projected,
+            grad_hidden,
+            grads.weights,
+        )
+    }
+
+    fn project(
+        &self,
+        pass: &PassContext<B>,
+        input: &B::Matrix,
+    ) -> Result<(Qkv<B>, Vec<B::Matrix>)> {
+        self.transform.forward(pass, self.projections.forward(pass, &self.residual, input)?)
     }
 
     fn attend(
         &self,
         pass: &PassContext<B>,
-        kv_cache: &mut B::KvCache,
-        qkv: &[B::Matrix; 3],
+        cache: &mut DecoderCache<B>,
+        qkv: &Qkv<B>,
     ) -> Result<B::Matrix> {
-        let attended = kv_cache.attend(pass.batch, self.layer, qkv)?;
-        if !pass.keeps_kv_cache {
-            kv_cache.clear_layer(self.layer);
+        let Some(kv @ [k, v]) = &qkv.kv else {
+            return pass.to_output_rows(cache.kv.attend(pass.batch, self.kv_layer, &qkv.q)?);
+        };
+        cache.kv.store(pass.batch, self.kv_layer, k, v)?;
+        let attended = cache.kv.attend(pass.batch, self.kv_layer, &qkv.q)?;
+        match (pass.settings.keeps_cache, self.is_kv_shared) {
+            (true, _) => {}
+            (false, true) => drop(cache.shared_kv.insert(self.kv_layer, kv.clone())),
+            (false, false) => cache.kv.clear_layer(self.kv_layer),
         }
         Ok(attended)
     }
 
-    fn project(&self, pass: &PassContext<B>, input: &B::Matrix) -> Result<ProjectedQkv<B>> {
-        let [q, k, v] = self.qkv.forward(pass, &*self.residual.block_input(pass, input)?)?;
-        let ([q, k], qk_before_norms) = match &self.qk_norms {
-            Some([q_norm, k_norm]) => {
-                ([q_norm.forward(pass, &q)?, k_norm.forward(pass, &k)?], Some([q, k]))
-            }
-            None => ([q, k], None),
-        };
-        let qkv = [self.rotate(pass, q, ROPE_FORWARD)?, self.rotate(pass, k, ROPE_FORWARD)?, v];
-        Ok(ProjectedQkv { qkv, qk_before_norms })
+    /// The gradients of shared keys and values add up in `grads`, until the layer that owns them
+    /// takes the sum.
+    fn attend_backward(
+        &self,
+        pass: &PassContext<B>,
+        cache: &mut DecoderCache<B>,
+        q: B::Matrix,
+        own_kv: Option<[B::Matrix; 2]>,
+        mut grad_attended: B::Matrix,
+        grads: &mut PassGrads<B>,
+    ) -> Result<Qkv<B>> {
+        if own_kv.is_none() {
+            grad_attended = pass.to_all_rows(grad_attended, self.q_size)?;
+        }
+        let [k, v] = own_kv
+            .as_ref()
+            .or(cache.shared_kv.get(&self.kv_layer))
+            .context("the shared keys were not saved")?;
+        let [grad_q, mut grad_k, mut grad_v] =
+            cache.kv.attend_backward(pass.batch, self.kv_layer, [&q, k, v], &grad_attended)?;
+        if let Some([later_k, later_v]) = grads.shared_kv.remove(&self.kv_layer) {
+            grad_k = pass.backend.add(grad_k, &later_k)?;
+            grad_v = pass.backend.add(grad_v, &later_v)?;
+        }
+        if own_kv.is_some() {
+            return Ok(Qkv { q: grad_q, kv: Some([grad_k, grad_v]), gate: None });
+        }
+        grads.shared_kv.insert(self.kv_layer, [grad_k, grad_v]);
+        Ok(Qkv { q: grad_q, kv: None, gate: None })
     }
 
-    fn rotate(&self, pass: &PassContext<B>, x: B::Matrix, direction: f32) -> Result<B::Matrix> {
-        let Some(rope) = self.rope else { return Ok(x) };
-        pass.backend.apply_rope(x, &pass.rope_tables[rope], self.head_dim, direction)
+    fn add_output(
+        &self,
+        pass: &PassContext<B>,
+        gate: Option<&B::Matrix>,
+        attended: &B::Matrix,
+        input: B::Matrix,
+    ) -> Result<BlockOutput<B, Option<B::Matrix>>> {
+        let gated =
+            gate.map(|gate| pass.backend.glu(Activation::Sigmoid, gate, attended)).transpose()?;
+        self.residual.add_output(pass, &self.o_proj, gated.as_ref().unwrap_or(attended), input)
     }
 }

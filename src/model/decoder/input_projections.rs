@@ -7,28 +7,34 @@ use anyhow::{Context, Result};
 use super::linear::Linear;
 use super::loader::WeightLoader;
 use super::pass::PassContext;
+use super::residual::Residual;
 use crate::model::adapter::LoraAdapter;
 use crate::model::backend::Backend;
 use crate::model::config::ProjectionSpec;
 use crate::model::safetensors::Tensors;
 
-/// `N` projections of one input, such as the queries, keys and values.
+/// The projections of one input, such as the queries, keys and values.
 #[derive(Clone)]
-pub struct InputProjections<B: Backend, const N: usize> {
-    /// There are `N` of these, or one if they are fused.
+pub struct InputProjections<B: Backend> {
+    /// There is only one of these if they are fused.
     linears: Vec<Linear<B>>,
+    biases: Option<B::Matrix>,
     /// The width of each part of a fused projection. It is empty if they are separate.
     fused_widths: Vec<usize>,
 }
 
-/// The gradient of the output of each of an `InputProjections`' linear layers.
-pub struct ProjectionGrads<B: Backend>(Vec<B::Matrix>);
+/// Turns a list of a known length into an array.
+pub fn into_array<T, const N: usize>(parts: Vec<T>) -> Result<[T; N]> {
+    parts.try_into().ok().context("the block has the wrong number of projections")
+}
 
-impl<B: Backend, const N: usize> InputProjections<B, N> {
-    pub fn load(loader: &WeightLoader<B>, specs: Vec<ProjectionSpec>) -> Result<Self> {
-        let fused_widths = specs[0].fused_parts.iter().map(|(_, width)| *width).collect();
-        let linears = specs.into_iter().map(|spec| Linear::load(loader, spec));
-        Ok(Self { linears: linears.collect::<Result<_>>()?, fused_widths })
+impl<B: Backend> InputProjections<B> {
+    pub fn load(loader: &WeightLoader<B>, specs: &[ProjectionSpec]) -> Result<Self> {
+        Ok(Self {
+            linears: Linear::load_each(loader, specs)?,
+            biases: Linear::load_biases(loader, specs)?,
+            fused_widths: specs[0].fused_parts.iter().map(|(_, width)| *width).collect(),
+        })
     }
 
     pub fn set_adapter(&mut self, backend: &B, adapter: &LoraAdapter) -> Result<()> {
@@ -39,49 +45,50 @@ impl<B: Backend, const N: usize> InputProjections<B, N> {
         self.linears.iter().any(|linear| linear.is_trainable(pass))
     }
 
-    pub fn forward(&self, pass: &PassContext<B>, x: &B::Matrix) -> Result<[B::Matrix; N]> {
-        let mut outputs = Linear::forward_each(&self.linears, pass, x)?;
-        if !self.fused_widths.is_empty() {
-            outputs = pass.backend.split_columns(&outputs[0], &self.fused_widths)?;
-        }
-        outputs.try_into().ok().context("the block has the wrong number of projections")
-    }
-
-    /// Arranges the gradients of what `forward` returned for the two methods below.
-    pub fn output_grads(
+    /// Returns each projection of the block's input, which `residual` makes from the stream `x`.
+    pub fn forward(
         &self,
         pass: &PassContext<B>,
-        grad_outputs: [B::Matrix; N],
-    ) -> Result<ProjectionGrads<B>> {
-        Ok(ProjectionGrads(if self.fused_widths.is_empty() {
-            grad_outputs.into()
-        } else {
-            vec![pass.backend.concat_columns(&grad_outputs)?]
-        }))
-    }
-
-    /// Adds the gradients of the trainable weights to `grads`.
-    pub fn accumulate_weight_grads(
-        &self,
-        pass: &PassContext<B>,
+        residual: &Residual<B>,
         x: &B::Matrix,
-        grad_outputs: &ProjectionGrads<B>,
-        grads: &mut Tensors,
-    ) -> Result<()> {
-        (self.linears.iter().zip(&grad_outputs.0))
-            .try_for_each(|(linear, grad)| linear.accumulate_weight_grads(pass, x, grad, grads))
+    ) -> Result<Vec<B::Matrix>> {
+        let block_input = residual.block_input(pass, x)?;
+        let mut outputs =
+            Linear::forward_each(&self.linears, self.biases.as_ref(), pass, &block_input)?;
+        if self.fused_widths.is_empty() {
+            return Ok(outputs);
+        }
+        pass.backend.split_columns(outputs.remove(0), &self.fused_widths)
     }
 
-    /// Returns the gradient of the input, summed over the projections.
-    pub fn input_grad(
+    /// Adds the gradients of the trainable weights to `grads`, given those of what `forward`
+    /// returned. If `grad_hidden` is the gradient of the stream after the block, it returns that of
+    /// the stream `x` before it.
+    ///
+    /// It recomputes the block's input, which is cheap, and only if a trainable projection needs it.
+    pub fn backward(
         &self,
         pass: &PassContext<B>,
-        grad_outputs: &ProjectionGrads<B>,
-    ) -> Result<B::Matrix> {
+        residual: &Residual<B>,
+        x: &B::Matrix,
+        mut grad_outputs: Vec<B::Matrix>,
+        grad_hidden: Option<B::Matrix>,
+        grads: &mut Tensors,
+    ) -> Result<Option<B::Matrix>> {
+        if !self.fused_widths.is_empty() {
+            grad_outputs = vec![pass.backend.concat_columns(&grad_outputs)?];
+        }
+        if self.is_trainable(pass) {
+            let block_input = residual.block_input(pass, x)?;
+            for (linear, grad) in self.linears.iter().zip(&grad_outputs) {
+                linear.accumulate_weight_grads(pass, &block_input, grad, grads)?;
+            }
+        }
+        let Some(grad_hidden) = grad_hidden else { return Ok(None) };
         let mut sum = None;
-        for (linear, grad) in self.linears.iter().zip(&grad_outputs.0) {
+        for (linear, grad) in self.linears.iter().zip(&grad_outputs) {
             sum = Some(linear.input_grad(pass, grad, sum)?);
         }
-        sum.context("the block has no projections")
+        sum.map(|sum| residual.input_grad(pass, x, &sum, grad_hidden, grads)).transpose()
     }
 }

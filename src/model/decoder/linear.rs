@@ -16,12 +16,12 @@
 //!
 //! An argument named `add_to` is added to the result, and its memory is reused for it.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::loader::WeightLoader;
 use super::pass::{PassContext, accumulate_grad};
 use crate::model::adapter::{LoraAdapter, LoraPair, lora_tensor_names};
-use crate::model::backend::{Backend, DropoutMask, Precision};
+use crate::model::backend::{Backend, DropoutMask};
 use crate::model::config::ProjectionSpec;
 use crate::model::safetensors::Tensors;
 
@@ -35,7 +35,7 @@ pub struct Linear<B: Backend> {
     lora: Option<LoraWeights<B>>,
 }
 
-/// A projection's LoRA matrices, which are always f32.
+/// A projection's LoRA matrices.
 #[derive(Clone)]
 struct LoraWeights<B: Backend> {
     a: B::Weight,
@@ -46,11 +46,27 @@ struct LoraWeights<B: Backend> {
 
 impl<B: Backend> Linear<B> {
     pub fn load(loader: &WeightLoader<B>, spec: ProjectionSpec) -> Result<Self> {
-        let name = spec.name;
-        let bias =
-            spec.has_bias.then(|| loader.load_vector(&format!("{name}.bias"))).transpose()?;
-        let weight = loader.load_weight(&format!("{name}.weight"))?;
-        Ok(Self { name, weight, bias, lora: None })
+        Self::load_each(loader, &[spec])?.pop().context("a projection has no weight")
+    }
+
+    /// Loads projections of one input, for `forward_each`.
+    pub fn load_each(loader: &WeightLoader<B>, specs: &[ProjectionSpec]) -> Result<Vec<Self>> {
+        let weights =
+            loader.load_weights(specs.iter().map(|spec| format!("{}.weight", spec.name)))?;
+        let load = |(spec, weight): (&ProjectionSpec, B::Weight)| {
+            let bias = Self::load_biases(loader, std::slice::from_ref(spec))?;
+            Ok(Self { name: spec.name.clone(), weight, bias, lora: None })
+        };
+        specs.iter().zip(weights).map(load).collect()
+    }
+
+    /// Loads the biases of `specs` as one row. Either all of them have a bias, or none has.
+    pub fn load_biases(
+        loader: &WeightLoader<B>,
+        specs: &[ProjectionSpec],
+    ) -> Result<Option<B::Matrix>> {
+        let names = specs.iter().map(|spec| format!("{}.bias", spec.name));
+        specs[0].has_bias.then(|| loader.load_vectors(names)).transpose()
     }
 
     /// Replaces the LoRA matrices with those of `adapter`, or removes them if it has none for this
@@ -59,8 +75,8 @@ impl<B: Backend> Linear<B> {
         let scale = adapter.scale();
         self.lora = match adapter.pair(&self.name) {
             Some(LoraPair { a, b }) => Some(LoraWeights {
-                a: backend.pack_weight(a, Precision::F32)?,
-                scaled_b: backend.pack_weight(&(b * scale)?, Precision::F32)?,
+                a: backend.pack_lora(a, 1.0)?,
+                scaled_b: backend.pack_lora(b, scale)?,
                 scale,
             }),
             None => None,
@@ -70,7 +86,7 @@ impl<B: Backend> Linear<B> {
 
     /// Returns whether any weight of this projection gets a gradient in `pass`.
     pub fn is_trainable(&self, pass: &PassContext<B>) -> bool {
-        pass.train_all_weights || self.lora.is_some()
+        pass.settings.train_all_weights || self.lora.is_some()
     }
 
     pub fn forward(
@@ -79,30 +95,27 @@ impl<B: Backend> Linear<B> {
         x: &B::Matrix,
         add_to: Option<B::Matrix>,
     ) -> Result<B::Matrix> {
-        self.add_bias_and_lora(pass, x, pass.backend.linear(x, &self.weight, add_to)?)
+        let mut y = pass.backend.linear(x, &self.weight, add_to)?;
+        if let Some(bias) = &self.bias {
+            y = pass.backend.add_bias(y, bias)?;
+        }
+        self.add_lora(pass, x, y)
     }
 
     /// Runs several projections of one input, which the back end then prepares only once.
     pub fn forward_each(
         linears: &[Self],
+        biases: Option<&B::Matrix>,
         pass: &PassContext<B>,
         x: &B::Matrix,
     ) -> Result<Vec<B::Matrix>> {
         let weights: Vec<_> = linears.iter().map(|linear| &linear.weight).collect();
-        let products = linears.iter().zip(pass.backend.linear_each(x, &weights)?);
-        products.map(|(linear, y)| linear.add_bias_and_lora(pass, x, y)).collect()
+        let products = linears.iter().zip(pass.backend.linear_each(x, &weights, biases)?);
+        products.map(|(linear, y)| linear.add_lora(pass, x, y)).collect()
     }
 
-    fn add_bias_and_lora(
-        &self,
-        pass: &PassContext<B>,
-        x: &B::Matrix,
-        mut y: B::Matrix,
-    ) -> Result<B::Matrix> {
+    fn add_lora(&self, pass: &PassContext<B>, x: &B::Matrix, y: B::Matrix) -> Result<B::Matrix> {
         let backend = pass.backend;
-        if let Some(bias) = &self.bias {
-            y = backend.add_bias(y, bias)?;
-        }
         let Some(lora) = &self.lora else { return Ok(y) };
         let dropped = self.apply_dropout(pass, x)?;
         let low_rank = backend.linear(dropped.as_ref().unwrap_or(x), &lora.a, None)?;
@@ -119,10 +132,10 @@ impl<B: Backend> Linear<B> {
     ) -> Result<()> {
         let backend = pass.backend;
         let name = &self.name;
-        if pass.train_all_weights {
-            accumulate_grad(grads, format!("{name}.weight"), backend.weight_grad(grad_y, x)?)?;
+        if pass.settings.train_all_weights {
+            accumulate_grad(grads, format!("{name}.weight"), backend.weight_grad(grad_y, x, 1.0)?)?;
             if self.bias.is_some() {
-                accumulate_grad(grads, format!("{name}.bias"), backend.to_tensor(grad_y)?.sum(0)?)?;
+                accumulate_grad(grads, format!("{name}.bias"), backend.sum_rows(grad_y, None)?)?;
             }
         }
         let Some(lora) = &self.lora else { return Ok(()) };
@@ -131,8 +144,23 @@ impl<B: Backend> Linear<B> {
         let low_rank = backend.linear(lora_input, &lora.a, None)?;
         let grad_low_rank = backend.linear_backward(grad_y, &lora.scaled_b, None)?;
         let [a_name, b_name] = lora_tensor_names(name);
-        accumulate_grad(grads, a_name, backend.weight_grad(&grad_low_rank, lora_input)?)?;
-        accumulate_grad(grads, b_name, (backend.weight_grad(grad_y, &low_rank)? * lora.scale)?)
+        accumulate_grad(grads, a_name, backend.weight_grad(&grad_low_rank, lora_input, 1.0)?)?;
+        accumulate_grad(grads, b_name, backend.weight_grad(grad_y, &low_rank, lora.scale)?)
+    }
+
+    /// Does both halves of the backward pass, and returns `grad_x`. `x` is asked for only if a
+    /// weight is trained.
+    pub fn backward(
+        &self,
+        pass: &PassContext<B>,
+        x: impl FnOnce() -> Result<B::Matrix>,
+        grad_y: &B::Matrix,
+        grads: &mut Tensors,
+    ) -> Result<B::Matrix> {
+        if self.is_trainable(pass) {
+            self.accumulate_weight_grads(pass, &x()?, grad_y, grads)?;
+        }
+        self.input_grad(pass, grad_y, None)
     }
 
     /// Returns `grad_x`, the gradient of the projection's input.
@@ -158,7 +186,7 @@ impl<B: Backend> Linear<B> {
     /// Derives this projection's mask from the pass's seed, so that forwards and backwards use the
     /// same one.
     fn dropout_mask(&self, pass: &PassContext<B>) -> Option<DropoutMask> {
-        pass.dropout.map(|dropout| DropoutMask {
+        pass.settings.dropout.map(|dropout| DropoutMask {
             rate: dropout.rate,
             seed: dropout.seed.derive(&self.name).to_u64(),
         })

@@ -38,11 +38,12 @@ type Prediction<'a> = &'a [TargetToken];
 /// The forward pass over a chunk of predictions. Every field has one entry or row for each
 /// prediction.
 pub struct ScoredChunk<B: Backend> {
+    /// These count among the pass's output rows.
     rows: Vec<usize>,
     tokens: Vec<u32>,
     pub states: B::Matrix,
     pub log_probs: Vec<f32>,
-    probabilities: B::Matrix,
+    softmax: B::Softmax,
     /// The logits, which are kept only if they are capped.
     capped_logits: Option<B::Matrix>,
 }
@@ -51,7 +52,7 @@ pub struct ScoredChunk<B: Backend> {
 pub struct LmHeadBackward<B: Backend> {
     /// The log-probability of each target.
     pub log_probs: Vec<f32>,
-    /// The gradient of the final norm's output, `[T, D]`.
+    /// The gradient of the final norm's output, at the pass's output rows.
     pub grad_states: B::Matrix,
 }
 
@@ -74,12 +75,12 @@ impl<B: Backend> Decoder<B> {
         hidden: &B::Matrix,
         rows: &[usize],
     ) -> Result<B::Matrix> {
-        self.final_norm.forward(pass, &self.backend.select_rows(hidden, rows)?)
+        self.final_norm.forward(pass, &self.backend.select_rows(hidden, rows)?, None)
     }
 
     /// Returns the logits for final hidden states.
     pub(super) fn apply_lm_head(&self, states: &B::Matrix) -> Result<B::Matrix> {
-        let mut logits = self.backend.linear(states, self.lm_head(), None)?;
+        let mut logits = self.backend.logits(states, self.lm_head())?;
         if self.config.logits_scale != 1.0 {
             logits = self.backend.scale(logits, self.config.logits_scale)?;
         }
@@ -104,14 +105,15 @@ impl<B: Backend> Decoder<B> {
         chunk: &[Prediction],
         temperature: f32,
     ) -> Result<ScoredChunk<B>> {
-        let rows: Vec<usize> = chunk.iter().map(|targets| targets[0].row).collect();
+        let output_index =
+            |targets: &Prediction| pass.output_rows.partition_point(|&row| row < targets[0].row);
+        let rows: Vec<usize> = chunk.iter().map(output_index).collect();
         let tokens: Vec<u32> = chunk.iter().map(|targets| targets[0].token).collect();
         let states = self.final_states(pass, hidden, &rows)?;
         let logits = self.apply_lm_head(&states)?;
         let capped_logits = self.config.logits_softcap.map(|_| logits.clone());
-        let (log_probs, probabilities) =
-            self.backend.log_probs(logits, &tokens, temperature.recip())?;
-        Ok(ScoredChunk { rows, tokens, states, log_probs, probabilities, capped_logits })
+        let (log_probs, softmax) = self.backend.log_probs(logits, &tokens, temperature.recip())?;
+        Ok(ScoredChunk { rows, tokens, states, log_probs, softmax, capped_logits })
     }
 
     /// Scores `predictions`, and backpropagates `loss` through the LM head.
@@ -125,7 +127,7 @@ impl<B: Backend> Decoder<B> {
         grads: &mut Tensors,
     ) -> Result<LmHeadBackward<B>> {
         let backend = &self.backend;
-        let mut grad_states = backend.zeros(pass.batch.tokens.len(), self.config.hidden_size)?;
+        let mut grad_states = backend.zeros(pass.output_rows.len(), self.config.hidden_size)?;
         let mut log_probs = vec![];
         for chunk in self.split_into_chunks(predictions) {
             let scored = self.score_chunk(pass, hidden, chunk, loss.temperature)?;
@@ -136,28 +138,22 @@ impl<B: Backend> Decoder<B> {
                 grad_log_probs.push(grad / loss.temperature);
                 log_probs.extend(std::iter::repeat_n(log_prob, targets.len()));
             }
-            // This comes first, because `log_probs_backward` consumes the probabilities.
+            // This comes first, because `log_probs_backward` consumes the softmax.
             let extra_grad = loss
                 .logits_grad
-                .map(|logits_grad| {
-                    self.extra_logits_grad(chunk, &scored.probabilities, logits_grad)
-                })
+                .map(|logits_grad| self.extra_logits_grad(chunk, &scored.softmax, logits_grad))
                 .transpose()?;
-            let mut grad_logits = backend.log_probs_backward(
-                scored.probabilities,
-                &scored.tokens,
-                &grad_log_probs,
-            )?;
+            let mut grad_logits =
+                backend.log_probs_backward(scored.softmax, &scored.tokens, &grad_log_probs)?;
             if let Some(extra_grad) = extra_grad {
-                grad_logits =
-                    backend.to_matrix(&(backend.to_tensor(&grad_logits)? + extra_grad)?)?;
+                grad_logits = backend.add(grad_logits, &backend.to_matrix(&extra_grad)?)?;
             }
             if let Some((cap, logits)) = self.config.logits_softcap.zip(scored.capped_logits) {
                 grad_logits = backend.softcap_backward(&logits, cap, grad_logits)?;
             }
             let grad_product = pass.scale(grad_logits, self.config.logits_scale)?;
-            if pass.train_all_weights {
-                let grad_lm_head = backend.weight_grad(&grad_product, &scored.states)?;
+            if pass.settings.train_all_weights {
+                let grad_lm_head = backend.weight_grad(&grad_product, &scored.states, 1.0)?;
                 accumulate_grad(grads, self.lm_head_name(), grad_lm_head)?;
             }
             let grad_chunk_states = backend.linear_backward(&grad_product, self.lm_head(), None)?;
@@ -171,11 +167,11 @@ impl<B: Backend> Decoder<B> {
     fn extra_logits_grad(
         &self,
         chunk: &[Prediction],
-        probabilities: &B::Matrix,
+        softmax: &B::Softmax,
         logits_grad: LogitsGrad,
     ) -> Result<Tensor> {
         let first_targets: Vec<TargetToken> = chunk.iter().map(|targets| targets[0]).collect();
-        let grad = logits_grad(&first_targets, &self.backend.to_tensor(probabilities)?)?;
+        let grad = logits_grad(&first_targets, &self.backend.probabilities(softmax)?)?;
         let counts = chunk.iter().map(|targets| targets.len() as f32);
         Ok(grad.broadcast_mul(&Tensor::from_iter(counts, grad.device())?.unsqueeze(1)?)?)
     }

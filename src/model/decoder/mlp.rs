@@ -9,9 +9,9 @@
 //! The backward pass takes these lines in reverse. It recomputes `block_input` and `gated`, which
 //! are cheap, and only when a trainable projection needs them.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
-use super::input_projections::InputProjections;
+use super::input_projections::{InputProjections, into_array};
 use super::linear::Linear;
 use super::loader::WeightLoader;
 use super::pass::PassContext;
@@ -26,7 +26,7 @@ use crate::model::safetensors::Tensors;
 #[derive(Clone)]
 pub struct MlpBlock<B: Backend> {
     residual: Residual<B>,
-    gate_up: InputProjections<B, 2>,
+    gate_up: InputProjections<B>,
     activation: Activation,
     down_proj: Linear<B>,
 }
@@ -45,7 +45,7 @@ impl<B: Backend> MlpBlock<B> {
         let projections = loader.config.mlp_projections(layer);
         Ok(Self {
             residual: Residual::load(loader, layer, config.residual)?,
-            gate_up: InputProjections::load(loader, projections.inputs)?,
+            gate_up: InputProjections::load(loader, &projections.inputs)?,
             activation: config.activation,
             down_proj: Linear::load(loader, projections.output)?,
         })
@@ -65,7 +65,7 @@ impl<B: Backend> MlpBlock<B> {
         pass: &PassContext<B>,
         input: B::Matrix,
     ) -> Result<BlockOutput<B, MlpActivations<B>>> {
-        let [gate, up] = self.gate_up.forward(pass, &*self.residual.block_input(pass, &input)?)?;
+        let [gate, up] = into_array(self.gate_up.forward(pass, &self.residual, &input)?)?;
         let gated = pass.backend.glu(self.activation, &gate, &up)?;
         let BlockOutput { hidden, activations: post_norm_input } =
             self.residual.add_output(pass, &self.down_proj, &gated, input.clone())?;
@@ -75,7 +75,7 @@ impl<B: Backend> MlpBlock<B> {
     }
 
     pub fn forward_no_grad(&self, pass: &PassContext<B>, input: B::Matrix) -> Result<B::Matrix> {
-        let [gate, up] = self.gate_up.forward(pass, &*self.residual.block_input(pass, &input)?)?;
+        let [gate, up] = into_array(self.gate_up.forward(pass, &self.residual, &input)?)?;
         let gated = pass.backend.glu(self.activation, &gate, &up)?;
         Ok(self.residual.add_output(pass, &self.down_proj, &gated, input)?.hidden)
     }
@@ -93,20 +93,18 @@ impl<B: Backend> MlpBlock<B> {
         let (input, gate, up) = (input.restore(pass)?, gate.restore(pass)?, up.restore(pass)?);
 
         let grad_output = self.residual.output_grad(pass, post_norm_input, &grad_hidden, grads)?;
-        if self.down_proj.is_trainable(pass) {
-            let gated = backend.glu(self.activation, &gate, &up)?;
-            self.down_proj.accumulate_weight_grads(pass, &gated, &grad_output, grads)?;
-        }
-        let grad_gated = self.down_proj.input_grad(pass, &grad_output, None)?;
-        let grad_gate_up = backend.glu_backward(self.activation, gate, up, grad_gated)?;
-        let grad_gate_up = self.gate_up.output_grads(pass, grad_gate_up)?;
-
-        if self.gate_up.is_trainable(pass) {
-            let block_input = self.residual.block_input(pass, &input)?;
-            self.gate_up.accumulate_weight_grads(pass, &block_input, &grad_gate_up, grads)?;
-        }
-        let grad_block_input = self.gate_up.input_grad(pass, &grad_gate_up)?;
+        let gated = || backend.glu(self.activation, &gate, &up);
+        let grad_gated = self.down_proj.backward(pass, gated, &grad_output, grads)?;
         drop(grad_output);
-        self.residual.input_grad(pass, &input, &grad_block_input, grad_hidden, grads)
+        let grad_gate_up = backend.glu_backward(self.activation, gate, up, grad_gated)?.into();
+        (self.gate_up.backward(
+            pass,
+            &self.residual,
+            &input,
+            grad_gate_up,
+            Some(grad_hidden),
+            grads,
+        )?)
+        .context("the MLP gave no gradient")
     }
 }

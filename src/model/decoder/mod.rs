@@ -16,15 +16,20 @@
 //! ```text
 //! hidden = embedding[tokens] · embedding_scale    [T, D]
 //! hidden = layer(hidden), for each layer          [T, D]    see layer.rs
-//! states = final_norm(hidden[predicting rows])    [P, D]
+//! states = final_norm(hidden)                     [P, D]
 //! logits = states · lm_headᵀ                      [P, V]    see lm_head.rs
 //! ```
+//!
+//! `hidden` goes from `T` rows to `P` after the last block that caches anything. In most models that
+//! spares the other rows one MLP. Where the upper layers share keys and values, it spares them those.
 //!
 //! The backward pass is written by hand, and starts in `backward.rs`. `grad_x` always means
 //! `∂loss / ∂x`, and has the shape of `x`.
 
 mod attention;
 mod backward;
+mod cache;
+mod delta_net;
 mod input_projections;
 mod layer;
 mod linear;
@@ -33,6 +38,8 @@ mod loader;
 mod mlp;
 mod norm;
 mod pass;
+mod per_layer_input;
+mod qkv;
 mod residual;
 mod saved;
 mod session;
@@ -42,18 +49,21 @@ use std::sync::Arc;
 use anyhow::Result;
 use candle_core::Tensor;
 
+use self::cache::DecoderCache;
 use self::layer::DecoderLayer;
 use self::loader::WeightLoader;
 use self::norm::RmsNorm;
-use self::pass::PassContext;
+use self::pass::{PassContext, PassSettings};
+use self::per_layer_input::PerLayerEmbedding;
 use self::session::CachedDecoder;
 use super::adapter::LoraAdapter;
-use super::backend::{Backend, BatchLimits, KvCache, Precision};
+use super::backend::{Backend, BatchLimits, Precision};
 use super::batch::TokenBatch;
 use super::config::{LM_HEAD, ModelConfig, Rope};
-use super::network::{BackwardOptions, DecodeSession, Network, TensorSource};
+use super::network::{BackwardOptions, DecodeSession, Network};
 use super::pack::{PackedBatch, TargetToken};
 use super::safetensors::Tensors;
+use super::weight_source::WeightSource;
 
 /// A decoder-only transformer whose weights are loaded into the back end `B`.
 #[derive(Clone)]
@@ -66,6 +76,7 @@ pub struct Decoder<B: Backend> {
     /// The distinct RoPEs of the layers. A pass computes each one's table once.
     ropes: Vec<Rope>,
     embedding: B::Weight,
+    per_layer_embedding: Option<PerLayerEmbedding<B>>,
     layers: Vec<DecoderLayer<B>>,
     final_norm: RmsNorm<B>,
     /// This is `None` with `tie_word_embeddings`, where `embedding` doubles as the LM head.
@@ -77,10 +88,10 @@ impl<B: Backend> Decoder<B> {
         backend: B,
         config: &ModelConfig,
         precision: Precision,
-        source: TensorSource,
+        source: &dyn WeightSource,
     ) -> Result<Self> {
         let mut ropes: Vec<Rope> = vec![];
-        for rope in config.layers.iter().filter_map(|layer| layer.attention.rope.as_ref()) {
+        for rope in config.ropes() {
             if !ropes.contains(rope) {
                 ropes.push(rope.clone());
             }
@@ -90,6 +101,7 @@ impl<B: Backend> Decoder<B> {
         let layers = (0..config.layers.len()).map(|index| DecoderLayer::load(&loader, index));
         Ok(Self {
             embedding: loader.load_embedding(&config.embedding_name())?,
+            per_layer_embedding: PerLayerEmbedding::load(&loader)?,
             untied_lm_head: (!config.tie_word_embeddings)
                 .then(|| loader.load_embedding(LM_HEAD))
                 .transpose()?,
@@ -103,31 +115,53 @@ impl<B: Backend> Decoder<B> {
         })
     }
 
-    fn new_kv_cache(&self) -> B::KvCache {
-        let heads = self.config.layers.iter().map(|layer| layer.attention.heads);
-        self.backend.new_kv_cache(heads.collect(), self.precision)
+    fn new_cache(&self) -> DecoderCache<B> {
+        DecoderCache::new(&self.backend, &self.config, self.precision)
     }
 
-    fn start_pass<'a>(&'a self, batch: &'a TokenBatch) -> Result<PassContext<'a, B>> {
-        PassContext::new(&self.backend, &self.ropes, batch)
-    }
-
-    /// Embeds the batch and runs `layers`, keeping no activations. Returns the hidden states,
-    /// `[T, D]`.
-    fn forward_no_grad(
-        &self,
-        pass: &PassContext<B>,
-        kv_cache: &mut B::KvCache,
-        layers: &[DecoderLayer<B>],
-    ) -> Result<B::Matrix> {
-        kv_cache.prepare(pass.batch)?;
-        let embedded = self.backend.embed(&self.embedding, &pass.batch.tokens)?;
-        let mut hidden = pass.scale(embedded, self.config.embedding_scale)?;
-        for layer in layers {
-            hidden = layer.forward_no_grad(pass, kv_cache, hidden)?;
+    /// Prepares `cache` for the batch. Returns the pass, and the input of the first layer.
+    fn start_pass<'a>(
+        &'a self,
+        cache: &mut DecoderCache<B>,
+        batch: &'a TokenBatch,
+        output_rows: &'a [usize],
+        settings: PassSettings,
+    ) -> Result<(PassContext<'a, B>, B::Matrix)> {
+        cache.prepare(batch)?;
+        let backend = &self.backend;
+        let rope_tables = self.ropes.iter().map(|rope| backend.rope_table(rope, batch));
+        let rope_tables = rope_tables.collect::<Result<_>>()?;
+        let mut pass = PassContext {
+            backend,
+            batch,
+            output_rows,
+            rope_tables,
+            per_layer_inputs: vec![],
+            settings,
+        };
+        let embedded = self.embed(&pass)?;
+        if let Some(per_layer) = &self.per_layer_embedding {
+            pass.per_layer_inputs = per_layer.forward(&pass, &embedded)?;
         }
-        Ok(hidden)
+        Ok((pass, embedded))
     }
+
+    fn embed(&self, pass: &PassContext<B>) -> Result<B::Matrix> {
+        pass.scale(
+            self.backend.embed(&self.embedding, &pass.batch.tokens)?,
+            self.config.embedding_scale,
+        )
+    }
+}
+
+/// Runs `layers` on the residual stream, and keeps no activations.
+fn run_layers<B: Backend>(
+    pass: &PassContext<B>,
+    cache: &mut DecoderCache<B>,
+    layers: &[DecoderLayer<B>],
+    hidden: B::Matrix,
+) -> Result<B::Matrix> {
+    layers.iter().try_fold(hidden, |hidden, layer| layer.forward_no_grad(pass, cache, hidden))
 }
 
 impl<B: Backend> Network for Decoder<B> {
@@ -147,7 +181,14 @@ impl<B: Backend> Network for Decoder<B> {
         self.backend.free_bytes()
     }
 
+    fn max_cache_bytes(&self) -> usize {
+        self.backend.max_cache_bytes()
+    }
+
     fn set_adapter(&mut self, adapter: &LoraAdapter) -> Result<()> {
+        if let Some(per_layer) = &mut self.per_layer_embedding {
+            per_layer.set_adapter(&self.backend, adapter)?;
+        }
         self.layers.iter_mut().try_for_each(|layer| layer.set_adapter(&self.backend, adapter))
     }
 
@@ -163,22 +204,31 @@ impl<B: Backend> Network for Decoder<B> {
         &self,
         pack: &PackedBatch,
         temperature: f32,
+        wants_states: bool,
         visit: &mut dyn FnMut(&TargetToken, f32, &[f32]),
     ) -> Result<()> {
-        let pass = PassContext { keeps_kv_cache: false, ..self.start_pass(&pack.batch)? };
-        let hidden = self.forward_no_grad(&pass, &mut self.new_kv_cache(), &self.layers)?;
+        let output_rows = pack.predicting_rows();
+        let mut cache = self.new_cache();
+        let (pass, hidden) =
+            self.start_pass(&mut cache, &pack.batch, &output_rows, PassSettings::default())?;
+        let hidden = run_layers(&pass, &mut cache, &self.layers, hidden)?;
         let predictions = pack.predictions();
         for chunk in self.split_into_chunks(&predictions) {
             let scored = self.score_chunk(&pass, &hidden, chunk, temperature)?;
-            self.backend.read_rows(&scored.states, &mut |states, stride| {
+            let state_size = if wants_states { self.config.hidden_size } else { 0 };
+            let mut visit_chunk = |states: &[f32], stride: usize| {
                 for (index, (targets, &log_prob)) in chunk.iter().zip(&scored.log_probs).enumerate()
                 {
-                    let state = &states[index * stride..][..self.config.hidden_size];
                     for target in *targets {
-                        visit(target, log_prob, state);
+                        visit(target, log_prob, &states[index * stride..][..state_size]);
                     }
                 }
-            })?;
+            };
+            if wants_states {
+                self.backend.read_rows(&scored.states, &mut visit_chunk)?;
+            } else {
+                visit_chunk(&[], 0);
+            }
         }
         Ok(())
     }

@@ -1,4 +1,5 @@
-//! Implements RMSNorm over whole rows and over single attention heads, forwards and backwards.
+//! Implements RMSNorm, forwards and backwards. A norm whose weight is as wide as one head treats
+//! each head as a row of its own.
 //!
 //! ```text
 //! x: [rows, columns]    weight: [columns]
@@ -9,7 +10,6 @@
 //! ```
 
 use anyhow::Result;
-use candle_core::{DType, Tensor};
 
 use super::loader::WeightLoader;
 use super::pass::{PassContext, accumulate_grad};
@@ -20,22 +20,31 @@ use crate::model::safetensors::Tensors;
 /// An RMSNorm whose weight is loaded into the back end `B`.
 #[derive(Clone)]
 pub struct RmsNorm<B: Backend> {
-    /// The name of the weight in a checkpoint, which is also the name of its gradient.
-    name: String,
-    pub size: usize,
+    /// The name of the weight in a checkpoint and of its gradient, unless the weight is a constant.
+    name: Option<String>,
+    size: usize,
     weight: B::Matrix,
     eps: f32,
 }
 
 impl<B: Backend> RmsNorm<B> {
     pub fn load(loader: &WeightLoader<B>, spec: NormSpec) -> Result<Self> {
-        let NormSpec { name, size } = spec;
-        let weight = loader.load_norm_weight(&name)?;
-        Ok(Self { name, size, weight, eps: loader.config.rms_norm_eps })
+        let weight = loader.load_norm_weight(&spec)?;
+        Ok(Self { name: Some(spec.name), size: spec.size, weight, eps: loader.config.rms_norm_eps })
     }
 
-    pub fn forward(&self, pass: &PassContext<B>, x: &B::Matrix) -> Result<B::Matrix> {
-        pass.backend.rms_norm(x, &self.weight, self.eps)
+    /// Returns a norm that has no weight to train, and multiplies by `factor` instead.
+    pub fn constant(backend: &B, size: usize, factor: f32, eps: f32) -> Result<Self> {
+        Ok(Self { name: None, size, weight: backend.constant_row(size, factor)?, eps })
+    }
+
+    pub fn forward(
+        &self,
+        pass: &PassContext<B>,
+        x: &B::Matrix,
+        add_to: Option<B::Matrix>,
+    ) -> Result<B::Matrix> {
+        pass.backend.rms_norm(x, &self.weight, self.eps, add_to)
     }
 
     /// Returns `add_to + grad_x`. If the weight is being trained, its gradient is added to `grads`.
@@ -44,57 +53,16 @@ impl<B: Backend> RmsNorm<B> {
         pass: &PassContext<B>,
         x: &B::Matrix,
         grad_y: &B::Matrix,
-        add_to: B::Matrix,
+        add_to: Option<B::Matrix>,
         grads: &mut Tensors,
     ) -> Result<B::Matrix> {
         let backend = pass.backend;
-        if pass.train_all_weights {
-            let grad_y = backend.to_tensor(grad_y)?;
-            let ones = backend.to_matrix(&Tensor::ones(
-                (1, grad_y.dim(1)?),
-                DType::F32,
-                grad_y.device(),
-            )?)?;
-            let normalized = backend.to_tensor(&backend.rms_norm(x, &ones, self.eps)?)?;
-            accumulate_grad(grads, self.name.clone(), (normalized * grad_y)?.sum(0)?)?;
+        if let Some(name) = self.name.as_ref().filter(|_| pass.settings.train_all_weights) {
+            let normalized =
+                backend.rms_norm(x, &backend.constant_row(self.size, 1.0)?, self.eps, None)?;
+            let by_head = backend.sum_rows(&normalized, Some(grad_y))?.reshape(((), self.size))?;
+            accumulate_grad(grads, name.clone(), by_head.sum(0)?)?;
         }
         backend.rms_norm_backward(x, &self.weight, self.eps, grad_y, add_to)
-    }
-}
-
-/// An RMSNorm of queries or keys. If its weight is as wide as one head, it is applied to each head
-/// separately, by reshaping `[T, width]` to `[T · heads, head_dim]` and back.
-#[derive(Clone)]
-pub struct HeadNorm<B: Backend> {
-    norm: RmsNorm<B>,
-    /// The width of all of a token's heads.
-    width: usize,
-}
-
-impl<B: Backend> HeadNorm<B> {
-    pub fn load(loader: &WeightLoader<B>, spec: NormSpec, width: usize) -> Result<Self> {
-        Ok(Self { norm: RmsNorm::load(loader, spec)?, width })
-    }
-
-    pub fn forward(&self, pass: &PassContext<B>, x: &B::Matrix) -> Result<B::Matrix> {
-        let y = self.norm.forward(pass, &pass.backend.reshape(x, self.norm.size)?)?;
-        pass.backend.reshape(&y, self.width)
-    }
-
-    /// Returns `grad_x`. If the weight is being trained, its gradient is added to `grads`.
-    pub fn backward(
-        &self,
-        pass: &PassContext<B>,
-        x: &B::Matrix,
-        grad_y: &B::Matrix,
-        grads: &mut Tensors,
-    ) -> Result<B::Matrix> {
-        let backend = pass.backend;
-        let size = self.norm.size;
-        let x = backend.reshape(x, size)?;
-        let grad_y = backend.reshape(grad_y, size)?;
-        let zeros = backend.zeros(pass.batch.tokens.len() * self.width / size, size)?;
-        let grad_x = self.norm.backward(pass, &x, &grad_y, zeros, grads)?;
-        backend.reshape(&grad_x, self.width)
     }
 }

@@ -49,7 +49,7 @@ impl<B: Backend> Residual<B> {
         x: &'x B::Matrix,
     ) -> Result<Cow<'x, B::Matrix>> {
         Ok(match &self.pre_norm {
-            Some(norm) => Cow::Owned(norm.forward(pass, x)?),
+            Some(norm) => Cow::Owned(norm.forward(pass, x, None)?),
             None => Cow::Borrowed(x),
         })
     }
@@ -68,12 +68,16 @@ impl<B: Backend> Residual<B> {
             return Ok(BlockOutput { hidden, activations: None });
         }
         let output = projection.forward(pass, inner, None)?;
-        let (normed, activations) = match &self.post_norm {
-            Some(norm) => (norm.forward(pass, &output)?, Some(output)),
-            None => (output, None),
+        let Some(norm) = &self.post_norm else {
+            let hidden = pass.backend.add(pass.scale(output, self.scale)?, &x)?;
+            return Ok(BlockOutput { hidden, activations: None });
         };
-        let hidden = pass.backend.add(pass.scale(normed, self.scale)?, &x)?;
-        Ok(BlockOutput { hidden, activations })
+        let hidden = if self.scale == 1.0 {
+            norm.forward(pass, &output, Some(x))?
+        } else {
+            pass.backend.add(pass.scale(norm.forward(pass, &output, None)?, self.scale)?, &x)?
+        };
+        Ok(BlockOutput { hidden, activations: Some(output) })
     }
 
     /// Returns the gradient of the block's output, given that of the stream after the block.
@@ -89,8 +93,7 @@ impl<B: Backend> Residual<B> {
             grad = Cow::Owned(pass.scale(grad.into_owned(), self.scale)?);
         }
         if let Some((norm, input)) = self.post_norm.as_ref().zip(post_norm_input) {
-            let zeros = pass.backend.zeros(pass.batch.tokens.len(), norm.size)?;
-            grad = Cow::Owned(norm.backward(pass, &input, &grad, zeros, grads)?);
+            grad = Cow::Owned(norm.backward(pass, &input, &grad, None, grads)?);
         }
         Ok(grad)
     }
@@ -106,7 +109,7 @@ impl<B: Backend> Residual<B> {
         grads: &mut Tensors,
     ) -> Result<B::Matrix> {
         match &self.pre_norm {
-            Some(norm) => norm.backward(pass, x, grad_block_input, grad_hidden, grads),
+            Some(norm) => norm.backward(pass, x, grad_block_input, Some(grad_hidden), grads),
             None => pass.backend.add(grad_hidden, grad_block_input),
         }
     }

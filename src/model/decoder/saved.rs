@@ -12,7 +12,7 @@ pub enum SavedActivation<B: Backend> {
 
 impl<B: Backend> SavedActivation<B> {
     pub fn new(pass: &PassContext<B>, x: B::Matrix) -> Result<Self> {
-        Ok(if pass.saves_in_bf16 {
+        Ok(if pass.settings.saves_in_bf16 {
             Self::Rounded(pass.backend.to_bf16(&x)?)
         } else {
             Self::Exact(x)

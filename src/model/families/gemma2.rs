@@ -8,6 +8,9 @@ use super::hugging_face::HuggingFaceConfig;
 use super::llama;
 use crate::model::config::ModelConfig;
 
+pub const IS_ENCODER: &str =
+    "`use_bidirectional_attention` is not supported: it makes an encoder, which cannot generate";
+
 pub fn describe(config: HuggingFaceConfig) -> Result<ModelConfig> {
     let config = with_gemma_defaults(config).with_defaults(json!({
         "vocab_size": 256_000,
@@ -16,8 +19,8 @@ pub fn describe(config: HuggingFaceConfig) -> Result<ModelConfig> {
         "final_logit_softcapping": 30.0,
     }));
     let mut model = gemma_decoder(&config)?;
-    for (index, layer) in model.layers.iter_mut().enumerate() {
-        let heads = &mut layer.attention.heads;
+    for (index, (attention, _)) in model.blocks_mut().enumerate() {
+        let heads = &mut attention.heads;
         heads.sliding_window = config.sliding_window(index, index.is_multiple_of(2))?;
         heads.softcap = config.get("attn_logit_softcapping")?;
     }
@@ -42,20 +45,24 @@ pub fn with_gemma_defaults(config: HuggingFaceConfig) -> HuggingFaceConfig {
 
 /// Returns what Gemma 2 and Gemma 3 have in common.
 pub fn gemma_decoder(config: &HuggingFaceConfig) -> Result<ModelConfig> {
-    ensure!(
-        !config.flag("use_bidirectional_attention")?,
-        "`use_bidirectional_attention` is not supported: it makes an encoder, which cannot generate"
-    );
-    let mut model = llama::plain_decoder(config)?;
+    ensure!(!config.flag("use_bidirectional_attention")?, IS_ENCODER);
+    let mut model = four_norm_decoder(config)?;
     model.norm_weight_offset = 1.0;
+    for (attention, _) in model.blocks_mut() {
+        attention.heads.scale = config.require::<f32>("query_pre_attn_scalar")?.sqrt().recip();
+    }
+    Ok(model)
+}
+
+/// Returns what every Gemma has: scaled embeddings, a cap on the logits, and four norms in a layer.
+pub fn four_norm_decoder(config: &HuggingFaceConfig) -> Result<ModelConfig> {
+    let mut model = llama::plain_decoder(config)?;
     model.embedding_scale = (model.hidden_size as f32).sqrt();
     model.logits_softcap = config.get("final_logit_softcapping")?;
-    for layer in &mut model.layers {
-        layer.attention.heads.scale =
-            config.require::<f32>("query_pre_attn_scalar")?.sqrt().recip();
-        layer.attention.residual.post_norm = Some("post_attention_layernorm");
-        layer.mlp.residual.pre_norm = Some("pre_feedforward_layernorm");
-        layer.mlp.residual.post_norm = Some("post_feedforward_layernorm");
+    for (attention, mlp) in model.blocks_mut() {
+        attention.residual.post_norm = Some("post_attention_layernorm");
+        mlp.residual.pre_norm = Some("pre_feedforward_layernorm");
+        mlp.residual.post_norm = Some("post_feedforward_layernorm");
     }
     Ok(model)
 }

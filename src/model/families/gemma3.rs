@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::gemma2;
 use super::hugging_face::HuggingFaceConfig;
-use crate::model::config::{ModelConfig, NESTED_TEXT_MODEL, QkNorm, Rope};
+use crate::model::config::{ModelConfig, QkNorm, Rope};
 
 pub fn describe(config: HuggingFaceConfig) -> Result<ModelConfig> {
     let config = gemma2::with_gemma_defaults(config).with_defaults(json!({
@@ -19,8 +19,7 @@ pub fn describe(config: HuggingFaceConfig) -> Result<ModelConfig> {
     let mut model = gemma2::gemma_decoder(&config)?;
     let pattern = config.size("sliding_window_pattern")?;
     let sliding_rope = config.sliding_rope("rope_local_base_freq")?;
-    for (index, layer) in model.layers.iter_mut().enumerate() {
-        let attention = &mut layer.attention;
+    for (index, (attention, _)) in model.blocks_mut().enumerate() {
         attention.qk_norm = Some(QkNorm::EachHead);
         attention.heads.sliding_window =
             config.sliding_window(index, !(index + 1).is_multiple_of(pattern))?;
@@ -33,12 +32,7 @@ pub fn describe(config: HuggingFaceConfig) -> Result<ModelConfig> {
 
 /// Describes the text model inside a checkpoint that also reads images.
 pub fn describe_multimodal(config: HuggingFaceConfig) -> Result<ModelConfig> {
-    let text_model = describe(HuggingFaceConfig::new(&config.require("text_config")?))?;
-    Ok(ModelConfig {
-        root_module: NESTED_TEXT_MODEL,
-        tie_word_embeddings: config.get("tie_word_embeddings")?.unwrap_or(true),
-        // transformers leaves the cap out of this kind of model.
-        logits_softcap: None,
-        ..text_model
-    })
+    let model = config.with_defaults(json!({"tie_word_embeddings": true})).text_model(describe)?;
+    // transformers leaves the cap out of this kind of model.
+    Ok(ModelConfig { logits_softcap: None, ..model })
 }

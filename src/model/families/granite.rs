@@ -11,11 +11,11 @@ pub fn describe(config: HuggingFaceConfig) -> Result<ModelConfig> {
     let mut model = llama::plain_decoder(&config)?;
     model.embedding_scale = factor("embedding_multiplier")?;
     model.logits_scale = factor("logits_scaling")?.recip();
-    for layer in &mut model.layers {
-        layer.attention.heads.scale = factor("attention_multiplier")?;
-        layer.attention.residual.scale = factor("residual_multiplier")?;
-        layer.mlp.residual.scale = factor("residual_multiplier")?;
-        layer.mlp.bias = config.flag("mlp_bias")?;
+    for (attention, mlp) in model.blocks_mut() {
+        attention.heads.scale = factor("attention_multiplier")?;
+        attention.residual.scale = factor("residual_multiplier")?;
+        mlp.residual.scale = factor("residual_multiplier")?;
+        mlp.bias = config.flag("mlp_bias")?;
     }
     Ok(model)
 }

@@ -5,7 +5,9 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-use crate::model::config::{Activation, AttentionConfig, RopeParameters};
+use crate::model::config::{
+    Activation, AttentionConfig, ModelConfig, NESTED_TEXT_MODEL, RopeParameters,
+};
 
 // These limits are far above any real model. They keep a damaged config from exhausting memory.
 const MAX_LAYERS: usize = 4096;
@@ -13,9 +15,10 @@ const MAX_HEAD_DIM: usize = 4096;
 const MAX_SIZE: usize = 1 << 24;
 
 const FULL_ATTENTION: &str = "full_attention";
-const SLIDING_ATTENTION: &str = "sliding_attention";
+pub const SLIDING_ATTENTION: &str = "sliding_attention";
 
 /// The fields of `config.json`.
+#[derive(Clone)]
 pub struct HuggingFaceConfig(Map<String, Value>);
 
 impl HuggingFaceConfig {
@@ -29,6 +32,19 @@ impl HuggingFaceConfig {
             self.0.entry(name).or_insert(value);
         }
         self
+    }
+
+    /// Returns a copy in which `fields` replace the config's own.
+    pub fn with_overrides(&self, fields: &Value) -> Self {
+        Self(self.0.clone().into_iter().chain(Self::new(fields).0).collect())
+    }
+
+    /// Describes the text model inside a checkpoint that also reads images or audio.
+    pub fn text_model(&self, describe: fn(Self) -> Result<ModelConfig>) -> Result<ModelConfig> {
+        let model = describe(Self::new(&self.require("text_config")?))?;
+        let tie_word_embeddings =
+            self.get("tie_word_embeddings")?.unwrap_or(model.tie_word_embeddings);
+        Ok(ModelConfig { root_module: NESTED_TEXT_MODEL, tie_word_embeddings, ..model })
     }
 
     /// Returns a field, or `None` if it is absent or null.
@@ -55,7 +71,7 @@ impl HuggingFaceConfig {
         self.size_up_to("num_hidden_layers", MAX_LAYERS)
     }
 
-    fn size_up_to(&self, name: &str, max: usize) -> Result<usize> {
+    pub fn size_up_to(&self, name: &str, max: usize) -> Result<usize> {
         let size = self.require(name)?;
         ensure!((1..=max).contains(&size), "`{name}` is {size}, and must be from 1 to {max}");
         Ok(size)
@@ -91,18 +107,29 @@ impl HuggingFaceConfig {
         })
     }
 
+    /// Returns whether a layer is of the `other_type` that its family has beside full attention.
+    /// `by_default` is the family's rule for a config without `layer_types`.
+    pub fn is_layer_of_type(
+        &self,
+        layer: usize,
+        other_type: &str,
+        by_default: bool,
+    ) -> Result<bool> {
+        let Some(types) = self.0.get("layer_types").filter(|types| !types.is_null()) else {
+            return Ok(by_default);
+        };
+        match types[layer].as_str() {
+            Some(FULL_ATTENTION) => Ok(false),
+            Some(name) if name == other_type => Ok(true),
+            Some(name) => bail!("layers of type `{name}` are not supported"),
+            None => bail!("`layer_types` has no entry for layer {layer}"),
+        }
+    }
+
     /// Returns the sliding window of a layer, if it has one. `slides_by_default` is the family's
     /// rule for a config without `layer_types`.
     pub fn sliding_window(&self, layer: usize, slides_by_default: bool) -> Result<Option<usize>> {
-        let slides = match self.0.get("layer_types").filter(|types| !types.is_null()) {
-            None => slides_by_default,
-            Some(types) => match types[layer].as_str() {
-                Some(FULL_ATTENTION) => false,
-                Some(SLIDING_ATTENTION) => true,
-                Some(other) => bail!("layers of type `{other}` are not supported"),
-                None => bail!("`layer_types` has no entry for layer {layer}"),
-            },
-        };
+        let slides = self.is_layer_of_type(layer, SLIDING_ATTENTION, slides_by_default)?;
         let window = self.get("sliding_window")?.filter(|_| slides);
         ensure!(window != Some(0), "`sliding_window` is 0, and must be at least 1 or null");
         Ok(window)

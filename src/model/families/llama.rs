@@ -4,13 +4,14 @@ use anyhow::Result;
 
 use super::hugging_face::HuggingFaceConfig;
 use crate::model::config::{
-    AttentionBlockConfig, LayerConfig, MlpConfig, ModelConfig, ResidualConfig, Rope, RopeParameters,
+    AttentionBlockConfig, KvSource, LayerConfig, MixerConfig, MlpConfig, ModelConfig,
+    ResidualConfig, Rope, RopeParameters,
 };
 
 pub fn describe(config: HuggingFaceConfig) -> Result<ModelConfig> {
     let mut model = plain_decoder(&config)?;
-    for layer in &mut model.layers {
-        layer.mlp.bias = config.flag("mlp_bias")?;
+    for (_, mlp) in model.blocks_mut() {
+        mlp.bias = config.flag("mlp_bias")?;
     }
     Ok(model)
 }
@@ -31,6 +32,9 @@ pub fn decoder_with_rope(
         heads: config.attention_heads()?,
         rope: Some(Rope::new(rope, rotary_dim)?),
         qk_norm: None,
+        has_value_norm: false,
+        kv_source: KvSource::Projections,
+        has_output_gate: false,
         is_fused: false,
         qkv_bias: config.flag("attention_bias")?,
         output_bias: config.flag("attention_bias")?,
@@ -47,17 +51,20 @@ pub fn decoder_with_rope(
         "yarn" => (rope.context_factor() * rope.original_max_position_embeddings as f32) as usize,
         _ => 0,
     };
+    let layer =
+        LayerConfig { mixer: MixerConfig::Attention(attention), mlp, has_output_scale: false };
     Ok(ModelConfig {
         root_module: "model",
         vocab_size: config.size("vocab_size")?,
         hidden_size: config.size("hidden_size")?,
-        layers: vec![LayerConfig { attention, mlp }; config.num_layers()?],
+        layers: vec![layer; config.num_layers()?],
         rms_norm_eps: config.get("rms_norm_eps")?.unwrap_or(1e-6),
         norm_weight_offset: 0.0,
         embedding_scale: 1.0,
         logits_scale: 1.0,
         logits_softcap: None,
         tie_word_embeddings: config.flag("tie_word_embeddings")?,
+        per_layer_input_size: None,
         max_position_embeddings: rope.max_position_embeddings.max(yarn_length),
     })
 }

@@ -7,6 +7,7 @@
 
 mod gemma2;
 mod gemma3;
+mod gemma4;
 mod granite;
 mod hugging_face;
 mod llama;
@@ -16,6 +17,7 @@ mod olmo3;
 mod phi3;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
 mod smollm3;
 
 use anyhow::{Context, Result, ensure};
@@ -31,9 +33,13 @@ const FAMILIES: &[(&str, DescribeFn)] = &[
     ("mistral", mistral::describe),
     ("qwen2", qwen2::describe),
     ("qwen3", qwen3::describe),
+    ("qwen3_5", |config| config.text_model(qwen3_5::describe)),
+    ("qwen3_5_text", qwen3_5::describe),
     ("gemma2", gemma2::describe),
     ("gemma3", gemma3::describe_multimodal),
     ("gemma3_text", gemma3::describe),
+    ("gemma4", |config| config.text_model(gemma4::describe)),
+    ("gemma4_text", gemma4::describe),
     ("phi3", phi3::describe),
     ("olmo2", olmo2::describe),
     ("olmo3", olmo3::describe),
@@ -52,6 +58,11 @@ pub fn describe(json: &Value) -> Result<ModelConfig> {
     ensure!(
         model_type != DISTILBERT,
         "a DistilBERT classifier can only be the `sentiment` of a gate; use a language model here"
+    );
+    let has_experts = |config: &Value| config["enable_moe_block"] == true;
+    ensure!(
+        !(model_type.contains("_moe") || has_experts(json) || has_experts(&json["text_config"])),
+        "this `{model_type}` model is a mixture of experts, which is not supported; use a dense model"
     );
     let (_, describe) = FAMILIES.iter().find(|(name, _)| *name == model_type).with_context(|| {
         format!(

@@ -16,10 +16,10 @@ pub fn describe(config: HuggingFaceConfig) -> Result<ModelConfig> {
 pub fn olmo_decoder(config: &HuggingFaceConfig) -> Result<ModelConfig> {
     let post_norm = |name| ResidualConfig { pre_norm: None, post_norm: Some(name), scale: 1.0 };
     let mut model = llama::plain_decoder(config)?;
-    for layer in &mut model.layers {
-        layer.attention.qk_norm = Some(QkNorm::AllHeads);
-        layer.attention.residual = post_norm("post_attention_layernorm");
-        layer.mlp.residual = post_norm("post_feedforward_layernorm");
+    for (attention, mlp) in model.blocks_mut() {
+        attention.qk_norm = Some(QkNorm::AllHeads);
+        attention.residual = post_norm("post_attention_layernorm");
+        mlp.residual = post_norm("post_feedforward_layernorm");
     }
     Ok(model)
 }

@@ -16,8 +16,7 @@ pub fn describe(config: HuggingFaceConfig) -> Result<ModelConfig> {
     }));
     let mut model = olmo2::olmo_decoder(&config)?;
     let sliding_rope = config.sliding_rope("rope_theta")?;
-    for (index, layer) in model.layers.iter_mut().enumerate() {
-        let attention = &mut layer.attention;
+    for (index, (attention, _)) in model.blocks_mut().enumerate() {
         attention.heads.sliding_window =
             config.sliding_window(index, !(index + 1).is_multiple_of(4))?;
         if attention.heads.sliding_window.is_some() {

@@ -1,7 +1,7 @@
 //! Phi-3, Phi-3.5 and Phi-4 differ from Llama by fusing their projections. They may rotate only a
 //! part of each head, scale that with LongRoPE, and have a sliding window.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde_json::json;
 
 use super::hugging_face::HuggingFaceConfig;
@@ -16,17 +16,14 @@ pub fn describe(config: HuggingFaceConfig) -> Result<ModelConfig> {
     if ["su", "yarn"].contains(&rope.rope_type.as_str()) {
         rope.rope_type = "longrope".to_owned();
     }
-    let rotated_share = rope.partial_rotary_factor.unwrap_or(1.0);
-    ensure!(rotated_share <= 1.0, "`partial_rotary_factor` is {rotated_share}, which is above 1");
-    let rotary_dim = (config.attention_heads()?.head_dim as f64 * rotated_share) as usize;
-
+    let rotary_dim = rope.partial_rotary_dim(config.attention_heads()?.head_dim)?;
     let mut model = llama::decoder_with_rope(&config, &rope, rotary_dim)?;
-    for (index, layer) in model.layers.iter_mut().enumerate() {
-        layer.attention.heads.sliding_window = config.sliding_window(index, true)?;
-        layer.attention.qkv_bias = false;
-        layer.attention.output_bias = false;
-        layer.attention.is_fused = true;
-        layer.mlp.is_fused = true;
+    for (index, (attention, mlp)) in model.blocks_mut().enumerate() {
+        attention.heads.sliding_window = config.sliding_window(index, true)?;
+        attention.qkv_bias = false;
+        attention.output_bias = false;
+        attention.is_fused = true;
+        mlp.is_fused = true;
     }
     Ok(model)
 }

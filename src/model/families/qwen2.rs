@@ -10,9 +10,9 @@ use crate::model::config::ModelConfig;
 
 pub fn describe(config: HuggingFaceConfig) -> Result<ModelConfig> {
     let mut model = qwen_decoder(config)?;
-    for layer in &mut model.layers {
-        layer.attention.qkv_bias = true;
-        layer.attention.output_bias = false;
+    for (attention, _) in model.blocks_mut() {
+        attention.qkv_bias = true;
+        attention.output_bias = false;
     }
     Ok(model)
 }
@@ -23,8 +23,8 @@ pub fn qwen_decoder(config: HuggingFaceConfig) -> Result<ModelConfig> {
     let mut model = llama::plain_decoder(&config)?;
     if config.flag("use_sliding_window")? {
         let first_sliding: usize = config.require("max_window_layers")?;
-        for (index, layer) in model.layers.iter_mut().enumerate() {
-            layer.attention.heads.sliding_window =
+        for (index, (attention, _)) in model.blocks_mut().enumerate() {
+            attention.heads.sliding_window =
                 config.sliding_window(index, index >= first_sliding)?;
         }
     }

@@ -9,8 +9,8 @@ use crate::model::config::{ModelConfig, QkNorm};
 
 pub fn describe(config: HuggingFaceConfig) -> Result<ModelConfig> {
     let mut model = qwen2::qwen_decoder(config.with_defaults(json!({"head_dim": 128})))?;
-    for layer in &mut model.layers {
-        layer.attention.qk_norm = Some(QkNorm::EachHead);
+    for (attention, _) in model.blocks_mut() {
+        attention.qk_norm = Some(QkNorm::EachHead);
     }
     Ok(model)
 }

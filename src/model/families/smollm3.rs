@@ -18,17 +18,17 @@ pub fn describe(config: HuggingFaceConfig) -> Result<ModelConfig> {
     let mut model = llama::plain_decoder(&config)?;
     // Despite its name, this list has a 1 for each layer that has RoPE.
     let rope_flags: Option<Vec<u8>> = config.get("no_rope_layers")?;
-    for (index, layer) in model.layers.iter_mut().enumerate() {
+    for (index, (attention, mlp)) in model.blocks_mut().enumerate() {
         let has_rope = match &rope_flags {
             Some(flags) => *flags.get(index).context("`no_rope_layers` is too short")? != 0,
             None => !(index + 1).is_multiple_of(config.size("no_rope_layer_interval")?),
         };
         if !has_rope {
-            layer.attention.rope = None;
+            attention.rope = None;
         }
         let slides = !has_rope && config.flag("use_sliding_window")?;
-        layer.attention.heads.sliding_window = config.sliding_window(index, slides)?;
-        layer.mlp.bias = config.flag("mlp_bias")?;
+        attention.heads.sliding_window = config.sliding_window(index, slides)?;
+        mlp.bias = config.flag("mlp_bias")?;
     }
     Ok(model)
 }

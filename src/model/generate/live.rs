@@ -57,6 +57,7 @@ pub struct LiveBatch<'a, Tag> {
     session: Box<dyn DecodeSession + 'a>,
     slots: KvSlots,
     max_kv_tokens: usize,
+    kv_tokens_per_state: usize,
     waiting: VecDeque<Sequence<Tag>>,
     /// These are in the order in which they started.
     running: Vec<(Sequence<Tag>, CachedSlot)>,
@@ -98,19 +99,19 @@ impl Model {
     pub fn max_sequence_tokens(&self) -> usize {
         let free_bytes = self.network.free_bytes().map_or(usize::MAX, |bytes| bytes as usize);
         // A buffer that grows is in memory twice for a moment.
-        let bytes = (free_bytes / 2).max(self.network.limits().max_kv_cache_bytes);
+        let bytes = (free_bytes / 2).max(self.network.max_cache_bytes());
         (bytes / self.kv_bytes_per_token()).min(self.config.max_position_embeddings)
     }
 }
 
 impl<'a, Tag> LiveBatch<'a, Tag> {
     pub fn new(model: &'a Model) -> Self {
-        let max_bytes = model.network.limits().max_kv_cache_bytes;
         Self {
             model,
             session: model.network.decode_session(),
             slots: KvSlots::default(),
-            max_kv_tokens: max_bytes / model.kv_bytes_per_token(),
+            max_kv_tokens: model.max_kv_tokens(),
+            kv_tokens_per_state: model.kv_tokens_per_state(),
             waiting: VecDeque::new(),
             running: vec![],
             finished: VecDeque::new(),
@@ -178,16 +179,18 @@ impl<'a, Tag> LiveBatch<'a, Tag> {
         Ok(())
     }
 
+    /// Returns the memory of the running sequences, in tokens of KV cache.
     fn num_running_tokens(&self) -> usize {
-        self.running.iter().map(|(sequence, _)| sequence.tokens().len()).sum()
+        let lengths = self.running.iter().map(|(sequence, _)| sequence.tokens().len());
+        lengths.map(|length| length + self.kv_tokens_per_state).sum()
     }
 
     /// Starts as many waiting sequences as fit. One that is too long for the limits runs alone.
     fn admit(&mut self) {
         let max_sequences = self.model.network.limits().max_sequences;
         loop {
-            let room =
-                self.max_kv_tokens.saturating_sub(self.num_running_tokens() + HEADROOM_TOKENS);
+            let reserved = self.num_running_tokens() + HEADROOM_TOKENS + self.kv_tokens_per_state;
+            let room = self.max_kv_tokens.saturating_sub(reserved);
             let num_running = self.running.len();
             let fits = |next: &mut Sequence<Tag>| {
                 num_running == 0 || (num_running < max_sequences && next.tokens().len() <= room)
@@ -204,7 +207,9 @@ impl<'a, Tag> LiveBatch<'a, Tag> {
         let shared_length = |(earlier, cached): &(Vec<u32>, CachedSlot)| {
             let pairs = earlier[..cached.length].iter().zip(&tokens[..tokens.len() - 1]);
             let is_reusable = !self.slots.is_long_context(cached.slot);
-            pairs.take_while(|(a, b)| is_reusable && a == b).count()
+            let shared = pairs.take_while(|(a, b)| is_reusable && a == b).count();
+            // A recurrent state cannot be taken back to an earlier token.
+            if self.kv_tokens_per_state > 0 && shared < cached.length { 0 } else { shared }
         };
         // A conversation is not given up for the few tokens that every prompt starts with.
         let candidates = (self.finished.iter().enumerate())
@@ -235,11 +240,13 @@ impl<'a, Tag> LiveBatch<'a, Tag> {
             self.waiting.push_front(sequence);
         }
         let room = self.max_kv_tokens.saturating_sub(self.num_running_tokens());
-        let mut kept: usize = self.finished.iter().map(|(_, cached)| cached.length).sum();
+        let state_tokens = self.kv_tokens_per_state;
+        let mut kept: usize =
+            self.finished.iter().map(|(_, cached)| cached.length + state_tokens).sum();
         while (self.finished.len() > MAX_FINISHED || kept > room)
             && let Some((_, cached)) = self.finished.pop_front()
         {
-            kept -= cached.length;
+            kept -= cached.length + state_tokens;
             self.release(&cached);
         }
     }

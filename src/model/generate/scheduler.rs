@@ -25,8 +25,8 @@ pub struct BatchScheduler<'a> {
     requests: &'a [GenerationRequest<'a>],
     settings: &'a BatchSettings<'a>,
     limits: BatchLimits,
-    /// How many tokens fit in `limits.max_kv_cache_bytes`.
     max_kv_tokens: usize,
+    kv_tokens_per_state: usize,
 
     /// The short prompts, and then those that are long contexts. The two share no prefix.
     queues: [RequestQueue<'a>; 2],
@@ -65,7 +65,8 @@ impl<'a> BatchScheduler<'a> {
             requests,
             settings,
             limits,
-            max_kv_tokens: limits.max_kv_cache_bytes / model.kv_bytes_per_token(),
+            max_kv_tokens: model.max_kv_tokens(),
+            kv_tokens_per_state: model.kv_tokens_per_state(),
             queues,
             max_short_context,
             stop_strings: StopStrings::new(&model.tokenizer, settings.stop),
@@ -268,6 +269,7 @@ impl<'a> BatchScheduler<'a> {
     /// Returns how many tokens of KV cache a request needs in the worst case, where it shares none.
     fn kv_reservation(&self, request_index: usize) -> usize {
         let request = &self.requests[request_index];
-        request.prompt.len() + self.max_new_tokens(request)
+        // Each slot has recurrent states, and a tree of forks has up to two slots for each leaf.
+        request.prompt.len() + self.max_new_tokens(request) + 2 * self.kv_tokens_per_state
     }
 }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use candle_core::quantized::gguf_file::Value;
 
 use super::Metadata;
-use crate::model::config::{Activation, LayerConfig, ModelConfig, Rope};
+use crate::model::config::{Activation, AttentionBlockConfig, LayerConfig, ModelConfig, Rope};
 use crate::model::files::{CONFIG, ModelFiles};
 
 /// In llama.cpp's Gemma 3, each layer whose number this divides has no sliding window.
@@ -46,7 +46,7 @@ impl Architecture {
             .iter()
             .zip(1..)
             .try_for_each(|(layer, number)| self.check_layer(config, layer, number))?;
-        let LayerConfig { attention, mlp } = &config.layers[0];
+        let (attention, mlp) = (attention_of(&config.layers[0])?, &config.layers[0].mlp);
         let count = |value: usize| Value::U32(value as u32);
         let mut settings = vec![
             ("block_count", count(config.layers.len())),
@@ -88,12 +88,8 @@ impl Architecture {
     }
 
     /// Fails if layer `number`, counted from 1, has something that llama.cpp would ignore.
-    fn check_layer(
-        self,
-        config: &ModelConfig,
-        LayerConfig { attention, mlp }: &LayerConfig,
-        number: usize,
-    ) -> Result<()> {
+    fn check_layer(self, config: &ModelConfig, layer: &LayerConfig, number: usize) -> Result<()> {
+        let (attention, mlp) = (attention_of(layer)?, &layer.mlp);
         let is_gemma = self == Self::Gemma3;
         let window = attention.heads.sliding_window;
         let has_usual_window = if is_gemma {
@@ -122,10 +118,15 @@ impl Architecture {
     }
 }
 
+pub fn attention_of(layer: &LayerConfig) -> Result<&AttentionBlockConfig> {
+    layer.attention().context("it has a layer without attention")
+}
+
 /// Returns the RoPE of the layers that have no sliding window, or else that of the first layer.
 fn global_rope(config: &ModelConfig) -> Option<&Rope> {
-    let global = config.layers.iter().find(|layer| layer.attention.heads.sliding_window.is_none());
-    global.unwrap_or(&config.layers[0]).attention.rope.as_ref()
+    let blocks = || config.layers.iter().filter_map(LayerConfig::attention);
+    let global = blocks().find(|attention| attention.heads.sliding_window.is_none());
+    global.or(blocks().next())?.rope.as_ref()
 }
 
 /// Returns the tensor with which llama.cpp applies Llama 3's scaling, if the model has that.

@@ -77,7 +77,8 @@ impl<'a> GgufModel<'a> {
         }
         for (name, _) in config.tensor_shapes() {
             let layout = TensorLayout::new(self.architecture, config, &name)?;
-            let weight = layout.convert(&self.model.merged_weight(&name)?)?;
+            let weight =
+                layout.convert(&self.model.merged_weight(&name, candle_core::DType::F32)?)?;
             let dtype = quantization.dtype_of(&layout.name, weight.dims());
             tensors.push((layout.name, QTensor::quantize(&weight, dtype)?));
         }
@@ -105,7 +106,7 @@ impl<'a> GgufModel<'a> {
         let mut file = BufReader::new(fs_err::File::open(path)?);
         let content = Content::read(&mut file)?;
         let file = Mutex::new(file);
-        device.load(&self.model.config, precision, &|name| {
+        device.load(&self.model.config, precision, &|name: &str| {
             let layout = TensorLayout::new(self.architecture, &self.model.config, name)?;
             let cpu = candle_core::Device::Cpu;
             let mut file = file.lock().unwrap_or_else(PoisonError::into_inner);

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use candle_core::Tensor;
 
-use super::architecture::Architecture;
+use super::architecture::{Architecture, attention_of};
 use crate::model::config::{LM_HEAD, ModelConfig};
 
 /// llama.cpp knows Gemma 3 27B by its number of layers, and scales its attention in another way.
@@ -44,7 +44,7 @@ impl TensorLayout {
     pub fn new(architecture: Architecture, config: &ModelConfig, name: &str) -> Result<Self> {
         let name = gguf_name(architecture, config, name)
             .with_context(|| format!("`{name}` has no name in GGUF"))?;
-        let heads = config.layers[0].attention.heads;
+        let heads = attention_of(&config.layers[0])?.heads;
         let is_rotated = name.contains(".attn_q.") || name.contains(".attn_k.");
         let mut scale = 1.0;
         // llama.cpp has no setting for the scale of the scores, so the queries' norm makes up for it.

@@ -1,117 +1,47 @@
 //! Tests each family's backward pass and KV cache on every back end, without Python.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::generation::generate;
+use super::family_configs::family_configs;
+use super::generation::{generate, prompts};
 use super::gradients::{
-    ALL_WEIGHTS, ONE_BATCH, assert_matches_finite_differences, forward_backward,
+    ADAPTER_ONLY, ALL_WEIGHTS, ONE_BATCH, assert_matches_finite_differences, forward_backward,
 };
 use super::*;
 use crate::model::families;
+use crate::model::generate::{LiveBatch, LiveRequest, SamplingParams};
+use crate::model::network::BackwardOptions;
 use crate::model::score::{WantedScores, score};
 
-/// Returns a tiny config for each family and each kind of RoPE, in the layout of transformers 4,
-/// which most checkpoints have. Windows and original contexts are shorter than the tests' texts.
-pub fn family_configs() -> Vec<(&'static str, Value)> {
-    let yarn = json!({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128});
-    let gemma = json!({
-        "head_dim": 12, "query_pre_attn_scalar": 7, "sliding_window": 5, "hidden_activation": "gelu_pytorch_tanh",
-        "tie_word_embeddings": true,
-    });
-    let gemma3 = merged(
-        &gemma,
-        json!({
-            "sliding_window_pattern": 2, "rope_local_base_freq": 50.0,
-            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
-        }),
-    );
-    let own_fields = [
-        (
-            "llama",
-            "llama",
-            json!({"head_dim": 16, "attention_bias": true, "mlp_bias": true, "rope_scaling": {
-                "rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
-                "original_max_position_embeddings": 64,
-            }}),
-        ),
-        ("mistral", "mistral", json!({"sliding_window": 5})),
-        (
-            "qwen2",
-            "qwen2",
-            json!({"use_sliding_window": true, "sliding_window": 5, "max_window_layers": 1}),
-        ),
-        (
-            "qwen3",
-            "qwen3",
-            json!({"head_dim": 14, "rope_scaling": yarn, "tie_word_embeddings": true}),
-        ),
-        (
-            "gemma2",
-            "gemma2",
-            merged(&gemma, json!({"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0})),
-        ),
-        ("gemma3_text", "gemma3_text", gemma3.clone()),
-        ("phi3", "phi3", json!({"sliding_window": 5})),
-        (
-            "phi3-longrope",
-            "phi3",
-            json!({
-                "hidden_size": 48, "partial_rotary_factor": 0.75, "original_max_position_embeddings": 24,
-                "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.1, 1.3], "long_factor": [1.5, 4.0, 9.0]},
-            }),
-        ),
-        ("olmo2", "olmo2", json!({})),
-        (
-            "olmo3",
-            "olmo3",
-            json!({
-                // transformers 5 gives the sliding layers this base, whatever an older config says.
-                "rope_theta": 500_000.0,
-                "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"], "rope_scaling": yarn,
-            }),
-        ),
-        ("smollm3", "smollm3", json!({"no_rope_layer_interval": 2, "tie_word_embeddings": true})),
-        (
-            "granite",
-            "granite",
-            json!({
-                "embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 2.0,
-            }),
-        ),
-    ];
-    let text_config = |model_type: &str, own: Value| {
-        let shared = json!({
-            "model_type": model_type, "vocab_size": 107, "hidden_size": 60, "intermediate_size": 75,
-            "num_hidden_layers": 2, "num_attention_heads": 6, "num_key_value_heads": 2, "rms_norm_eps": 1e-5,
-            "rope_theta": 1000.0, "max_position_embeddings": 512, "tie_word_embeddings": false,
-            "eos_token_id": 0, "bos_token_id": 0, "pad_token_id": 1,
-        });
-        merged(&shared, own)
-    };
-    let multimodal = json!({
-        "model_type": "gemma3", "text_config": text_config("gemma3_text", gemma3), "mm_tokens_per_image": 1,
-        "vision_config": {
-            "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1,
-            "image_size": 4, "patch_size": 2, "vision_use_head": false,
-        },
-    });
-    let configs = own_fields.map(|(name, model_type, own)| (name, text_config(model_type, own)));
-    configs.into_iter().chain([("gemma3", multimodal)]).collect()
+/// Leaves out the multimodal configs, whose text models are there by themselves too.
+fn text_configs() -> impl Iterator<Item = (&'static str, Value)> {
+    family_configs().into_iter().filter(|(_, config)| config["text_config"].is_null())
 }
 
-fn merged(base: &Value, extra: Value) -> Value {
-    let fields = [base, &extra].into_iter().flat_map(|fields| fields.as_object().unwrap().clone());
-    Value::Object(fields.collect())
+/// Returns the families whose layers keep or share more than their own keys and values.
+fn hybrid_models() -> [TinyModel; 2] {
+    ["qwen3_5_text", "gemma4_text"].map(TinyModel::of_family)
 }
 
 impl TinyModel {
+    /// Returns a model with random weights, for the config of this name in `family_configs`.
+    pub fn of_family(name: &str) -> Self {
+        Self::with_config(&family_configs().into_iter().find(|(own, _)| *own == name).unwrap().1)
+    }
+
     /// Returns a model with random weights for whatever `config` calls for.
     fn with_config(config: &Value) -> Self {
         let tiny = Self::new("llama");
         let described = families::describe(config).unwrap();
         let random_weight = |(name, shape): (String, Vec<usize>)| {
             let offset =
-                if name.contains("norm") { 1.0 - described.norm_weight_offset } else { 0.0 };
+                if name.ends_with("linear_attn.norm.weight") || name.ends_with("layer_scalar") {
+                    1.0
+                } else if name.contains("norm") {
+                    1.0 - described.norm_weight_offset
+                } else {
+                    0.0
+                };
             let weight = random_tensor(&name, &shape).affine(0.2, offset.into()).unwrap();
             (name, weight)
         };
@@ -127,7 +57,7 @@ impl TinyModel {
 fn decoding_with_the_kv_cache_equals_a_full_pass() {
     // With LongRoPE, the second prompt becomes a long input while it is continued.
     let prompts = [random_tokens(1, 2), random_tokens(2, 15), random_tokens(3, 40)];
-    for (_, config) in family_configs() {
+    for (_, config) in text_configs() {
         let tiny = TinyModel::with_config(&config);
         for network in tiny.f32_networks() {
             let model = Model { network, ..tiny.model() };
@@ -149,7 +79,7 @@ fn decoding_with_the_kv_cache_equals_a_full_pass() {
 
 #[test]
 fn gradients_agree_across_back_ends_and_with_finite_differences() {
-    for (_, config) in family_configs() {
+    for (_, config) in text_configs() {
         let tiny = TinyModel::with_config(&config);
         let stored = tiny.stored();
         let weights = stored.merged_weights().unwrap();
@@ -162,10 +92,121 @@ fn gradients_agree_across_back_ends_and_with_finite_differences() {
                 assert_close(&flat_values(&actual[name]), &flat_values(expected), 1e-4);
             }
         }
-        assert_matches_finite_differences(&weights, &expected, |weights| {
-            let source = |name: &str| Ok(weights[name].clone());
+        let mut trained = weights.clone();
+        trained.retain(|name, _| !name.ends_with("layer_scalar"));
+        assert_matches_finite_differences(&trained, &expected, |moved| {
+            let source = |name: &str| Ok(moved.get(name).unwrap_or(&weights[name]).clone());
             let network = Device::Cpu.load(&stored.config, Precision::F32, &source).unwrap();
             forward_backward(&*network, ALL_WEIGHTS, ONE_BATCH).loss
         });
+    }
+}
+
+#[test]
+fn a_hybrid_models_adapter_gradients_agree_with_finite_differences_for_any_targets() {
+    for tiny in hybrid_models() {
+        let mut network = tiny.stored().load_base(Device::Cpu, Precision::F32).unwrap();
+        // The second leaves the layers whose keys are shared frozen, and the third only one of them.
+        for targets in ["", "layers.2.", "layers.1.", "model_projection"] {
+            let mut adapter = tiny.adapter();
+            adapter.tensors.retain(|name, _| name.contains(targets));
+            if adapter.tensors.is_empty() {
+                continue;
+            }
+            network.set_adapter(&adapter).unwrap();
+            let grads = forward_backward(&*network, ADAPTER_ONLY, ONE_BATCH).grads;
+            assert!(grads.keys().eq(adapter.tensors.keys()));
+            assert_matches_finite_differences(&adapter.tensors, &grads, |tensors| {
+                network.set_adapter(&LoraAdapter { tensors, ..adapter }).unwrap();
+                forward_backward(&*network, ADAPTER_ONLY, ONE_BATCH).loss
+            });
+        }
+    }
+}
+
+#[test]
+fn checkpointing_changes_no_gradient_of_a_hybrid_model_in_any_precision() {
+    for tiny in hybrid_models() {
+        let weights = tiny.stored().merged_weights().unwrap();
+        for precision in [Precision::F32, Precision::Bf16, Precision::Int8, Precision::Int4] {
+            for mut network in tiny.networks(&weights, precision) {
+                network.set_adapter(&tiny.adapter()).unwrap();
+                let [kept, recomputed] = [false, true].map(|checkpointing| {
+                    let options = BackwardOptions { checkpointing, ..ALL_WEIGHTS };
+                    forward_backward(&*network, options, ONE_BATCH).grad_values()
+                });
+                assert!(kept == recomputed);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_hybrid_models_rows_depend_on_neither_their_neighbours_nor_the_threads() {
+    for tiny in hybrid_models() {
+        let model = tiny.cpu_model();
+        let prompts = prompts();
+        let together = on_threads(3, || generate(&model, &prompts, 3, 0.4, &[]));
+        let sequences = (together.iter().enumerate()).map(|(index, completion)| {
+            completion_sequence(&prompts[index / 3], &completion.tokens)
+        });
+        let sequences = Vec::from_iter(sequences);
+        let log_probs = |sequences: &[TokenSequence]| {
+            let scores =
+                score(&*model.network, &Vec::from_iter(sequences), 1.0, WantedScores::LogProbs);
+            Vec::from_iter(scores.unwrap().into_iter().map(|scores| scores.log_probs))
+        };
+        let packed = log_probs(&sequences);
+        for index in (0..prompts.len()).step_by(7) {
+            let alone = on_threads(1, || generate(&model, &prompts[index..=index], 2, 0.4, &[]));
+            assert_eq!(alone, together[3 * index..][..2]);
+            assert_eq!(log_probs(&sequences[3 * index..][..1])[0], packed[3 * index]);
+        }
+        let grads_on = |threads| {
+            on_threads(threads, || {
+                forward_backward(&*model.network, ALL_WEIGHTS, ONE_BATCH).grad_values()
+            })
+        };
+        assert!(grads_on(1) == grads_on(3));
+    }
+}
+
+#[test]
+fn a_served_hybrid_model_answers_a_continued_or_edited_conversation_as_a_fresh_one_does() {
+    fn reply(batch: &mut LiveBatch<()>, prompt: &[u32]) -> (Vec<u32>, Vec<f32>) {
+        let sampling = SamplingParams { temperature: 1.0, top_k: 0, top_p: 1.0 };
+        let (prompt, seed) = (prompt.to_vec(), Seed::new(0));
+        batch.add(
+            LiveRequest {
+                prompt,
+                eos_tokens: vec![],
+                sampling,
+                seed,
+                max_new_tokens: 6,
+                num_top_tokens: 0,
+            },
+            (),
+        );
+        let mut tokens = vec![];
+        while !batch.is_idle() {
+            batch.step(|(), new| tokens.push((new.token, new.log_prob))).unwrap();
+        }
+        tokens.into_iter().unzip()
+    }
+    for tiny in hybrid_models() {
+        for network in tiny.f32_networks() {
+            let model = Model { network, ..tiny.model() };
+            let mut batch = LiveBatch::new(&model);
+            let first = random_tokens(1, 20);
+            let continued =
+                [first.clone(), reply(&mut batch, &first).0, random_tokens(2, 3)].concat();
+            let edited = [&continued[..24], &random_tokens(3, 5)].concat();
+            for prompt in [continued, edited] {
+                let (tokens, log_probs) = reply(&mut batch, &prompt);
+                let (fresh_tokens, fresh_log_probs) = reply(&mut LiveBatch::new(&model), &prompt);
+                assert_eq!(tokens, fresh_tokens);
+                assert_close(&log_probs, &fresh_log_probs, 1e-5);
+            }
+        }
     }
 }

@@ -30,7 +30,7 @@ pub(super) fn generate(
 }
 
 /// Returns more prompts than fit in one batch, with shared prefixes and many different lengths.
-fn prompts() -> Vec<Vec<u32>> {
+pub(super) fn prompts() -> Vec<Vec<u32>> {
     (0..60)
         .map(|index| {
             [random_tokens(0, index % 4 * 9), random_tokens(index as u64 + 1, 1 + index % 7)]

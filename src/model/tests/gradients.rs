@@ -9,7 +9,7 @@ use crate::model::pack::{TargetToken, pack_sequences};
 pub(super) const ONE_BATCH: usize = 1024;
 
 /// The loss is a weighted sum of log-probabilities.
-const ADAPTER_ONLY: BackwardOptions = BackwardOptions {
+pub(super) const ADAPTER_ONLY: BackwardOptions = BackwardOptions {
     train_all_weights: false,
     checkpointing: false,
     dropout: None,
@@ -29,7 +29,7 @@ pub(super) struct LossAndGrads {
 }
 
 impl LossAndGrads {
-    fn grad_values(&self) -> Vec<Vec<f32>> {
+    pub fn grad_values(&self) -> Vec<Vec<f32>> {
         self.grads.values().map(flat_values).collect()
     }
 }

@@ -50,16 +50,20 @@ fn run_gemms<B: Backend>(backend: &B, shape: GemmShape, precision: Precision) ->
         .unwrap();
     let x = matrix("x", in_features);
     let dy = matrix("dy", out_features);
+    let tensors = ["first", "second"].map(|name| random_tensor(name, &[out_features, in_features]));
+    let weights: [B::Weight; 2] =
+        backend.pack_weights(&tensors, precision).unwrap().try_into().ok().unwrap();
+    let biases = backend.to_matrix(&random_tensor("biases", &[1, 2 * out_features])).unwrap();
     let results = [
         backend.linear(&x, &weight, None),
         backend.linear(&x, &weight, Some(dy.clone())),
         backend.linear_backward(&dy, &weight, None),
         backend.linear_backward(&dy, &weight, Some(x.clone())),
         backend.embed(&weight, &[out_features as u32 - 1, 0]),
-        Ok(backend.linear_each(&x, &[&weight, &weight]).unwrap().remove(1)),
+        Ok(backend.linear_each(&x, &weights.each_ref(), Some(&biases)).unwrap().remove(1)),
     ];
     let results = results.map(|result| backend.to_tensor(&result.unwrap()).unwrap());
-    results.into_iter().chain([backend.weight_grad(&dy, &x).unwrap()]).collect()
+    results.into_iter().chain([backend.weight_grad(&dy, &x, 0.7).unwrap()]).collect()
 }
 
 #[test]
@@ -139,17 +143,20 @@ fn run_rowwise<B: Backend>(backend: &B, rows: usize, columns: usize) -> Vec<Tens
     let weight = matrix("gain", 1);
     let tokens: Vec<u32> = (0..rows).map(|row| (row * 7 % columns) as u32).collect();
     let (log_probs, probabilities) = backend.log_probs(x.clone(), &tokens, 1.7).unwrap();
-    let glu_results = [Activation::Silu, Activation::GeluTanh].map(|activation| {
-        let [d_gate, d_up] =
-            backend.glu_backward(activation, x.clone(), y.clone(), dy.clone()).unwrap();
-        [backend.glu(activation, &x, &y), Ok(d_gate), Ok(d_up)]
-    });
+    let glu_results =
+        [Activation::Silu, Activation::GeluTanh, Activation::Sigmoid].map(|activation| {
+            let [d_gate, d_up] =
+                backend.glu_backward(activation, x.clone(), y.clone(), dy.clone()).unwrap();
+            [backend.glu(activation, &x, &y), Ok(d_gate), Ok(d_up)]
+        });
     let capped = backend.softcap(x.clone(), 2.5).unwrap();
     let joined = backend.concat_columns(&[x.clone(), y.clone()]).unwrap();
-    let parts = backend.split_columns(&joined, &[1, 2 * columns - 1]).unwrap();
+    let parts = backend.split_columns(joined.clone(), &[1, 2 * columns - 1]).unwrap();
     let results = [
-        backend.rms_norm(&x, &weight, 1e-5),
-        backend.rms_norm_backward(&x, &weight, 1e-5, &dy, y.clone()),
+        backend.rms_norm(&x, &weight, 1e-5, Some(y.clone())),
+        backend.rms_norm_backward(&x, &weight, 1e-5, &dy, Some(y.clone())),
+        backend.rms_norm(&joined, &weight, 1e-5, None),
+        backend.reshape(joined.clone(), columns),
         backend.softcap_backward(&capped, 2.5, dy.clone()),
         Ok(capped),
         Ok(joined),
@@ -171,7 +178,7 @@ fn run_rowwise<B: Backend>(backend: &B, rows: usize, columns: usize) -> Vec<Tens
         .chain(parts)
         .map(|result| backend.to_tensor(&result).unwrap());
     let log_probs = Tensor::new(log_probs, &candle_core::Device::Cpu).unwrap();
-    results.chain([log_probs]).collect()
+    results.chain([log_probs, backend.sum_rows(&x, Some(&y)).unwrap()]).collect()
 }
 
 #[test]
@@ -203,20 +210,19 @@ fn run_attention<B: Backend>(
         let tensor = random_tensor(name, &[batch.tokens.len(), heads * config.head_dim]);
         backend.to_matrix(&(tensor * 2.0).unwrap()).unwrap()
     };
-    let mut kv_cache = backend.new_kv_cache(vec![*config], precision);
+    let mut kv_cache = backend.new_kv_cache(vec![Some(*config)], precision);
     kv_cache.prepare(&batch).unwrap();
     // A wide head is rotated only in part.
     let cos_sin = random_tensor("cos_sin", &[batch.tokens.len(), config.head_dim.min(18)]);
     let cos_sin = backend.to_matrix(&cos_sin).unwrap();
-    let rotate =
-        |x, direction| backend.apply_rope(x, &cos_sin, config.head_dim, direction).unwrap();
-    let qkv = [
-        rotate(matrix("q", config.num_heads), 1.0),
-        rotate(matrix("k", config.num_kv_heads), -1.0),
-        matrix("v", config.num_kv_heads),
-    ];
-    let output = kv_cache.attend(&batch, 0, &qkv).unwrap();
-    let grads = kv_cache.attend_backward(&batch, 0, &qkv, &matrix("dy", config.num_heads)).unwrap();
+    let (q, k) = (matrix("q", config.num_heads), matrix("k", config.num_kv_heads));
+    let (q, k) = backend.apply_rope(q, Some(k), &cos_sin, config.head_dim, 1.0).unwrap();
+    let (q, _) = backend.apply_rope(q, None, &cos_sin, config.head_dim, -1.0).unwrap();
+    let (k, v) = (k.unwrap(), matrix("v", config.num_kv_heads));
+    kv_cache.store(&batch, 0, &k, &v).unwrap();
+    let output = kv_cache.attend(&batch, 0, &q).unwrap();
+    let grads =
+        kv_cache.attend_backward(&batch, 0, [&q, &k, &v], &matrix("dy", config.num_heads)).unwrap();
     grads.iter().chain([&output]).map(|result| backend.to_tensor(result).unwrap()).collect()
 }
 

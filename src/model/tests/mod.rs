@@ -1,7 +1,8 @@
 //! Holds the model's tests, and the tiny models and helpers that the trainers' tests also use.
 
 mod config;
-pub mod families;
+mod families;
+pub mod family_configs;
 mod generation;
 mod gradients;
 mod kernels;

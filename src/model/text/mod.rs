@@ -16,4 +16,5 @@ pub mod rows;
 mod sentence_piece;
 pub mod thinking;
 pub mod tokenizer;
+mod tool_call_syntax;
 pub mod tool_calls;

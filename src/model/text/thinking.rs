@@ -2,17 +2,23 @@
 
 pub const THINK_OPEN: &str = "<think>";
 pub const THINK_CLOSE: &str = "</think>";
+pub const GEMMA_CHANNEL: &str = "<|channel>";
+pub const GEMMA_THINK_CLOSE: &str = "<channel|>";
+/// What opens a trace, and what closes it: first in most families, and then in Gemma 4.
+pub const OPENINGS: [&str; 2] = [THINK_OPEN, "<|channel>thought"];
+pub const CLOSINGS: [&str; 2] = [THINK_CLOSE, GEMMA_THINK_CLOSE];
 
 /// Returns the thinking trace and then the answer. If the trace is never closed, the answer is
 /// empty. `starts_in_trace` says that the prompt has already opened a trace.
 pub fn split(content: &str, starts_in_trace: bool) -> (&str, &str) {
-    let (trace, answer) = match content.rsplit_once(THINK_CLOSE) {
+    let is_opened = || starts_in_trace || OPENINGS.iter().any(|tag| content.contains(tag));
+    let (trace, answer) = match CLOSINGS.iter().find_map(|tag| content.rsplit_once(tag)) {
         Some(parts) => parts,
-        None if starts_in_trace || content.contains(THINK_OPEN) => (content, ""),
+        None if is_opened() => (content, ""),
         None => return ("", content),
     };
-    let trace = trace.split_once(THINK_OPEN).map_or(trace, |(_, inner)| inner);
-    (trace.trim(), answer.trim_start())
+    let inner = OPENINGS.iter().find_map(|tag| trace.split_once(tag));
+    (inner.map_or(trace, |(_, inner)| inner).trim(), answer.trim_start())
 }
 
 /// Puts a trace back before its answer, in the layout that reasoning models write.
@@ -31,6 +37,7 @@ mod tests {
         assert_eq!(split("<think>\n\n</think>\n0.9", false), ("", "0.9"));
         assert_eq!(split("<think>0.1 or", false), ("0.1 or", ""));
         assert_eq!(split("0.1 or", true), ("0.1 or", ""));
+        assert_eq!(split("<|channel>thought\n0.1?\n<channel|>0.9", false), ("0.1?", "0.9"));
         assert_eq!(split(" 0.9", false), ("", " 0.9"));
     }
 }

@@ -10,14 +10,17 @@ use super::chat_template::{ChatTemplate, TOKEN_BREAK, special_token_text};
 use super::messages::{content, is_assistant};
 use super::prompt::{Chat, Prompt};
 use super::sentence_piece;
-use super::thinking::{THINK_CLOSE, THINK_OPEN};
-use super::tool_calls::{CALL_CLOSE, CALL_OPEN, GRANITE_OPEN, LLAMA_OPEN, MISTRAL_OPEN, PHI_CLOSE};
+use super::thinking::{GEMMA_CHANNEL, GEMMA_THINK_CLOSE, OPENINGS, THINK_CLOSE, THINK_OPEN};
+use super::tool_calls::{
+    CALL_CLOSE, CALL_OPEN, GEMMA_CLOSE, GEMMA_OPEN, GEMMA_QUOTE, GRANITE_OPEN, LLAMA_OPEN,
+    MISTRAL_OPEN, PHI_CLOSE,
+};
 use crate::model::files::{CONFIG, GENERATION_CONFIG, ModelFiles, TOKENIZER, TOKENIZER_CONFIG};
 
 /// This many tokens at the end of a prompt are decoded to see whether it opens a thinking trace.
 const PROMPT_TAIL_TOKENS: usize = 16;
 /// A model writes these as part of a reply, so there they stay special tokens. None ends a turn.
-pub const REPLY_TAGS: [&str; 8] = [
+pub const REPLY_TAGS: [&str; 13] = [
     THINK_OPEN,
     THINK_CLOSE,
     CALL_OPEN,
@@ -26,6 +29,11 @@ pub const REPLY_TAGS: [&str; 8] = [
     MISTRAL_OPEN,
     GRANITE_OPEN,
     PHI_CLOSE,
+    GEMMA_CHANNEL,
+    GEMMA_THINK_CLOSE,
+    GEMMA_OPEN,
+    GEMMA_CLOSE,
+    GEMMA_QUOTE,
 ];
 const DUMMY_REPLY: &str = "REPLY";
 const DUMMY_TRACE: &str = "TRACE";
@@ -173,7 +181,8 @@ impl Tokenizer {
     /// Returns whether a prompt ends with `<think>`, which some chat templates add to it.
     pub fn ends_in_thinking(&self, prompt_tokens: &[u32]) -> Result<bool> {
         let tail = &prompt_tokens[prompt_tokens.len().saturating_sub(PROMPT_TAIL_TOKENS)..];
-        Ok(self.decode(tail)?.trim_end().ends_with(THINK_OPEN))
+        let text = self.decode(tail)?;
+        Ok(OPENINGS.iter().any(|tag| text.trim_end().ends_with(tag)))
     }
 
     pub(super) fn is_added_token(&self, token: u32) -> bool {

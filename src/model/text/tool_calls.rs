@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::chat_template::JsonStyle;
+use super::tool_call_syntax::{from_gemma, from_xml};
 
 pub const CALL_OPEN: &str = "<tool_call>";
 pub const CALL_CLOSE: &str = "</tool_call>";
@@ -11,8 +12,12 @@ pub const LLAMA_OPEN: &str = "<|python_tag|>";
 pub const MISTRAL_OPEN: &str = "[TOOL_CALLS]";
 pub const GRANITE_OPEN: &str = "<|tool_call|>";
 pub const PHI_CLOSE: &str = "<|/tool_call|>";
+pub const GEMMA_OPEN: &str = "<|tool_call>";
+pub const GEMMA_CLOSE: &str = "<tool_call|>";
+/// Gemma 4 puts this on both sides of a string.
+pub const GEMMA_QUOTE: &str = "<|\"|>";
 /// The tags with which the families start a call.
-pub const OPENING_TAGS: [&str; 4] = [CALL_OPEN, LLAMA_OPEN, MISTRAL_OPEN, GRANITE_OPEN];
+pub const OPENING_TAGS: [&str; 5] = [CALL_OPEN, LLAMA_OPEN, MISTRAL_OPEN, GRANITE_OPEN, GEMMA_OPEN];
 
 /// A call of one tool.
 pub struct ToolCall {
@@ -37,14 +42,23 @@ impl ToolCall {
     }
 }
 
-/// Reads Qwen's `<tool_call>` blocks, or JSON that follows another family's tag or is the whole
-/// text, as Llama 3 writes it. Prose makes no calls. A call that cannot be read gives `None`.
-pub fn from_text(text: &str) -> Option<Vec<ToolCall>> {
+/// Reads Qwen's or Gemma's blocks, or JSON that follows another family's tag or is the whole text,
+/// as Llama 3 writes it. Prose makes no calls. A call that cannot be read gives `None`.
+///
+/// `tools` are those that the model was offered. Only Qwen's XML needs them, for its arguments' types.
+pub fn from_text(text: &str, tools: &[Value]) -> Option<Vec<ToolCall>> {
     let read_json = |json: &str| from_json(&serde_json::from_str(json).ok()?);
     if text.contains(CALL_OPEN) {
-        let read_block = |block: &str| read_json(block.split_once(CALL_CLOSE)?.0);
+        let read_block = |block: &str| {
+            let (body, _) = block.split_once(CALL_CLOSE)?;
+            read_json(body).or_else(|| Some(vec![from_xml(body, tools)?]))
+        };
         let blocks: Option<Vec<_>> = text.split(CALL_OPEN).skip(1).map(read_block).collect();
         return Some(blocks?.into_iter().flatten().collect());
+    }
+    if text.contains(GEMMA_OPEN) {
+        let read_block = |block: &str| from_gemma(block.split_once(GEMMA_CLOSE)?.0);
+        return text.split(GEMMA_OPEN).skip(1).map(read_block).collect();
     }
     let text = text.trim();
     if let Some((_, json)) =

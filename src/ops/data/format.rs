@@ -128,7 +128,7 @@ fn sharegpt_message(turn: &Value) -> Result<Value> {
         "system" => "system",
         "observation" | "tool" => "tool",
         "function_call" => {
-            let calls = tool_calls::from_text(&cell::display(cell::required(turn, "value")?));
+            let calls = tool_calls::from_text(&cell::display(cell::required(turn, "value")?), &[]);
             let calls = calls
                 .filter(|calls| !calls.is_empty())
                 .context("`value` must be a call, as JSON with `name` and `arguments`")?;

@@ -15,6 +15,7 @@ use crate::cli::staging::file_names;
 use crate::cli::stored_output::StoredOutput;
 use crate::engine::{Engine, Workflow};
 use crate::inference::load::{MODEL, SETTINGS_FILE, read_precision};
+use crate::model::config::NESTED_TEXT_MODEL;
 use crate::model::files::{self, ModelFiles, ModelLocation, TEXT_FILES};
 use crate::model::gguf::{GgufModel, Quantization, modelfile};
 use crate::model::{Device, StoredModel, write_weights};
@@ -135,6 +136,12 @@ impl<'a> ModelExport<'a> {
         let is_rounded = matches!(format, ModelFormat::MergedBf16);
         match (format, adapter) {
             (ModelFormat::AsStored, Some(adapter)) => {
+                if self.model.config.root_module == NESTED_TEXT_MODEL {
+                    writeln!(
+                        std::io::stderr(),
+                        "note: the base also reads images, so load it for this adapter with `AutoModelForImageTextToText`"
+                    )?;
+                }
                 adapter.write(folder, Some(&self.base_location()?))?
             }
             (_, None) if !is_rounded => {}

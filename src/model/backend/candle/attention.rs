@@ -23,7 +23,7 @@ use crate::model::config::AttentionConfig;
 /// The KV cache on a candle device, with the layout of the batch that it was last prepared for.
 pub struct CandleKvCache {
     /// The attention of each layer.
-    configs: Vec<AttentionConfig>,
+    configs: Vec<Option<AttentionConfig>>,
     /// The dtype of the pools.
     dtype: DType,
     device: Device,
@@ -57,7 +57,7 @@ struct BlockTensors {
 }
 
 impl CandleKvCache {
-    pub fn new(configs: Vec<AttentionConfig>, dtype: DType, device: Device) -> Self {
+    pub fn new(configs: Vec<Option<AttentionConfig>>, dtype: DType, device: Device) -> Self {
         Self {
             pools: vec![None; configs.len()],
             configs,
@@ -71,7 +71,7 @@ impl CandleKvCache {
     }
 
     fn layout(&self, layer: usize) -> Result<&BatchLayout> {
-        let layout = self.layouts.iter().find(|layout| layout.config == self.configs[layer]);
+        let layout = self.layouts.iter().find(|layout| Some(layout.config) == self.configs[layer]);
         layout.context("attention was not prepared for a batch")
     }
 
@@ -90,14 +90,6 @@ impl CandleKvCache {
             }
         }
         rows
-    }
-
-    /// Writes the batch's keys and values to the layer's pool, and returns the whole pool.
-    fn store(&mut self, layer: usize, k: &Tensor, v: &Tensor) -> Result<KvPool> {
-        let old = self.pools[layer].take();
-        let keys = self.write_to_pool(layer, old.as_ref().map(|pool| &pool.keys), k)?;
-        let values = self.write_to_pool(layer, old.as_ref().map(|pool| &pool.values), v)?;
-        Ok(self.pools[layer].insert(KvPool { keys, values }).clone())
     }
 
     /// Writes `new_rows` into `pool` in place, after creating or growing the pool if need be.
@@ -170,7 +162,7 @@ impl KvCache<Tensor> for CandleKvCache {
     fn prepare(&mut self, batch: &TokenBatch) -> Result<()> {
         let pool_rows = self.allocate_rows(batch);
         self.layouts.clear();
-        for &config in &self.configs {
+        for &config in self.configs.iter().flatten() {
             if self.layouts.iter().all(|layout| layout.config != config) {
                 let (slot_rows, device) = (&self.slot_rows, &self.device);
                 let builder = LayoutBuilder { config, batch, slot_rows, device };
@@ -180,8 +172,16 @@ impl KvCache<Tensor> for CandleKvCache {
         Ok(())
     }
 
-    fn attend(&mut self, _: &TokenBatch, layer: usize, [q, k, v]: &[Tensor; 3]) -> Result<Tensor> {
-        let pool = self.store(layer, k, v)?;
+    fn store(&mut self, _: &TokenBatch, layer: usize, k: &Tensor, v: &Tensor) -> Result<()> {
+        let old = self.pools[layer].take();
+        let keys = self.write_to_pool(layer, old.as_ref().map(|pool| &pool.keys), k)?;
+        let values = self.write_to_pool(layer, old.as_ref().map(|pool| &pool.values), v)?;
+        self.pools[layer] = Some(KvPool { keys, values });
+        Ok(())
+    }
+
+    fn attend(&mut self, _: &TokenBatch, layer: usize, q: &Tensor) -> Result<Tensor> {
+        let pool = self.pools[layer].as_ref().context("the layer has stored no keys")?;
         let BatchLayout { config, blocks, unpad_rows, .. } = self.layout(layer)?;
         let mut y_blocks = vec![];
         for block in blocks {
@@ -193,10 +193,10 @@ impl KvCache<Tensor> for CandleKvCache {
     }
 
     fn attend_backward(
-        &self,
+        &mut self,
         _: &TokenBatch,
         layer: usize,
-        qkv: &[Tensor; 3],
+        qkv: [&Tensor; 3],
         dy: &Tensor,
     ) -> Result<[Tensor; 3]> {
         let BatchLayout { config, blocks, unpad_rows, .. } = self.layout(layer)?;

@@ -5,6 +5,7 @@
 
 mod attention;
 mod attention_layout;
+mod recurrent_on_host;
 mod sample;
 mod weight;
 
@@ -14,12 +15,13 @@ use candle_nn::ops;
 use candle_nn::rotary_emb::rope_thd;
 
 use self::attention::CandleKvCache;
+use self::recurrent_on_host::RecurrentCacheOnHost;
 use self::weight::CandleWeight;
 use super::free_memory::device_free_bytes;
 use super::sampling::{SampleRequests, SampledToken};
 use super::{Backend, BatchLimits, DropoutMask, Precision, gelu};
 use crate::model::batch::RowToken;
-use crate::model::config::{Activation, AttentionConfig};
+use crate::model::config::{Activation, AttentionConfig, DeltaNetConfig};
 
 /// Runs a model on one candle device.
 #[derive(Clone)]
@@ -63,7 +65,9 @@ impl Backend for CandleBackend {
     type Matrix = Tensor;
     type Bf16Matrix = Tensor;
     type Weight = CandleWeight;
+    type Softmax = Tensor;
     type KvCache = CandleKvCache;
+    type RecurrentCache = RecurrentCacheOnHost;
 
     fn limits(&self) -> BatchLimits {
         if self.device.is_cpu() {
@@ -72,7 +76,6 @@ impl Backend for CandleBackend {
                 max_activation_bytes: 640 << 20,
                 max_logit_rows: 128,
                 max_sequences: 64,
-                max_kv_cache_bytes: 2 << 30,
             }
         } else {
             BatchLimits {
@@ -80,13 +83,16 @@ impl Backend for CandleBackend {
                 max_activation_bytes: u64::MAX,
                 max_logit_rows: 1024,
                 max_sequences: 256,
-                max_kv_cache_bytes: 4 << 30,
             }
         }
     }
 
     fn free_bytes(&self) -> Option<u64> {
         device_free_bytes(&self.device)
+    }
+
+    fn max_cache_bytes(&self) -> usize {
+        if self.device.is_cpu() { 2 << 30 } else { 4 << 30 }
     }
 
     fn pack_weight(&self, tensor: &Tensor, precision: Precision) -> Result<CandleWeight> {
@@ -118,7 +124,7 @@ impl Backend for CandleBackend {
         Ok(Tensor::zeros((rows, columns), DType::F32, &self.device)?)
     }
 
-    fn reshape(&self, x: &Tensor, columns: usize) -> Result<Tensor> {
+    fn reshape(&self, x: Tensor, columns: usize) -> Result<Tensor> {
         Ok(x.reshape(((), columns))?)
     }
 
@@ -134,7 +140,7 @@ impl Backend for CandleBackend {
         Ok(add_to.index_add(&index_tensor(rows.iter().copied(), &self.device)?, x, 0)?)
     }
 
-    fn split_columns(&self, x: &Tensor, widths: &[usize]) -> Result<Vec<Tensor>> {
+    fn split_columns(&self, x: Tensor, widths: &[usize]) -> Result<Vec<Tensor>> {
         let mut parts = vec![];
         let mut start = 0;
         for &width in widths {
@@ -156,6 +162,10 @@ impl Backend for CandleBackend {
         Ok((x * f64::from(factor))?)
     }
 
+    fn sum_rows(&self, x: &Tensor, factors: Option<&Tensor>) -> Result<Tensor> {
+        Ok(factors.map_or(Ok(x.clone()), |factors| x * factors)?.sum(0)?)
+    }
+
     fn add_bias(&self, x: Tensor, bias: &Tensor) -> Result<Tensor> {
         Ok(x.broadcast_add(bias)?)
     }
@@ -173,6 +183,26 @@ impl Backend for CandleBackend {
         add_optional(weight.forward(x)?, add_to)
     }
 
+    fn linear_each(
+        &self,
+        x: &Tensor,
+        weights: &[&CandleWeight],
+        biases: Option<&Tensor>,
+    ) -> Result<Vec<Tensor>> {
+        let mut outputs = vec![];
+        let mut first = 0;
+        for weight in weights {
+            let y = weight.forward(x)?;
+            let width = y.dim(1)?;
+            outputs.push(match biases {
+                Some(biases) => y.broadcast_add(&biases.narrow(1, first, width)?)?,
+                None => y,
+            });
+            first += width;
+        }
+        Ok(outputs)
+    }
+
     fn linear_backward(
         &self,
         dy: &Tensor,
@@ -182,12 +212,19 @@ impl Backend for CandleBackend {
         add_optional(weight.backward(dy)?, add_to)
     }
 
-    fn weight_grad(&self, dy: &Tensor, x: &Tensor) -> Result<Tensor> {
-        Ok(dy.t()?.matmul(x)?)
+    fn weight_grad(&self, dy: &Tensor, x: &Tensor, scale: f64) -> Result<Tensor> {
+        Ok((dy.t()?.matmul(x)? * scale)?)
     }
 
-    fn rms_norm(&self, x: &Tensor, weight: &Tensor, eps: f32) -> Result<Tensor> {
-        Ok(ops::rms_norm(x, &weight.squeeze(0)?, eps)?)
+    fn rms_norm(
+        &self,
+        x: &Tensor,
+        weight: &Tensor,
+        eps: f32,
+        add_to: Option<Tensor>,
+    ) -> Result<Tensor> {
+        let y = ops::rms_norm(&x.reshape(((), weight.dim(1)?))?, &weight.squeeze(0)?, eps)?;
+        add_optional(y.reshape(x.shape())?, add_to)
     }
 
     fn rms_norm_backward(
@@ -196,39 +233,33 @@ impl Backend for CandleBackend {
         weight: &Tensor,
         eps: f32,
         dy: &Tensor,
-        add_to: Tensor,
+        add_to: Option<Tensor>,
     ) -> Result<Tensor> {
-        let rms = (x.sqr()?.mean_keepdim(1)? + f64::from(eps))?.sqrt()?;
-        let normed = x.broadcast_div(&rms)?;
-        let d_normed = dy.broadcast_mul(weight)?;
+        let parts = x.reshape(((), weight.dim(1)?))?;
+        let rms = (parts.sqr()?.mean_keepdim(1)? + f64::from(eps))?.sqrt()?;
+        let normed = parts.broadcast_div(&rms)?;
+        let d_normed = dy.reshape(parts.shape())?.broadcast_mul(weight)?;
         // Normalising removes the part of the gradient that only changes the row's length.
         let projection = normed.broadcast_mul(&(&d_normed * &normed)?.mean_keepdim(1)?)?;
-        Ok((add_to + (d_normed - projection)?.broadcast_div(&rms)?)?)
+        add_optional((d_normed - projection)?.broadcast_div(&rms)?.reshape(x.shape())?, add_to)
     }
 
     fn apply_rope(
         &self,
-        x: Tensor,
+        q: Tensor,
+        k: Option<Tensor>,
         cos_sin: &Tensor,
         head_dim: usize,
         direction: f32,
-    ) -> Result<Tensor> {
-        let (tokens, rotary_dim) = cos_sin.dims2()?;
-        let pairs = rotary_dim / 2;
-        let cos = cos_sin.narrow(1, 0, pairs)?.contiguous()?;
-        let sin = (cos_sin.narrow(1, pairs, pairs)? * f64::from(direction))?;
-        let heads = x.reshape((1, tokens, (), head_dim))?;
-        let mut rotated = rope_thd(&heads.narrow(3, 0, rotary_dim)?.contiguous()?, &cos, &sin)?;
-        if rotary_dim < head_dim {
-            let rest = heads.narrow(3, rotary_dim, head_dim - rotary_dim)?.contiguous()?;
-            rotated = Tensor::cat(&[rotated, rest], 3)?;
-        }
-        Ok(rotated.reshape(x.shape())?)
+    ) -> Result<(Tensor, Option<Tensor>)> {
+        let rotate = |x: Tensor| apply_rope(&x, cos_sin, head_dim, direction);
+        Ok((rotate(q)?, k.map(rotate).transpose()?))
     }
 
     fn glu(&self, activation: Activation, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
         let activated = match activation {
             Activation::Silu => gate.silu()?,
+            Activation::Sigmoid => ops::sigmoid(gate)?,
             // candle's own `gelu` loses the small values of negative inputs.
             Activation::GeluTanh => (ops::sigmoid(&gelu_inner(gate)?)? * gate)?,
         };
@@ -242,8 +273,13 @@ impl Backend for CandleBackend {
         up: Tensor,
         dy: Tensor,
     ) -> Result<[Tensor; 2]> {
-        // Both activations are `gate * sigmoid(inner)`. For SiLU, `inner` is `gate` itself.
+        // SiLU and GELU are `gate * sigmoid(inner)`. For SiLU, `inner` is `gate` itself.
         let (inner, inner_grad) = match activation {
+            Activation::Sigmoid => {
+                let sigmoid = ops::sigmoid(&gate)?;
+                let d_up = (dy * &sigmoid)?;
+                return Ok([((&d_up * up)? * (1.0 - sigmoid)?)?, d_up]);
+            }
             Activation::Silu => (gate.clone(), None),
             Activation::GeluTanh => {
                 let inner_grad =
@@ -280,6 +316,10 @@ impl Backend for CandleBackend {
         Ok((of_tokens, log_probs.exp()?))
     }
 
+    fn probabilities(&self, softmax: &Tensor) -> Result<Tensor> {
+        Ok(softmax.clone())
+    }
+
     fn log_probs_backward(
         &self,
         probabilities: Tensor,
@@ -310,10 +350,32 @@ impl Backend for CandleBackend {
         sample::sample(logits, requests)
     }
 
-    fn new_kv_cache(&self, layers: Vec<AttentionConfig>, precision: Precision) -> CandleKvCache {
+    fn new_kv_cache(
+        &self,
+        layers: Vec<Option<AttentionConfig>>,
+        precision: Precision,
+    ) -> CandleKvCache {
         let dtype = if precision.rounds_activations() { DType::BF16 } else { DType::F32 };
         CandleKvCache::new(layers, dtype, self.device.clone())
     }
+
+    fn new_recurrent_cache(&self, config: DeltaNetConfig) -> RecurrentCacheOnHost {
+        RecurrentCacheOnHost::new(config, self.device.clone())
+    }
+}
+
+fn apply_rope(x: &Tensor, cos_sin: &Tensor, head_dim: usize, direction: f32) -> Result<Tensor> {
+    let (tokens, rotary_dim) = cos_sin.dims2()?;
+    let pairs = rotary_dim / 2;
+    let cos = cos_sin.narrow(1, 0, pairs)?.contiguous()?;
+    let sin = (cos_sin.narrow(1, pairs, pairs)? * f64::from(direction))?;
+    let heads = x.reshape((1, tokens, (), head_dim))?;
+    let mut rotated = rope_thd(&heads.narrow(3, 0, rotary_dim)?.contiguous()?, &cos, &sin)?;
+    if rotary_dim < head_dim {
+        let rest = heads.narrow(3, rotary_dim, head_dim - rotary_dim)?.contiguous()?;
+        rotated = Tensor::cat(&[rotated, rest], 3)?;
+    }
+    Ok(rotated.reshape(x.shape())?)
 }
 
 /// Returns the argument of the sigmoid in GELU's tanh approximation.

@@ -15,6 +15,7 @@ use rayon::prelude::*;
 
 use self::kernels::attention::{AttentionKernels, CpuKvCache};
 pub use self::kernels::candidates::Candidates;
+pub use self::kernels::delta_net::CpuRecurrentCache;
 use self::kernels::gemm::{Gemm, GemmLhs, GemmRhs};
 use self::kernels::microkernel::InstructionSet;
 pub use self::kernels::quantized;
@@ -26,7 +27,7 @@ pub use self::weight::quantize;
 use super::sampling::{SampleRequests, SampledToken};
 use super::{Backend, BatchLimits, DropoutMask, Precision};
 use crate::model::batch::RowToken;
-use crate::model::config::{Activation, AttentionConfig};
+use crate::model::config::{Activation, AttentionConfig, DeltaNetConfig};
 use crate::platform::host_free_bytes;
 
 /// Runs a model on the CPU, with the microkernels of one instruction set.
@@ -71,7 +72,10 @@ impl Backend for CpuBackend {
     type Matrix = Matrix;
     type Bf16Matrix = Bf16Matrix;
     type Weight = CpuWeight;
+    /// These are the probabilities.
+    type Softmax = Matrix;
     type KvCache = CpuKvCache;
+    type RecurrentCache = CpuRecurrentCache;
 
     fn limits(&self) -> BatchLimits {
         BatchLimits {
@@ -79,12 +83,15 @@ impl Backend for CpuBackend {
             max_activation_bytes: 640 << 20,
             max_logit_rows: 192,
             max_sequences: 64,
-            max_kv_cache_bytes: 2 << 30,
         }
     }
 
     fn free_bytes(&self) -> Option<u64> {
         host_free_bytes()
+    }
+
+    fn max_cache_bytes(&self) -> usize {
+        2 << 30
     }
 
     fn pack_weight(&self, tensor: &Tensor, precision: Precision) -> Result<Self::Weight> {
@@ -122,7 +129,7 @@ impl Backend for CpuBackend {
         Ok(Matrix::zeros_in_parallel(rows, columns))
     }
 
-    fn reshape(&self, x: &Matrix, columns: usize) -> Result<Matrix> {
+    fn reshape(&self, x: Matrix, columns: usize) -> Result<Matrix> {
         // Rows are padded, so the values are copied, in chunks that lie within one row of each side.
         let old_columns = x.columns();
         let chunk_len = columns.min(old_columns);
@@ -152,7 +159,7 @@ impl Backend for CpuBackend {
         Ok(add_to)
     }
 
-    fn split_columns(&self, x: &Matrix, widths: &[usize]) -> Result<Vec<Matrix>> {
+    fn split_columns(&self, x: Matrix, widths: &[usize]) -> Result<Vec<Matrix>> {
         let mut parts = vec![];
         let mut start = 0;
         for &width in widths {
@@ -184,6 +191,14 @@ impl Backend for CpuBackend {
         Ok(x.update_rows(|_, row| rowwise::scale(row, factor)))
     }
 
+    fn sum_rows(&self, x: &Matrix, factors: Option<&Matrix>) -> Result<Tensor> {
+        let mut terms = self.to_tensor(x)?;
+        if let Some(factors) = factors {
+            terms = (terms * self.to_tensor(factors)?)?;
+        }
+        Ok(terms.sum(0)?)
+    }
+
     fn add_bias(&self, x: Matrix, bias: &Matrix) -> Result<Matrix> {
         Ok(x.update_rows(|_, row| rowwise::add(row, bias.row(0))))
     }
@@ -206,11 +221,21 @@ impl Backend for CpuBackend {
         Ok(y)
     }
 
-    fn linear_each(&self, x: &Matrix, weights: &[&Self::Weight]) -> Result<Vec<Matrix>> {
+    fn linear_each(
+        &self,
+        x: &Matrix,
+        weights: &[&Self::Weight],
+        biases: Option<&Matrix>,
+    ) -> Result<Vec<Matrix>> {
         let mut outputs: Vec<Matrix> =
             weights.iter().map(|weight| Matrix::scratch(x.rows(), weight.out_features())).collect();
         CpuWeight::forward(x, weights, &mut outputs, false);
-        Ok(outputs)
+        let Some(mut biases) = biases.map(|biases| biases.row(0)) else { return Ok(outputs) };
+        let add_next_bias = |y: Matrix| {
+            let bias = biases.split_off(..y.columns()).unwrap_or_default();
+            y.update_rows(|_, row| rowwise::add(row, bias))
+        };
+        Ok(outputs.into_iter().map(add_next_bias).collect())
     }
 
     fn linear_backward(
@@ -222,17 +247,31 @@ impl Backend for CpuBackend {
         Ok(weight.backward(dy, add_to))
     }
 
-    fn weight_grad(&self, dy: &Matrix, x: &Matrix) -> Result<Tensor> {
+    fn weight_grad(&self, dy: &Matrix, x: &Matrix, scale: f64) -> Result<Tensor> {
         let mut grad = Matrix::scratch(dy.columns(), x.columns());
         let dy_transposed = GemmLhs::from_matrix(dy).transposed();
         Gemm::into_matrix(self.isa.f32, dy_transposed, GemmRhs::from_matrix(x), &mut grad)
             .run_parallel();
-        self.to_tensor(&grad)
+        self.to_tensor(&if scale == 1.0 { grad } else { self.scale(grad, scale as f32)? })
     }
 
-    fn rms_norm(&self, x: &Matrix, weight: &Matrix, eps: f32) -> Result<Matrix> {
-        let y = Matrix::scratch(x.rows(), x.columns());
-        Ok(y.update_rows(|index, row| rowwise::rms_norm(row, x.row(index), weight.row(0), eps)))
+    fn rms_norm(
+        &self,
+        x: &Matrix,
+        weight: &Matrix,
+        eps: f32,
+        add_to: Option<Matrix>,
+    ) -> Result<Matrix> {
+        let size = weight.columns();
+        let y = Matrix::scratch(x.rows(), x.columns()).update_rows(|index, row| {
+            for (y, x) in row.chunks_mut(size).zip(x.row(index).chunks(size)) {
+                rowwise::rms_norm(y, x, weight.row(0), eps);
+            }
+            if let Some(add_to) = &add_to {
+                rowwise::add(row, add_to.row(index));
+            }
+        });
+        Ok(y)
     }
 
     fn rms_norm_backward(
@@ -241,23 +280,32 @@ impl Backend for CpuBackend {
         weight: &Matrix,
         eps: f32,
         dy: &Matrix,
-        add_to: Matrix,
+        add_to: Option<Matrix>,
     ) -> Result<Matrix> {
-        Ok(add_to.update_rows(|index, row| {
-            rowwise::rms_norm_backward(row, x.row(index), weight.row(0), eps, dy.row(index))
+        let size = weight.columns();
+        let sums = add_to.unwrap_or_else(|| Matrix::zeros_in_parallel(x.rows(), x.columns()));
+        Ok(sums.update_rows(|index, row| {
+            let inputs = x.row(index).chunks(size).zip(dy.row(index).chunks(size));
+            for (sum, (x, dy)) in row.chunks_mut(size).zip(inputs) {
+                rowwise::rms_norm_backward(sum, x, weight.row(0), eps, dy);
+            }
         }))
     }
 
     fn apply_rope(
         &self,
-        x: Matrix,
+        q: Matrix,
+        k: Option<Matrix>,
         cos_sin: &Matrix,
         head_dim: usize,
         direction: f32,
-    ) -> Result<Matrix> {
-        Ok(x.update_rows(|token, row| {
-            rowwise::apply_rope(row, head_dim, cos_sin.row(token), direction)
-        }))
+    ) -> Result<(Matrix, Option<Matrix>)> {
+        let rotate = |x: Matrix| {
+            x.update_rows(|token, row| {
+                rowwise::apply_rope(row, head_dim, cos_sin.row(token), direction)
+            })
+        };
+        Ok((rotate(q), k.map(rotate)))
     }
 
     fn glu(&self, function: Activation, gate: &Matrix, up: &Matrix) -> Result<Matrix> {
@@ -305,6 +353,10 @@ impl Backend for CpuBackend {
         Ok((log_probs, logits))
     }
 
+    fn probabilities(&self, softmax: &Matrix) -> Result<Tensor> {
+        self.to_tensor(softmax)
+    }
+
     fn log_probs_backward(
         &self,
         probabilities: Matrix,
@@ -335,8 +387,16 @@ impl Backend for CpuBackend {
         Ok(sample::sample(logits, requests))
     }
 
-    fn new_kv_cache(&self, layers: Vec<AttentionConfig>, precision: Precision) -> CpuKvCache {
+    fn new_kv_cache(
+        &self,
+        layers: Vec<Option<AttentionConfig>>,
+        precision: Precision,
+    ) -> CpuKvCache {
         let cached = if precision.rounds_activations() { self.isa.widening } else { self.isa.f32 };
         CpuKvCache::new(AttentionKernels { cached, f32: self.isa.f32 }, layers)
+    }
+
+    fn new_recurrent_cache(&self, config: DeltaNetConfig) -> CpuRecurrentCache {
+        CpuRecurrentCache::new(self.isa.f32, config)
     }
 }

@@ -24,6 +24,11 @@ pub fn glu(activation: Activation, y: &mut [f32], gate: &[f32], up: &[f32]) {
                         *y = gate * gelu_sigmoid(*gate) * up;
                     }
                 }
+                Activation::Sigmoid => {
+                    for ((y, gate), up) in elements {
+                        *y = up / (1.0 + exp(-gate));
+                    }
+                }
             }
         },
     );
@@ -52,6 +57,13 @@ pub fn glu_backward(activation: Activation, gate: &mut [f32], up: &mut [f32], dy
                         let inner_grad = gelu::LINEAR + 3.0 * gelu::CUBIC * *gate * *gate;
                         *gate = dy * *up * (sigmoid + activated * (1.0 - sigmoid) * inner_grad);
                         *up = dy * activated;
+                    }
+                }
+                Activation::Sigmoid => {
+                    for ((gate, up), dy) in elements {
+                        let sigmoid = (1.0 + exp(-*gate)).recip();
+                        *gate = dy * *up * sigmoid * (1.0 - sigmoid);
+                        *up = dy * sigmoid;
                     }
                 }
             }

@@ -46,6 +46,10 @@ impl<'a> GemmLhs<'a> {
         }
     }
 
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
     pub fn transposed(self) -> Self {
         let Self { data, rows, steps, row_stride, step_stride } = self;
         Self { data, rows: steps, steps: rows, row_stride: step_stride, step_stride: row_stride }

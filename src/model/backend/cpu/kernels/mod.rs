@@ -10,6 +10,7 @@
 //! | int8 and int4 weights, and their products            | `quantized`                |
 //! | How both kinds of product use Intel's AMX            | `amx`                      |
 //! | Attention, or the KV cache                           | `attention`                |
+//! | Gated DeltaNet's convolution and delta rule          | `delta_net`                |
 //! | Sampling                                             | `sample` and `candidates`  |
 //!
 //! A kernel must give the same bytes on any number of threads. In the forward pass, a row's result
@@ -19,6 +20,7 @@ pub mod activation;
 mod amx;
 pub mod attention;
 pub mod candidates;
+pub mod delta_net;
 pub mod gemm;
 pub mod microkernel;
 pub mod packed_weight;

@@ -50,7 +50,7 @@ fn fold_lanes(
 }
 
 #[inline(always)]
-fn dot(a: &[f32], b: &[f32]) -> f32 {
+pub fn dot(a: &[f32], b: &[f32]) -> f32 {
     let mut lanes = [0.0; LANES];
     let (a, a_rest) = a.as_chunks::<LANES>();
     let (b, b_rest) = b.as_chunks::<LANES>();
@@ -142,6 +142,14 @@ pub fn add(add_to: &mut [f32], x: &[f32]) {
     vectorised(
         #[inline(always)]
         || add_to.iter_mut().zip(x).for_each(|(sum, x)| *sum += x),
+    );
+}
+
+/// Adds `factor * x` to `add_to`.
+pub fn add_scaled(add_to: &mut [f32], x: &[f32], factor: f32) {
+    vectorised(
+        #[inline(always)]
+        || add_to.iter_mut().zip(x).for_each(|(sum, x)| *sum += factor * x),
     );
 }
 

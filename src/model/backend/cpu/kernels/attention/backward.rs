@@ -55,7 +55,7 @@ pub fn attend_backward(
     kernels: AttentionKernels,
     config: &AttentionConfig,
     batch: &TokenBatch,
-    qkv: &[Matrix; 3],
+    qkv: [&Matrix; 3],
     dy: &Matrix,
 ) -> [Matrix; 3] {
     let [_, k, v] = qkv;
@@ -119,7 +119,7 @@ impl BackwardTask<'_> {
         kernels: AttentionKernels,
         config: &AttentionConfig,
         batch: &TokenBatch,
-        [q, k, v]: &[Matrix; 3],
+        [q, k, v]: [&Matrix; 3],
         dy: &Matrix,
         dq: &Mutex<Matrix>,
     ) -> PartialKvGrads {

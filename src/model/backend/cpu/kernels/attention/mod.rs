@@ -23,7 +23,7 @@ mod tile;
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use rayon::prelude::*;
 
 use self::kv_cache::{HeadLayout, KeyCache, ValueCache};
@@ -36,7 +36,7 @@ use crate::model::backend::KvCache;
 use crate::model::backend::cpu::support::isa::LANES;
 use crate::model::backend::cpu::support::matrix::Matrix;
 use crate::model::backend::cpu::support::threads::ParForEach;
-use crate::model::batch::{BatchSegment, TokenBatch};
+use crate::model::batch::TokenBatch;
 use crate::model::config::AttentionConfig;
 
 /// The keys and values of a batch with fewer tokens than this are stored by one thread.
@@ -62,8 +62,8 @@ impl AttentionKernels {
 /// The CPU's KV cache, with the layout of the batch that it was last prepared for.
 pub struct CpuKvCache {
     kernels: AttentionKernels,
-    /// The attention of each layer.
-    configs: Vec<AttentionConfig>,
+    /// The attention of each layer that has keys and values.
+    configs: Vec<Option<AttentionConfig>>,
     /// The cached heads, indexed by `[layer][slot * num_kv_heads + kv_head]`.
     layers: Vec<Vec<HeadCache>>,
     /// The buffers of a cleared layer, for the next layer to use.
@@ -97,7 +97,7 @@ struct QueryTile {
 }
 
 impl CpuKvCache {
-    pub fn new(kernels: AttentionKernels, configs: Vec<AttentionConfig>) -> Self {
+    pub fn new(kernels: AttentionKernels, configs: Vec<Option<AttentionConfig>>) -> Self {
         Self {
             kernels,
             spare_heads: vec![],
@@ -108,31 +108,8 @@ impl CpuKvCache {
         }
     }
 
-    /// Appends each segment's keys and values to its slot.
-    fn store(&mut self, batch: &TokenBatch, layer: usize, k: &Matrix, v: &Matrix) {
-        let AttentionConfig { num_kv_heads, head_dim, .. } = self.configs[layer];
-        let layout = self.kernels.head_layout(&self.configs[layer]);
-        let heads = &mut self.layers[layer];
-        let is_new_layer = heads.is_empty();
-        if is_new_layer {
-            *heads = std::mem::take(&mut self.spare_heads);
-        }
-        heads.resize_with(self.segment_of_slot.len() * num_kv_heads, HeadCache::default);
-        let is_small = batch.tokens.len() < MIN_TOKENS_FOR_PARALLEL_STORE;
-        let heads = heads.par_iter_mut().with_min_len(if is_small { usize::MAX } else { 1 });
-        heads.enumerate().par_for_each(|(index, cache)| {
-            let Some(segment_index) = self.segment_of_slot[index / num_kv_heads] else { return };
-            let segment = &batch.segments[segment_index];
-            let kv_head = index % num_kv_heads;
-            let is_reused = !is_new_layer && segment.cached_len == 0;
-            if is_reused && cache.keys.capacity(layout) > MAX_REUSED_TOKENS {
-                *cache = HeadCache::default();
-            }
-            for (row, token) in segment.rows.clone().zip(segment.cached_len..) {
-                cache.keys.set(layout, token, head_slice(k.row(row), kv_head, head_dim));
-                cache.values.set(layout, token, head_slice(v.row(row), kv_head, head_dim));
-            }
-        });
+    fn config(&self, layer: usize) -> Result<AttentionConfig> {
+        self.configs[layer].context("the layer has no keys and values")
     }
 
     /// Returns `y` for the tile of `tokens` and `kv_head`.
@@ -140,12 +117,12 @@ impl CpuKvCache {
         &self,
         batch: &TokenBatch,
         layer: usize,
-        segment: &BatchSegment,
-        tokens: Range<usize>,
+        config: &AttentionConfig,
+        QueryTile { segment_index, tokens }: &QueryTile,
         kv_head: usize,
         q: &Matrix,
     ) -> Matrix {
-        let config = &self.configs[layer];
+        let segment = &batch.segments[*segment_index];
         let AttentionConfig { num_kv_heads, head_dim, .. } = *config;
         let layout = self.kernels.head_layout(config);
         let queries = gather_tile(q, config, tokens.clone(), kv_head);
@@ -196,6 +173,7 @@ impl CpuKvCache {
 impl KvCache<Matrix> for CpuKvCache {
     fn free_slot(&mut self, slot: usize) {
         for (heads, config) in self.layers.iter_mut().zip(&self.configs) {
+            let Some(config) = config else { continue };
             let own = heads.iter_mut().skip(slot * config.num_kv_heads).take(config.num_kv_heads);
             own.for_each(|cache| *cache = HeadCache::default());
         }
@@ -217,33 +195,54 @@ impl KvCache<Matrix> for CpuKvCache {
         Ok(())
     }
 
-    fn attend(
-        &mut self,
-        batch: &TokenBatch,
-        layer: usize,
-        [q, k, v]: &[Matrix; 3],
-    ) -> Result<Matrix> {
-        self.store(batch, layer, k, v);
-        let config = &self.configs[layer];
+    fn store(&mut self, batch: &TokenBatch, layer: usize, k: &Matrix, v: &Matrix) -> Result<()> {
+        let config = self.config(layer)?;
+        let AttentionConfig { num_kv_heads, head_dim, .. } = config;
+        let layout = self.kernels.head_layout(&config);
+        let heads = &mut self.layers[layer];
+        let is_new_layer = heads.is_empty();
+        if is_new_layer {
+            *heads = std::mem::take(&mut self.spare_heads);
+        }
+        heads.resize_with(self.segment_of_slot.len() * num_kv_heads, HeadCache::default);
+        let is_small = batch.tokens.len() < MIN_TOKENS_FOR_PARALLEL_STORE;
+        let heads = heads.par_iter_mut().with_min_len(if is_small { usize::MAX } else { 1 });
+        heads.enumerate().par_for_each(|(index, cache)| {
+            let Some(segment_index) = self.segment_of_slot[index / num_kv_heads] else { return };
+            let segment = &batch.segments[segment_index];
+            let kv_head = index % num_kv_heads;
+            let is_reused = !is_new_layer && segment.cached_len == 0;
+            if is_reused && cache.keys.capacity(layout) > MAX_REUSED_TOKENS {
+                *cache = HeadCache::default();
+            }
+            for (row, token) in segment.rows.clone().zip(segment.cached_len..) {
+                cache.keys.set(layout, token, head_slice(k.row(row), kv_head, head_dim));
+                cache.values.set(layout, token, head_slice(v.row(row), kv_head, head_dim));
+            }
+        });
+        Ok(())
+    }
+
+    fn attend(&mut self, batch: &TokenBatch, layer: usize, q: &Matrix) -> Result<Matrix> {
+        let config = &self.config(layer)?;
         let num_kv_heads = config.num_kv_heads;
         let out = Mutex::new(Matrix::scratch(q.rows(), q.columns()));
         (0..self.tiles.len() * num_kv_heads).into_par_iter().par_for_each(|task| {
             let kv_head = task % num_kv_heads;
-            let QueryTile { segment_index, tokens } = &self.tiles[task / num_kv_heads];
-            let segment = &batch.segments[*segment_index];
-            let y = self.attend_tile(batch, layer, segment, tokens.clone(), kv_head, q);
-            scatter_tile(&y, config, tokens.start, kv_head, &out);
+            let tile = &self.tiles[task / num_kv_heads];
+            let y = self.attend_tile(batch, layer, config, tile, kv_head, q);
+            scatter_tile(&y, config, tile.tokens.start, kv_head, &out);
         });
         Ok(out.into_inner().unwrap_or_else(PoisonError::into_inner))
     }
 
     fn attend_backward(
-        &self,
+        &mut self,
         batch: &TokenBatch,
         layer: usize,
-        qkv: &[Matrix; 3],
+        qkv: [&Matrix; 3],
         dy: &Matrix,
     ) -> Result<[Matrix; 3]> {
-        Ok(backward::attend_backward(self.kernels, &self.configs[layer], batch, qkv, dy))
+        Ok(backward::attend_backward(self.kernels, &self.config(layer)?, batch, qkv, dy))
     }
 }

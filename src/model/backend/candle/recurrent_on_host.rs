@@ -1,0 +1,110 @@
+//! Runs Gated DeltaNet's recurrence on the CPU's kernels, for a device that has no kernel for it.
+//!
+//! In candle's operations it would take several launches for each token.
+
+use anyhow::Result;
+use candle_core::{Device, Tensor};
+
+use crate::model::backend::Backend;
+use crate::model::backend::cpu::{CpuBackend, CpuRecurrentCache};
+use crate::model::backend::recurrent::{DeltaRuleGrads, DeltaRuleInputs, RecurrentCache};
+use crate::model::batch::TokenBatch;
+use crate::model::config::DeltaNetConfig;
+
+type HostMatrix = <CpuBackend as Backend>::Matrix;
+
+pub struct RecurrentCacheOnHost {
+    cache: CpuRecurrentCache,
+    device: Device,
+}
+
+impl RecurrentCacheOnHost {
+    pub fn new(config: DeltaNetConfig, device: Device) -> Self {
+        Self { cache: CpuBackend::fastest().new_recurrent_cache(config), device }
+    }
+
+    fn upload(&self, matrix: HostMatrix) -> Result<Tensor> {
+        Ok(CpuBackend::fastest().to_tensor(&matrix)?.to_device(&self.device)?)
+    }
+}
+
+fn download(tensor: &Tensor) -> Result<HostMatrix> {
+    CpuBackend::fastest().to_matrix(tensor)
+}
+
+fn with_inputs_on_host<T>(
+    DeltaRuleInputs { qkv: [q, k, v], a, b, a_log, dt_bias }: DeltaRuleInputs<Tensor>,
+    run: impl FnOnce(DeltaRuleInputs<HostMatrix>) -> Result<T>,
+) -> Result<T> {
+    run(DeltaRuleInputs {
+        qkv: &[download(q)?, download(k)?, download(v)?],
+        a: &download(a)?,
+        b: &download(b)?,
+        a_log: &download(a_log)?,
+        dt_bias: &download(dt_bias)?,
+    })
+}
+
+impl RecurrentCache<Tensor> for RecurrentCacheOnHost {
+    fn prepare(&mut self, batch: &TokenBatch) -> Result<()> {
+        self.cache.prepare(batch)
+    }
+
+    fn free_slot(&mut self, slot: usize) {
+        self.cache.free_slot(slot);
+    }
+
+    fn clear_layer(&mut self, layer: usize) {
+        self.cache.clear_layer(layer);
+    }
+
+    fn convolve(
+        &mut self,
+        batch: &TokenBatch,
+        layer: usize,
+        x: &Tensor,
+        weight: &Tensor,
+    ) -> Result<Tensor> {
+        let y = self.cache.convolve(batch, layer, &download(x)?, &download(weight)?)?;
+        self.upload(y)
+    }
+
+    fn convolve_backward(
+        &mut self,
+        x: &Tensor,
+        weight: &Tensor,
+        dy: Tensor,
+    ) -> Result<[Tensor; 2]> {
+        let [d_sum, dx] =
+            self.cache.convolve_backward(&download(x)?, &download(weight)?, download(&dy)?)?;
+        Ok([self.upload(d_sum)?, self.upload(dx)?])
+    }
+
+    fn delta_rule(
+        &mut self,
+        batch: &TokenBatch,
+        layer: usize,
+        inputs: DeltaRuleInputs<Tensor>,
+    ) -> Result<Tensor> {
+        let y = with_inputs_on_host(inputs, |inputs| self.cache.delta_rule(batch, layer, inputs))?;
+        self.upload(y)
+    }
+
+    fn delta_rule_backward(
+        &mut self,
+        batch: &TokenBatch,
+        inputs: DeltaRuleInputs<Tensor>,
+        dy: &Tensor,
+    ) -> Result<DeltaRuleGrads<Tensor>> {
+        let DeltaRuleGrads { qkv: [q, k, v], a, b, a_log } =
+            with_inputs_on_host(inputs, |inputs| {
+                self.cache.delta_rule_backward(batch, inputs, &download(dy)?)
+            })?;
+        Ok(DeltaRuleGrads {
+            qkv: [self.upload(q)?, self.upload(k)?, self.upload(v)?],
+            a: self.upload(a)?,
+            b: self.upload(b)?,
+            a_log: self.upload(a_log)?,
+        })
+    }
+}

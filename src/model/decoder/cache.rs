@@ -1,0 +1,43 @@
+//! Holds what the layers keep of earlier tokens.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+
+use crate::model::backend::recurrent::RecurrentCache;
+use crate::model::backend::{Backend, KvCache, Precision};
+use crate::model::batch::TokenBatch;
+use crate::model::config::{LayerConfig, ModelConfig};
+
+pub struct DecoderCache<B: Backend> {
+    pub kv: B::KvCache,
+    recurrent: Option<B::RecurrentCache>,
+    /// By layer, the batch's keys and values that later layers share, for their backward passes.
+    pub shared_kv: BTreeMap<usize, [B::Matrix; 2]>,
+}
+
+impl<B: Backend> DecoderCache<B> {
+    pub fn new(backend: &B, config: &ModelConfig, precision: Precision) -> Self {
+        let heads = config.layers.iter().map(LayerConfig::cached_attention).collect();
+        let delta_net = config.layers.iter().find_map(LayerConfig::delta_net);
+        Self {
+            kv: backend.new_kv_cache(heads, precision),
+            recurrent: delta_net.map(|config| backend.new_recurrent_cache(config)),
+            shared_kv: BTreeMap::new(),
+        }
+    }
+
+    pub fn recurrent(&mut self) -> Result<&mut B::RecurrentCache> {
+        self.recurrent.as_mut().context("the model has no recurrent layer")
+    }
+
+    pub fn prepare(&mut self, batch: &TokenBatch) -> Result<()> {
+        self.kv.prepare(batch)?;
+        self.recurrent.iter_mut().try_for_each(|cache| cache.prepare(batch))
+    }
+
+    pub fn free_slot(&mut self, slot: usize) {
+        self.kv.free_slot(slot);
+        self.recurrent.iter_mut().for_each(|cache| cache.free_slot(slot));
+    }
+}
