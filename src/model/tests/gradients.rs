@@ -79,17 +79,18 @@ pub(super) fn assert_matches_finite_differences(
     grads: &Tensors,
     mut loss: impl FnMut(Tensors) -> f64,
 ) {
-    const STEP: f64 = 5e-3;
     for (name, tensor) in weights {
         let grad = grads[name].to_device(tensor.device()).unwrap();
         let norm =
             flat_values(&grad).iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
-        let [up, down] = [STEP, -STEP].map(|step| {
+        // A steep loss also curves sharply, so it gets a shorter step.
+        let step = (0.02 / norm).min(5e-3);
+        let [up, down] = [step, -step].map(|step| {
             let mut moved = weights.clone();
             moved.insert(name.clone(), (tensor + (&grad * (step / norm)).unwrap()).unwrap());
             loss(moved)
         });
-        let measured = (up - down) / (2.0 * STEP);
+        let measured = (up - down) / (2.0 * step);
         assert!(
             (measured - norm).abs() < 0.01 * norm + 5e-3,
             "{name}: the gradient's norm is {norm}, but finite differences give {measured}"
