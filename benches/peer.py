@@ -14,8 +14,6 @@ from typing import Any
 import peft
 import torch
 import transformers
-import trl
-from datasets import Dataset
 
 Rows = list[dict[str, Any]]
 # A prepared job. Calling it does the timed work, and returns the number of tokens processed.
@@ -87,6 +85,10 @@ def sample(model: Any, tokenizer: Any, rows: Rows, options: Namespace) -> Job:
 
 
 def reinforce(model: Any, tokenizer: Any, rows: Rows, options: Namespace) -> Job:
+    # The other jobs also run where these two are not installed.
+    import trl
+    from datasets import Dataset
+
     lengths: list[int] = []
 
     # TRL does the same work whatever the rewards are.

@@ -11,7 +11,7 @@ use crate::random_models;
 use crate::workloads::{GEMMA4, QWEN2_HALF_B, QWEN3_5, QWEN3_8B, TUNED, Workload};
 
 pub fn project(rows: Option<&Path>) -> Project {
-    let project = Project::new("");
+    let project = Project::with_model("");
     project.write("p.yaml", include_str!("speed.yaml"));
     // A digit is one token in every tokenizer here, so these rows have exact lengths.
     let mut rng = ChaCha8Rng::seed_from_u64(0);

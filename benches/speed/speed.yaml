@@ -2,7 +2,7 @@
 x-sft: &sft {lr: 1e-3, shuffle: false, lora: {rank: 8, alpha: 32, targets: [q_proj, v_proj]}}
 
 stages:
-  base: {op: model.load, with: {source: HuggingFaceTB/SmolLM2-135M}}
+  base: {op: model.load, with: {source: ./model}}
 
   problems: {op: countdown.generate, with: {count: 128, numbers: 3}}
   prompted:

@@ -13,7 +13,7 @@ use serde_json::Value;
 use crate::model::files::{CONFIG, ModelFiles};
 use crate::model::network::Network;
 use crate::model::{Device, Precision, StoredModel, memory};
-use crate::platform::{FileIdentity, file_identity};
+use crate::store::FileStamp;
 
 static ON_CPU: Mutex<Vec<LoadedBase>> = Mutex::new(vec![]);
 thread_local!(static ON_GPUS: RefCell<Vec<LoadedBase>> = const { RefCell::new(vec![]) });
@@ -28,7 +28,7 @@ struct BaseIdentity {
     device: Device,
     precision: Precision,
     config: Value,
-    shards: Vec<(PathBuf, FileIdentity)>,
+    shards: Vec<(PathBuf, FileStamp)>,
 }
 
 fn with_bases<T>(is_gpu: bool, visit: impl FnOnce(&mut Vec<LoadedBase>) -> T) -> T {
@@ -50,7 +50,7 @@ pub fn share_or_load(
     device: Device,
     precision: Precision,
 ) -> Result<Box<dyn Network>> {
-    let identify = |path: &Path| Ok((path.to_owned(), file_identity(&fs_err::metadata(path)?)));
+    let identify = |path: &Path| Ok((path.to_owned(), FileStamp::of(path)?));
     let identity = BaseIdentity {
         device,
         precision,

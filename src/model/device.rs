@@ -3,12 +3,14 @@
 use std::cell::RefCell;
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use candle_core::utils::{cuda_is_available, metal_is_available};
 
 use super::backend::Precision;
-use super::backend::candle::CandleBackend;
+use super::backend::candle::ops::TensorOps;
+use super::backend::candle::{CandleBackend, tensor_ops};
 use super::backend::cpu::CpuBackend;
 use super::backend::free_memory::device_free_bytes;
 use super::config::ModelConfig;
@@ -24,7 +26,7 @@ pub enum Device {
     Auto,
     /// The CPU, with tunegraph's own kernels.
     Cpu,
-    /// The CPU, with `CandleBackend`: the same code that a GPU runs.
+    /// The CPU, emulating the kernels that a CUDA card runs.
     Portable,
     Cuda(usize),
     Metal,
@@ -74,6 +76,11 @@ impl Device {
         })
     }
 
+    /// Returns the steps that run on this device, or `None` if models run on `CpuBackend` instead.
+    pub fn tensor_ops(self, precision: Precision) -> Result<Option<Arc<dyn TensorOps>>> {
+        self.open_in_candle()?.map(|device| tensor_ops(device, precision)).transpose()
+    }
+
     /// Returns the device's free memory, or `None` if it cannot be opened or does not report it.
     pub fn free_bytes(self) -> Option<u64> {
         device_free_bytes(&self.open_in_candle().ok()?.unwrap_or(candle_core::Device::Cpu))
@@ -86,12 +93,13 @@ impl Device {
         precision: Precision,
         source: &dyn WeightSource,
     ) -> Result<Box<dyn Network>> {
-        Ok(match self.open_in_candle()? {
-            Some(device) => {
-                Box::new(Decoder::load(CandleBackend::new(device), config, precision, source)?)
-            }
-            None => Box::new(Decoder::load(CpuBackend::fastest(), config, precision, source)?),
-        })
+        let Some(ops) = self.tensor_ops(precision)? else {
+            return Ok(Box::new(Decoder::load(CpuBackend::fastest(), config, precision, source)?));
+        };
+        let decoder = Decoder::load(CandleBackend::new(ops.clone()), config, precision, source)?;
+        // Another thread may use the weights, and CUDA orders work only within a thread.
+        ops.device().synchronize()?;
+        Ok(Box::new(decoder))
     }
 }
 

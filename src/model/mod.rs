@@ -38,7 +38,8 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Tensor};
 
 use self::adapter::LoraAdapter;
-pub use self::backend::Precision;
+pub use self::backend::candle::ops::{AdamStepScalars, TensorOps};
+pub use self::backend::{OutOfDeviceMemory, Precision};
 use self::config::{LM_HEAD, ModelConfig, NESTED_TEXT_MODEL};
 pub use self::device::Device;
 use self::files::{ADAPTER_CONFIG, CONFIG, ModelFiles, WEIGHTS};

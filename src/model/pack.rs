@@ -1,5 +1,8 @@
 //! Packs whole sequences into batches of bounded size, for training and scoring.
 
+use anyhow::Result;
+
+use super::OutOfDeviceMemory;
 use super::batch::{KvSlots, TokenBatch};
 use super::prefix_tree::{PrefixTree, common_prefix_length};
 
@@ -151,6 +154,29 @@ pub fn pack_sequences(sequences: &[&TokenSequence], limits: PackLimits) -> Vec<P
         }
     }
     groups.into_iter().map(|group| pack_group(sequences, group)).collect()
+}
+
+/// Packs `sequences`, and returns what `run` makes of all the batches. If the device runs out of
+/// memory, `run` starts again with batches of half the size, until they cannot be made smaller.
+pub fn run_packed<T>(
+    sequences: &[&TokenSequence],
+    mut limits: PackLimits,
+    mut run: impl FnMut(&[PackedBatch]) -> Result<T>,
+) -> Result<T> {
+    loop {
+        let packs = pack_sequences(sequences, limits);
+        let largest = packs.iter().map(|pack| pack.batch.tokens.len()).max().unwrap_or(0);
+        match run(&packs) {
+            // A batch that is above the limit holds a single sequence or example.
+            Err(error)
+                if OutOfDeviceMemory::caused(&error)
+                    && (1..=limits.max_tokens).contains(&largest) =>
+            {
+                limits.max_tokens = largest / 2;
+            }
+            result => return result,
+        }
+    }
 }
 
 /// Bundles the replies of each example. To bound memory, a bundle ends before it passes both

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::network::Network;
-use super::pack::{TokenSequence, pack_sequences};
+use super::pack::{TokenSequence, run_packed};
 
 /// The results for one sequence, in the order of its targets.
 #[derive(Clone, Debug, Default)]
@@ -29,19 +29,21 @@ pub fn score(
     temperature: f32,
     output: WantedScores,
 ) -> Result<Vec<SequenceScores>> {
-    let mut scores = vec![SequenceScores::default(); sequences.len()];
-    for pack in pack_sequences(sequences, network.pack_limits()) {
-        let wants_states = output == WantedScores::HiddenStates;
-        network.score(
-            &pack,
-            temperature,
-            wants_states,
-            &mut |target, log_prob, hidden_state| {
-                let scores = &mut scores[target.sequence];
-                scores.log_probs.push(log_prob);
-                scores.hidden_states.extend(hidden_state);
-            },
-        )?;
-    }
-    Ok(scores)
+    let wants_states = output == WantedScores::HiddenStates;
+    run_packed(sequences, network.pack_limits(), |packs| {
+        let mut scores = vec![SequenceScores::default(); sequences.len()];
+        for pack in packs {
+            network.score(
+                pack,
+                temperature,
+                wants_states,
+                &mut |target, log_prob, hidden_state| {
+                    let scores = &mut scores[target.sequence];
+                    scores.log_probs.push(log_prob);
+                    scores.hidden_states.extend(hidden_state);
+                },
+            )?;
+        }
+        Ok(scores)
+    })
 }

@@ -5,8 +5,8 @@ use std::sync::{Arc, Weak};
 
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::model::Model;
 use crate::model::generate::{LiveBatch, LiveRequest, NewToken};
+use crate::model::{Model, OutOfDeviceMemory};
 
 /// The index of a choice with its next token, or why its model failed.
 pub type TokenEvent = Result<(usize, NewToken), String>;
@@ -46,7 +46,7 @@ pub fn generate(models: &[Option<Arc<Model>>], queue: &Receiver<QueuedSequence>)
             batch.cancel_if(|listener| listener.interest.strong_count() == 0);
             let result = batch
                 .step(|listener, token| drop(listener.events.send(Ok((listener.choice, token)))));
-            if let Err(error) = result {
+            if let Err(error) = result.map_err(OutOfDeviceMemory::explain) {
                 batch.cancel_if(|listener| {
                     let _ = listener.events.send(Err(format!("{error:#}")));
                     true

@@ -12,11 +12,14 @@
 //!
 //! candle's own AdamW is not used: it skips a missing gradient without an error, and hides its state.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, ensure};
-use candle_core::{Device, Tensor};
+use candle_core::{DType, Device, Tensor};
 use rayon::prelude::*;
 
 use crate::model::safetensors::Tensors;
+use crate::model::{AdamStepScalars, TensorOps};
 
 const EPS: f32 = 1e-8;
 
@@ -40,8 +43,8 @@ pub struct AdamW {
 enum AdamMoments {
     /// The moments are in main memory, a pair for each element, for one fused pass.
     Host(Vec<Vec<[f32; 2]>>),
-    /// The moments are two flat tensors on the weight's device, so the weight never has to move.
-    Device(Vec<[Tensor; 2]>),
+    /// The moments are two flat tensors on a device, so no weight or gradient has to leave it.
+    Device(Arc<dyn TensorOps>, Vec<[Tensor; 2]>),
 }
 
 /// Weights that share a learning rate, and whose gradients are clipped together.
@@ -57,31 +60,15 @@ struct Param<'a> {
     group: usize,
 }
 
-/// The scalars in one weight's update at one step.
-#[derive(Clone, Copy)]
-struct AdamStepScalars {
-    /// The factor that clips the gradient.
-    clip_coef: f32,
-    /// `lr / (1 - beta1^t)`
-    step_size: f32,
-    /// `1 - lr * weight_decay`
-    decay_factor: f32,
-    one_minus_beta1: f32,
-    one_minus_beta2: f32,
-    /// `sqrt(1 - beta2^t)`
-    bias_correction2_sqrt: f32,
-}
-
 impl AdamW {
     /// Returns an optimiser that works in main memory.
     pub fn on_host(config: AdamWConfig) -> Self {
         Self { config, steps: 0, moments: AdamMoments::Host(vec![]) }
     }
 
-    /// Returns an optimiser that works on the weights' device, for weights that are too many to
-    /// copy from it at each step.
-    pub fn on_device(config: AdamWConfig) -> Self {
-        Self { config, steps: 0, moments: AdamMoments::Device(vec![]) }
+    /// Returns an optimiser that works on the device of `ops`.
+    pub fn on_device(config: AdamWConfig, ops: Arc<dyn TensorOps>) -> Self {
+        Self { config, steps: 0, moments: AdamMoments::Device(ops, vec![]) }
     }
 
     /// Returns the state for a checkpoint. Both forms of the optimiser interleave the two moments in
@@ -92,7 +79,7 @@ impl AdamW {
                 .iter()
                 .map(|pairs| Tensor::new(pairs.as_flattened(), &Device::Cpu))
                 .collect(),
-            AdamMoments::Device(moments) => moments
+            AdamMoments::Device(_, moments) => moments
                 .iter()
                 .map(|pair| Tensor::stack(pair, 1)?.flatten_all()?.to_device(&Device::Cpu))
                 .collect(),
@@ -115,8 +102,12 @@ impl AdamW {
                 AdamMoments::Host(moments) => {
                     moments.push(to_flat_vec(&interleaved)?.as_chunks().0.to_vec());
                 }
-                AdamMoments::Device(moments) => {
-                    let pair = interleaved.reshape(((), 2))?.t()?.contiguous()?;
+                AdamMoments::Device(ops, moments) => {
+                    let pair = interleaved
+                        .reshape(((), 2))?
+                        .t()?
+                        .force_contiguous()?
+                        .to_device(ops.device())?;
                     moments.push([pair.get(0)?, pair.get(1)?]);
                 }
             }
@@ -146,8 +137,8 @@ impl AdamW {
             AdamMoments::Host(moments) => {
                 step_on_host(self.config, self.steps, params, grads, moments)
             }
-            AdamMoments::Device(moments) => {
-                step_on_device(self.config, self.steps, params, grads, moments)
+            AdamMoments::Device(ops, moments) => {
+                step_on_device(&**ops, self.config, self.steps, params, grads, moments)
             }
         }
     }
@@ -169,35 +160,37 @@ fn step_on_host(
     let norms = group_norms(&params, &squared_norms)?;
     moments.extend(grads[moments.len()..].iter().map(|grad| vec![[0.0; 2]; grad.len()]));
     (params, grads, moments).into_par_iter().try_for_each(|(param, grad, moments)| {
-        let scalars = AdamStepScalars::new(config, step, &param, norms[param.group]);
-        scalars.update_on_host(param.weight, grad, moments)
+        let scalars = step_scalars(config, step, &param, norms[param.group]);
+        update_on_host(scalars, param.weight, grad, moments)
     })?;
     Ok(norms[0])
 }
 
-/// Takes step number `step` with candle's operations. Returns the first group's norm.
+/// Takes step number `step` on a device. Returns the first group's norm.
+///
+/// A weight in main memory, such as one of PPO's critic, is sent there and back.
 fn step_on_device(
+    ops: &dyn TensorOps,
     config: AdamWConfig,
     step: i32,
     params: Vec<Param>,
     grads: Vec<Tensor>,
     moments: &mut Vec<[Tensor; 2]>,
 ) -> Result<f64> {
-    let mut flat_grads = vec![];
-    for (grad, param) in grads.into_iter().zip(&params) {
-        flat_grads.push(grad.to_device(param.weight.device())?.flatten_all()?);
-    }
-    let mut squared_norms = vec![];
-    for grad in &flat_grads {
-        squared_norms.push(f64::from(grad.sqr()?.sum_all()?.to_scalar::<f32>()?));
-    }
+    let on_device = |tensor: &Tensor| tensor.to_device(ops.device())?.contiguous();
+    let grads: Vec<Tensor> =
+        grads.into_iter().map(|grad| on_device(&grad)).collect::<Result<_, _>>()?;
+    let squared_norms = Vec::from_iter(ops.squared_norms(&grads)?.into_iter().map(f64::from));
     let norms = group_norms(&params, &squared_norms)?;
-    for (index, (param, grad)) in params.into_iter().zip(flat_grads).enumerate() {
+    for (index, (param, grad)) in params.into_iter().zip(grads).enumerate() {
         if moments.len() == index {
-            moments.push([grad.zeros_like()?, grad.zeros_like()?]);
+            let zeros = || Tensor::zeros(grad.elem_count(), DType::F32, ops.device());
+            moments.push([zeros()?, zeros()?]);
         }
-        let scalars = AdamStepScalars::new(config, step, &param, norms[param.group]);
-        scalars.update_on_device(param.weight, grad, &mut moments[index])?;
+        let scalars = step_scalars(config, step, &param, norms[param.group]);
+        let updated =
+            ops.adamw_step(&on_device(param.weight)?, &grad, &mut moments[index], scalars)?;
+        *param.weight = updated.to_device(param.weight.device())?;
     }
     Ok(norms[0])
 }
@@ -214,62 +207,40 @@ fn group_norms(params: &[Param], squared_norms: &[f64]) -> Result<Vec<f64>> {
     Ok(norms)
 }
 
-impl AdamStepScalars {
-    fn new(config: AdamWConfig, step: i32, param: &Param, group_norm: f64) -> Self {
-        let AdamWConfig { betas: [beta1, beta2], weight_decay, max_grad_norm } = config;
-        let max_norm = if max_grad_norm > 0.0 { max_grad_norm } else { f64::INFINITY };
-        let bias_correction1 = 1.0 - beta1.powi(step);
-        let bias_correction2 = 1.0 - beta2.powi(step);
-        // Norm weights and biases do not decay, as in transformers' trainer.
-        let decays = param.weight.rank() > 1;
-        Self {
-            clip_coef: (max_norm / (group_norm + 1e-6)).min(1.0) as f32,
-            step_size: (param.lr / bias_correction1) as f32,
-            decay_factor: if decays { (1.0 - param.lr * weight_decay) as f32 } else { 1.0 },
-            one_minus_beta1: (1.0 - beta1) as f32,
-            one_minus_beta2: (1.0 - beta2) as f32,
-            bias_correction2_sqrt: bias_correction2.sqrt() as f32,
-        }
+fn step_scalars(config: AdamWConfig, step: i32, param: &Param, group_norm: f64) -> AdamStepScalars {
+    let AdamWConfig { betas: [beta1, beta2], weight_decay, max_grad_norm } = config;
+    let max_norm = if max_grad_norm > 0.0 { max_grad_norm } else { f64::INFINITY };
+    let bias_correction1 = 1.0 - beta1.powi(step);
+    let bias_correction2 = 1.0 - beta2.powi(step);
+    // Norm weights and biases do not decay, as in transformers' trainer.
+    let decays = param.weight.rank() > 1;
+    AdamStepScalars {
+        clip_coef: (max_norm / (group_norm + 1e-6)).min(1.0) as f32,
+        step_size: (param.lr / bias_correction1) as f32,
+        decay_factor: if decays { (1.0 - param.lr * weight_decay) as f32 } else { 1.0 },
+        one_minus_beta1: (1.0 - beta1) as f32,
+        one_minus_beta2: (1.0 - beta2) as f32,
+        bias_correction2_sqrt: bias_correction2.sqrt() as f32,
+        eps: EPS,
     }
+}
 
-    fn update_on_host(
-        self,
-        weight: &mut Tensor,
-        grad: Vec<f32>,
-        moments: &mut [[f32; 2]],
-    ) -> Result<()> {
-        let mut values = to_flat_vec(weight)?;
-        for ((value, grad), [exp_avg, exp_avg_sq]) in values.iter_mut().zip(grad).zip(moments) {
-            let grad = grad * self.clip_coef;
-            *exp_avg += self.one_minus_beta1 * (grad - *exp_avg);
-            *exp_avg_sq += self.one_minus_beta2 * (grad * grad - *exp_avg_sq);
-            let denominator = exp_avg_sq.sqrt() / self.bias_correction2_sqrt + EPS;
-            *value = *value * self.decay_factor - self.step_size * *exp_avg / denominator;
-        }
-        *weight = Tensor::from_vec(values, weight.shape(), weight.device())?;
-        Ok(())
+fn update_on_host(
+    scalars: AdamStepScalars,
+    weight: &mut Tensor,
+    grad: Vec<f32>,
+    moments: &mut [[f32; 2]],
+) -> Result<()> {
+    let mut values = to_flat_vec(weight)?;
+    for ((value, grad), [exp_avg, exp_avg_sq]) in values.iter_mut().zip(grad).zip(moments) {
+        let grad = grad * scalars.clip_coef;
+        *exp_avg += scalars.one_minus_beta1 * (grad - *exp_avg);
+        *exp_avg_sq += scalars.one_minus_beta2 * (grad * grad - *exp_avg_sq);
+        let denominator = exp_avg_sq.sqrt() / scalars.bias_correction2_sqrt + scalars.eps;
+        *value = *value * scalars.decay_factor - scalars.step_size * *exp_avg / denominator;
     }
-
-    fn update_on_device(
-        self,
-        weight: &mut Tensor,
-        grad: Tensor,
-        [exp_avg, exp_avg_sq]: &mut [Tensor; 2],
-    ) -> Result<()> {
-        let scale = |tensor: &Tensor, factor: f32| tensor * f64::from(factor);
-        // A restored moment is still in main memory, so this also moves it to the device.
-        let lerp = |old: &Tensor, new: &Tensor, fraction: f32| {
-            scale(&old.to_device(new.device())?, 1.0 - fraction)? + scale(new, fraction)?
-        };
-        let grad = scale(&grad, self.clip_coef)?;
-        *exp_avg = lerp(exp_avg, &grad, self.one_minus_beta1)?;
-        *exp_avg_sq = lerp(exp_avg_sq, &grad.sqr()?, self.one_minus_beta2)?;
-        let denominator =
-            exp_avg_sq.sqrt()?.affine(self.bias_correction2_sqrt.recip().into(), EPS.into())?;
-        let change = (scale(exp_avg, self.step_size)? / denominator)?;
-        *weight = (scale(weight, self.decay_factor)? - change.reshape(weight.shape())?)?;
-        Ok(())
-    }
+    *weight = Tensor::from_vec(values, weight.shape(), weight.device())?;
+    Ok(())
 }
 
 fn to_flat_vec(tensor: &Tensor) -> Result<Vec<f32>> {
@@ -279,17 +250,21 @@ fn to_flat_vec(tensor: &Tensor) -> Result<Vec<f32>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::tests::{assert_close, random_tensor};
+    use crate::model::tests::{assert_close, device_ops, random_tensor};
 
     fn random_tensors(seed: usize) -> Tensors {
         Tensors::from([
             ("gain".to_owned(), random_tensor(&format!("gain{seed}"), &[5])),
             ("matrix".to_owned(), random_tensor(&format!("matrix{seed}"), &[3, 4])),
+            ("wide".to_owned(), random_tensor(&format!("wide{seed}"), &[3, 1501])),
         ])
     }
 
     /// Takes three steps with `first`, and three more with `second` from the saved state.
-    fn train(first: fn(AdamWConfig) -> AdamW, second: fn(AdamWConfig) -> AdamW) -> Vec<f32> {
+    fn train(
+        first: impl Fn(AdamWConfig) -> AdamW,
+        second: impl Fn(AdamWConfig) -> AdamW,
+    ) -> Vec<f32> {
         let config = AdamWConfig { betas: [0.9, 0.99], weight_decay: 0.1, max_grad_norm: 1.0 };
         let mut weights = random_tensors(0);
         let mut optimiser = first(config);
@@ -308,7 +283,10 @@ mod tests {
     #[test]
     fn host_and_device_take_the_same_steps_and_resume_from_each_others_state() {
         let expected = train(AdamW::on_host, AdamW::on_host);
-        assert_close(&train(AdamW::on_host, AdamW::on_device), &expected, 1e-5);
-        assert_close(&train(AdamW::on_device, AdamW::on_host), &expected, 1e-5);
+        for ops in device_ops(crate::model::Precision::F32) {
+            let on_device = |config| AdamW::on_device(config, ops.clone());
+            assert_close(&train(AdamW::on_host, on_device), &expected, 1e-5);
+            assert_close(&train(on_device, AdamW::on_host), &expected, 1e-5);
+        }
     }
 }

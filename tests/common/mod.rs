@@ -81,9 +81,10 @@ impl Project {
         other
     }
 
-    /// `arguments` are split at spaces.
+    /// `arguments` are split at spaces. `TUNEGRAPH_BINARY` names another binary than the one just built.
     pub fn command(&self, arguments: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_tunegraph"));
+        let binary = std::env::var_os("TUNEGRAPH_BINARY");
+        let mut command = Command::new(binary.unwrap_or(env!("CARGO_BIN_EXE_tunegraph").into()));
         command
             .args(arguments.split_whitespace())
             .current_dir(self.path(""))

@@ -13,7 +13,6 @@ use crate::model::tests::{TinyModel, flat_values, open_model};
 use crate::random::Seed;
 
 const TOLERANCE: f64 = 1e-4;
-const DEVICES: [(&str, Device); 2] = [("cpu", Device::Cpu), ("portable", Device::Portable)];
 const GENERATE: &str = "
   greedy:
     op: model.generate
@@ -32,7 +31,8 @@ fn adapter_values(folders: &[&Path]) -> Vec<f32> {
 /// Compares logits, greedy decoding, three training steps and their adapter, which it exports.
 fn assert_runs_as_theirs(name: &str, folder: &Path, theirs: &Value) {
     let path = |name: &str| folder.join(name);
-    for (device_name, device) in DEVICES {
+    for device in [Device::Cpu, Device::Portable].into_iter().chain(Device::Auto.gpus().pop()) {
+        let device_name = &device.to_string();
         let check = |what: &str, ours: Vec<f64>, theirs: &Value| {
             assert_within(&format!("{name} on {device_name}: {what}"), ours, theirs, TOLERANCE);
         };

@@ -57,7 +57,7 @@ fn run_tunegraph(folder: &Path, command: &str, arguments: &[&str]) {
 
 /// Runs a script with the `python3` on the path, and returns the JSON that it prints last.
 fn python(script: &str, request: &Value) -> Value {
-    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/reference").join(script);
+    let script = Path::new("tests/reference").join(script);
     let output = Command::new("python3").arg(script).arg(request.to_string()).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     serde_json::from_str(String::from_utf8(output.stdout).unwrap().lines().last().unwrap()).unwrap()

@@ -8,7 +8,7 @@ use crate::model::Device;
 #[derive(clap::Args)]
 pub struct RuntimeArgs {
     /// The device that models run on: auto (a GPU if there is one), cpu, cuda:N, metal, or portable
-    /// (the GPU code path, run on the CPU)
+    /// (the GPU's kernels, emulated on the CPU)
     #[arg(long, env = "TUNEGRAPH_DEVICE", default_value = "auto")]
     pub device: Device,
     /// Allow the pipeline to send rows to this host. OpenAI, Tavily and localhost are always

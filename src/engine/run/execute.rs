@@ -17,6 +17,7 @@ use crate::engine::operator::{ArtifactKind, InputRecords, Job, JobStage};
 use crate::engine::outcome::{StageOutcome, StageStatus};
 use crate::engine::source::{FetchPolicy, Source, absent_sources_note};
 use crate::engine::workflow::ResolvedStage;
+use crate::model::OutOfDeviceMemory;
 
 /// A stage that reads less than this is over too soon to gain from more threads.
 const MIN_PARALLEL_BYTES: u64 = 2 << 20;
@@ -147,7 +148,7 @@ impl Engine<'_> {
                 let mut job = self.new_job(keyed.index, inputs, &keyed.sources, claim.scratch());
                 job.partial = Some(&partial);
                 job.device = gpu.unwrap_or(job.device);
-                let result = stage.operator.run(&mut job);
+                let result = stage.operator.run(&mut job).map_err(OutOfDeviceMemory::explain);
                 attempt.seconds = start.elapsed().as_secs_f64();
                 // Slurm signals a job's programs too, and their end is then no failure of the stage.
                 let has_lost_program = result.is_err() && !stage.operator.commands().is_empty();
@@ -168,13 +169,16 @@ impl Engine<'_> {
         if self.workflow.is_heavy(stage) {
             return StageDemand::Heavy;
         }
+        if !stage.operator.is_parallel(&keyed.sources) {
+            return StageDemand::OneThread;
+        }
         let tables = stage.input_edges().flat_map(|edge| inputs.artifact(edge).files.values());
         let tables = tables.map(|file| self.store.blob_path(file.hash));
         let sources = (keyed.sources.iter()).map(|source| {
             source.external_path().unwrap_or_else(|| self.store.blob_path(source.hash))
         });
         let sizes = tables.chain(sources).filter_map(|path| Some(path.metadata().ok()?.len()));
-        if stage.operator.is_parallel(&keyed.sources) && sizes.sum::<u64>() >= MIN_PARALLEL_BYTES {
+        if sizes.sum::<u64>() >= MIN_PARALLEL_BYTES {
             StageDemand::FreeThreads
         } else {
             StageDemand::OneThread

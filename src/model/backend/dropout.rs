@@ -12,11 +12,16 @@ impl DropoutMask {
     /// Returns whether each element of a row is kept, from its first column on.
     #[inline(always)]
     pub fn kept_in_row(self, row: usize) -> impl Iterator<Item = bool> {
-        let threshold = (f64::from(self.rate) * 2f64.powi(32)) as u32;
+        let threshold = self.threshold();
         let key =
             split_mix(self.seed.wrapping_add((row as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)));
         let (low, high) = (key as u32, (key >> 32) as u32);
         (0..u32::MAX).map(move |column| murmur_mix(murmur_mix(column ^ low) ^ high) >= threshold)
+    }
+
+    /// Returns the smallest hash of an element that is kept.
+    pub fn threshold(self) -> u32 {
+        (f64::from(self.rate) * 2f64.powi(32)) as u32
     }
 
     /// Returns the factor for kept elements that leaves the mean unchanged.

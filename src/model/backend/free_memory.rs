@@ -6,9 +6,7 @@ use crate::platform::host_free_bytes;
 pub fn device_free_bytes(device: &candle_core::Device) -> Option<u64> {
     match device {
         #[cfg(feature = "cuda")]
-        candle_core::Device::Cuda(gpu) => {
-            Some(gpu.cuda_stream().context().mem_get_info().ok()?.0 as u64)
-        }
+        candle_core::Device::Cuda(gpu) => super::candle::fused::cuda::free_bytes(gpu),
         // Apple's GPUs share main memory.
         _ => host_free_bytes(),
     }

@@ -1,14 +1,13 @@
 //! The layer operations that the decoder is written in, each with its backward pass.
 //!
-//! There are two implementations: `cpu` has tunegraph's own kernels, and `candle` composes candle's
-//! operations, which is how a GPU is used. A new operation is a method of [`Backend`], written for
-//! both, and a test in `model/tests/kernels.rs` that compares the two.
+//! There are two implementations: `cpu`, and `candle` for GPUs. A new operation is a method of
+//! [`Backend`], written for both, and a test in `model/tests/kernels.rs` that compares the two.
 //!
 //! candle's automatic differentiation is not used: its fused operations drop gradients without an
 //! error, and its matrix product computes gradients for frozen weights.
 //!
 //! Conventions:
-//! - A matrix is f32, with one row per token.
+//! - A matrix has one row per token. It is f32 on the CPU, and may be bf16 on a GPU.
 //! - `x` is an operation's input and `y` its output. `dx` and `dy` are the gradients of the loss
 //!   with respect to them, and have the same shapes.
 //! - `add_to` has the result's shape. It is added to the result, which may reuse its memory.
@@ -17,6 +16,7 @@ pub mod candle;
 pub mod cpu;
 mod dropout;
 pub mod free_memory;
+mod out_of_memory;
 mod precision;
 pub mod recurrent;
 pub mod sampling;
@@ -25,6 +25,7 @@ use anyhow::Result;
 use candle_core::{Device, Tensor};
 
 pub use self::dropout::DropoutMask;
+pub use self::out_of_memory::OutOfDeviceMemory;
 pub use self::precision::Precision;
 use self::recurrent::RecurrentCache;
 use self::sampling::{SampleRequests, SampledToken};
@@ -33,7 +34,7 @@ use crate::model::config::{Activation, AttentionConfig, DeltaNetConfig, Rope};
 
 /// The operations of a decoder layer on one kind of device.
 pub trait Backend: Clone + Send + Sync + Sized + 'static {
-    /// Activations or their gradients: `[rows, columns]` in f32, on the device.
+    /// Activations or their gradients: `[rows, columns]`, on the device.
     type Matrix: Clone + Send + Sync;
     /// A matrix that is rounded to bf16, to be kept in half the memory.
     type Bf16Matrix;
@@ -43,7 +44,6 @@ pub trait Backend: Clone + Send + Sync + Sized + 'static {
     /// What `log_probs` keeps of its logits for the backward pass.
     type Softmax;
     type KvCache: KvCache<Self::Matrix>;
-    type RecurrentCache: RecurrentCache<Self::Matrix>;
 
     fn limits(&self) -> BatchLimits;
     /// Returns the device's free memory, or `None` if the system does not report it.
@@ -231,7 +231,7 @@ pub trait Backend: Clone + Send + Sync + Sized + 'static {
         layers: Vec<Option<AttentionConfig>>,
         precision: Precision,
     ) -> Self::KvCache;
-    fn new_recurrent_cache(&self, config: DeltaNetConfig) -> Self::RecurrentCache;
+    fn new_recurrent_cache(&self, config: DeltaNetConfig) -> Box<dyn RecurrentCache<Self::Matrix>>;
 }
 
 fn rope_table_on_host(rope: &Rope, batch: &TokenBatch) -> Result<Tensor> {

@@ -11,7 +11,7 @@ use crate::model::config::{LayerConfig, ModelConfig};
 
 pub struct DecoderCache<B: Backend> {
     pub kv: B::KvCache,
-    recurrent: Option<B::RecurrentCache>,
+    recurrent: Option<Box<dyn RecurrentCache<B::Matrix>>>,
     /// By layer, the batch's keys and values that later layers share, for their backward passes.
     pub shared_kv: BTreeMap<usize, [B::Matrix; 2]>,
 }
@@ -27,8 +27,9 @@ impl<B: Backend> DecoderCache<B> {
         }
     }
 
-    pub fn recurrent(&mut self) -> Result<&mut B::RecurrentCache> {
-        self.recurrent.as_mut().context("the model has no recurrent layer")
+    pub fn recurrent(&mut self) -> Result<&mut dyn RecurrentCache<B::Matrix>> {
+        let cache = self.recurrent.as_mut().context("the model has no recurrent layer")?;
+        Ok(cache.as_mut())
     }
 
     pub fn prepare(&mut self, batch: &TokenBatch) -> Result<()> {

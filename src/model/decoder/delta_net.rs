@@ -190,7 +190,7 @@ impl<B: Backend> DeltaNetBlock<B> {
     fn convolve(
         &self,
         pass: &PassContext<B>,
-        states: &mut B::RecurrentCache,
+        states: &mut dyn RecurrentCache<B::Matrix>,
         mixed: &B::Matrix,
     ) -> Result<ConvolvedQkv<B>> {
         let convolved = states.convolve(pass.batch, self.layer, mixed, &self.conv.values)?;

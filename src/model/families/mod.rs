@@ -2,7 +2,7 @@
 //! `ModelConfig`.
 //!
 //! Every family runs on the same decoder. To add one, copy `granite.rs`, list it in `FAMILIES`, and
-//! add a config to `model/tests/families.rs`, which is then compared with transformers. A difference
+//! add a config to `model/tests/family_configs.rs`, which is then compared with transformers. A difference
 //! that `ModelConfig` cannot express needs a new field there.
 
 mod gemma2;

@@ -13,6 +13,7 @@ mod text;
 mod tiny;
 
 use std::path::Path;
+use std::sync::Arc;
 
 use candle_core::Tensor;
 use rand::Rng;
@@ -20,13 +21,15 @@ use tempfile::TempDir;
 
 use super::adapter::LoraAdapter;
 use super::backend::candle::CandleBackend;
+use super::backend::candle::composed::ComposedOps;
+use super::backend::candle::fused::{Emulator, FusedKernels};
 use super::backend::cpu::CpuBackend;
 use super::decoder::Decoder;
 use super::files::ModelFiles;
 use super::network::Network;
 use super::pack::{PackLimits, TokenSequence};
 use super::safetensors::Tensors;
-use super::{Device, Model, Precision, StoredModel};
+use super::{Device, Model, Precision, StoredModel, TensorOps};
 use crate::random::Seed;
 
 /// A tiny model with random weights, stored in a temporary folder.
@@ -72,17 +75,35 @@ impl TinyModel {
         adapter
     }
 
-    /// Loads `weights` on the portable back end, on a GPU if there is one, and on each instruction
-    /// set of this CPU.
+    /// Loads the model in f32 on an emulated card, where any larger allocation fails.
+    pub fn on_small_card(&self, max_allocation_bytes: usize) -> Box<dyn Network> {
+        let kernels = FusedKernels::emulated(
+            Emulator { max_allocation_bytes, ..Emulator::default() },
+            Precision::F32,
+        );
+        let StoredModel { config, base_weights, .. } = self.stored();
+        Box::new(
+            Decoder::load(
+                CandleBackend::new(Arc::new(kernels)),
+                &config,
+                Precision::F32,
+                &base_weights,
+            )
+            .unwrap(),
+        )
+    }
+
+    /// Loads `weights` on candle's own operations, on the emulated kernels, on a GPU if there is one,
+    /// and on each instruction set of this CPU.
     fn networks(&self, weights: &Tensors, precision: Precision) -> Vec<Box<dyn Network>> {
         let config = self.stored().config;
         let source = |name: &str| Ok(weights[name].clone());
         let devices =
-            [Device::Portable, Device::Auto].map(|device| device.open_in_candle().unwrap());
+            [Device::Portable, Device::Auto].map(|device| device.tensor_ops(precision).unwrap());
         let mut networks: Vec<Box<dyn Network>> = vec![];
-        for device in devices.into_iter().flatten() {
+        for ops in [composed_ops()].into_iter().chain(devices.into_iter().flatten()) {
             networks.push(Box::new(
-                Decoder::load(CandleBackend::new(device), &config, precision, &source).unwrap(),
+                Decoder::load(CandleBackend::new(ops), &config, precision, &source).unwrap(),
             ));
         }
         for cpu in CpuBackend::all_supported() {
@@ -94,6 +115,25 @@ impl TinyModel {
     fn f32_networks(&self) -> Vec<Box<dyn Network>> {
         self.networks(&self.stored().merged_weights().unwrap(), Precision::F32)
     }
+}
+
+/// Returns the steps that Metal runs, on the CPU.
+fn composed_ops() -> Arc<dyn TensorOps> {
+    Arc::new(ComposedOps::new(candle_core::Device::Cpu).unwrap())
+}
+
+/// Returns every way in which a device runs its steps: the emulated kernels with their threads in both
+/// orders, those of a card without bf16, those of a GPU if there is one, and candle's own operations.
+pub fn device_ops(precision: Precision) -> Vec<Arc<dyn TensorOps>> {
+    let usual = Emulator::default();
+    let mut emulators = vec![usual, Emulator { is_reversed: true, ..usual }];
+    emulators.extend(
+        precision.rounds_activations().then_some(Emulator { multiplies_bf16: false, ..usual }),
+    );
+    let emulated = emulators
+        .into_iter()
+        .map(|emulator| Arc::new(FusedKernels::emulated(emulator, precision)) as _);
+    emulated.chain(Device::Auto.tensor_ops(precision).unwrap()).chain([composed_ops()]).collect()
 }
 
 /// Returns the device that `TUNEGRAPH_DEVICE` names, or the CPU, so that the tests can run on any

@@ -3,8 +3,8 @@
 use candle_core::Tensor;
 use rand::Rng;
 
-use super::{assert_close, flat_values, random_tensor};
-use crate::model::Device;
+use super::{assert_close, device_ops, flat_values, random_tensor};
+use crate::model::Precision;
 use crate::model::backend::candle::CandleBackend;
 use crate::model::backend::cpu::CpuBackend;
 use crate::model::backend::sampling::{
@@ -16,12 +16,8 @@ use crate::random::Seed;
 /// The tests' rows have 3000 logits, so the last 100 are padding that must never be sampled.
 const VOCAB_SIZE: usize = 2900;
 
-/// Returns the candle back end on the CPU, and on a GPU if there is one.
 fn candle_backends() -> impl Iterator<Item = CandleBackend> {
-    [Device::Portable, Device::Auto]
-        .into_iter()
-        .filter_map(|device| device.open_in_candle().unwrap())
-        .map(CandleBackend::new)
+    device_ops(Precision::F32).into_iter().map(CandleBackend::new)
 }
 
 fn sample(
@@ -81,6 +77,26 @@ fn candle_samples_the_tokens_that_the_cpu_samples() {
 }
 
 #[test]
+fn the_kernel_samples_as_the_cpu_does_among_ties_and_with_top_p_alone() {
+    let smooth = (random_tensor("logits", &[3, 3000]) * 5.0).unwrap();
+    let requests = make_requests(
+        3,
+        20,
+        &[params(0.0, 0, 1.0), params(0.7, 0, 0.6), params(1.0, 700, 1.0), params(1.0, 9, 0.9)],
+    );
+    for logits in [smooth.round().unwrap(), smooth] {
+        let tokens = |sampled: Option<Vec<SampledToken>>| {
+            Vec::from_iter(sampled.unwrap().iter().map(|sampled| sampled.token))
+        };
+        let expected = tokens(sample(&CpuBackend::fastest(), &logits, &requests, false));
+        // The first two are the emulated kernel, with its threads in both orders.
+        for backend in candle_backends().take(2) {
+            assert_eq!(tokens(sample(&backend, &logits, &requests, false)), expected);
+        }
+    }
+}
+
+#[test]
 fn top_p_alone_keeps_the_nucleus_in_its_own_proportions() {
     let mut row = vec![-30.0f32; 3000];
     for (token, weight) in
@@ -111,7 +127,9 @@ fn nan_logits_give_no_token() {
 #[test]
 fn dropout_keeps_the_mean_of_each_row_and_column_and_treats_neighbours_independently() {
     for backend in candle_backends() {
-        let ones = (backend.zeros(600, 500).unwrap() + 1.0).unwrap();
+        let ones = backend
+            .add_bias(backend.zeros(600, 500).unwrap(), &backend.constant_row(500, 1.0).unwrap())
+            .unwrap();
         let factors = backend.dropout(&ones, DropoutMask { rate: 0.25, seed: 7 }, None).unwrap();
         for dim in [0, 1] {
             let means = flat_values(&factors.mean(dim).unwrap());

@@ -34,7 +34,7 @@ pub fn load_trainable_model(
             let bytes = memory::full_training_bytes(&stored.config);
             let hint = "train a LoRA adapter, or use a smaller model";
             memory::ensure_free(device, bytes, "to train every weight", hint)?;
-            TrainableModel::with_all_weights(stored, device, adamw)
+            TrainableModel::with_all_weights(stored, load::read_precision(&files)?, device, adamw)
         }
     }
 }

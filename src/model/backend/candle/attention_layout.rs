@@ -1,137 +1,158 @@
-//! Groups a batch's segments into padded blocks, and builds the indices and masks for attending them.
+//! Lays out a batch for attention: as padded blocks of tiles, or as single queries with their pages.
 
-use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::ops::Range;
 
 use anyhow::Result;
-use candle_core::{DType, Device, Tensor};
+use candle_core::{Device, Tensor};
 
-use super::index_tensor;
+use super::page_table::PAGE_TOKENS;
+use super::row_map::{PADDING_ROW, RowMap, index_tensor};
 use crate::model::batch::{BatchSegment, TokenBatch};
 use crate::model::config::AttentionConfig;
 
-/// candle reads this index as a row of zeros, and skips it when adding.
-const PADDING_INDEX: usize = u32::MAX as usize;
-/// The most attention scores held at once, unless one segment alone has more.
-const MAX_SCORES: usize = 1 << 27;
+/// About the most attention scores that are held at once.
+const MAX_SCORES: usize = 1 << 26;
+/// A tile has at most this many queries, so that most keys after them are never multiplied.
+const TILE_TOKENS: usize = 512;
+/// Tensor cores are fastest on lengths that are multiples of this.
+const CONTEXT_MULTIPLE: usize = 8;
 
-/// The indices for one batch, which all layers with the same `config` share.
-pub struct BatchLayout {
-    pub config: AttentionConfig,
-    /// The pool row for each element of the batch's keys, `[tokens, num_kv_heads * head_dim]`.
-    pub write_rows: Tensor,
-    pub blocks: Vec<PaddedBlock>,
-    /// For each row of the batch, its index among the padded queries of all blocks.
-    pub unpad_rows: Tensor,
+/// Tiles that attend together, padded to one query length and one context length.
+pub struct PaddedBlock {
+    pub num_tiles: usize,
+    pub query_len: usize,
+    pub context_len: usize,
+    /// The batch row of each query, `[tiles * query_len]`.
+    pub query_rows: RowMap,
+    /// The row of each key, `[tiles * context_len]`.
+    pub key_rows: RowMap,
+    /// For each query, the first of its tile's keys that it sees and the end of them.
+    pub visible_keys: Tensor,
 }
 
-/// Segments that attend together, padded to one query length and one context length.
-pub struct PaddedBlock {
-    pub num_segments: usize,
-    /// The batch row of each query, `[segments * query_len]`.
-    pub query_rows: Tensor,
-    /// The pool row of each key, `[segments * context_len]`.
-    pub key_rows: Tensor,
-    /// `[segments, 1, group_rows, context_len]`: 0 where a key is visible, and otherwise -∞.
-    pub mask: Tensor,
+/// The tables that `cuda/paged_attention.cu` reads.
+pub struct PagedQueries {
+    pub count: usize,
+    pub max_pages: usize,
+    pub queries: Tensor,
+    pub pages: Tensor,
 }
 
 /// What a layout is built from.
 pub struct LayoutBuilder<'a> {
     pub config: AttentionConfig,
     pub batch: &'a TokenBatch,
-    /// For each slot, the pool rows of its tokens in order. They include the batch's tokens.
-    pub slot_rows: &'a [Vec<usize>],
+    /// Returns the row that holds the key of a slot's token at an index.
+    pub key_row: &'a dyn Fn(usize, usize) -> usize,
     pub device: &'a Device,
 }
 
+/// Consecutive queries of one segment.
+struct Tile<'a> {
+    segment: &'a BatchSegment,
+    rows: Range<usize>,
+    /// The positions that any of the queries sees.
+    keys: Range<usize>,
+}
+
 impl LayoutBuilder<'_> {
-    /// `pool_rows` has the pool row of each token of the batch.
-    pub fn build(&self, pool_rows: &[usize]) -> Result<BatchLayout> {
-        let write_rows = index_tensor(pool_rows.iter().copied(), self.device)?
-            .unsqueeze(1)?
-            .broadcast_as((pool_rows.len(), self.config.kv_size()))?
-            .contiguous()?;
-
-        let mut segments: Vec<&BatchSegment> = self.batch.segments.iter().collect();
-        segments.sort_by_key(|segment| Reverse(segment.rows.len()));
-        let mut blocks = vec![];
-        let mut unpad_rows = vec![0; self.batch.tokens.len()];
-        let mut padded_len = 0;
-        for group in self.group_segments(&segments) {
-            let query_len = group[0].rows.len();
-            for segment in group {
-                for (row, padded_row) in segment.rows.clone().zip(padded_len..) {
-                    unpad_rows[row] = padded_row;
-                }
-                padded_len += query_len;
-            }
-            blocks.push(self.build_block(group)?);
+    pub fn blocks(&self, segments: &[&BatchSegment]) -> Result<Vec<PaddedBlock>> {
+        // Tiles share a block if padding makes none four times as long, or a tile's length wider.
+        let mut similar: BTreeMap<_, Vec<Tile>> = BTreeMap::new();
+        for tile in segments.iter().flat_map(|segment| self.tiles(segment)) {
+            let class = (tile.rows.len().ilog(4), tile.keys.len().div_ceil(TILE_TOKENS));
+            similar.entry(class).or_default().push(tile);
         }
-        let unpad_rows = index_tensor(unpad_rows, self.device)?;
-        Ok(BatchLayout { config: self.config, write_rows, blocks, unpad_rows })
+        let blocks = similar.values().flat_map(|tiles| {
+            let (query_len, context_len) = padded_lengths(tiles);
+            let per_key = (self.config.num_heads * query_len).max(self.config.kv_size());
+            tiles.chunks((MAX_SCORES / (per_key * context_len)).max(1))
+        });
+        blocks.map(|tiles| self.block(tiles)).collect()
     }
 
-    /// Groups the batch's segments, longest first, into those that share a block.
-    fn group_segments<'s>(
-        &self,
-        longest_first: &'s [&'s BatchSegment],
-    ) -> Vec<&'s [&'s BatchSegment]> {
-        let max_context_len = self.batch.positions.iter().max().map_or(1, |last| last + 1);
-        let mut groups = vec![];
-        let mut rest = longest_first;
-        while let Some(first) = rest.first() {
-            let query_len = first.rows.len();
-            // No segment is padded to four times its length or more.
-            let similar = rest.partition_point(|segment| 4 * segment.rows.len() > query_len);
-            let fitting = MAX_SCORES / (self.config.num_heads * query_len * max_context_len);
-            let (group, later) = rest.split_at(similar.min(fitting).max(1));
-            groups.push(group);
-            rest = later;
-        }
-        groups
-    }
-
-    /// Builds the indices and the mask for `segments`, of which the first must be the longest.
-    fn build_block(&self, segments: &[&BatchSegment]) -> Result<PaddedBlock> {
-        let Self { config, batch, slot_rows, device } = *self;
-        // A segment's keys start at the first position that its first query can see.
-        let first_key = |segment: &BatchSegment| {
-            config.visible_positions(batch.positions[segment.rows.start]).start
-        };
-        let num_keys = |segment| batch.context_length(segment) - first_key(segment);
-        let query_len = segments[0].rows.len();
-        let context_len = segments.iter().copied().map(num_keys).max().unwrap_or(0);
-        let mut query_rows = vec![];
-        let mut key_rows = vec![];
-        let mut visible_keys = vec![];
-        for (index, segment) in segments.iter().enumerate() {
-            query_rows.extend(segment.rows.clone());
-            query_rows.resize((index + 1) * query_len, PADDING_INDEX);
-            let skipped = first_key(segment);
-            let spans = batch.context_spans(segment).iter();
-            key_rows
-                .extend(spans.flat_map(|span| &slot_rows[span.slot][..span.length]).skip(skipped));
-            key_rows.resize((index + 1) * context_len, PADDING_INDEX);
-            for _ in 0..config.num_kv_groups() {
-                for &position in &batch.positions[segment.rows.clone()] {
-                    let visible = config.visible_positions(position);
-                    visible_keys.push(visible.start - skipped..visible.end - skipped);
+    /// Each of `segments` must have one token.
+    pub fn paged_queries(&self, segments: &[&BatchSegment]) -> Result<PagedQueries> {
+        let (mut queries, mut pages, mut max_pages) = (vec![], vec![], 0);
+        for segment in segments {
+            let first_page = pages.len() / 2;
+            let visible = self.config.visible_positions(self.batch.positions[segment.rows.start]);
+            for (slot, mut indices) in self.slot_ranges(segment, visible) {
+                while !indices.is_empty() {
+                    let end = (indices.start + 1).next_multiple_of(PAGE_TOKENS).min(indices.end);
+                    pages.extend([(self.key_row)(slot, indices.start), end - indices.start]);
+                    indices.start = end;
                 }
-                // A padding query sees the first key, since a softmax over no keys is NaN.
-                visible_keys.resize(visible_keys.len().next_multiple_of(query_len), 0..1);
             }
+            queries.extend([segment.rows.start, first_page, pages.len() / 2]);
+            max_pages = max_pages.max(pages.len() / 2 - first_page);
         }
-        let by_query = (segments.len(), 1, (), 1);
-        let starts = index_tensor(visible_keys.iter().map(|keys| keys.start), device)?;
-        let ends = index_tensor(visible_keys.iter().map(|keys| keys.end), device)?;
-        let keys = index_tensor(0..context_len, device)?;
-        let is_visible = (keys.broadcast_ge(&starts.reshape(by_query)?)?
-            * keys.broadcast_lt(&ends.reshape(by_query)?)?)?;
-        Ok(PaddedBlock {
-            num_segments: segments.len(),
-            query_rows: index_tensor(query_rows, device)?,
-            key_rows: index_tensor(key_rows, device)?,
-            mask: is_visible.to_dtype(DType::F32)?.log()?,
+        Ok(PagedQueries {
+            count: segments.len(),
+            max_pages,
+            queries: index_tensor(queries, self.device)?,
+            pages: index_tensor(pages, self.device)?,
         })
     }
+
+    fn tiles<'s>(&self, segment: &'s BatchSegment) -> impl Iterator<Item = Tile<'s>> {
+        let visible = |row: usize| self.config.visible_positions(self.batch.positions[row]);
+        let scores_per_query = self.config.num_heads * visible(segment.rows.end - 1).len();
+        let length = (MAX_SCORES / scores_per_query).clamp(1, TILE_TOKENS);
+        segment.rows.clone().step_by(length).map(move |first| {
+            let rows = first..segment.rows.end.min(first + length);
+            Tile { segment, keys: visible(first).start..visible(rows.end - 1).end, rows }
+        })
+    }
+
+    /// Returns each slot of a segment's context, with the indices in it of these `positions`.
+    fn slot_ranges(
+        &self,
+        segment: &BatchSegment,
+        positions: Range<usize>,
+    ) -> impl Iterator<Item = (usize, Range<usize>)> {
+        self.batch.context_spans(segment).iter().scan(0, move |start, span| {
+            let index = |position: usize| position.saturating_sub(*start).min(span.length);
+            let indices = index(positions.start)..index(positions.end);
+            *start += span.length;
+            Some((span.slot, indices))
+        })
+    }
+
+    fn block(&self, tiles: &[Tile]) -> Result<PaddedBlock> {
+        let (query_len, context_len) = padded_lengths(tiles);
+        let (mut query_rows, mut key_rows, mut visible_keys) = (vec![], vec![], vec![]);
+        for (tile, count) in tiles.iter().zip(1..) {
+            query_rows.extend(tile.rows.clone());
+            query_rows.resize(count * query_len, PADDING_ROW);
+            for (slot, indices) in self.slot_ranges(tile.segment, tile.keys.clone()) {
+                key_rows.extend(indices.map(|index| (self.key_row)(slot, index)));
+            }
+            key_rows.resize(count * context_len, PADDING_ROW);
+            for &position in &self.batch.positions[tile.rows.clone()] {
+                let visible = self.config.visible_positions(position);
+                visible_keys.push([visible.start - tile.keys.start, visible.end - tile.keys.start]);
+            }
+            // A padding query sees the first key, since a softmax over no keys is NaN.
+            visible_keys.resize(count * query_len, [0, 1]);
+        }
+        Ok(PaddedBlock {
+            num_tiles: tiles.len(),
+            query_len,
+            context_len,
+            query_rows: RowMap::new(query_rows, self.device)?,
+            key_rows: RowMap::new(key_rows, self.device)?,
+            visible_keys: index_tensor(visible_keys.into_flattened(), self.device)?,
+        })
+    }
+}
+
+/// Returns the query length and the context length that all of `tiles` fit in.
+fn padded_lengths(tiles: &[Tile]) -> (usize, usize) {
+    let longest = |length: fn(&Tile) -> usize| tiles.iter().map(length).max().unwrap_or(1);
+    (
+        longest(|tile| tile.rows.len()),
+        longest(|tile| tile.keys.len()).next_multiple_of(CONTEXT_MULTIPLE),
+    )
 }

@@ -1,76 +1,91 @@
-//! The back end that is composed from candle's operations, and so runs on any device that candle has.
+//! The back end for GPUs. candle keeps the device and its memory, and `ops` lists the steps on them.
 //!
-//! GPUs use it. On the CPU it is the device `portable`, which tests hold the CPU's own kernels
-//! against. [`Backend`] gives each operation's shapes and formula.
+//! | Device     | Steps                                                                |
+//! |------------|----------------------------------------------------------------------|
+//! | `cuda:N`   | `fused`: the kernels in `cuda/`, and cuBLAS for the products         |
+//! | `portable` | `fused`: the same kernels and launches, emulated on the CPU          |
+//! | `metal`    | `composed`: candle's own operations, in f32                          |
+//!
+//! Activations are bf16, unless the model is f32 or the card cannot multiply bf16. Sums, logits and
+//! trained weights are f32. [`Backend`] gives each operation's shapes and formula.
 
 mod attention;
 mod attention_layout;
-mod recurrent_on_host;
-mod sample;
+pub mod composed;
+pub mod fused;
+mod kv_cache;
+pub mod ops;
+mod page_table;
+mod row_map;
 mod weight;
 
-use anyhow::Result;
-use candle_core::{D, DType, Device, Tensor};
-use candle_nn::ops;
-use candle_nn::rotary_emb::rope_thd;
+use std::sync::Arc;
 
-use self::attention::CandleKvCache;
-use self::recurrent_on_host::RecurrentCacheOnHost;
+use anyhow::{Context, Result};
+use candle_core::{DType, Device, Tensor};
+
+use self::composed::ComposedOps;
+use self::fused::FusedKernels;
+use self::kv_cache::PagedKvCache;
+use self::ops::{GemmOutput, LazySoftmax, NO_TOKEN, TensorOps};
+use self::row_map::{RowMap, index_tensor};
 use self::weight::CandleWeight;
 use super::free_memory::device_free_bytes;
+use super::recurrent::RecurrentCache;
 use super::sampling::{SampleRequests, SampledToken};
-use super::{Backend, BatchLimits, DropoutMask, Precision, gelu};
-use crate::model::batch::RowToken;
-use crate::model::config::{Activation, AttentionConfig, DeltaNetConfig};
+use super::{Backend, BatchLimits, DropoutMask, Precision};
+use crate::model::batch::{RowToken, TokenBatch};
+use crate::model::config::{Activation, AttentionConfig, DeltaNetConfig, Rope};
+
+/// A matrix whose memory no other tensor covers, so whoever has the only `Arc` may overwrite it.
+pub type DeviceMatrix = Arc<Tensor>;
+
+/// Returns the steps that suit `device`, for a model of this `precision`.
+pub fn tensor_ops(device: Device, precision: Precision) -> Result<Arc<dyn TensorOps>> {
+    Ok(if device.is_metal() {
+        Arc::new(ComposedOps::new(device)?)
+    } else {
+        Arc::new(FusedKernels::new(device, precision)?)
+    })
+}
 
 /// Runs a model on one candle device.
 #[derive(Clone)]
 pub struct CandleBackend {
-    device: Device,
+    ops: Arc<dyn TensorOps>,
 }
 
 impl CandleBackend {
-    pub fn new(device: Device) -> Self {
-        Self { device }
+    pub fn new(ops: Arc<dyn TensorOps>) -> Self {
+        Self { ops }
     }
 
-    /// Returns `tokens` as a `[rows, 1]` tensor, to gather or scatter one logit of each row.
-    fn token_column(&self, tokens: &[u32]) -> Result<Tensor> {
-        Ok(Tensor::from_slice(tokens, (tokens.len(), 1), &self.device)?)
+    /// Returns a tensor that may be overwritten. It is a copy if `x` is shared.
+    fn exclusive(&self, x: DeviceMatrix) -> Result<Tensor> {
+        Arc::try_unwrap(x).or_else(|shared| self.ops.combine(&shared, 1.0, None, shared.dtype()))
     }
-}
 
-/// Uploads indices as a u32 tensor.
-fn index_tensor(rows: impl IntoIterator<Item = usize>, device: &Device) -> Result<Tensor> {
-    Ok(Tensor::from_iter(rows.into_iter().map(|row| row as u32), device)?)
-}
-
-fn add_optional(x: Tensor, add_to: Option<Tensor>) -> Result<Tensor> {
-    match add_to {
-        Some(add_to) => Ok((add_to + x)?),
-        None => Ok(x),
+    fn converted(&self, x: &DeviceMatrix, dtype: DType) -> Result<DeviceMatrix> {
+        if x.dtype() == dtype { Ok(x.clone()) } else { self.ops.cast(x, dtype).map(Arc::new) }
     }
-}
 
-fn softcap(x: &Tensor, cap: f32) -> Result<Tensor> {
-    Ok(((x / f64::from(cap))?.tanh()? * f64::from(cap))?)
-}
-
-/// Returns `dx` for `softcap`, from its output `y`.
-fn softcap_backward(y: &Tensor, cap: f32, dy: &Tensor) -> Result<Tensor> {
-    Ok((dy * (1.0 - (y / f64::from(cap))?.sqr()?)?)?)
+    fn gemm_output(&self, add_to: Option<DeviceMatrix>) -> Result<GemmOutput> {
+        Ok(match add_to {
+            Some(sum) => GemmOutput::AddTo(self.exclusive(sum)?),
+            None => GemmOutput::New(self.ops.activation_dtype()),
+        })
+    }
 }
 
 impl Backend for CandleBackend {
-    type Matrix = Tensor;
-    type Bf16Matrix = Tensor;
+    type Matrix = DeviceMatrix;
+    type Bf16Matrix = DeviceMatrix;
     type Weight = CandleWeight;
-    type Softmax = Tensor;
-    type KvCache = CandleKvCache;
-    type RecurrentCache = RecurrentCacheOnHost;
+    type Softmax = LazySoftmax;
+    type KvCache = PagedKvCache;
 
     fn limits(&self) -> BatchLimits {
-        if self.device.is_cpu() {
+        if self.ops.device().is_cpu() {
             BatchLimits {
                 max_tokens: 1024,
                 max_activation_bytes: 640 << 20,
@@ -88,297 +103,311 @@ impl Backend for CandleBackend {
     }
 
     fn free_bytes(&self) -> Option<u64> {
-        device_free_bytes(&self.device)
+        device_free_bytes(self.ops.device())
     }
 
+    /// A GPU gives a third of its free memory, as the pools grow in steps and a pass needs room too.
     fn max_cache_bytes(&self) -> usize {
-        if self.device.is_cpu() { 2 << 30 } else { 4 << 30 }
+        let free_bytes = self.free_bytes().filter(|_| !self.ops.device().is_cpu());
+        free_bytes.map_or(2 << 30, |bytes| bytes as usize / 3)
     }
 
     fn pack_weight(&self, tensor: &Tensor, precision: Precision) -> Result<CandleWeight> {
-        CandleWeight::new(tensor, precision, &self.device)
+        self.pack_weights(std::slice::from_ref(tensor), precision)?
+            .pop()
+            .context("no weight was packed")
     }
 
-    fn to_matrix(&self, tensor: &Tensor) -> Result<Tensor> {
-        Ok(tensor.to_device(&self.device)?.to_dtype(DType::F32)?)
+    fn pack_weights(&self, tensors: &[Tensor], precision: Precision) -> Result<Vec<CandleWeight>> {
+        CandleWeight::pack_each(&*self.ops, tensors, precision)
     }
 
-    fn to_tensor(&self, matrix: &Tensor) -> Result<Tensor> {
-        Ok(matrix.clone())
+    fn pack_lora(&self, tensor: &Tensor, scale: f64) -> Result<CandleWeight> {
+        let on_device = tensor.to_device(self.ops.device())?.contiguous()?;
+        self.ops
+            .combine(&on_device, scale as f32, None, self.ops.activation_dtype())
+            .map(CandleWeight::from_values)
     }
 
-    fn read_rows(&self, matrix: &Tensor, visit: &mut dyn FnMut(&[f32], usize)) -> Result<()> {
-        visit(&matrix.flatten_all()?.to_vec1()?, matrix.dim(1)?);
+    fn to_matrix(&self, tensor: &Tensor) -> Result<DeviceMatrix> {
+        let widened = tensor.to_dtype(DType::F32)?.contiguous()?;
+        if widened.device().same_device(self.ops.device()) {
+            return self.ops.combine(&widened, 1.0, None, DType::F32).map(Arc::new);
+        }
+        Ok(widened.to_device(self.ops.device())?.into())
+    }
+
+    fn to_tensor(&self, matrix: &DeviceMatrix) -> Result<Tensor> {
+        self.ops.combine(matrix, 1.0, None, DType::F32)
+    }
+
+    fn read_rows(&self, matrix: &DeviceMatrix, visit: &mut dyn FnMut(&[f32], usize)) -> Result<()> {
+        visit(&self.to_tensor(matrix)?.flatten_all()?.to_vec1()?, matrix.dim(1)?);
         Ok(())
     }
 
-    fn to_bf16(&self, x: &Tensor) -> Result<Tensor> {
-        Ok(x.to_dtype(DType::BF16)?)
+    fn to_bf16(&self, x: &DeviceMatrix) -> Result<DeviceMatrix> {
+        self.converted(x, DType::BF16)
     }
 
-    fn widen_bf16(&self, x: &Tensor) -> Result<Tensor> {
-        self.to_matrix(x)
+    fn widen_bf16(&self, x: &DeviceMatrix) -> Result<DeviceMatrix> {
+        self.converted(x, self.ops.activation_dtype())
     }
 
-    fn zeros(&self, rows: usize, columns: usize) -> Result<Tensor> {
-        Ok(Tensor::zeros((rows, columns), DType::F32, &self.device)?)
+    fn zeros(&self, rows: usize, columns: usize) -> Result<DeviceMatrix> {
+        self.ops.zeros((rows, columns), self.ops.activation_dtype()).map(Arc::new)
     }
 
-    fn reshape(&self, x: Tensor, columns: usize) -> Result<Tensor> {
-        Ok(x.reshape(((), columns))?)
+    fn constant_row(&self, columns: usize, value: f32) -> Result<DeviceMatrix> {
+        Ok((self.ops.zeros((1, columns), DType::F32)? + f64::from(value))?.into())
     }
 
-    fn embed(&self, table: &CandleWeight, tokens: &[u32]) -> Result<Tensor> {
-        table.select_rows(&Tensor::new(tokens, &self.device)?)
+    fn reshape(&self, x: DeviceMatrix, columns: usize) -> Result<DeviceMatrix> {
+        let whole = if x.is_contiguous() {
+            self.exclusive(x)?
+        } else {
+            self.ops.combine(&x, 1.0, None, x.dtype())?
+        };
+        Ok(whole.reshape(((), columns))?.into())
     }
 
-    fn select_rows(&self, x: &Tensor, rows: &[usize]) -> Result<Tensor> {
-        Ok(x.index_select(&index_tensor(rows.iter().copied(), &self.device)?, 0)?)
+    fn embed(&self, table: &CandleWeight, tokens: &[u32]) -> Result<DeviceMatrix> {
+        table.select_rows(&*self.ops, &Tensor::new(tokens, self.ops.device())?).map(Arc::new)
     }
 
-    fn add_rows(&self, x: &Tensor, rows: &[usize], add_to: Tensor) -> Result<Tensor> {
-        Ok(add_to.index_add(&index_tensor(rows.iter().copied(), &self.device)?, x, 0)?)
-    }
-
-    fn split_columns(&self, x: Tensor, widths: &[usize]) -> Result<Vec<Tensor>> {
-        let mut parts = vec![];
-        let mut start = 0;
-        for &width in widths {
-            parts.push(x.narrow(1, start, width)?.contiguous()?);
-            start += width;
+    fn select_rows(&self, x: &DeviceMatrix, rows: &[usize]) -> Result<DeviceMatrix> {
+        if rows.iter().copied().eq(0..x.dim(0)?) {
+            return Ok(x.clone());
         }
-        Ok(parts)
+        self.ops
+            .select_rows(x, &index_tensor(rows.iter().copied(), self.ops.device())?, x.dtype())
+            .map(Arc::new)
     }
 
-    fn concat_columns(&self, parts: &[Tensor]) -> Result<Tensor> {
-        Ok(Tensor::cat(parts, 1)?.contiguous()?)
+    fn add_rows(
+        &self,
+        x: &DeviceMatrix,
+        rows: &[usize],
+        add_to: DeviceMatrix,
+    ) -> Result<DeviceMatrix> {
+        self.ops
+            .add_rows(x, &RowMap::new(rows.to_vec(), self.ops.device())?, self.exclusive(add_to)?)
+            .map(Arc::new)
     }
 
-    fn add(&self, x: Tensor, y: &Tensor) -> Result<Tensor> {
-        Ok((x + y)?)
+    fn split_columns(&self, x: DeviceMatrix, widths: &[usize]) -> Result<Vec<DeviceMatrix>> {
+        let whole = self.exclusive(x)?;
+        let mut first = 0;
+        let take_columns = |&width: &usize| {
+            first += width;
+            Ok(whole.narrow(1, first - width, width)?.into())
+        };
+        widths.iter().map(take_columns).collect()
     }
 
-    fn scale(&self, x: Tensor, factor: f32) -> Result<Tensor> {
-        Ok((x * f64::from(factor))?)
+    fn concat_columns(&self, parts: &[DeviceMatrix]) -> Result<DeviceMatrix> {
+        self.ops
+            .concat(&Vec::from_iter(parts.iter().map(Arc::as_ref)), 1, parts[0].dtype())
+            .map(Arc::new)
     }
 
-    fn sum_rows(&self, x: &Tensor, factors: Option<&Tensor>) -> Result<Tensor> {
-        Ok(factors.map_or(Ok(x.clone()), |factors| x * factors)?.sum(0)?)
+    fn add(&self, x: DeviceMatrix, y: &DeviceMatrix) -> Result<DeviceMatrix> {
+        self.ops.combine(&x, 1.0, Some(y), x.dtype()).map(Arc::new)
     }
 
-    fn add_bias(&self, x: Tensor, bias: &Tensor) -> Result<Tensor> {
-        Ok(x.broadcast_add(bias)?)
+    fn scale(&self, x: DeviceMatrix, factor: f32) -> Result<DeviceMatrix> {
+        self.ops.combine(&x, factor, None, x.dtype()).map(Arc::new)
     }
 
-    fn dropout(&self, x: &Tensor, mask: DropoutMask, add_to: Option<Tensor>) -> Result<Tensor> {
-        let (rows, columns) = x.dims2()?;
-        let kept = (0..rows).flat_map(|row| mask.kept_in_row(row).take(columns)).map(u8::from);
-        let kept = Tensor::from_iter(kept, &self.device)?
-            .reshape((rows, columns))?
-            .to_dtype(DType::F32)?;
-        add_optional(((x * kept)? * f64::from(mask.keep_scale()))?, add_to)
+    fn sum_rows(&self, x: &DeviceMatrix, factors: Option<&DeviceMatrix>) -> Result<Tensor> {
+        self.ops.sum_rows(x, factors.map(Arc::as_ref))
     }
 
-    fn linear(&self, x: &Tensor, weight: &CandleWeight, add_to: Option<Tensor>) -> Result<Tensor> {
-        add_optional(weight.forward(x)?, add_to)
+    fn add_bias(&self, x: DeviceMatrix, bias: &DeviceMatrix) -> Result<DeviceMatrix> {
+        self.add(x, bias)
+    }
+
+    fn dropout(
+        &self,
+        x: &DeviceMatrix,
+        mask: DropoutMask,
+        add_to: Option<DeviceMatrix>,
+    ) -> Result<DeviceMatrix> {
+        self.ops.dropout(x, mask, add_to.as_deref()).map(Arc::new)
+    }
+
+    fn linear(
+        &self,
+        x: &DeviceMatrix,
+        weight: &CandleWeight,
+        add_to: Option<DeviceMatrix>,
+    ) -> Result<DeviceMatrix> {
+        weight.forward(&*self.ops, x, self.gemm_output(add_to)?).map(Arc::new)
     }
 
     fn linear_each(
         &self,
-        x: &Tensor,
+        x: &DeviceMatrix,
         weights: &[&CandleWeight],
-        biases: Option<&Tensor>,
-    ) -> Result<Vec<Tensor>> {
-        let mut outputs = vec![];
-        let mut first = 0;
-        for weight in weights {
-            let y = weight.forward(x)?;
-            let width = y.dim(1)?;
-            outputs.push(match biases {
-                Some(biases) => y.broadcast_add(&biases.narrow(1, first, width)?)?,
-                None => y,
-            });
-            first += width;
+        biases: Option<&DeviceMatrix>,
+    ) -> Result<Vec<DeviceMatrix>> {
+        let widths = Vec::from_iter(weights.iter().map(|weight| weight.out_features()));
+        let mut y = match weights[0] {
+            CandleWeight::Float { stack, .. } => {
+                self.linear(x, &CandleWeight::from_values(stack.clone()), None)?
+            }
+            CandleWeight::Quantized(_) => {
+                let parts: Vec<_> = weights
+                    .iter()
+                    .map(|weight| self.linear(x, weight, None))
+                    .collect::<Result<_>>()?;
+                if biases.is_none() {
+                    return Ok(parts);
+                }
+                self.concat_columns(&parts)?
+            }
+        };
+        if let Some(biases) = biases {
+            y = self.add_bias(y, biases)?;
         }
-        Ok(outputs)
+        self.split_columns(y, &widths)
+    }
+
+    fn logits(&self, states: &DeviceMatrix, lm_head: &CandleWeight) -> Result<DeviceMatrix> {
+        lm_head.forward(&*self.ops, states, GemmOutput::New(DType::F32)).map(Arc::new)
     }
 
     fn linear_backward(
         &self,
-        dy: &Tensor,
+        dy: &DeviceMatrix,
         weight: &CandleWeight,
-        add_to: Option<Tensor>,
-    ) -> Result<Tensor> {
-        add_optional(weight.backward(dy)?, add_to)
+        add_to: Option<DeviceMatrix>,
+    ) -> Result<DeviceMatrix> {
+        weight.backward(&*self.ops, dy, self.gemm_output(add_to)?).map(Arc::new)
     }
 
-    fn weight_grad(&self, dy: &Tensor, x: &Tensor, scale: f64) -> Result<Tensor> {
-        Ok((dy.t()?.matmul(x)? * scale)?)
+    fn weight_grad(&self, dy: &DeviceMatrix, x: &DeviceMatrix, scale: f64) -> Result<Tensor> {
+        self.ops.gemm(&dy.t()?, x, scale as f32, GemmOutput::New(DType::F32))
     }
 
     fn rms_norm(
         &self,
-        x: &Tensor,
-        weight: &Tensor,
+        x: &DeviceMatrix,
+        weight: &DeviceMatrix,
         eps: f32,
-        add_to: Option<Tensor>,
-    ) -> Result<Tensor> {
-        let y = ops::rms_norm(&x.reshape(((), weight.dim(1)?))?, &weight.squeeze(0)?, eps)?;
-        add_optional(y.reshape(x.shape())?, add_to)
+        add_to: Option<DeviceMatrix>,
+    ) -> Result<DeviceMatrix> {
+        self.ops.rms_norm(x, weight, eps, add_to.as_deref()).map(Arc::new)
     }
 
     fn rms_norm_backward(
         &self,
-        x: &Tensor,
-        weight: &Tensor,
+        x: &DeviceMatrix,
+        weight: &DeviceMatrix,
         eps: f32,
-        dy: &Tensor,
-        add_to: Option<Tensor>,
-    ) -> Result<Tensor> {
-        let parts = x.reshape(((), weight.dim(1)?))?;
-        let rms = (parts.sqr()?.mean_keepdim(1)? + f64::from(eps))?.sqrt()?;
-        let normed = parts.broadcast_div(&rms)?;
-        let d_normed = dy.reshape(parts.shape())?.broadcast_mul(weight)?;
-        // Normalising removes the part of the gradient that only changes the row's length.
-        let projection = normed.broadcast_mul(&(&d_normed * &normed)?.mean_keepdim(1)?)?;
-        add_optional((d_normed - projection)?.broadcast_div(&rms)?.reshape(x.shape())?, add_to)
+        dy: &DeviceMatrix,
+        add_to: Option<DeviceMatrix>,
+    ) -> Result<DeviceMatrix> {
+        self.ops.rms_norm_backward(x, weight, eps, dy, add_to.as_deref()).map(Arc::new)
+    }
+
+    fn rope_table(&self, rope: &Rope, batch: &TokenBatch) -> Result<DeviceMatrix> {
+        self.ops.rope_table(rope, batch).map(Arc::new)
     }
 
     fn apply_rope(
         &self,
-        q: Tensor,
-        k: Option<Tensor>,
-        cos_sin: &Tensor,
+        q: DeviceMatrix,
+        k: Option<DeviceMatrix>,
+        cos_sin: &DeviceMatrix,
         head_dim: usize,
         direction: f32,
-    ) -> Result<(Tensor, Option<Tensor>)> {
-        let rotate = |x: Tensor| apply_rope(&x, cos_sin, head_dim, direction);
-        Ok((rotate(q)?, k.map(rotate).transpose()?))
+    ) -> Result<(DeviceMatrix, Option<DeviceMatrix>)> {
+        let (q, k) = self.ops.apply_rope(&q, k.as_deref(), cos_sin, head_dim, direction)?;
+        Ok((q.into(), k.map(Arc::new)))
     }
 
-    fn glu(&self, activation: Activation, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
-        let activated = match activation {
-            Activation::Silu => gate.silu()?,
-            Activation::Sigmoid => ops::sigmoid(gate)?,
-            // candle's own `gelu` loses the small values of negative inputs.
-            Activation::GeluTanh => (ops::sigmoid(&gelu_inner(gate)?)? * gate)?,
-        };
-        Ok((activated * up)?)
+    fn glu(
+        &self,
+        activation: Activation,
+        gate: &DeviceMatrix,
+        up: &DeviceMatrix,
+    ) -> Result<DeviceMatrix> {
+        self.ops.glu(activation, gate, up).map(Arc::new)
     }
 
     fn glu_backward(
         &self,
         activation: Activation,
-        gate: Tensor,
-        up: Tensor,
-        dy: Tensor,
-    ) -> Result<[Tensor; 2]> {
-        // SiLU and GELU are `gate * sigmoid(inner)`. For SiLU, `inner` is `gate` itself.
-        let (inner, inner_grad) = match activation {
-            Activation::Sigmoid => {
-                let sigmoid = ops::sigmoid(&gate)?;
-                let d_up = (dy * &sigmoid)?;
-                return Ok([((&d_up * up)? * (1.0 - sigmoid)?)?, d_up]);
-            }
-            Activation::Silu => (gate.clone(), None),
-            Activation::GeluTanh => {
-                let inner_grad =
-                    gate.sqr()?.affine((3.0 * gelu::CUBIC).into(), gelu::LINEAR.into())?;
-                (gelu_inner(&gate)?, Some(inner_grad))
-            }
-        };
-        let sigmoid = ops::sigmoid(&inner)?;
-        let activated = (gate * &sigmoid)?;
-        let mut through_sigmoid = (&activated * (1.0 - &sigmoid)?)?;
-        if let Some(inner_grad) = inner_grad {
-            through_sigmoid = (through_sigmoid * inner_grad)?;
-        }
-        Ok([((&dy * up)? * (sigmoid + through_sigmoid)?)?, (dy * activated)?])
+        gate: DeviceMatrix,
+        up: DeviceMatrix,
+        dy: DeviceMatrix,
+    ) -> Result<[DeviceMatrix; 2]> {
+        Ok(self.ops.glu_backward(activation, &gate, &up, &dy)?.map(Arc::new))
     }
 
-    fn softcap(&self, x: Tensor, cap: f32) -> Result<Tensor> {
-        softcap(&x, cap)
+    fn softcap(&self, x: DeviceMatrix, cap: f32) -> Result<DeviceMatrix> {
+        self.ops.softcap(&x, cap).map(Arc::new)
     }
 
-    fn softcap_backward(&self, y: &Tensor, cap: f32, dy: Tensor) -> Result<Tensor> {
-        softcap_backward(y, cap, &dy)
+    fn softcap_backward(
+        &self,
+        y: &DeviceMatrix,
+        cap: f32,
+        dy: DeviceMatrix,
+    ) -> Result<DeviceMatrix> {
+        self.ops.softcap_backward(y, cap, &dy).map(Arc::new)
     }
 
     fn log_probs(
         &self,
-        logits: Tensor,
+        logits: DeviceMatrix,
         tokens: &[u32],
         inv_temperature: f32,
-    ) -> Result<(Vec<f32>, Tensor)> {
-        let log_probs = ops::log_softmax(&(logits * f64::from(inv_temperature))?, D::Minus1)?;
-        let of_tokens =
-            log_probs.gather(&self.token_column(tokens)?, 1)?.flatten_all()?.to_vec1()?;
-        Ok((of_tokens, log_probs.exp()?))
+    ) -> Result<(Vec<f32>, LazySoftmax)> {
+        let softmax = self.ops.softmax(logits, inv_temperature)?;
+        let tokens =
+            Vec::from_iter(tokens.iter().enumerate().map(|(row, &token)| RowToken { row, token }));
+        Ok((self.ops.gather_log_probs(&softmax, &tokens)?, softmax))
     }
 
-    fn probabilities(&self, softmax: &Tensor) -> Result<Tensor> {
-        Ok(softmax.clone())
+    fn probabilities(&self, softmax: &LazySoftmax) -> Result<Tensor> {
+        // Without a token, the gradient is the probabilities times `-dy`.
+        let rows = softmax.logits.dim(0)?;
+        self.ops.log_probs_backward(softmax, &vec![NO_TOKEN; rows], &vec![-1.0; rows], DType::F32)
     }
 
     fn log_probs_backward(
         &self,
-        probabilities: Tensor,
+        softmax: LazySoftmax,
         tokens: &[u32],
         dy: &[f32],
-    ) -> Result<Tensor> {
-        let dy = Tensor::from_slice(dy, (dy.len(), 1), &self.device)?;
-        Ok(probabilities.broadcast_mul(&dy.neg()?)?.scatter_add(
-            &self.token_column(tokens)?,
-            &dy,
-            1,
-        )?)
+    ) -> Result<DeviceMatrix> {
+        self.ops.log_probs_backward(&softmax, tokens, dy, self.ops.activation_dtype()).map(Arc::new)
     }
 
-    fn gather_log_probs(&self, logits: &Tensor, tokens: &[RowToken]) -> Result<Vec<f32>> {
-        let vocab_size = logits.dim(1)?;
-        let indices =
-            tokens.iter().map(|&RowToken { row, token }| row * vocab_size + token as usize);
-        let log_probs = ops::log_softmax(logits, D::Minus1)?.flatten_all()?;
-        Ok(log_probs.index_select(&index_tensor(indices, &self.device)?, 0)?.to_vec1()?)
+    fn gather_log_probs(&self, logits: &DeviceMatrix, tokens: &[RowToken]) -> Result<Vec<f32>> {
+        self.ops.gather_log_probs(&self.ops.softmax(logits.clone(), 1.0)?, tokens)
     }
 
     fn sample(
         &self,
-        logits: &Tensor,
+        logits: &DeviceMatrix,
         requests: &SampleRequests,
     ) -> Result<Option<Vec<SampledToken>>> {
-        sample::sample(logits, requests)
+        self.ops.sample(logits, requests)
     }
 
     fn new_kv_cache(
         &self,
         layers: Vec<Option<AttentionConfig>>,
         precision: Precision,
-    ) -> CandleKvCache {
+    ) -> PagedKvCache {
         let dtype = if precision.rounds_activations() { DType::BF16 } else { DType::F32 };
-        CandleKvCache::new(layers, dtype, self.device.clone())
+        PagedKvCache::new(self.ops.clone(), layers, dtype)
     }
 
-    fn new_recurrent_cache(&self, config: DeltaNetConfig) -> RecurrentCacheOnHost {
-        RecurrentCacheOnHost::new(config, self.device.clone())
+    fn new_recurrent_cache(&self, config: DeltaNetConfig) -> Box<dyn RecurrentCache<DeviceMatrix>> {
+        self.ops.new_recurrent_cache(config)
     }
-}
-
-fn apply_rope(x: &Tensor, cos_sin: &Tensor, head_dim: usize, direction: f32) -> Result<Tensor> {
-    let (tokens, rotary_dim) = cos_sin.dims2()?;
-    let pairs = rotary_dim / 2;
-    let cos = cos_sin.narrow(1, 0, pairs)?.contiguous()?;
-    let sin = (cos_sin.narrow(1, pairs, pairs)? * f64::from(direction))?;
-    let heads = x.reshape((1, tokens, (), head_dim))?;
-    let mut rotated = rope_thd(&heads.narrow(3, 0, rotary_dim)?.contiguous()?, &cos, &sin)?;
-    if rotary_dim < head_dim {
-        let rest = heads.narrow(3, rotary_dim, head_dim - rotary_dim)?.contiguous()?;
-        rotated = Tensor::cat(&[rotated, rest], 3)?;
-    }
-    Ok(rotated.reshape(x.shape())?)
-}
-
-/// Returns the argument of the sigmoid in GELU's tanh approximation.
-fn gelu_inner(x: &Tensor) -> Result<Tensor> {
-    Ok((x * x.sqr()?.affine(gelu::CUBIC.into(), gelu::LINEAR.into())?)?)
 }

@@ -1,4 +1,4 @@
-//! The back end for CPUs, on tunegraph's own kernels. All of the crate's `unsafe` is in this folder.
+//! The back end for CPUs, on tunegraph's own kernels.
 //!
 //! `kernels` has the arithmetic, and `support` the buffers, threads and instruction sets that it is
 //! built on. This file connects each operation of [`Backend`] to its kernel.
@@ -15,7 +15,7 @@ use rayon::prelude::*;
 
 use self::kernels::attention::{AttentionKernels, CpuKvCache};
 pub use self::kernels::candidates::Candidates;
-pub use self::kernels::delta_net::CpuRecurrentCache;
+use self::kernels::delta_net::CpuRecurrentCache;
 use self::kernels::gemm::{Gemm, GemmLhs, GemmRhs};
 use self::kernels::microkernel::InstructionSet;
 pub use self::kernels::quantized;
@@ -24,6 +24,7 @@ use self::support::matrix::Matrix;
 use self::support::threads::ParForEach;
 use self::weight::CpuWeight;
 pub use self::weight::quantize;
+use super::recurrent::RecurrentCache;
 use super::sampling::{SampleRequests, SampledToken};
 use super::{Backend, BatchLimits, DropoutMask, Precision};
 use crate::model::batch::RowToken;
@@ -75,7 +76,6 @@ impl Backend for CpuBackend {
     /// These are the probabilities.
     type Softmax = Matrix;
     type KvCache = CpuKvCache;
-    type RecurrentCache = CpuRecurrentCache;
 
     fn limits(&self) -> BatchLimits {
         BatchLimits {
@@ -396,7 +396,7 @@ impl Backend for CpuBackend {
         CpuKvCache::new(AttentionKernels { cached, f32: self.isa.f32 }, layers)
     }
 
-    fn new_recurrent_cache(&self, config: DeltaNetConfig) -> CpuRecurrentCache {
-        CpuRecurrentCache::new(self.isa.f32, config)
+    fn new_recurrent_cache(&self, config: DeltaNetConfig) -> Box<dyn RecurrentCache<Matrix>> {
+        Box::new(CpuRecurrentCache::new(self.isa.f32, config))
     }
 }

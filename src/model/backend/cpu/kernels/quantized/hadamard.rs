@@ -39,7 +39,7 @@ pub fn unrotate(group: &mut [f32]) {
 
 /// Multiplies by the signs, and by the factor that makes the transform keep lengths.
 #[inline(always)]
-fn apply_signs(group: &mut [f32]) {
+pub fn apply_signs(group: &mut [f32]) {
     let factor = ((1usize << group.len().trailing_zeros()) as f32).sqrt().recip();
     for (value, sign) in group.iter_mut().zip(&SIGNS) {
         *value *= sign * factor;

@@ -14,7 +14,7 @@ use anyhow::Result;
 use candle_core::{DType, Tensor};
 use rand::Rng;
 
-use super::index_tensor;
+use crate::model::backend::candle::row_map::index_tensor;
 use crate::model::backend::cpu::Candidates;
 use crate::model::backend::sampling::{
     LogNormalizers, SampleRequest, SampleRequests, SampledToken, SamplingParams, SoftmaxSums,

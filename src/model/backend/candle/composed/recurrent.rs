@@ -1,12 +1,13 @@
-//! Runs Gated DeltaNet's recurrence on the CPU's kernels, for a device that has no kernel for it.
+//! Runs Gated DeltaNet's recurrence on the CPU's kernels.
 //!
 //! In candle's operations it would take several launches for each token.
 
 use anyhow::Result;
-use candle_core::{Device, Tensor};
+use candle_core::Device;
 
 use crate::model::backend::Backend;
-use crate::model::backend::cpu::{CpuBackend, CpuRecurrentCache};
+use crate::model::backend::candle::DeviceMatrix;
+use crate::model::backend::cpu::CpuBackend;
 use crate::model::backend::recurrent::{DeltaRuleGrads, DeltaRuleInputs, RecurrentCache};
 use crate::model::batch::TokenBatch;
 use crate::model::config::DeltaNetConfig;
@@ -14,7 +15,7 @@ use crate::model::config::DeltaNetConfig;
 type HostMatrix = <CpuBackend as Backend>::Matrix;
 
 pub struct RecurrentCacheOnHost {
-    cache: CpuRecurrentCache,
+    cache: Box<dyn RecurrentCache<HostMatrix>>,
     device: Device,
 }
 
@@ -23,17 +24,17 @@ impl RecurrentCacheOnHost {
         Self { cache: CpuBackend::fastest().new_recurrent_cache(config), device }
     }
 
-    fn upload(&self, matrix: HostMatrix) -> Result<Tensor> {
-        Ok(CpuBackend::fastest().to_tensor(&matrix)?.to_device(&self.device)?)
+    fn upload(&self, matrix: HostMatrix) -> Result<DeviceMatrix> {
+        Ok(CpuBackend::fastest().to_tensor(&matrix)?.to_device(&self.device)?.into())
     }
 }
 
-fn download(tensor: &Tensor) -> Result<HostMatrix> {
+fn download(tensor: &DeviceMatrix) -> Result<HostMatrix> {
     CpuBackend::fastest().to_matrix(tensor)
 }
 
 fn with_inputs_on_host<T>(
-    DeltaRuleInputs { qkv: [q, k, v], a, b, a_log, dt_bias }: DeltaRuleInputs<Tensor>,
+    DeltaRuleInputs { qkv: [q, k, v], a, b, a_log, dt_bias }: DeltaRuleInputs<DeviceMatrix>,
     run: impl FnOnce(DeltaRuleInputs<HostMatrix>) -> Result<T>,
 ) -> Result<T> {
     run(DeltaRuleInputs {
@@ -45,7 +46,7 @@ fn with_inputs_on_host<T>(
     })
 }
 
-impl RecurrentCache<Tensor> for RecurrentCacheOnHost {
+impl RecurrentCache<DeviceMatrix> for RecurrentCacheOnHost {
     fn prepare(&mut self, batch: &TokenBatch) -> Result<()> {
         self.cache.prepare(batch)
     }
@@ -62,19 +63,19 @@ impl RecurrentCache<Tensor> for RecurrentCacheOnHost {
         &mut self,
         batch: &TokenBatch,
         layer: usize,
-        x: &Tensor,
-        weight: &Tensor,
-    ) -> Result<Tensor> {
+        x: &DeviceMatrix,
+        weight: &DeviceMatrix,
+    ) -> Result<DeviceMatrix> {
         let y = self.cache.convolve(batch, layer, &download(x)?, &download(weight)?)?;
         self.upload(y)
     }
 
     fn convolve_backward(
         &mut self,
-        x: &Tensor,
-        weight: &Tensor,
-        dy: Tensor,
-    ) -> Result<[Tensor; 2]> {
+        x: &DeviceMatrix,
+        weight: &DeviceMatrix,
+        dy: DeviceMatrix,
+    ) -> Result<[DeviceMatrix; 2]> {
         let [d_sum, dx] =
             self.cache.convolve_backward(&download(x)?, &download(weight)?, download(&dy)?)?;
         Ok([self.upload(d_sum)?, self.upload(dx)?])
@@ -84,8 +85,8 @@ impl RecurrentCache<Tensor> for RecurrentCacheOnHost {
         &mut self,
         batch: &TokenBatch,
         layer: usize,
-        inputs: DeltaRuleInputs<Tensor>,
-    ) -> Result<Tensor> {
+        inputs: DeltaRuleInputs<DeviceMatrix>,
+    ) -> Result<DeviceMatrix> {
         let y = with_inputs_on_host(inputs, |inputs| self.cache.delta_rule(batch, layer, inputs))?;
         self.upload(y)
     }
@@ -93,9 +94,9 @@ impl RecurrentCache<Tensor> for RecurrentCacheOnHost {
     fn delta_rule_backward(
         &mut self,
         batch: &TokenBatch,
-        inputs: DeltaRuleInputs<Tensor>,
-        dy: &Tensor,
-    ) -> Result<DeltaRuleGrads<Tensor>> {
+        inputs: DeltaRuleInputs<DeviceMatrix>,
+        dy: &DeviceMatrix,
+    ) -> Result<DeltaRuleGrads<DeviceMatrix>> {
         let DeltaRuleGrads { qkv: [q, k, v], a, b, a_log } =
             with_inputs_on_host(inputs, |inputs| {
                 self.cache.delta_rule_backward(batch, inputs, &download(dy)?)
