@@ -17,6 +17,8 @@ pub struct LikelihoodScorer<'a> {
     session: Box<dyn DecodeSession + 'a>,
     max_batch_tokens: usize,
     max_short_context: usize,
+    /// How many slots' recurrent states fit in memory, if the model has such states.
+    max_states: Option<usize>,
     slots: KvSlots,
     /// The tokens that `context_slot` holds.
     context: Vec<u32>,
@@ -53,6 +55,7 @@ impl<'a> LikelihoodScorer<'a> {
             session: network.decode_session(),
             max_batch_tokens,
             max_short_context: network.max_short_context(),
+            max_states: network.max_cache_bytes().checked_div(network.recurrent_state_bytes()),
             context: vec![],
             context_slot: slots.open(None, false),
             slots,
@@ -98,6 +101,9 @@ impl<'a> LikelihoodScorer<'a> {
             let shared =
                 open.iter().zip(&path).take_while(|(open, node)| open.node == **node).count();
             self.finished_slots.extend(open.drain(shared..).map(|open| open.slot));
+            if self.max_states.is_some_and(|max| self.finished_slots.len() + path.len() > max) {
+                self.run_batch()?;
+            }
             for &node in &path[shared..] {
                 let parent = open.last().map(|parent| parent.slot).or(root_slot);
                 let slot = self.slots.open(parent, is_long);
@@ -114,7 +120,9 @@ impl<'a> LikelihoodScorer<'a> {
         if context.is_empty() {
             return Ok(None);
         }
-        if self.slots.is_long_context(self.context_slot) != is_long {
+        // A recurrent state cannot be taken back to an earlier token.
+        let is_stale = self.max_states.is_some() && !context.starts_with(&self.context);
+        if is_stale || self.slots.is_long_context(self.context_slot) != is_long {
             self.slots.release(self.context_slot);
             self.context_slot = self.slots.open(None, is_long);
             self.context.clear();

@@ -4,7 +4,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::config::{LM_HEAD, LayerConfig, MixerConfig, ModelConfig};
+use super::config::{LM_HEAD, MixerConfig, ModelConfig};
 use super::network::Network;
 use super::pack::PackLimits;
 use super::{Device, Precision};
@@ -39,14 +39,6 @@ pub fn kv_bytes_per_token(config: &ModelConfig, precision: Precision) -> usize {
     let kv_sizes =
         config.layers.iter().filter_map(|layer| Some(layer.cached_attention()?.kv_size()));
     2 * precision.activation_bytes() * kv_sizes.sum::<usize>()
-}
-
-/// Returns the bytes of one sequence's recurrent states in all layers.
-pub fn recurrent_state_bytes(config: &ModelConfig) -> usize {
-    let blocks = config.layers.iter().filter_map(LayerConfig::delta_net);
-    let sizes =
-        blocks.map(|block| block.state_size() + (block.conv_kernel_size - 1) * block.conv_size());
-    size_of::<f32>() * sizes.sum::<usize>()
 }
 
 /// Returns the bytes that each layer saves of one token for its backward pass.

@@ -75,7 +75,7 @@ impl Model {
     /// Returns how many tokens' keys and values take the memory of one slot's recurrent states.
     /// It is 0 if the model has no such states.
     fn kv_tokens_per_state(&self) -> usize {
-        memory::recurrent_state_bytes(&self.config).div_ceil(self.kv_bytes_per_token())
+        self.config.recurrent_state_bytes().div_ceil(self.kv_bytes_per_token())
     }
 }
 

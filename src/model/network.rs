@@ -37,6 +37,9 @@ pub trait Network: Send + Sync {
     /// Returns the size to which generation may let the KV cache and the recurrent states grow.
     fn max_cache_bytes(&self) -> usize;
 
+    /// Returns the size of one slot's recurrent states, which is 0 if the model has none.
+    fn recurrent_state_bytes(&self) -> usize;
+
     /// Replaces the adapter without reloading the base weights.
     fn set_adapter(&mut self, adapter: &LoraAdapter) -> Result<()>;
 

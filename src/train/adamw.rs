@@ -81,7 +81,12 @@ impl AdamW {
                 .collect(),
             AdamMoments::Device(_, moments) => moments
                 .iter()
-                .map(|pair| Tensor::stack(pair, 1)?.flatten_all()?.to_device(&Device::Cpu))
+                .map(|[exp_avg, exp_avg_sq]| {
+                    // The device may have no room for the pair, and candle's copies there count in 32 bits.
+                    let pair =
+                        [exp_avg.to_device(&Device::Cpu)?, exp_avg_sq.to_device(&Device::Cpu)?];
+                    Tensor::stack(&pair, 1)?.flatten_all()
+                })
                 .collect(),
         };
         let mut state = Tensors::new();
@@ -103,12 +108,11 @@ impl AdamW {
                     moments.push(to_flat_vec(&interleaved)?.as_chunks().0.to_vec());
                 }
                 AdamMoments::Device(ops, moments) => {
-                    let pair = interleaved
-                        .reshape(((), 2))?
-                        .t()?
-                        .force_contiguous()?
-                        .to_device(ops.device())?;
-                    moments.push([pair.get(0)?, pair.get(1)?]);
+                    let pairs = interleaved.reshape(((), 2))?;
+                    let upload = |index| {
+                        pairs.get_on_dim(1, index)?.force_contiguous()?.to_device(ops.device())
+                    };
+                    moments.push([upload(0)?, upload(1)?]);
                 }
             }
         }

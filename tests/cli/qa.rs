@@ -152,7 +152,10 @@ fn the_shipped_pipelines_run_whole_and_the_system_answers_as_its_stages_did() {
         "data/corpus.jsonl",
         (0..60).map(|n| json!({"title": "T", "text": format!("w{n} is.")})),
     );
-    let small = "--set model=./model --set ppo_steps=1 --set comment_samples=2";
+    let small = &format!(
+        "--set model=./model --set ppo_steps=1 --set comment_samples=2 {}",
+        exact_precision()
+    );
     let report = project.run(small);
     assert!(report.metric("eval_sft", "bridge/score").is_finite());
     assert!(report.metric("benefit_sweep", "validation/search_rate") <= 0.5);

@@ -119,7 +119,8 @@ fn every_result_is_the_same_bytes_on_one_thread_or_two() {
 
 #[test]
 fn an_adapter_with_dropout_enters_rl_as_its_own_reference() {
-    let (project, still) = (reinforcing(), "--set rloo.lr=0 --set rloo.lora.dropout=0.5");
+    let project = reinforcing();
+    let still = &format!("--set rloo.lr=0 --set rloo.lora.dropout=0.5 {}", exact_precision());
     assert!(weights(&project, still, "rloo") == weights(&project, still, "sft"));
     for step in project.rows(&format!("rloo.log {still}")) {
         assert!(

@@ -214,3 +214,10 @@ impl Report {
         self.0[stage]["metrics"][name].as_f64().unwrap()
     }
 }
+
+/// Sets a precision at which decoding and a full pass agree closely. With a GPU's bf16 activations they
+/// round differently.
+pub fn exact_precision() -> &'static str {
+    let is_cpu = std::env::var("TUNEGRAPH_DEVICE").ok().is_none_or(|device| device == "cpu");
+    if is_cpu { "" } else { "--set base.precision=f32" }
+}

@@ -70,6 +70,10 @@ def save_base(folder):
     with torch.no_grad():
         for name, weight in model.named_parameters():
             weight.copy_(torch.randn_like(weight) * 0.15 + (weight if "norm" in name else 0))
+            # Gemma 4 leaves the scale of its attention scores to this weight. Without one, the
+            # softmax is so sharp that transformers' own two implementations differ by 5e-5.
+            if "k_norm" in name and config.model_type.startswith("gemma4"):
+                weight /= len(weight) ** 0.5
         for name, buffer in model.named_buffers():
             if name.endswith("layer_scalar"):
                 buffer.uniform_(0.5, 1.2)

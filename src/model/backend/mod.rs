@@ -1,7 +1,7 @@
 //! The layer operations that the decoder is written in, each with its backward pass.
 //!
 //! There are two implementations: `cpu`, and `candle` for GPUs. A new operation is a method of
-//! [`Backend`], written for both, and a test in `model/tests/kernels.rs` that compares the two.
+//! [`Backend`], written for both, and a test in `model/tests/kernels/` that compares the two.
 //!
 //! candle's automatic differentiation is not used: its fused operations drop gradients without an
 //! error, and its matrix product computes gradients for frozen weights.

@@ -60,6 +60,14 @@ impl ModelConfig {
         })
     }
 
+    /// Returns the bytes of one sequence's recurrent states in all layers.
+    pub fn recurrent_state_bytes(&self) -> usize {
+        let blocks = self.layers.iter().filter_map(LayerConfig::delta_net);
+        let sizes = blocks
+            .map(|block| block.state_size() + (block.conv_kernel_size - 1) * block.conv_size());
+        size_of::<f32>() * sizes.sum::<usize>()
+    }
+
     /// Returns whether a later layer attends to the keys and values of `layer`.
     pub fn is_kv_shared(&self, layer: usize) -> bool {
         let mut blocks = self.layers.iter().filter_map(LayerConfig::attention);

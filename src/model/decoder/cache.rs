@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::model::backend::recurrent::RecurrentCache;
 use crate::model::backend::{Backend, KvCache, Precision};
@@ -12,6 +12,8 @@ use crate::model::config::{LayerConfig, ModelConfig};
 pub struct DecoderCache<B: Backend> {
     pub kv: B::KvCache,
     recurrent: Option<Box<dyn RecurrentCache<B::Matrix>>>,
+    /// By slot, how many tokens its recurrent states have seen.
+    state_lengths: BTreeMap<usize, usize>,
     /// By layer, the batch's keys and values that later layers share, for their backward passes.
     pub shared_kv: BTreeMap<usize, [B::Matrix; 2]>,
 }
@@ -23,6 +25,7 @@ impl<B: Backend> DecoderCache<B> {
         Self {
             kv: backend.new_kv_cache(heads, precision),
             recurrent: delta_net.map(|config| backend.new_recurrent_cache(config)),
+            state_lengths: BTreeMap::new(),
             shared_kv: BTreeMap::new(),
         }
     }
@@ -34,7 +37,16 @@ impl<B: Backend> DecoderCache<B> {
 
     pub fn prepare(&mut self, batch: &TokenBatch) -> Result<()> {
         self.kv.prepare(batch)?;
-        self.recurrent.iter_mut().try_for_each(|cache| cache.prepare(batch))
+        let Some(recurrent) = &mut self.recurrent else { return Ok(()) };
+        for segment in &batch.segments {
+            let seen =
+                self.state_lengths.insert(segment.slot, segment.cached_len + segment.rows.len());
+            ensure!(
+                segment.cached_len == 0 || seen == Some(segment.cached_len),
+                "a recurrent state cannot be taken back to an earlier token"
+            );
+        }
+        recurrent.prepare(batch)
     }
 
     pub fn free_slot(&mut self, slot: usize) {

@@ -185,6 +185,10 @@ impl<B: Backend> Network for Decoder<B> {
         self.backend.max_cache_bytes()
     }
 
+    fn recurrent_state_bytes(&self) -> usize {
+        self.config.recurrent_state_bytes()
+    }
+
     fn set_adapter(&mut self, adapter: &LoraAdapter) -> Result<()> {
         if let Some(per_layer) = &mut self.per_layer_embedding {
             per_layer.set_adapter(&self.backend, adapter)?;

@@ -15,7 +15,8 @@ use crate::model::config::{AttentionConfig, KvSource, ModelConfig, QkNorm, Rope}
 const WINDOW_PATTERN: usize = 6;
 
 pub fn describe(config: HuggingFaceConfig) -> Result<ModelConfig> {
-    let config = with_defaults(config);
+    // In this family transformers reads a base only from `rope_parameters`.
+    let config = with_defaults(config).with_overrides(&json!({"rope_theta": 10_000.0}));
     // The other value, `vision`, applies only to the tokens of images.
     let bidirectional: Option<String> = config.get("use_bidirectional_attention")?;
     ensure!(bidirectional.as_deref() != Some("all"), gemma2::IS_ENCODER);
@@ -73,7 +74,6 @@ fn with_defaults(config: HuggingFaceConfig) -> HuggingFaceConfig {
         "vocab_size_per_layer_input": 262_144,
         "hidden_size_per_layer_input": 256,
         "num_kv_shared_layers": 0,
-        "rope_theta": 10_000.0,
         "rope_parameters": {"full_attention": {
             "rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1_000_000.0,
         }},

@@ -269,7 +269,7 @@ impl<'a> BatchScheduler<'a> {
     /// Returns how many tokens of KV cache a request needs in the worst case, where it shares none.
     fn kv_reservation(&self, request_index: usize) -> usize {
         let request = &self.requests[request_index];
-        // Each slot has recurrent states, and a tree of forks has up to two slots for each leaf.
-        request.prompt.len() + self.max_new_tokens(request) + 2 * self.kv_tokens_per_state
+        // Each slot has recurrent states, and a sample may keep three: two for its prompt, and its own.
+        request.prompt.len() + self.max_new_tokens(request) + 3 * self.kv_tokens_per_state
     }
 }

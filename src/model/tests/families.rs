@@ -10,6 +10,7 @@ use super::gradients::{
 use super::*;
 use crate::model::families;
 use crate::model::generate::{LiveBatch, LiveRequest, SamplingParams};
+use crate::model::likelihood::LikelihoodScorer;
 use crate::model::network::BackwardOptions;
 use crate::model::score::{WantedScores, score};
 
@@ -206,6 +207,31 @@ fn a_served_hybrid_model_answers_a_continued_or_edited_conversation_as_a_fresh_o
                 let (fresh_tokens, fresh_log_probs) = reply(&mut LiveBatch::new(&model), &prompt);
                 assert_eq!(tokens, fresh_tokens);
                 assert_close(&log_probs, &fresh_log_probs, 1e-5);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_hybrid_models_likelihoods_do_not_depend_on_the_lists_scored_before() {
+    let header = random_tokens(1, 12);
+    // The shared context grows, diverges from the one before, and shrinks.
+    let contexts = [vec![], random_tokens(2, 5), random_tokens(3, 5), vec![]]
+        .map(|rest| [&header[..], &rest].concat());
+    for tiny in hybrid_models() {
+        for network in tiny.f32_networks() {
+            let mut scorer = LikelihoodScorer::new(&*network, 5);
+            for context in &contexts {
+                let list =
+                    [4, 5, 6].map(|seed| completion_sequence(context, &random_tokens(seed, 3)));
+                let scores =
+                    score(&*network, &list.each_ref(), 1.0, WantedScores::LogProbs).unwrap();
+                let expected = Vec::from_iter(
+                    scores.iter().map(|scores| scores.log_probs.iter().sum::<f32>()),
+                );
+                let actual =
+                    scorer.log_likelihoods(&list).unwrap().into_iter().map(|total| total as f32);
+                assert_close(&Vec::from_iter(actual), &expected, 1e-5);
             }
         }
     }

@@ -142,6 +142,12 @@ pub fn test_device() -> Device {
     std::env::var("TUNEGRAPH_DEVICE").map_or(Device::Cpu, |name| name.parse().unwrap())
 }
 
+/// Returns a precision at which decoding and a full pass agree closely on `test_device`. With a GPU's
+/// bf16 activations they round differently.
+pub fn exact_precision() -> Precision {
+    if test_device() == Device::Cpu { Precision::Bf16 } else { Precision::F32 }
+}
+
 /// Opens the model that the files of these folders make together.
 pub fn open_model(folders: &[&Path]) -> StoredModel {
     StoredModel::open(&files_in(folders)).unwrap()

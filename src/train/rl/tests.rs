@@ -7,10 +7,9 @@ use super::paper::WeightedLikelihood;
 use super::ppo::PpoAlgorithm;
 use super::rloo::RlooAlgorithm;
 use super::*;
-use crate::model::Precision;
 use crate::model::generate::LogProbAndEntropy;
 use crate::model::tests::{
-    TinyModel, completion_sequence, flat_values, random_tokens, test_device,
+    TinyModel, completion_sequence, exact_precision, flat_values, random_tokens, test_device,
 };
 use crate::train::adamw::AdamWConfig;
 use crate::train::head::ScalarHead;
@@ -71,7 +70,7 @@ pub fn tiny_settings(steps: usize, lr: f64) -> RlSettings<'static> {
 /// Returns the tiny model with an adapter to train.
 pub fn tiny_learner(tiny: &TinyModel) -> TrainableModel {
     let adamw = AdamWConfig { betas: [0.9, 0.999], weight_decay: 0.0, max_grad_norm: 1.0 };
-    let base = tiny.stored().load_base(test_device(), Precision::Bf16).unwrap();
+    let base = tiny.stored().load_base(test_device(), exact_precision()).unwrap();
     TrainableModel::with_adapter(tiny.stored(), tiny.adapter(), base, test_device(), adamw).unwrap()
 }
 

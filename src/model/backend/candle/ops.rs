@@ -34,6 +34,8 @@ pub trait TensorOps:
 pub trait MatrixOps {
     fn device(&self) -> &Device;
     fn activation_dtype(&self) -> DType;
+    /// Returns whether `gemm` takes a weight of this dtype without first making a copy of it.
+    fn multiplies(&self, dtype: DType) -> bool;
     /// Returns a matrix of arbitrary values, for the caller to overwrite.
     fn empty(&self, shape: (usize, usize), dtype: DType) -> Result<Tensor>;
     fn zeros(&self, shape: (usize, usize), dtype: DType) -> Result<Tensor>;

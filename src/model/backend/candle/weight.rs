@@ -1,7 +1,8 @@
 //! Holds a weight on a device, and multiplies by it.
 //!
 //! A quantised weight stays in bytes, and a slab of it at a time is turned back into plain values for
-//! each product. `cpu/kernels/quantized` defines the format. Activations are not rounded to int8 here.
+//! each product. So is a bf16 weight on a card that computes in f32.
+//! `cpu/kernels/quantized` defines the format. Activations are not rounded to int8 here.
 
 use std::ops::Range;
 
@@ -96,14 +97,8 @@ impl CandleWeight {
 
     /// Returns `x · weightᵀ`.
     pub fn forward(&self, ops: &dyn TensorOps, x: &Tensor, out: GemmOutput) -> Result<Tensor> {
-        let weight = match self {
-            Self::Float { values, .. } => return ops.gemm(x, &values.t()?, 1.0, out),
-            Self::Quantized(weight) => weight,
-        };
-        let multiply = |rows, out| {
-            ops.gemm(x, &ops.dequantize(weight, WeightRows::Range(rows))?.t()?, 1.0, out)
-        };
-        let slabs = weight.slabs();
+        let multiply = |rows, out| ops.gemm(x, &self.slab(ops, rows)?.t()?, 1.0, out);
+        let slabs = self.slabs(ops);
         if let [whole] = &slabs[..] {
             return multiply(whole.clone(), out);
         }
@@ -121,17 +116,33 @@ impl CandleWeight {
 
     /// Returns `dy · weight`.
     pub fn backward(&self, ops: &dyn TensorOps, dy: &Tensor, out: GemmOutput) -> Result<Tensor> {
-        let weight = match self {
-            Self::Float { values, .. } => return ops.gemm(dy, values, 1.0, out),
-            Self::Quantized(weight) => weight,
-        };
         let multiply = |rows: Range<usize>, out| {
-            let dy = dy.narrow(1, rows.start, rows.len())?;
-            ops.gemm(&dy, &ops.dequantize(weight, WeightRows::Range(rows))?, 1.0, out)
+            ops.gemm(&dy.narrow(1, rows.start, rows.len())?, &self.slab(ops, rows)?, 1.0, out)
         };
-        let mut slabs = weight.slabs().into_iter();
+        let mut slabs = self.slabs(ops).into_iter();
         let first = multiply(slabs.next().context("the weight has no rows")?, out)?;
         slabs.try_fold(first, |sum, rows| multiply(rows, GemmOutput::AddTo(sum)))
+    }
+
+    /// Returns the rows that are multiplied together. Only a CUDA card has the memory for large slabs.
+    fn slabs(&self, ops: &dyn TensorOps) -> Vec<Range<usize>> {
+        let rows = self.out_features();
+        let slab_values: usize = if ops.device().is_cuda() { 64 << 20 } else { 4 << 20 };
+        let slab_rows = match self {
+            Self::Float { values, .. } if ops.multiplies(values.dtype()) => rows,
+            Self::Float { values, .. } => slab_values.div_ceil(values.dims()[1]),
+            Self::Quantized(weight) => slab_values.div_ceil(weight.padded_in_features),
+        };
+        // Tensor cores are fastest on multiples of 8.
+        let slab_rows = slab_rows.next_multiple_of(8);
+        (0..rows).step_by(slab_rows).map(|first| first..rows.min(first + slab_rows)).collect()
+    }
+
+    fn slab(&self, ops: &dyn TensorOps, rows: Range<usize>) -> Result<Tensor> {
+        match self {
+            Self::Float { values, .. } => Ok(values.narrow(0, rows.start, rows.len())?),
+            Self::Quantized(weight) => ops.dequantize(weight, WeightRows::Range(rows)),
+        }
     }
 }
 
@@ -160,13 +171,5 @@ impl QuantizedTensors {
                 device,
             )?,
         })
-    }
-
-    /// Returns the rows that are widened together. Only a CUDA card has the memory for large slabs.
-    fn slabs(&self) -> Vec<Range<usize>> {
-        let slab_values: usize = if self.codes.device().is_cuda() { 64 << 20 } else { 4 << 20 };
-        let rows = self.row_scales.elem_count();
-        let slab_rows = slab_values.div_ceil(self.padded_in_features).next_multiple_of(8);
-        (0..rows).step_by(slab_rows).map(|first| first..rows.min(first + slab_rows)).collect()
     }
 }

@@ -18,6 +18,10 @@ impl MatrixOps for ComposedOps {
         DType::F32
     }
 
+    fn multiplies(&self, dtype: DType) -> bool {
+        dtype == DType::F32 || !self.device.is_cpu()
+    }
+
     fn empty(&self, shape: (usize, usize), dtype: DType) -> Result<Tensor> {
         self.zeros(shape, dtype)
     }
@@ -42,7 +46,7 @@ impl MatrixOps for ComposedOps {
 
     fn gemm(&self, a: &Tensor, b: &Tensor, scale: f32, out: GemmOutput) -> Result<Tensor> {
         // candle cannot multiply bf16 on the CPU, nor a view of some columns anywhere.
-        let dtype = if self.device.is_cpu() { DType::F32 } else { b.dtype() };
+        let dtype = if self.multiplies(b.dtype()) { b.dtype() } else { DType::F32 };
         let operand = |x: &Tensor| {
             if x.t()?.is_contiguous() { x.to_dtype(dtype) } else { x.to_dtype(dtype)?.contiguous() }
         };

@@ -3,6 +3,11 @@
 // `inputs` has a number for each tap of each token. It is a row of x if it is not negative. -1 stands
 // for zeros, and -2 - n for row n of `kept`, which holds each slot's last inputs.
 
+// This must have the layout of the records that `fused/recurrent_layout.rs` uploads.
+typedef struct {
+  int first_row, end_row, previous_slot, slot, first_chunk, first_child, end_child;
+} Segment;
+
 DEVICE Quad conv_input(Matrix x, Matrix kept, int input) {
   return get4(input >= 0 ? row_of(x, input) : row_or_zeros(kept, -2 - input), OWN_COLUMN);
 }
@@ -21,13 +26,13 @@ KERNEL convolve(Matrix out, Matrix x, Matrix kept, Matrix weight, const int *inp
   put_own(out, sum);
 }
 
-// A row of blocks has one segment, for which `ends` has the last row and the slot. The oldest input
-// is written first, so none is overwritten before it has been read.
-KERNEL keep_conv_inputs(Matrix kept, Matrix x, const int *inputs, const int *ends, int kernel_size) {
-  const int *end = ends + 2 * blockIdx.x;
+// A row of blocks has one segment, whose children must have run before, as they may read what it
+// overwrites. The oldest input is written first, so a segment reads each of its own in time.
+KERNEL keep_conv_inputs(Matrix kept, Matrix x, const int *inputs, const int *segments, int kernel_size) {
+  Segment segment = ((const Segment *)segments)[blockIdx.x];
   for (int tap = 1; tap < kernel_size; tap++) {
-    Quad input = conv_input(x, kept, inputs[end[0] * kernel_size + tap]);
-    put4(row_of(kept, end[1] * (kernel_size - 1) + tap - 1), OWN_COLUMN, input);
+    Quad input = conv_input(x, kept, inputs[(segment.end_row - 1) * kernel_size + tap]);
+    put4(row_of(kept, segment.slot * (kernel_size - 1) + tap - 1), OWN_COLUMN, input);
   }
 }
 

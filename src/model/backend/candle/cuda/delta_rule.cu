@@ -7,11 +7,6 @@
 // A stored state is one row of [value_size, key_head_dim]. The backward pass keeps a state for each
 // chunk of 32 tokens.
 
-// This must have the layout of the records that `fused/delta_net.rs` uploads.
-typedef struct {
-  int first_row, end_row, previous_slot, slot, first_chunk, first_child, end_child;
-} Segment;
-
 // A row or a column of a state, of up to 256 values. A lane has four of each half.
 typedef struct {
   Quad low, high;

@@ -116,14 +116,14 @@ impl RecurrentCache<DeviceMatrix> for FusedRecurrentCache {
 
     fn convolve(
         &mut self,
-        batch: &TokenBatch,
+        _: &TokenBatch,
         layer: usize,
         x: &DeviceMatrix,
         weight: &DeviceMatrix,
     ) -> Result<DeviceMatrix> {
         let earlier = self.kept_inputs.remove(&layer);
         let (kernels, kernel_size) = (&self.kernels, self.config.conv_kernel_size);
-        let RecurrentLayout { num_slots, conv_inputs, segment_ends, .. } = self.layout()?;
+        let RecurrentLayout { num_slots, conv_inputs, waves, .. } = self.layout()?;
         let kept =
             with_room(kernels, earlier, (num_slots * (kernel_size - 1), x.dim(1)?), DType::F32)?;
         let y = kernels.empty_like(x)?;
@@ -132,8 +132,10 @@ impl RecurrentCache<DeviceMatrix> for FusedRecurrentCache {
             Grid::elementwise(x.dims2()?),
             convolve(&y, x, &kept, weight, conv_inputs, None)
         )?;
-        let grid = Grid::elementwise((batch.segments.len(), x.dim(1)?));
-        launch!(kernels, grid, keep_conv_inputs(&kept, x, conv_inputs, segment_ends, kernel_size))?;
+        for wave in waves.iter().rev() {
+            let grid = Grid::elementwise((wave.dim(0)?, x.dim(1)?));
+            launch!(kernels, grid, keep_conv_inputs(&kept, x, conv_inputs, wave, kernel_size))?;
+        }
         self.kept_inputs.insert(layer, kept);
         Ok(y.into())
     }

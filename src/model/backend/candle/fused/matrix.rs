@@ -28,6 +28,10 @@ impl MatrixOps for FusedKernels {
         self.dtype
     }
 
+    fn multiplies(&self, dtype: DType) -> bool {
+        dtype == self.dtype
+    }
+
     fn empty(&self, shape: (usize, usize), dtype: DType) -> Result<Tensor> {
         match &self.executor {
             Executor::Emulator(emulator) => emulator.allocate(shape, dtype),

@@ -10,7 +10,7 @@ use crate::model::backend::candle::row_map::{PADDING_ROW, RowMap, index_tensor};
 use crate::model::backend::recurrent::{ConvInput, ConvLayout};
 use crate::model::batch::TokenBatch;
 
-/// The numbers in one `Segment` of `cuda/delta_rule.cu`.
+/// The numbers in one `Segment` of `cuda/conv.cu`.
 const SEGMENT_FIELDS: usize = 7;
 
 pub struct RecurrentLayout {
@@ -21,8 +21,6 @@ pub struct RecurrentLayout {
     pub conv_inputs: Tensor,
     /// The same, with padding in place of every input that is not a row of the batch.
     pub conv_rows: RowMap,
-    /// The last row and the slot of each segment.
-    pub segment_ends: Tensor,
     /// `[segments, SEGMENT_FIELDS]`, with the segments of each wave together.
     pub segments: Tensor,
     /// The parts of `segments` that can each run at once. A segment's parent is in an earlier wave.
@@ -78,13 +76,11 @@ impl RecurrentLayout {
         };
         let row =
             |input: &ConvInput| if let ConvInput::Row(row) = *input { row } else { PADDING_ROW };
-        let ends = batch.segments.iter().flat_map(|segment| [segment.rows.end - 1, segment.slot]);
         Ok(Self {
             num_slots: wave_of_slot.keys().max().map_or(0, |slot| slot + 1),
             num_chunks,
             conv_inputs: index_tensor(inputs.iter().map(code), device)?,
             conv_rows: RowMap::new(inputs.iter().map(row).collect(), device)?,
-            segment_ends: index_tensor(ends, device)?,
             segments,
             waves,
             children: index_tensor(children, device)?,

@@ -1,4 +1,4 @@
-//! Tests the checks on a launch. `model/tests/kernels.rs` tests what the kernels compute.
+//! Tests the checks on a launch. `model/tests/kernels/` tests what the kernels compute.
 
 use candle_core::{DType, Device, Tensor};
 
