@@ -126,10 +126,9 @@ pub struct LossGrad<'a> {
 /// The gradient of an extra loss term that needs whole distributions, such as an exact KL
 /// divergence.
 ///
-/// It takes targets and their probabilities, `[targets, vocab_size]`, and returns `∂loss / ∂logits`
-/// in the same shape. Targets that share a row must have the same gradient, as only one may be
-/// passed in.
-pub type LogitsGrad<'a> = &'a dyn Fn(&[TargetToken], &Tensor) -> Result<Tensor>;
+/// It takes groups of targets that share a row of logits, and their probabilities, `[groups, vocab_size]`.
+/// It returns `∂loss / ∂logits` in the same shape, for one target of each group.
+pub type LogitsGrad<'a> = &'a dyn Fn(&[&[TargetToken]], &Tensor) -> Result<Tensor>;
 
 /// The dropout that is applied to the input of each LoRA A matrix.
 #[derive(Clone, Copy)]

@@ -1,9 +1,10 @@
 //! Computes the log-probabilities that a model gives to the target tokens of given sequences.
 
 use anyhow::Result;
+use candle_core::{Device, Tensor};
 
 use super::network::Network;
-use super::pack::{TokenSequence, run_packed};
+use super::pack::{TargetToken, TokenSequence, run_packed};
 
 /// The results for one sequence, in the order of its targets.
 #[derive(Clone, Debug, Default)]
@@ -46,4 +47,19 @@ pub fn score(
         }
         Ok(scores)
     })
+}
+
+/// Returns the logits that `network` gives to each group of targets, `[groups, vocab_size]`.
+/// `scores_of` returns its scores of a sequence, with their hidden states.
+pub fn logits_from_states<'a>(
+    network: &dyn Network,
+    groups: &[&[TargetToken]],
+    scores_of: impl Fn(usize) -> &'a SequenceScores,
+) -> Result<Tensor> {
+    let states = groups.iter().flat_map(|targets| {
+        let SequenceScores { log_probs, hidden_states } = scores_of(targets[0].sequence);
+        let hidden_size = hidden_states.len() / log_probs.len();
+        &hidden_states[targets[0].index * hidden_size..][..hidden_size]
+    });
+    network.logits(&Tensor::from_iter(states.copied(), &Device::Cpu)?.reshape((groups.len(), ()))?)
 }

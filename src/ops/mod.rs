@@ -61,6 +61,7 @@ mod select {
 }
 mod train {
     mod adamw_params;
+    pub mod distill;
     pub mod dpo;
     pub mod gate;
     pub mod grpo;
@@ -113,6 +114,7 @@ pub static REGISTRY: LazyLock<Vec<RegisteredOperator>> = LazyLock::new(|| {
         RegisteredOperator::of::<model::score::ModelScore>(),
         RegisteredOperator::of::<OfflineTraining<train::sft::TrainSft>>(),
         RegisteredOperator::of::<OfflineTraining<train::dpo::TrainDpo>>(),
+        RegisteredOperator::of::<OfflineTraining<train::distill::TrainDistill>>(),
         RegisteredOperator::of::<RlTraining<train::rloo::TrainRloo>>(),
         RegisteredOperator::of::<RlTraining<train::grpo::TrainGrpo>>(),
         RegisteredOperator::of::<RlTraining<train::ppo::TrainPpo>>(),

@@ -1,4 +1,4 @@
-//! The training loop that SFT and DPO share: epochs over a fixed data set, in shuffled batches.
+//! The training loop that SFT, DPO and distillation share: epochs over a fixed data set, in shuffled batches.
 
 use anyhow::{Context, Result, ensure};
 use rand::seq::SliceRandom;
@@ -20,6 +20,15 @@ pub type RowSequences = Vec<TokenSequence>;
 
 /// A loss on rows of a fixed data set. `sequences` holds the sequences of whole rows, end to end.
 pub trait Objective {
+    /// Returns the sequences to use in place of the rows' own, if the objective samples them anew.
+    fn resample(
+        &self,
+        _learner: &TrainableModel,
+        _sequences: &[&TokenSequence],
+        _seed: Seed,
+    ) -> Result<Option<Vec<TokenSequence>>> {
+        Ok(None)
+    }
     /// Returns the loss, without a backward pass.
     fn loss(&self, learner: &mut TrainableModel, sequences: &[&TokenSequence]) -> Result<f64>;
     /// Returns the loss and its gradients. It does not update the weights.
@@ -135,6 +144,9 @@ pub fn train(
             (settings.dropout > 0.0).then_some(LoraDropout { rate: settings.dropout as f32, seed });
 
         let batch: Vec<&TokenSequence> = row_indices.iter().flat_map(|&row| &rows[row]).collect();
+        let sampled =
+            objective.resample(learner, &batch, settings.seed.derive("samples").at(step))?;
+        let batch = sampled.as_ref().map_or(batch, Vec::from_iter);
         let StepOutput { loss, grads, metrics } =
             objective.loss_and_grads(learner, &batch, dropout)?;
         ensure!(loss.is_finite(), "the loss is {loss} at step {step} of {total_steps}; lower `lr`");
@@ -144,7 +156,10 @@ pub fn train(
 
         let mut validation_loss = None;
         if !validation.is_empty() && (step % validate_every == 0 || step == total_steps) {
-            let loss = objective.loss(learner, &validation)?;
+            let sampled =
+                objective.resample(learner, &validation, settings.seed.derive("validation"))?;
+            let loss = objective
+                .loss(learner, &sampled.as_ref().map_or(validation.clone(), Vec::from_iter))?;
             early_stopping.record(step, loss, learner.weights.tensors())?;
             validation_loss = Some(loss);
         }

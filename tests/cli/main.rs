@@ -10,6 +10,7 @@ mod conversations;
 mod corrections;
 mod crashes;
 mod data;
+mod distillation;
 mod docs;
 mod downloads;
 mod editing;

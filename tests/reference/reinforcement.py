@@ -1,4 +1,4 @@
-"""RLOO, GRPO and DPO by TRL and PPO in plain PyTorch, on the Rust test's batch and settings."""
+"""RLOO, GRPO and DPO by TRL and PPO and distillation in plain PyTorch, on the Rust test's batch."""
 
 import json
 import sys
@@ -214,4 +214,27 @@ def ppo():
     }
 
 
-print(json.dumps({"rloo": rloo, "grpo": grpo, "dpo": dpo, "ppo": ppo}[request["job"]]()))
+def distill():
+    temperature = 2.0
+    student = PeftModel.from_pretrained(base(), folder / "adapter", is_trainable=True)
+    teacher = AutoModelForCausalLM.from_pretrained(request["teacher"], dtype=torch.float32)
+
+    def log_softmax(model):
+        rows = [
+            model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
+            for prompt, completion in pairs
+        ]
+        return (torch.cat(rows) / temperature).log_softmax(1)
+
+    divergence = F.kl_div(
+        log_softmax(student), log_softmax(teacher).detach(), reduction="batchmean", log_target=True
+    )
+    loss = temperature**2 * divergence
+    loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(trainable(student), MAX_NORM)
+    torch.optim.AdamW(trainable(student), lr=LR, weight_decay=0.01).step()
+    return {"figures": [loss.item(), norm.item()], "log_probs": log_probs(student).tolist()}
+
+
+jobs = {"rloo": rloo, "grpo": grpo, "dpo": dpo, "ppo": ppo, "distill": distill}
+print(json.dumps(jobs[request["job"]]()))

@@ -1,4 +1,4 @@
-//! Compares RLOO, GRPO and DPO with TRL, and PPO with plain PyTorch, on one fixed rollout.
+//! Compares RLOO, GRPO and DPO with TRL, and PPO and distillation with plain PyTorch, on one fixed rollout.
 //!
 //! The other half of each test is in `reinforcement.py`.
 
@@ -17,6 +17,7 @@ use crate::random::Seed;
 use crate::statistics::mean;
 use crate::train::StepMetrics;
 use crate::train::adamw::AdamWConfig;
+use crate::train::distill::Distillation;
 use crate::train::dpo::Dpo;
 use crate::train::epochs::Objective;
 use crate::train::losses::policy_loss;
@@ -273,6 +274,26 @@ fn ppo_agrees_with_pytorch() {
     assert_within("losses, clip fraction and gradient norm", compared, &expected["figures"], 1e-3);
     assert_within(
         "log-probabilities after three epochs",
+        batch.log_probs(),
+        &expected["log_probs"],
+        1e-3,
+    );
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn distillation_agrees_with_pytorch() {
+    let mut batch = FixedBatch::new();
+    let tiny_teacher = TinyModel::new("qwen3");
+    let expected = batch.run_python(json!({"job": "distill", "teacher": tiny_teacher.folder()}));
+    let teacher = tiny_teacher.stored().load(test_device(), Precision::F32).unwrap();
+    let sequences = Vec::from_iter(batch.episodes.iter().map(|episode| &episode.sequence));
+    let objective = Distillation { teacher, temperature: 2.0, sample_length: None };
+    let step = objective.loss_and_grads(&mut batch.learner, &sequences, None).unwrap();
+    let compared = [step.loss, batch.learner.optimiser_step(step.grads, LR, None).unwrap()];
+    assert_within("distillation's loss and gradient norm", compared, &expected["figures"], 1e-5);
+    assert_within(
+        "log-probabilities after distillation",
         batch.log_probs(),
         &expected["log_probs"],
         1e-3,

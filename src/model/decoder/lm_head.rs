@@ -162,16 +162,14 @@ impl<B: Backend> Decoder<B> {
         Ok(LmHeadBackward { log_probs, grad_states })
     }
 
-    /// Calls `logits_grad` with one target of each prediction, and multiplies each row of the
-    /// result by the number of targets that share it.
+    /// Calls `logits_grad`, and multiplies each row of the result by the number of targets that share it.
     fn extra_logits_grad(
         &self,
         chunk: &[Prediction],
         softmax: &B::Softmax,
         logits_grad: LogitsGrad,
     ) -> Result<Tensor> {
-        let first_targets: Vec<TargetToken> = chunk.iter().map(|targets| targets[0]).collect();
-        let grad = logits_grad(&first_targets, &self.backend.probabilities(softmax)?)?;
+        let grad = logits_grad(chunk, &self.backend.probabilities(softmax)?)?;
         let counts = chunk.iter().map(|targets| targets.len() as f32);
         Ok(grad.broadcast_mul(&Tensor::from_iter(counts, grad.device())?.unsqueeze(1)?)?)
     }

@@ -127,6 +127,11 @@ impl Tokenizer {
         }
     }
 
+    /// Returns the tokens that end a completion, for the kind of example that was trained to end in `end`.
+    pub fn eos_tokens_with(&self, end: u32) -> &[u32] {
+        if end == self.plain_eos_tokens[0] { &self.plain_eos_tokens } else { &self.chat_eos_tokens }
+    }
+
     pub fn has_chat_template(&self) -> bool {
         self.template.is_ok()
     }
@@ -147,6 +152,23 @@ impl Tokenizer {
     /// Returns the contents of `tokenizer.json`, as they are after loading.
     pub fn to_json(&self) -> Result<Value> {
         Ok(serde_json::to_value(&self.inner)?)
+    }
+
+    /// Returns the name of a part of `tokenizer.json` in which `other` would give a text other ids.
+    pub fn first_difference(&self, other: &Self) -> Result<Option<&'static str>> {
+        if self.inner.get_vocab(true) != other.inner.get_vocab(true) {
+            return Ok(Some("vocab"));
+        }
+        let (own, other) = (self.to_json()?, other.to_json()?);
+        let parts = [
+            ("merges", "/model/merges"),
+            ("normalizer", "/normalizer"),
+            ("pre_tokenizer", "/pre_tokenizer"),
+        ];
+        Ok(parts
+            .into_iter()
+            .find(|(_, path)| own.pointer(path) != other.pointer(path))
+            .map(|(name, _)| name))
     }
 
     /// Returns the chat template, or the reason why there is no usable one.

@@ -32,17 +32,20 @@ impl Default for TrainDpo {
 impl OfflineTrainer for TrainDpo {
     const NAME: &str = "train.dpo";
     const DEFAULT_LR: f64 = 1e-5;
-    const ROW_FORMAT: RowFormat = RowFormat {
-        read_examples: |row| {
-            Ok(vec![example_from_column(row, "chosen")?, example_from_column(row, "rejected")?])
-        },
-        requirement: "a `chosen` and a `rejected` that differ",
-    };
     const CORRECTED_INPUTS: &[InputCheck] = corrections::PROMPTS;
     const USES_DROPOUT: bool = false;
     const METRICS: &[&str] = &["loss", "accuracy"];
 
-    fn objective(&self, trainable: &TrainableModel) -> Result<Box<dyn Objective>> {
+    fn row_format(&self) -> RowFormat {
+        RowFormat {
+            read_examples: |row| {
+                Ok(vec![example_from_column(row, "chosen")?, example_from_column(row, "rejected")?])
+            },
+            requirement: "a `chosen` and a `rejected` that differ",
+        }
+    }
+
+    fn objective(&self, _: &Job, trainable: &TrainableModel) -> Result<Box<dyn Objective>> {
         Ok(Box::new(dpo::Dpo { beta: self.beta, reference: trainable.freeze()? }))
     }
 }

@@ -51,7 +51,7 @@ pub struct LoraParams {
     /// The adapter's output is scaled by `alpha` / `rank`.
     #[schemars(extend("exclusiveMinimum" = 0))]
     alpha: f64,
-    /// The dropout on the adapter's input. Only SFT uses it.
+    /// The dropout on the adapter's input. Only SFT and distillation use it.
     #[schemars(range(min = 0), extend("exclusiveMaximum" = 1))]
     dropout: f64,
     /// The projections to adapt, or `all-linear` for all of them. Where a model fuses several, as Phi-3

@@ -1,6 +1,6 @@
 //! This file holds the parameters and the steps that the trainers on a fixed data set share.
 //!
-//! `train.sft` and `train.dpo` are each an `OfflineTraining` of their own `OfflineTrainer`.
+//! `train.sft`, `train.dpo` and `train.distill` are each an `OfflineTraining` of their own `OfflineTrainer`.
 
 use crate::engine::InputCheck;
 use crate::inference::training_rows::{DEFAULT_MAX_LENGTH, RowEncoder, RowFormat};
@@ -23,15 +23,19 @@ use crate::train::trainable_model::TrainableModel;
 pub trait OfflineTrainer: Default + Send + Sync {
     const NAME: &str;
     const DEFAULT_LR: f64;
-    const ROW_FORMAT: RowFormat;
+    /// The names of the models that it takes besides the one that it trains.
+    const OTHER_MODELS: &[&str] = &[];
     const USES_DROPOUT: bool;
     /// The checks of the operator's `Correction`.
     const CORRECTED_INPUTS: &[InputCheck];
     /// The mean of each of these log columns over the last 10% of the steps becomes a metric.
     const METRICS: &[&str];
 
+    fn row_format(&self) -> RowFormat;
+    /// Checks its own parameters.
+    fn check(&self, _: &mut ParamChecker) {}
     /// Returns the loss. `trainable` has had no update yet, so it can serve as the reference model.
-    fn objective(&self, trainable: &TrainableModel) -> Result<Box<dyn Objective>>;
+    fn objective(&self, job: &Job, trainable: &TrainableModel) -> Result<Box<dyn Objective>>;
 }
 
 // The operator that runs the offline trainer `T`. This is not a doc comment, because schemars would
@@ -127,7 +131,9 @@ struct TrainingOutcome {
 
 impl<T: OfflineTrainer> Operator for OfflineTraining<T> {
     fn spec() -> OperatorSpec {
-        let inputs = [MODEL.input("model"), TABLE.input("data"), TABLE.optional("validation")];
+        let models = ["model"].iter().chain(T::OTHER_MODELS).map(|name| MODEL.input(name));
+        let inputs =
+            Vec::from_iter(models.chain([TABLE.input("data"), TABLE.optional("validation")]));
         let outputs = [MODEL.output("model"), TABLE.output("log")];
         OperatorSpec { version: 3, ..OperatorSpec::new(T::NAME, inputs, outputs) }
     }
@@ -138,11 +144,12 @@ impl<T: OfflineTrainer> Operator for OfflineTraining<T> {
     }
 
     fn check(&self, checker: &mut ParamChecker) {
+        self.trainer.check(checker);
         if self.max_steps.is_some() {
             checker.warn_unused(&["epochs"], "with `max_steps`");
         }
         if !T::USES_DROPOUT {
-            checker.warn_unused(&["lora.dropout"], "outside `train.sft`");
+            checker.warn_unused(&["lora.dropout"], &format!("in `{}`", T::NAME));
         }
         let needs_validation = [
             ("validate_every", self.validate_every.is_some()),
@@ -194,7 +201,7 @@ impl<T: OfflineTrainer> OfflineTraining<T> {
     /// Tokenises and truncates the rows of `table`, and drops those that have nothing left to learn.
     fn tokenize(&self, job: &Job, model: &Model, table: &Table) -> Result<TokenizedDataset> {
         let max_length = self.max_length.min(model.config.max_position_embeddings);
-        let mut encoder = RowEncoder::new(&model.tokenizer, T::ROW_FORMAT, max_length);
+        let mut encoder = RowEncoder::new(&model.tokenizer, self.trainer.row_format(), max_length);
         let rows = table.collect(|row| encoder.encode(&row))?.into_iter().flatten().collect();
         encoder.report(job, table)?;
         Ok(TokenizedDataset { rows, num_dropped: encoder.num_dropped() })
@@ -225,7 +232,7 @@ impl<T: OfflineTrainer> OfflineTraining<T> {
             seed: job.seed("sft")?,
         };
         let total_steps = settings.total_steps(rows.len());
-        let objective = self.trainer.objective(trainable)?;
+        let objective = self.trainer.objective(job, trainable)?;
 
         let (mut run, resume) = TrainingRun::start(job, "step")?;
         let mut on_step = |log: &StepLog, snapshot: SnapshotFn| {

@@ -144,7 +144,7 @@ impl<T: RlTrainer> Operator for RlTraining<T> {
     }
 
     fn check(&self, checker: &mut ParamChecker) {
-        checker.warn_unused(&["lora.dropout"], "outside `train.sft`");
+        checker.warn_unused(&["lora.dropout"], "in reinforcement learning");
         self.trainer.check(checker);
         self.grading.check(checker);
         if self.samples < T::MIN_SAMPLES {

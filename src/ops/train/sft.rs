@@ -19,12 +19,15 @@ pub struct TrainSft {}
 impl OfflineTrainer for TrainSft {
     const NAME: &str = "train.sft";
     const DEFAULT_LR: f64 = 2e-4;
-    const ROW_FORMAT: RowFormat = SFT_ROWS;
     const CORRECTED_INPUTS: &[InputCheck] = &[RICH_CHATS, BLANK_COMPLETIONS, TOKENIZERS];
     const USES_DROPOUT: bool = true;
     const METRICS: &[&str] = &["loss"];
 
-    fn objective(&self, _: &TrainableModel) -> Result<Box<dyn Objective>> {
+    fn row_format(&self) -> RowFormat {
+        SFT_ROWS
+    }
+
+    fn objective(&self, _: &Job, _: &TrainableModel) -> Result<Box<dyn Objective>> {
         Ok(Box::new(sft::Sft))
     }
 }

@@ -11,12 +11,12 @@
 //! states, which are far smaller.
 
 use anyhow::Result;
-use candle_core::{D, Device, Tensor};
+use candle_core::{D, Tensor};
 
 use super::{Episode, RlAlgorithm, RlSettings, Rollout};
 use crate::model::network::LossGrad;
 use crate::model::pack::{TargetToken, TokenSequence};
-use crate::model::score::{SequenceScores, WantedScores};
+use crate::model::score::{SequenceScores, WantedScores, logits_from_states};
 use crate::train::StepMetrics;
 use crate::train::trainable_model::TrainableModel;
 
@@ -36,7 +36,6 @@ impl RlAlgorithm for WeightedLikelihood {
     fn optimise(&mut self, learner: &mut TrainableModel, rollout: &Rollout) -> Result<StepMetrics> {
         let Rollout { episodes, prompts, reference, settings, lr, .. } = *rollout;
         let temperature = settings.sampling.temperature;
-        let hidden_size = learner.model.config.hidden_size;
 
         // Run the reference policy on each group's gold answer.
         let gold: Vec<&TokenSequence> = episodes
@@ -66,16 +65,12 @@ impl RlAlgorithm for WeightedLikelihood {
 
         let mut metrics = StepMetrics::new();
         for _ in 0..self.epochs {
-            // `probs` and the result are `[targets, vocab_size]`.
-            let kl_logits_grad = |targets: &[TargetToken], probs: &Tensor| {
-                let ref_states = targets.iter().flat_map(|target| {
-                    let hidden_states = &references[target.sequence].hidden_states;
-                    &hidden_states[target.index * hidden_size..][..hidden_size]
-                });
-                let ref_states = Tensor::from_iter(ref_states.copied(), &Device::Cpu)?
-                    .reshape(((), hidden_size))?;
+            // `probs` and the result are `[groups, vocab_size]`.
+            let kl_logits_grad = |groups: &[&[TargetToken]], probs: &Tensor| {
+                let scores_of = |sequence: usize| references[sequence];
                 let ref_logits =
-                    (learner.network_of(reference).logits(&ref_states)? / temperature)?;
+                    (logits_from_states(learner.network_of(reference), groups, scores_of)?
+                        / temperature)?;
                 Ok((kl_grad(probs, &ref_logits)?
                     * (settings.kl_coef / temperature / num_sequences))?)
             };
