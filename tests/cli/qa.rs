@@ -152,8 +152,9 @@ fn the_shipped_pipelines_run_whole_and_the_system_answers_as_its_stages_did() {
         "data/corpus.jsonl",
         (0..60).map(|n| json!({"title": "T", "text": format!("w{n} is.")})),
     );
+    // Two comments would be equally near their mean, and rounding would decide which is shown.
     let small = &format!(
-        "--set model=./model --set ppo_steps=1 --set comment_samples=2 {}",
+        "--set model=./model --set ppo_steps=1 --set comment_samples=3 {}",
         exact_precision()
     );
     let report = project.run(small);

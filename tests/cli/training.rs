@@ -139,7 +139,7 @@ fn an_adapter_with_dropout_enters_rl_as_its_own_reference() {
         "ppo.rollouts",
         "Say:",
     ];
-    assert_says(&project.succeed("show p.yaml ppo"), &columns);
+    assert_says(&project.succeed(&format!("show p.yaml ppo {}", exact_precision())), &columns);
 }
 
 #[test]

@@ -135,11 +135,14 @@ fn each_algorithm_learns_to_write_digits_unless_the_reward_is_shuffled() {
     let settings = tiny_settings(80, 5e-3);
     for new_algorithm in algorithms {
         let real = train_tiny(&mut *new_algorithm(), &reward_digits, &settings, &mut |_, _| ());
-        let control =
-            train_tiny(&mut *new_algorithm(), &shuffled_reward, &settings, &mut |_, _| ());
         let before = mean_reward(&real[..10]);
         let after = mean_reward(&real[70..]);
-        let control_after = mean_reward(&control[70..]);
+        // Shuffled rewards make the policy a random walk, which drifts to digits in about one run of 25.
+        let control_after = mean((0..3).map(|_| {
+            let control =
+                train_tiny(&mut *new_algorithm(), &shuffled_reward, &settings, &mut |_, _| ());
+            mean_reward(&control[70..])
+        }));
         assert!(
             before < 0.3 && after > 0.7 && control_after < 0.3,
             "the reward went from {before} to {after}, and to {control_after} when shuffled"
