@@ -14,7 +14,8 @@ use crate::tasks::countdown::traces::{AttemptOrder, SolutionTrace, TraceStyle, b
 pub struct CountdownTraces {
     /// The search order. `sums_first` tries + and − in a fixed order before × and ÷. `varied` tries
     /// near misses with all four, in random order. `greedy` first adds each number if the target is
-    /// still higher, and otherwise subtracts it.
+    /// still higher, and otherwise subtracts it. `nearest` draws attempts that come near the target,
+    /// mostly sums first, and checks each division by multiplying; it takes up to five numbers.
     order: AttemptOrder,
     /// The maximum number of failed attempts before the solution.
     dead_ends: usize,
@@ -48,6 +49,9 @@ impl Operator for CountdownTraces {
     fn check(&self, checker: &mut ParamChecker) {
         if self.order == AttemptOrder::SumsFirst {
             checker.warn_unused(&["miss_rate"], "with `order: sums_first`");
+        }
+        if self.order == AttemptOrder::Nearest {
+            checker.warn_unused(&["miss_rate", "revision_rate"], "with `order: nearest`");
         }
     }
 

@@ -5,6 +5,7 @@ mod expression;
 pub mod generator;
 pub mod grader;
 mod guessing;
+mod nearest;
 mod solver;
 pub mod strategies;
 #[cfg(test)]

@@ -20,6 +20,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::expression::{Fraction, Operation, to_fraction};
+use super::nearest::nearest_trace;
 use super::solver::{
     BinaryNode, ExprTree, IntermediateValueRule, MAX_NUMBERS, next_states, sums_and_differences,
 };
@@ -36,6 +37,8 @@ pub enum AttemptOrder {
     Varied,
     // The trace tries `greedy_attempt`, and then near misses.
     Greedy,
+    // `nearest_trace` writes the trace.
+    Nearest,
 }
 
 /// The settings that decide how much searching and revising a trace shows.
@@ -77,7 +80,15 @@ pub fn build_trace(
         problem.nums.len()
     );
     let target = to_fraction(problem.target);
+    let seed = seed.derive(format!("{problem:?}"));
+    let mut rng = seed.rng();
     let mut attempts = match style.order {
+        AttemptOrder::Nearest => {
+            let trace = nearest_trace(problem, style.dead_ends, &mut rng)?;
+            return Ok(
+                trace.map(|completion| SolutionTrace { rejected: String::new(), completion })
+            );
+        }
         AttemptOrder::SumsFirst | AttemptOrder::Varied => sums_and_differences(&problem.terms()),
         AttemptOrder::Greedy => greedy_attempt(problem.terms(), target).into_iter().collect(),
     };
@@ -89,13 +100,11 @@ pub fn build_trace(
         .or_else(|| problem.solve_preferring_whole_numbers());
     let Some(solution) = solution else { return Ok(None) };
 
-    let seed = seed.derive(format!("{problem:?}"));
-    let mut rng = seed.rng();
     let mut revision_rng = seed.derive("revision").rng();
     let revises = revision_rng.random_bool(style.revision_rate);
     let miss_rate = if revises { MISS_RATE_IN_REVISIONS } else { style.miss_rate };
     match style.order {
-        AttemptOrder::SumsFirst => {}
+        AttemptOrder::SumsFirst | AttemptOrder::Nearest => {}
         AttemptOrder::Varied => {
             attempts = near_misses(problem, style.dead_ends, miss_rate, &mut rng)
         }
@@ -195,21 +204,25 @@ fn write_steps(tree: &ExprTree, verdict: Option<&str>, lines: &mut Vec<String>) 
     let Some(node) = &tree.root else { return };
     write_steps(&node.left, None, lines);
     write_steps(&node.right, None, lines);
-    let last_step = BinaryNode {
-        left: ExprTree::number(node.left.value),
-        operation: node.operation,
-        right: ExprTree::number(node.right.value),
-    };
-    let last_step = ExprTree { value: tree.value, root: Some(Rc::new(last_step)) };
     let ending = verdict.map(|verdict| format!(" {verdict}")).unwrap_or_default();
-    let line = format!("{}={}{ending}\n", to_infix(&last_step), tree.value);
+    let line = format!("{}{ending}\n", step_text(node, tree.value));
     if verdict.is_some() || !lines.contains(&line) {
         lines.push(line);
     }
 }
 
+/// Writes one operation on the values of its operands, such as `9-5=4`.
+pub(super) fn step_text(node: &BinaryNode, result: Fraction) -> String {
+    let step = BinaryNode {
+        left: ExprTree::number(node.left.value),
+        operation: node.operation,
+        right: ExprTree::number(node.right.value),
+    };
+    format!("{}={result}", to_infix(&ExprTree { value: result, root: Some(Rc::new(step)) }))
+}
+
 /// Writes `tree` without spaces, and with brackets only where its structure needs them.
-fn to_infix(tree: &ExprTree) -> String {
+pub(super) fn to_infix(tree: &ExprTree) -> String {
     let Some(node) = &tree.root else { return tree.value.to_string() };
     let write_operand = |operand: &ExprTree, is_right: bool| {
         let text = to_infix(operand);
