@@ -62,6 +62,11 @@ pub struct RlTraining<T: RlTrainer> {
     /// The number of completions per prompt.
     #[schemars(range(min = 1, max = 1000))]
     samples: usize,
+    /// The largest fraction of a rollout's prompts that repeat from the rollout before, because their
+    /// samples got different scores. Only such prompts teach RLOO and GRPO anything. The logged
+    /// `reward` then leans towards them.
+    #[schemars(range(min = 0, max = 0.9))]
+    revisit: f64,
     /// The peak learning rate.
     #[schemars(range(min = 0))]
     lr: f64,
@@ -109,6 +114,7 @@ impl<T: RlTrainer> Default for RlTraining<T> {
             steps: 500,
             batch_size: 8,
             samples: 4,
+            revisit: 0.0,
             lr: 1e-5,
             schedule: LrSchedule::Linear,
             warmup: 0.05,
@@ -147,6 +153,9 @@ impl<T: RlTrainer> Operator for RlTraining<T> {
         checker.warn_unused(&["lora.dropout"], "in reinforcement learning");
         self.trainer.check(checker);
         self.grading.check(checker);
+        if self.revisit > 0.0 && (self.samples == 1 || self.max_revisits() == 0) {
+            checker.warn_unused(&["revisit"], "with so small a `batch_size` or so few `samples`");
+        }
         if self.samples < T::MIN_SAMPLES {
             checker.fail(
                 "samples",
@@ -267,10 +276,15 @@ impl<T: RlTrainer> RlTraining<T> {
         Ok(RlPrompt { tokens: prompt.tokens.clone(), eos_tokens: prompt.eos_tokens.clone(), gold })
     }
 
+    fn max_revisits(&self) -> usize {
+        (self.revisit * self.batch_size as f64) as usize
+    }
+
     fn rl_settings(&self, seed: Seed) -> RlSettings<'_> {
         RlSettings {
             steps: self.steps,
             prompts_per_step: self.batch_size,
+            max_revisits: self.max_revisits(),
             group_size: self.samples,
             lr_scheduler: LrScheduler {
                 peak: self.lr,

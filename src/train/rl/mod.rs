@@ -16,6 +16,7 @@ mod advantages;
 pub mod grpo;
 pub mod paper;
 pub mod ppo;
+mod prompt_order;
 pub mod rloo;
 #[cfg(test)]
 pub mod tests;
@@ -24,9 +25,9 @@ use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result, ensure};
 use indexmap::IndexMap;
-use rand::seq::SliceRandom;
 use serde::Serialize;
 
+use self::prompt_order::PromptOrder;
 use super::StepMetrics;
 use super::schedule::LrScheduler;
 use super::state::{ResumePoint, SnapshotFn};
@@ -43,6 +44,8 @@ pub struct RlSettings<'a> {
     /// The number of rollouts.
     pub steps: usize,
     pub prompts_per_step: usize,
+    /// How many of a rollout's prompts may repeat from the one before, because their scores differed.
+    pub max_revisits: usize,
     /// The number of episodes in a group.
     pub group_size: usize,
     pub lr_scheduler: LrScheduler,
@@ -178,15 +181,16 @@ pub fn train(
     // The reference is frozen before a checkpoint is restored, so it is always the model as given.
     let reference = learner.freeze()?;
     let mut steps_done = 0;
+    let mut saved_order = Tensors::new();
     if let Some(ResumePoint { finished: finished_steps, mut state }) = resume {
+        saved_order = state.take_part("prompts");
         learner.restore(&mut state)?;
         if let Some(weights) = algorithm.extra_weights() {
             *weights = state.take_part("algorithm");
         }
         steps_done = finished_steps;
     }
-    let mut prompt_order =
-        shuffled_forever(prompts.len(), settings.seed).skip(steps_done * settings.prompts_per_step);
+    let mut prompt_order = PromptOrder::new(prompts.len(), settings, steps_done, &saved_order)?;
 
     for step in steps_done + 1..=settings.steps {
         let failed = || format!("training failed at step {step} of {}", settings.steps);
@@ -194,9 +198,10 @@ pub fn train(
         let seed = settings.seed.derive("step").at(step);
 
         // Sample and grade a group of episodes for each of the step's prompts.
-        let batch: Vec<usize> = prompt_order.by_ref().take(settings.prompts_per_step).collect();
+        let batch = prompt_order.next_batch(settings);
         let mut episodes = sample_episodes(learner, prompts, &batch, reward_fn, settings, seed)
             .with_context(failed)?;
+        prompt_order.revisit(&episodes, settings);
 
         // Run the reference policy. If only the log needs it, one group is enough.
         let needed = algorithm.reference_output(settings);
@@ -232,19 +237,13 @@ pub fn train(
             lr,
         };
         let extra_weights = algorithm.extra_weights().cloned().unwrap_or_default();
-        let snapshot = || Ok(learner.state()?.with_part("algorithm", extra_weights.clone()));
+        let snapshot = || {
+            let state = learner.state()?.with_part("algorithm", extra_weights.clone());
+            Ok(state.with_part("prompts", prompt_order.state()?))
+        };
         on_step(&log, &episodes, &snapshot)?;
     }
     Ok(())
-}
-
-/// Yields the indices below `len` without end, in a new order for each epoch.
-fn shuffled_forever(len: usize, seed: Seed) -> impl Iterator<Item = usize> {
-    (0..).flat_map(move |epoch| {
-        let mut order: Vec<usize> = (0..len).collect();
-        order.shuffle(&mut seed.derive("order").at(epoch).rng());
-        order
-    })
 }
 
 /// Samples and grades a group of episodes for each prompt index in `batch`.

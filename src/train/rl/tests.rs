@@ -56,6 +56,7 @@ pub fn tiny_settings(steps: usize, lr: f64) -> RlSettings<'static> {
     RlSettings {
         steps,
         prompts_per_step: 4,
+        max_revisits: 0,
         group_size: 4,
         lr_scheduler: LrScheduler { peak: lr, schedule: LrSchedule::Constant, warmup: 0.0 },
         kl_coef: 0.001,
