@@ -30,7 +30,7 @@ impl Grader for F1Grader<'_> {
     }
 }
 
-fn f1(text: &str, reference: &str, normalization: Normalization) -> f64 {
+pub fn f1(text: &str, reference: &str, normalization: Normalization) -> f64 {
     let answer = normalization.words(text);
     let mut reference = normalization.words(reference);
     // HotpotQA gives no partial credit on a yes-or-no question.

@@ -35,6 +35,7 @@ impl Operator for QaConfidence {
             MODEL.optional("sentiment").or(&[REMOTE_MODEL]),
             TABLE.optional("graded"),
             GATE.optional("gate"),
+            MODEL.optional("generator").or(&[REMOTE_MODEL]),
         ];
         OperatorSpec {
             version: 3,
@@ -47,7 +48,7 @@ impl Operator for QaConfidence {
     }
 
     fn check(&self, checker: &mut ParamChecker) {
-        self.gating.check(checker, "");
+        self.gating.check(checker, "", &["evaluator", "sentiment", "graded", "gate", "generator"]);
     }
 
     fn uses_seed(&self) -> bool {

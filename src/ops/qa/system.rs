@@ -119,7 +119,7 @@ impl Operator for QaSystem {
                 "`prior` needs the type of a question, which a new question does not have";
             checker.fail("gate.method", message, "choose another method");
         } else {
-            self.gate.check(checker, "gate.");
+            self.gate.check(checker, "gate.", &["evaluator", "sentiment", "gate"]);
         }
     }
 
@@ -211,10 +211,12 @@ impl QaAnswerer<'_> {
     pub fn answer(&self, question: &str) -> Result<QaAnswer> {
         let row = to_row(json!({"question": question}))?;
         let prompt = PromptTemplate::or_default(&self.system.prompt, ANSWER_PROMPT).render(&row)?;
-        let first = self.generate(&self.generator, prompt)?;
+        let first = self.generate(&self.generator, prompt.clone())?;
         let completion = first.text.unwrap_or_default();
-        let row =
-            cell::with_columns(&row, json!({"completion": completion, "logprob": first.log_prob}))?;
+        let row = cell::with_columns(
+            &row,
+            json!({"prompt": prompt, "completion": completion, "logprob": first.log_prob}),
+        )?;
 
         let assessment = self.assess(&row)?;
         let confidence = assessment.confidence.ok();

@@ -13,20 +13,20 @@ use crate::table::cell;
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct ConfidenceConfig {
-    /// `sentiment` scores the evaluator's comment. `judge` asks the evaluator for a score. `logprob` is the answer's own probability. `prior` is the mean score in `graded`. `benefit` is (1 − b) / 2, where `gate` predicts that a search adds b. Defaults to `benefit`, `prior` or `sentiment` if that method's input is given, and otherwise to `logprob`.
+    /// `sentiment` scores the evaluator's comment. `judge` asks the evaluator for a score. `logprob` is the answer's own probability. `margin` and `entropy` read how sure `generator` was of the answer's first 20 tokens, and `agreement` is the answer's mean F1 with its other samples; all three need the row's `prompt`. `prior` is the mean score in `graded`. `benefit` is (1 − b) / 2, where `gate` predicts that a search adds b. Defaults to `benefit`, `prior` or `sentiment` if that method's input is given, and otherwise to `logprob`.
     method: Option<ConfidenceMethod>,
     /// The evaluator's prompt. It cannot read `answer` or `score`. Defaults to the prompt of `distill.examples`, or for `judge` to a request for a score.
     pub(super) prompt: Option<PromptTemplate>,
-    /// How many comments are sampled for each answer. The confidence is their mean sentiment, and `comment` is the one nearest to that mean.
+    /// How many comments are sampled for each answer. The confidence is their mean sentiment, and `comment` is the one nearest to that mean. For `agreement`, it is the number of other answers.
     #[schemars(range(min = 1, max = 1000))]
     pub(super) samples: usize,
-    /// The temperature of the comments. Defaults to 0 for one sample, and to 1 for more.
+    /// The temperature of the samples. Defaults to 0 for a single comment, and otherwise to 1.
     #[schemars(range(min = 0))]
     pub(super) temperature: Option<f64>,
     /// The limit on a reply's tokens, including its reasoning trace.
     #[schemars(range(min = 1))]
     pub(super) max_new_tokens: usize,
-    /// Texts that end a comment.
+    /// Texts that end a sample.
     #[schemars(inner(length(min = 1)))]
     pub(super) stop: Vec<String>,
     /// The prompt that asks a language model for the sentiment of `comment`.
@@ -45,6 +45,9 @@ pub(super) enum ConfidenceMethod {
     Judge,
     Prior,
     Benefit,
+    Margin,
+    Entropy,
+    Agreement,
 }
 
 impl ConfidenceMethod {
@@ -53,6 +56,7 @@ impl ConfidenceMethod {
             Self::Sentiment | Self::Judge => Some("evaluator"),
             Self::Prior => Some("graded"),
             Self::Benefit => Some("gate"),
+            Self::Margin | Self::Entropy | Self::Agreement => Some("generator"),
             Self::Logprob => None,
         }
     }
@@ -95,8 +99,9 @@ impl ConfidenceConfig {
     }
 
     /// Checks that the inputs suit the method, and that no prompt reads a gold column. `prefix` is the
-    /// path from the stage's `with` to these parameters, such as `gate.`.
-    pub fn check(&self, checker: &mut ParamChecker, prefix: &str) {
+    /// path from the stage's `with` to these parameters, such as `gate.`. `gate_inputs` are the inputs
+    /// that the stage has only for its gate.
+    pub fn check(&self, checker: &mut ParamChecker, prefix: &str, gate_inputs: &[&str]) {
         let method = self.resolve_method(|input| checker.input_count(input) > 0);
         let method_path = format!("{prefix}method");
         let name = cell::display(&json!(method)).into_owned();
@@ -106,14 +111,17 @@ impl ConfidenceConfig {
             let message = format!("the method `{name}` needs the input `{input}`");
             checker.fail(&method_path, message, format!("under `inputs`, add `{input}:`"));
         }
-        for input in ["evaluator", "sentiment", "graded", "gate"] {
+        for input in gate_inputs {
             if checker.input_count(input) > 0 && !method.uses_input(input) {
                 let message = format!("the method `{name}` would not use the input `{input}`");
                 checker.fail(&method_path, message, "remove the input, or set another `method`");
             }
         }
         if !method.uses_input("evaluator") {
-            let unused = ["prompt", "samples", "temperature", "stop", "labels", "sentiment_prompt"];
+            let mut unused = vec!["prompt", "labels", "sentiment_prompt"];
+            if method != ConfidenceMethod::Agreement {
+                unused.extend(["samples", "temperature", "stop"]);
+            }
             for parameter in unused {
                 checker.warn_unused(
                     &[&format!("{prefix}{parameter}")],

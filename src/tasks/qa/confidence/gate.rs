@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use indexmap::IndexSet;
 use serde_json::json;
 
 use super::GOLD_COLUMNS;
 use super::config::{ConfidenceConfig, ConfidenceMethod};
+use super::uncertainty::{self, ConfidenceFromLogits, PromptedAnswer};
 use crate::engine::Job;
 use crate::grading::graders::judge;
 use crate::grading::rating::{Rater, Rating};
@@ -18,6 +19,7 @@ use crate::inference::prompt_template::PromptTemplate;
 use crate::model::Model;
 use crate::model::classifier::SentimentClassifier;
 use crate::model::files::ModelFiles;
+use crate::model::text::rows::prompt_from_row;
 use crate::statistics::mean;
 use crate::table::{Row, Table, cell, to_row};
 use crate::tasks::qa::benefit::{DirectAnswer, predictor_inputs};
@@ -40,6 +42,8 @@ enum LoadedConfidenceMethod<'a> {
     Logprob,
     Prior(GroupMeanScores<'a>),
     Benefit { encoder: Box<Model>, predictor: BenefitPredictor },
+    Logits { generator: Box<Model>, confidence: ConfidenceFromLogits },
+    Agreement(LanguageModel),
 }
 
 /// The model that scores the sentiment of the evaluator's comments.
@@ -102,9 +106,24 @@ impl ConfidenceConfig {
                     predictor,
                 }
             }
+            ConfidenceMethod::Margin => open_logits(job, uncertainty::margin_confidence)?,
+            ConfidenceMethod::Entropy => open_logits(job, uncertainty::entropy_confidence)?,
+            ConfidenceMethod::Agreement => {
+                LoadedConfidenceMethod::Agreement(LanguageModel::from_input(job, "generator")?)
+            }
         };
         Ok(ConfidenceGate { config: self, method })
     }
+}
+
+fn open_logits<'a>(
+    job: &Job,
+    confidence: ConfidenceFromLogits,
+) -> Result<LoadedConfidenceMethod<'a>> {
+    let LanguageModel::Local(generator) = LanguageModel::from_input(job, "generator")? else {
+        bail!("a remote `generator` gives no logits; use the method `logprob` or `agreement`");
+    };
+    Ok(LoadedConfidenceMethod::Logits { generator, confidence })
 }
 
 impl<'a> GroupMeanScores<'a> {
@@ -165,11 +184,55 @@ impl ConfidenceGate<'_> {
             LoadedConfidenceMethod::Benefit { encoder, predictor } => {
                 assess_by_benefit(job, &rows, encoder, predictor)
             }
+            LoadedConfidenceMethod::Logits { generator, confidence } => {
+                let answers = rows.read_each(read_prompted_answer)?;
+                let confidences =
+                    uncertainty::confidences_from_logits(job, generator, &answers, *confidence)?;
+                let assessments = confidences.into_iter().map(|confidence| {
+                    let confidence = confidence.ok_or_else(|| "the answer is empty".to_owned());
+                    ConfidenceAssessment::without_comment(confidence)
+                });
+                Ok(assessments.collect())
+            }
+            LoadedConfidenceMethod::Agreement(generator) => {
+                self.assess_by_agreement(job, &rows, generator)
+            }
             LoadedConfidenceMethod::Judge(judge) => self.assess_by_judge(job, &rows, judge),
             LoadedConfidenceMethod::Sentiment { evaluator, scorer } => {
                 self.assess_by_sentiment(job, &rows, evaluator, scorer)
             }
         }
+    }
+
+    /// Returns the settings for sampling `samples` replies to each prompt.
+    fn generation(&self, job: &Job, default_temperature: f64) -> Result<GenerationConfig<'_>> {
+        let config = self.config;
+        let temperature = config.temperature.unwrap_or(default_temperature);
+        let seed = job.seed("comments")?;
+        let single = GenerationConfig::with_temperature(
+            temperature,
+            config.max_new_tokens,
+            &config.stop,
+            seed,
+        );
+        Ok(GenerationConfig { num_samples: config.samples, ..single })
+    }
+
+    fn assess_by_agreement(
+        &self,
+        job: &Job,
+        rows: &RowsWithoutGold,
+        generator: &LanguageModel,
+    ) -> Result<Vec<ConfidenceAssessment>> {
+        let answers = rows.read_each(read_prompted_answer)?;
+        let prompts = Vec::from_iter(answers.iter().map(|answer| answer.prompt.clone()));
+        let samples = generator.generate(job, &prompts, &self.generation(job, 1.0)?)?;
+        let assessments =
+            answers.iter().zip(samples.chunks(self.config.samples)).map(|(answer, samples)| {
+                let agreement = uncertainty::agreement(&answer.completion, samples);
+                ConfidenceAssessment::without_comment(Ok(agreement))
+            });
+        Ok(assessments.collect())
     }
 
     fn assess_by_judge(
@@ -205,16 +268,7 @@ impl ConfidenceGate<'_> {
     ) -> Result<Vec<ConfidenceAssessment>> {
         let config = self.config;
         let template = PromptTemplate::or_default(&config.prompt, EVALUATOR_PROMPT);
-        let default_temperature = if config.samples > 1 { 1.0 } else { 0.0 };
-        let generation = GenerationConfig {
-            num_samples: config.samples,
-            ..GenerationConfig::with_temperature(
-                config.temperature.unwrap_or(default_temperature),
-                config.max_new_tokens,
-                &config.stop,
-                job.seed("comments")?,
-            )
-        };
+        let generation = self.generation(job, if config.samples > 1 { 1.0 } else { 0.0 })?;
         let prompts = rows.read_each(|row| template.render(row))?;
         let responses = evaluator.generate(job, &prompts, &generation)?;
 
@@ -273,6 +327,15 @@ impl ConfidenceGate<'_> {
             .collect::<Result<Vec<_>>>()?;
         Ok(rater.rate(job, &prompts)?.into_iter().map(|rating| rating.value).collect())
     }
+}
+
+/// Reads a row's prompt and completion. A null completion is read as an empty one.
+fn read_prompted_answer(row: &Row) -> Result<PromptedAnswer> {
+    let completion = match cell::required(row, "completion")?.is_null() {
+        true => String::new(),
+        false => cell::text(row, "completion")?.into_owned(),
+    };
+    Ok(PromptedAnswer { prompt: prompt_from_row(row)?, completion })
 }
 
 /// Predicts what a search would add to each score, and maps a benefit of 1 to a confidence of 0, and

@@ -4,6 +4,7 @@
 
 mod config;
 mod gate;
+mod uncertainty;
 
 pub use self::config::ConfidenceConfig;
 pub use self::gate::{ConfidenceAssessment, ConfidenceGate};
