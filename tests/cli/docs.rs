@@ -152,7 +152,7 @@ impl Help {
         let (usage, sections) = rest.split_once("\n\n").unwrap();
         let mut help = Self {
             command: command.to_owned(),
-            about: one_line(about),
+            about: paragraphs_on_one_line(about),
             usage: one_line(usage),
             ..Self::default()
         };
@@ -171,6 +171,9 @@ impl Help {
                 }
                 _ => {
                     let entry = entries.last_mut().unwrap();
+                    if line.trim() == "Possible values:" {
+                        entry.description = with_full_stop(&entry.description);
+                    }
                     entry.description = one_line(&format!("{} {line}", entry.description));
                 }
             }
@@ -183,6 +186,21 @@ impl Help {
 
 fn one_line(text: &str) -> String {
     text.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+/// clap leaves a command's summary without a full stop, so each paragraph is given one.
+fn paragraphs_on_one_line(text: &str) -> String {
+    let lines: Vec<&str> = text.lines().collect();
+    let paragraphs: Vec<String> = lines
+        .split(|line| line.trim().is_empty())
+        .filter(|paragraph| !paragraph.is_empty())
+        .map(|paragraph| with_full_stop(&one_line(&paragraph.join(" "))))
+        .collect();
+    paragraphs.join(" ")
+}
+
+fn with_full_stop(text: &str) -> String {
+    format!("{}.", text.trim_end_matches('.'))
 }
 
 /// The help of every command at or below `command` that has no subcommands.
@@ -212,7 +230,7 @@ fn command_reference(commands: &[Help]) -> String {
         let (shared, own): (Vec<&Entry>, Vec<&Entry>) =
             help.arguments.iter().partition(|entry| is_shared(entry));
         blocks.push(format!("## tunegraph {}", help.command));
-        blocks.push(format!("{}.", help.about.trim_end_matches('.')));
+        blocks.push(help.about.clone());
         blocks.push(format!("```text\n{}\n```", help.usage));
         if !own.is_empty() {
             blocks.push(table(&own));
