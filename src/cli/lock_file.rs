@@ -15,8 +15,8 @@ use crate::pipeline::layers::read_text;
 use crate::store::remote::RemoteAddress;
 use crate::store::{Hash, Store};
 
-/// The folder of the store that holds each pipeline's `Adoption`.
-const ADOPTIONS_FOLDER: &str = "adopted";
+/// The store's namespace for each pipeline's `LockedRunSettings`.
+const ADOPTIONS_NAMESPACE: &str = "adopted";
 
 /// Returns the lock if it is binding or has been adopted. Only a binding lock must be readable.
 pub fn load(
@@ -91,11 +91,11 @@ pub fn save_adoption(
     let remote = remote.or_else(|| load_adoption(store, pipeline)?.remote);
     let adoption = LockedRunSettings { remote, lacked: engine.absent_locked_files() };
     // A failure is ignored, because a read-only cache must still be usable.
-    let _ = store.put_json(ADOPTIONS_FOLDER, adoption_key(store, pipeline), &adoption);
+    let _ = store.put_json(ADOPTIONS_NAMESPACE, adoption_key(store, pipeline), &adoption);
 }
 
 pub fn load_adoption(store: &Store, pipeline: &Path) -> Option<LockedRunSettings> {
-    store.get_json(ADOPTIONS_FOLDER, adoption_key(store, pipeline))
+    store.get_json(ADOPTIONS_NAMESPACE, adoption_key(store, pipeline))
 }
 
 fn adoption_key(store: &Store, pipeline: &Path) -> Hash {

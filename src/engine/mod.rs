@@ -17,7 +17,7 @@
 //! | `lock` | Lock files |
 //! | `tensorboard` | Event files |
 //!
-//! The last eight each add their own methods to `Engine`. A stage's `index` is its position in
+//! Most of them add their own methods to `Engine`. A stage's `index` is its position in
 //! `Workflow::stages`.
 
 mod cache;

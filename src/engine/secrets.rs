@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use crate::services::http::without_secrets;
 
-/// Removes the password and the query from every URL in `value`.
+/// Removes the user, the password, the query and the fragment from every HTTP URL in `value`.
 pub fn hide_secrets(value: &mut Value) {
     match value {
         Value::String(text) if text.contains(['@', '?', '#']) => *text = without_secrets(text),

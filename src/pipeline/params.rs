@@ -183,12 +183,12 @@ impl<'a> SubstitutionScope<'a> {
                     return Ok(value.clone());
                 }
             }
-            // A list or a map is spliced in as JSON, which Jinja reads too.
             if value.is_null() {
                 let message = format!("`{name}` is null, which cannot be spliced in");
                 let hint = "give it a value, such as \"\" for no text";
                 return Err(path.value_error(message).hint(hint));
             }
+            // A list or a map is spliced in as JSON, which Jinja reads too.
             expanded.push_str(&value_text);
             rest = after;
         }

@@ -10,6 +10,8 @@
 //! v1/partial/KEY/       the checkpoints and finished rows of an unfinished stage
 //! v1/views/HASH/        symlinks with readable names to the blobs of a result
 //! v1/runs/N.jsonl       the record of a run
+//! v1/logs/ID.log        the log of a Slurm job
+//! v1/in-use             the lock file of the whole store
 //! latest/PIPELINE/STAGE a symlink to the view of the stage's last result
 //! ```
 //!

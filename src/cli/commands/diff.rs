@@ -225,7 +225,7 @@ impl<'a> RunPair<'a> {
     }
 }
 
-/// Returns whether `arm` is the name `stage` with further axes, as `sft@lr=1,seed=2` is of `sft@lr=1`.
+/// Returns whether `arm` is the name `stage` with further axes, as `sft@lr=1@seed=2` is of `sft@lr=1`.
 fn is_arm_of(arm: &str, stage: &str) -> bool {
     let parts = || arm.split(['@', ',']);
     parts().next() == stage.split('@').next()

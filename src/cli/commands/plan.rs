@@ -62,8 +62,7 @@ pub fn cmd_plan(args: &PlanArgs) -> Result<(), CommandError> {
 /// Returns the text after a stage's name: why it would run, or where its result comes from.
 fn stage_detail(outcome: &StageOutcome) -> String {
     match &outcome.record {
-        // A note that the plan added says that the stage is pinned, or that the lock stands in for
-        // its files.
+        // The plan has added a note, such as that the stage is pinned.
         Some(record) if outcome.notes.len() > record.notes.len() => {
             outcome.notes.last().cloned().unwrap_or_default()
         }

@@ -23,7 +23,7 @@ const LAZY_RESULTS_NAMESPACE: &str = "promises";
 #[derive(Serialize, Deserialize)]
 struct LazyResult {
     remote: RemoteAddress,
-    /// The record, as `Record::sealed` writes it.
+    /// The record, as `StageRecord::to_stored_json` writes it.
     record: Value,
 }
 

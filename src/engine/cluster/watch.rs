@@ -120,7 +120,7 @@ impl<'a> QueuePoller<'a> {
     /// Looks `job` up in the queue. Returns a line about its status, if there is one worth showing.
     fn poll(&mut self, job: &mut ClusterJob) -> Result<Option<String>> {
         let id = job.id;
-        // `Slurm` reuses a listing that is recent enough. One from before this job was submitted is not.
+        // A recent listing is reused, unless it is from before this job was submitted.
         let max_age =
             (self.started.elapsed() / 20).clamp(MIN_QUEUE_POLL_INTERVAL, MAX_QUEUE_POLL_INTERVAL);
         let not_before =

@@ -29,6 +29,7 @@ const MAX_BLAMED_DIAGNOSTICS: usize = 100;
 
 /// A pipeline that has passed every check, and is ready to be planned or run.
 pub struct Workflow {
+    /// Only the names are left in `pipeline.stages`. Each `Stage` has moved into `stages`.
     pub pipeline: Pipeline,
     /// The stages, in the same order as in `pipeline`.
     pub stages: Vec<ResolvedStage>,
@@ -105,7 +106,7 @@ impl Workflow {
     }
 
     /// Returns whether a stage reads something that is neither a table nor a service, such as a
-    /// local model. Only such a stage has a use for a GPU, or for more than one thread.
+    /// local model. Only such a stage gets a GPU, and waits for its share of the threads.
     pub(super) fn is_heavy(&self, stage: &ResolvedStage) -> bool {
         let is_service = |edge: &InputEdge| self.stages[edge.stage].operator.endpoint().is_some();
         stage.input_edges().any(|edge| edge.kind != ArtifactKind::TABLE && !is_service(edge))

@@ -70,7 +70,7 @@ pub fn cmd_gc(args: &GcArgs) -> Result<(), CommandError> {
     for hash in fetched_blobs_to_keep(args, &store, &usage, &roots) {
         inventory.keep_blob(hash);
     }
-    // Results leave only the inventory here. Nothing is deleted before `collect`.
+    // Results leave only the inventory here. Nothing is deleted before `delete_garbage`.
     let mut plan = RemovalPlan { unreadable: inventory.unreadable, ..RemovalPlan::default() };
     for candidate in candidates {
         match candidate.decide(args, &roots, inventory.kept_bytes) {
