@@ -67,14 +67,14 @@ impl StopSignals {
         self.0.forever().next() == Some(SIGINT)
     }
 
-    /// Returns whether another has come since. A terminal that closes may send several hangups, so
-    /// those do not count.
+    /// Returns whether a further signal has come since `wait`. A terminal that closes may send several
+    /// hangups, so those do not count.
     pub fn is_repeated(&mut self) -> bool {
         self.0.pending().any(|signal| signal != SIGHUP)
     }
 }
 
-/// Returns `None` on a system that does not say.
+/// Returns whether SIGHUP is ignored, or `None` on a system without `/proc`.
 fn is_hangup_ignored() -> Option<bool> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"))?;

@@ -74,7 +74,7 @@ pub fn fatal_signal(_: ExitStatus) -> Option<i32> {
     None
 }
 
-/// Whether Ctrl-C has been pressed since it was last asked.
+/// A flag that Ctrl-C sets, and that is cleared when it is read.
 pub struct StopSignals(Arc<AtomicBool>);
 
 impl StopSignals {

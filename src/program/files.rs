@@ -48,13 +48,13 @@ impl ProgramFiles {
         Self { hashed: sources.iter().map(|source| source.name.clone()).collect(), ..self }
     }
 
-    /// Returns the path of each file by its name in the key. That name has the file's own in it,
+    /// Returns the path of each file by its name in the key. That name includes the file's own,
     /// since a program can see what its files are called.
     pub fn find(&self) -> Result<BTreeMap<String, PathBuf>> {
         let mut files = vec![];
         for (position, word) in self.config.run.iter().enumerate() {
             let is_from_search_path = position == 0 && !word.contains('/');
-            // These lead to other files in the program than they do here.
+            // These paths name the program's own streams, and not files to hash.
             let is_stream = word.starts_with("/dev/std") || word.starts_with("/dev/fd/");
             let is_python_module = position > 0 && self.config.run[position - 1] == "-m";
             let module_file = format!("{}.py", word.replace('.', "/"));

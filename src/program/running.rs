@@ -30,7 +30,7 @@ pub struct RunningProgram {
     label: String,
     child: Child,
     group: ProcessGroup,
-    /// The way to standard input, until that is closed.
+    /// Sends rows to standard input. It is `None` once that is closed.
     input: Option<Sender<InputRows>>,
     output: Receiver<Vec<u8>>,
     stderr: StderrTail,

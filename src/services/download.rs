@@ -17,7 +17,7 @@ const BUFFER_BYTES: usize = 1 << 18;
 /// The download of one file.
 pub struct Download<'a> {
     pub request: GetRequest<'a>,
-    /// Whether the URL always gives the same bytes, so that even an earlier process's part is good.
+    /// Whether the URL always gives the same bytes. If so, another process's download can be resumed.
     pub is_immutable: bool,
     pub on_progress: DownloadProgressFn<'a>,
     /// Fails if the complete file is not what was asked for. It is then discarded.
@@ -57,7 +57,7 @@ impl Download<'_> {
             );
         }
         let mut response = match self.request.send(headers) {
-            // The part is as long as the file, or longer.
+            // The range starts past the end of the file, so the download starts over.
             Err(error) if status_of(&error) == Some(416) => self.request.send(HeaderMap::new())?,
             response => response?,
         };

@@ -159,7 +159,7 @@ fn run_command<'a>(
     timeout: Duration,
 ) -> Result<String> {
     let mut command = Command::new(program);
-    // These variables set default filters, which would hide some of our jobs.
+    // These variables set default filters, which would hide some jobs.
     let is_filter = |name: &str| name.starts_with("SQUEUE_") || name.starts_with("SCANCEL_");
     for (name, _) in std::env::vars_os() {
         if name.to_str().is_some_and(is_filter) {

@@ -1,5 +1,5 @@
-//! Resolves a stage's sources with the help of the lock file, and refuses those that have drifted:
-//! whose bytes are no longer those that the lock records.
+//! Resolves a stage's sources with the help of the lock file, and refuses those that have drifted.
+//! A source has drifted if its bytes are no longer those that the lock records.
 
 use anyhow::{Context, Result, bail, ensure};
 use indexmap::IndexSet;

@@ -64,8 +64,8 @@ impl HubRepo {
         Ok(())
     }
 
-    /// Removes the one blob that an earlier release gave all large files of a gated repository, and
-    /// the links to it.
+    /// Removes the blob whose name is masked, and the links to it. Earlier releases stored every large
+    /// file of a gated repository under that one name.
     pub fn remove_masked_blob(&self) -> Result<()> {
         let blob = self.blob_path(&MASK.repeat(64))?;
         if !blob.exists() {

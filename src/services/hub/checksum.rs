@@ -7,7 +7,7 @@ use anyhow::Result;
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 /// Returns whether the file has the hash `blob`: the SHA-256 of a file in Git LFS, or else its id in
-/// Git. A name that is neither says nothing, and passes.
+/// Git. Any other name cannot be checked, and gives true.
 pub(super) fn has_hash(path: &Path, blob: &str) -> Result<bool> {
     let mut file = fs_err::File::open(path)?;
     let is_hex = blob.bytes().all(|byte| byte.is_ascii_hexdigit());

@@ -83,7 +83,7 @@ pub fn post_all(
         bodies.iter().map(|body| distinct.insert_full(body.to_string()).0).collect();
     let total = distinct.len();
     let cache_key = |index: usize| [endpoint.id.as_str(), route.path, &distinct[index]];
-    // An earlier release stored replies with faults too.
+    // A cache from an earlier release may hold replies with faults, and those are asked for again.
     let cached = |index| {
         context.reply_cache.get(cache_key(index)).filter(|reply| (route.fault_in)(reply).is_none())
     };

@@ -1,7 +1,7 @@
 //! Writes a table as Parquet. Lists and maps keep their nesting, and values of mixed types become text.
 //!
 //! Parquet stores nested values as flat leaf columns, and records the nesting in definition and
-//! repetition levels, as in the Dremel paper. Arrow would do this for us, but its crates add minutes
+//! repetition levels, as in the Dremel paper. Arrow would do this, but its crates add minutes
 //! to a first build.
 
 use std::collections::BTreeSet;

@@ -72,8 +72,8 @@ fn is_ordering(token: &Token) -> bool {
     token.text == "<" || token.text == ">"
 }
 
-/// Returns whether some template within `parameters` orders two values. The first release guarded
-/// only a lone expression with a number on its right.
+/// Returns whether some template within `parameters` orders two values. Earlier versions of the
+/// operators guard fewer comparisons, so their results are kept only if none does.
 pub fn has_comparison(parameters: &serde_json::Value) -> bool {
     match parameters {
         serde_json::Value::String(source) => template_tokens(source).iter().any(is_ordering),

@@ -47,8 +47,8 @@ pub fn add_null_guards(environment: &mut Environment<'static>) {
     }
 }
 
-/// Whether the templates in `source` may turn a null into text, as they could before these guards.
-/// It errs on the side of yes.
+/// Returns whether `source` may use an operator or a filter that these guards affect. If so, a result
+/// that was stored without the guards may differ. In doubt, it returns true.
 pub fn may_stringify_null(source: &str) -> bool {
     static USE: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(&format!(r"~|[|.]\s*({})\b", TEXT_FILTERS.replace(' ', "|"))).unwrap()

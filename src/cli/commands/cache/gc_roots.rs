@@ -14,7 +14,7 @@ use crate::store::gc::MentionedHashes;
 use crate::store::usage::{CacheUsage, ResultUsage};
 use crate::store::{Hash, Store};
 
-/// All fields but the first are empty with `--current`.
+/// The reasons to keep a result. With `--current`, only `protected_pipelines` is filled in.
 #[derive(Default)]
 pub struct GcRoots<'a> {
     /// The pipelines that this command may not touch. Every result that they have used is kept.
@@ -23,7 +23,7 @@ pub struct GcRoots<'a> {
     pub current_keys: HashSet<Hash>,
     /// What the lock files and the pins name.
     pub mentions: MentionedHashes,
-    /// The pipelines of which it cannot be told what a run would use, each with the reason.
+    /// The pipelines that cannot be planned, each with the reason.
     pub doubtful_pipelines: BTreeMap<&'a String, String>,
 }
 
@@ -43,7 +43,7 @@ impl<'a> GcRoots<'a> {
         used.pipelines.iter().any(|pipeline| self.protected_pipelines.contains(pipeline))
     }
 
-    /// Adds the results that a run of `file` would use now. A file that has been deleted wants none.
+    /// Adds the results that a run of `file` would use now. A deleted file has none.
     fn add_pipeline(&mut self, store: &Store, file: &'a String) {
         let path = store.parent_folder().unwrap_or_default().join(file);
         mentions::add_file(&mut self.mentions, &path);

@@ -45,7 +45,8 @@ impl RoundingCheck {
         Ok(check.ok())
     }
 
-    /// One model is in memory at a time.
+    /// Compares the predictions of the written and the untrained model with those of the trained one.
+    /// Only one model is in memory at a time.
     fn measure(
         files: &ModelFiles,
         history: &ModelHistory,
