@@ -6,7 +6,6 @@ use std::time::SystemTime;
 use super::command_error::CommandError;
 use super::git::head_commit;
 use super::terminal::short_hash;
-use crate::engine::lock::ActiveLock;
 use crate::engine::{Workflow, hide_secrets};
 use crate::model::Device;
 use crate::pipeline::overrides::Override;
@@ -28,7 +27,7 @@ pub fn run_header(
         targets: targets.to_vec(),
         set: redacted_overrides(workflow),
         force: vec![],
-        locked: workflow.lock.as_ref().is_some_and(ActiveLock::is_binding),
+        locked: workflow.binding_lock().is_some(),
         device: Device::Auto.to_string(),
         version: env!("CARGO_PKG_VERSION").to_owned(),
         commit: head_commit(file),

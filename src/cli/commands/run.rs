@@ -148,8 +148,7 @@ pub fn cmd_run(args: &RunArgs) -> Result<(), CommandError> {
     if !has_failed {
         progress.print_line(&summary);
     }
-    if let Some(locked) = &workflow.lock
-        && locked.is_binding()
+    if let Some(locked) = workflow.binding_lock()
         && outcomes.iter().any(|outcome| outcome.record.is_some())
     {
         locked.add_verdicts(&workflow, &mut outcomes);

@@ -7,7 +7,6 @@ use anyhow::Result;
 use super::remote::matches_lock;
 use crate::engine::Engine;
 use crate::engine::key::KeyedStage;
-use crate::engine::lock::ActiveLock;
 use crate::engine::outcome::{StageOutcome, StageStatus};
 use crate::engine::workflow::ResolvedStage;
 use crate::store::{Hash, StageRecord};
@@ -22,7 +21,7 @@ impl Engine<'_> {
         }
         let current = || self.find_cached(keyed.stage, keyed.key);
         let earlier = || self.find_earlier_version(keyed);
-        let is_binding = self.workflow.lock.as_ref().is_some_and(ActiveLock::is_binding);
+        let is_binding = self.workflow.binding_lock().is_some();
         let mut outcome =
             if is_binding { earlier().or_else(current) } else { current().or_else(earlier) }?;
         if keyed.key_inputs.differs_in_address(&outcome.record.as_ref()?.facts) {

@@ -48,7 +48,7 @@ impl Engine<'_> {
 
     /// Returns a note for a stage that ran under `--locked` with a later version than the lock's.
     pub(in crate::engine) fn later_version_note(&self, keyed: &KeyedStage) -> Option<String> {
-        let lock = self.workflow.lock.as_ref().filter(|lock| lock.is_binding())?;
+        let lock = self.workflow.binding_lock()?;
         let earlier = lock.earlier_key(keyed.stage, &keyed.key_inputs.facts)?;
         Some(format!(
             "it was locked with version {} of `{}`, and this result is from version {}, so it may differ",

@@ -145,7 +145,7 @@ impl Engine<'_> {
     /// Returns a message for each drift that can be seen without a download, so that a run with
     /// `--locked` can be refused before it starts.
     pub fn drift_messages(&self, targets: &[usize]) -> Vec<String> {
-        if !self.workflow.lock.as_ref().is_some_and(ActiveLock::is_binding) {
+        if self.workflow.binding_lock().is_none() {
             return vec![];
         }
         let order = self.workflow.graph.topological_order(targets.iter().copied());

@@ -74,6 +74,11 @@ impl Workflow {
         Ok(Self { pipeline, graph: dependency_graph(&stages), stages, lock: None, warnings })
     }
 
+    /// Returns the lock file, if `--locked` was given.
+    pub fn binding_lock(&self) -> Option<&ActiveLock> {
+        self.lock.as_ref().filter(|lock| lock.is_binding())
+    }
+
     /// Returns the stage that has this full name.
     pub fn stage_named(&self, name: &str) -> Option<&ResolvedStage> {
         self.stages.get(self.index_of(name)?)
