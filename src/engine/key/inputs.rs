@@ -74,6 +74,11 @@ impl KeyInputs {
         inputs
     }
 
+    /// Hashes a stage's settings: all that its key covers, except its sources and the content of its inputs.
+    pub fn settings_hash(stage: &ResolvedStage) -> Hash {
+        Self::new(stage, &[], |_| Hash::of_bytes(&[])).key()
+    }
+
     /// Adds the metrics that the operator reads. Two results with the same bytes may differ in them.
     pub(super) fn add_metrics(&mut self, stage: &ResolvedStage, records: &InputRecords) {
         let Some((port, metric)) = stage.operator.reads_metric() else { return };

@@ -16,7 +16,7 @@ use crate::engine::secrets::hide_secrets;
 use crate::engine::source::{Origin, PortableOrigin, Source};
 use crate::engine::workflow::{ResolvedStage, Workflow};
 use crate::pipeline::overrides::Override;
-use crate::store::{Hash, Metrics, OutputHashes};
+use crate::store::{Metrics, OutputHashes};
 
 /// The end of the error message for a `--set` that cannot be made portable.
 const CANNOT_HOLD: &str = "which a lock file cannot hold; use a path inside the project, or write the value in the pipeline";
@@ -73,10 +73,8 @@ impl Engine<'_> {
         overrides: &[Override],
         registry: &'static [RegisteredOperator],
     ) -> Result<Workflow> {
-        let name_and_settings = |stage: &ResolvedStage| {
-            let key_without_content = KeyInputs::new(stage, &[], |_| Hash::of_bytes(&[])).key();
-            (stage.name.clone(), key_without_content)
-        };
+        let name_and_settings =
+            |stage: &ResolvedStage| (stage.name.clone(), KeyInputs::settings_hash(stage));
         let is_equivalent = |portable: &Workflow| {
             let original = self.workflow.stages.iter().map(name_and_settings);
             portable.stages.iter().map(name_and_settings).eq(original)

@@ -17,7 +17,7 @@ pub fn clashing_servers(stages: &[ResolvedStage]) -> Vec<Diagnostic> {
         else {
             continue;
         };
-        let settings = KeyInputs::new(stage, &[], |_| Hash::of_bytes(&[])).key();
+        let settings = KeyInputs::settings_hash(stage);
         let (first, first_address) =
             first_with_settings.entry(settings).or_insert((&stage.name, address.clone()));
         if *first_address != address {
