@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use super::layout::{BLOBS, FORMAT_FOLDER, LATEST, LOCKS, RECORDS, VIEWS, list_folder};
-use super::{Hash, StageRecord, Store};
+use super::{Hash, MIN_PIN_DIGITS, StageRecord, Store};
 
 /// The results and blobs of a store, with reference counts. Evicting a result changes only this
 /// plan, and nothing is deleted before `delete_garbage`.
@@ -28,17 +28,14 @@ pub struct GcPlan<'a> {
 pub struct MentionedHashes(HashSet<String>);
 
 impl MentionedHashes {
-    /// No `pin` is shorter than this.
-    const MIN_DIGITS: usize = 8;
-
     pub fn add(&mut self, text: &str) {
         let words = text.split(|c: char| !c.is_ascii_hexdigit());
-        self.0.extend(words.filter(|word| word.len() >= Self::MIN_DIGITS).map(str::to_lowercase));
+        self.0.extend(words.filter(|word| word.len() >= MIN_PIN_DIGITS).map(str::to_lowercase));
     }
 
     pub fn contains(&self, hash: Hash) -> bool {
         let digits = hash.to_string();
-        (Self::MIN_DIGITS..=digits.len()).any(|length| self.0.contains(&digits[..length]))
+        (MIN_PIN_DIGITS..=digits.len()).any(|length| self.0.contains(&digits[..length]))
     }
 }
 

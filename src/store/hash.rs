@@ -6,6 +6,9 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+/// A `pin` must give at least this many hexadecimal digits of a key.
+pub const MIN_PIN_DIGITS: usize = 8;
+
 /// A BLAKE3 hash. Its text is always 64 hexadecimal digits, so a hash that is read from a record
 /// cannot make a path that leads out of the store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

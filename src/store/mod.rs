@@ -25,7 +25,7 @@ use anyhow::Result;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use self::hash::Hash;
+pub use self::hash::{Hash, MIN_PIN_DIGITS};
 pub use self::layout::FORMAT_FOLDER;
 use self::layout::{BLOBS, RECORDS, hashes_in_shard, list_folder, object_name};
 pub use self::record::{

@@ -13,11 +13,9 @@ use crate::engine::operator::{
 use crate::pipeline::diagnostic::Diagnostic;
 use crate::pipeline::graph::DependencyGraph;
 use crate::pipeline::{Pipeline, ResolvedInputRef, Stage};
-use crate::store::Hash;
+use crate::store::{Hash, MIN_PIN_DIGITS};
 use crate::text::{quoted, suggest, with_article};
 
-/// A `pin` must give at least this many hex digits of a key.
-const MIN_PIN_DIGITS: usize = 8;
 const KEY_DIGITS: usize = 64;
 /// A hint suggests at most this many stages, out of the first `MAX_SCANNED_STAGES` that would fit.
 const MAX_SUGGESTED_STAGES: usize = 8;
