@@ -27,8 +27,8 @@ pub struct ProgressUpdate<'a> {
 }
 
 impl ProgressUpdate<'_> {
-    /// Describes the progress of a download.
-    pub(super) fn bytes(done: u64, total: Option<u64>) -> Self {
+    /// Describes the progress of a download or an upload.
+    pub fn bytes(done: u64, total: Option<u64>) -> Self {
         Self { done, total, unit: "bytes", detail: "" }
     }
 }

@@ -84,7 +84,7 @@ impl Workflow {
         self.stages.get(self.index_of(name)?)
     }
 
-    pub(super) fn index_of(&self, name: &str) -> Option<usize> {
+    pub fn index_of(&self, name: &str) -> Option<usize> {
         self.pipeline.stages.get_index_of(name)
     }
 

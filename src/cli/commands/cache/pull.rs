@@ -55,7 +55,7 @@ pub fn cmd_pull(args: &PullArgs) -> Result<(), CommandError> {
     let header = history::run_header(&args.pipeline.file, &workflow, &store, &args.stages);
     let mut journal = store.begin_run(&header);
     for outcome in &outcomes {
-        if let Some(index) = workflow.pipeline.stages.get_index_of(&outcome.name) {
+        if let Some(index) = workflow.index_of(&outcome.name) {
             journal.append(&engine.journal_entry(index, outcome));
         }
     }

@@ -177,7 +177,7 @@ fn upload_blob(
         return Ok(None);
     }
     remote.put_blob(hash, &path, &|done, total| {
-        progress.progress(stage, ProgressUpdate { done, total, unit: "bytes", detail: "" })
+        progress.progress(stage, ProgressUpdate::bytes(done, total))
     })?;
     progress.clear_stage(stage);
     Ok(Some(size))

@@ -67,9 +67,10 @@ pub fn cmd_show(args: &ShowArgs) -> Result<(), CommandError> {
     let engine = Engine::new(&workflow, &store, &WarningPrinter, args.pipeline.run_options());
     let indices = workflow.select(&StageRef::parse(&args.stage)).map_err(CommandError::Usage)?;
     let match_count = indices.len();
+    let table_limit = args.limit.unwrap_or(DEFAULT_ROW_LIMIT);
     let outputs = StoredOutput::find_all(&workflow, &engine, &args.stage);
     if outputs.is_err() && args.format == ShowFormat::Table {
-        print_live_logs(&workflow, &engine, &indices, args.limit.unwrap_or(DEFAULT_ROW_LIMIT))?;
+        print_live_logs(&workflow, &engine, &indices, table_limit)?;
     }
     let outputs = outputs?;
     if outputs.len() < match_count {
@@ -83,7 +84,6 @@ pub fn cmd_show(args: &ShowArgs) -> Result<(), CommandError> {
         if match_count > 1 { label_columns(&workflow, &outputs) } else { vec![Row::new()] };
 
     let mut out = BufWriter::new(std::io::stdout());
-    let table_limit = args.limit.unwrap_or(DEFAULT_ROW_LIMIT);
     let selects_part = !args.columns.is_empty() || args.condition.is_some();
     if args.format != ShowFormat::Table || selects_part {
         let mut tables = vec![];
