@@ -7,7 +7,6 @@ use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use indexmap::IndexMap;
-use serde_json::Value;
 
 use super::inputs::{InputEdge, InputEdges, InputRecords};
 use super::spec::{ArtifactKind, OutputPort};
@@ -16,17 +15,15 @@ use crate::engine::options::RunOptions;
 use crate::engine::source::{Source, SourceResolver};
 use crate::random::Seed;
 use crate::services::endpoint::Endpoint;
-use crate::services::requests::{ReplyCache, RequestContext, RequestTally};
+use crate::services::requests::{RequestContext, RequestTally};
 use crate::store::partial::SavedProgress;
-use crate::store::{Artifact, Hash, KeyFacts, Metrics, StageRecord, Store, StoredFile};
+use crate::store::{Artifact, KeyFacts, Metrics, StageRecord, StoredFile};
 use crate::table::rewrite::{RowEdit, StoredRow};
 use crate::table::{Row, RowNotes, Table, TableWriter};
 use crate::text::{command_line, counted};
 
 /// The name of the only file in a table artifact.
 pub const ROWS_FILE: &str = "rows.jsonl";
-/// The store's namespace for the replies of services.
-const REPLIES_NAMESPACE: &str = "replies";
 
 /// One execution of a stage, and the argument of `Operator::run`. Outputs are written to a scratch
 /// folder, and enter the store only if the operator succeeds.
@@ -377,16 +374,5 @@ impl<'a> Job<'a> {
         };
         ensure!(is_complete, "the operator did not write its output `{}`", output.name);
         Ok(Artifact { kind: output.kind.0.to_owned(), files })
-    }
-}
-
-/// The store caches the replies of services, so that no request is paid for twice.
-impl ReplyCache for Store {
-    fn get(&self, request: [&str; 3]) -> Option<Value> {
-        self.get_json(REPLIES_NAMESPACE, Hash::of_parts(request))
-    }
-
-    fn put(&self, request: [&str; 3], reply: &Value) -> Result<()> {
-        self.put_json_durably(REPLIES_NAMESPACE, Hash::of_parts(request), reply)
     }
 }
