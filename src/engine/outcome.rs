@@ -71,7 +71,7 @@ pub struct StageOutcome {
     pub last_seconds: Option<f64>,
     /// What the stage would reach outside the pipeline. Only a plan sets this.
     #[serde(flatten)]
-    pub external_access: Option<FilesAndHostsUsed>,
+    pub external_access: Option<ExternalAccess>,
     /// The stage's result, if it has one.
     #[serde(skip)]
     pub record: Option<Arc<StageRecord>>,
@@ -89,7 +89,7 @@ pub struct ClusterJob {
 /// The files that a stage reads from outside the pipeline, the hosts that it sends rows to, and
 /// the programs that it starts.
 #[derive(Clone, Default, Serialize)]
-pub struct FilesAndHostsUsed {
+pub struct ExternalAccess {
     pub files: Vec<String>,
     pub hosts: Vec<ContactedHost>,
     /// Each program, followed by its arguments.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::Engine;
 use super::operator::InputRecords;
-use super::outcome::{ContactedHost, FilesAndHostsUsed, StageOutcome, StageStatus};
+use super::outcome::{ContactedHost, ExternalAccess, StageOutcome, StageStatus};
 use super::source::{FetchPolicy, NotDownloaded, Source, absent_sources_note};
 use super::workflow::ResolvedStage;
 use crate::store::Hash;
@@ -88,7 +88,7 @@ impl Engine<'_> {
         Some(self.previous_result(stage)?.record?.seconds)
     }
 
-    fn external_access(&self, index: usize) -> FilesAndHostsUsed {
+    fn external_access(&self, index: usize) -> ExternalAccess {
         let stages = &self.workflow.stages;
         let stage = &stages[index];
         let files = match self.stage_sources(index, FetchPolicy::Never) {
@@ -115,6 +115,6 @@ impl Engine<'_> {
         // A pinned stage never runs.
         let is_pinned = stage.declaration.pin.is_some();
         let commands = if is_pinned { vec![] } else { stage.operator.commands() };
-        FilesAndHostsUsed { files, hosts, commands }
+        ExternalAccess { files, hosts, commands }
     }
 }

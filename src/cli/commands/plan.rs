@@ -99,17 +99,17 @@ fn external_access_lines(outcomes: &[StageOutcome]) -> IndexSet<String> {
     let mut host_lines = IndexSet::new();
     let mut command_lines = IndexSet::new();
     for outcome in uncached(outcomes) {
-        let Some(touches) = &outcome.external_access else { continue };
+        let Some(access) = &outcome.external_access else { continue };
         // A model's files are listed once, as the folder that holds them.
-        let is_model = outcome.op == "model.load" && touches.files.len() > 1;
-        for file in &touches.files {
+        let is_model = outcome.op == "model.load" && access.files.len() > 1;
+        for file in &access.files {
             let location = match file.rsplit_once('/') {
                 Some((folder, _)) if is_model => folder,
                 _ => file,
             };
             file_lines.insert(format!("reads {location}"));
         }
-        for destination in &touches.hosts {
+        for destination in &access.hosts {
             let mut line = format!("sends rows to {}", destination.host);
             if let Some(variable) = &destination.key_env {
                 line += &format!(", with the key in {variable}");
@@ -119,7 +119,7 @@ fn external_access_lines(outcomes: &[StageOutcome]) -> IndexSet<String> {
             }
             host_lines.insert(line);
         }
-        for command in &touches.commands {
+        for command in &access.commands {
             let command = command_line(command);
             command_lines.insert(format!("runs {command}, only with --allow-commands"));
         }

@@ -23,15 +23,15 @@ pub struct VerifyArgs {
 pub fn cmd_verify(args: &VerifyArgs) -> Result<(), CommandError> {
     let store = args.cache.existing_store(None)?;
     let _gc_guard = store.lock_shared(|| ());
-    let verdict = store.verify();
-    let results = counted(verdict.result_count, "result");
+    let report = store.verify();
+    let results = counted(report.result_count, "result");
     let mut out = std::io::stdout();
-    if verdict.faults.is_empty() {
-        writeln!(out, "{results} in {}, none damaged", counted(verdict.blob_count, "file"))?;
+    if report.faults.is_empty() {
+        writeln!(out, "{results} in {}, none damaged", counted(report.blob_count, "file"))?;
         return Ok(());
     }
     let usage = CacheUsage::of(&store);
-    for (key, fault) in &verdict.faults {
+    for (key, fault) in &report.faults {
         let last_use = match usage.by_key.get(key) {
             Some(used) => format!(" (`{}` in {})", used.last_stage, used.pipelines[0]),
             None => String::new(),
@@ -41,6 +41,6 @@ pub fn cmd_verify(args: &VerifyArgs) -> Result<(), CommandError> {
     }
     Err(CommandError::Failed(anyhow!(
         "{} of {results} damaged; the next run that needs one makes it again",
-        verdict.faults.len()
+        report.faults.len()
     )))
 }
