@@ -80,6 +80,18 @@ fn no_color_and_a_closed_pipe_are_respected() {
 }
 
 #[test]
+fn a_closed_pipe_does_not_hide_a_failed_run() {
+    let project = Project::new(
+        "rows: {op: countdown.generate, with: {count: 3}}
+         bad: {op: data.filter, inputs: {data: rows}, with: {where: absent > 1}}",
+    );
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let mut run = project.command("run p.yaml --json");
+    assert_says(&finish(run.stdout(Stdio::from(writer)), 1).1, &["1 failed"]);
+}
+
+#[test]
 #[ignore = "needs check-jsonschema, which .ci/run installs"]
 fn the_schema_accepts_the_shipped_pipelines_and_refuses_mistakes() {
     let project = Project::new("");

@@ -89,6 +89,37 @@ fn no_gate_sees_the_gold_answer() {
     }
 }
 
+#[test]
+fn the_generator_gives_its_own_margin_entropy_and_agreement() {
+    let project = Project::with_model(&format!(
+        "{LOAD}
+         said: {{op: model.generate, inputs: {{model: base, data: rows}}, with: {{temperature: 0, max_new_tokens: 6}}}}
+         read: {{op: qa.confidence, matrix: {{method: [margin, entropy]}}, inputs: {{data: rows, generator: base}}, with: {{method: '${{method}}'}}}}
+         asked: {{op: qa.confidence, inputs: {{data: said, generator: base}}, with: {{method: agreement, samples: 3, temperature: 0, max_new_tokens: 6}}}}"
+    ));
+    let long = "x".repeat(20);
+    let completions =
+        [json!(long), json!(long.clone() + "yz"), json!("yz"), json!(""), Value::Null];
+    project.write_rows(
+        "rows.jsonl",
+        completions.map(|text| json!({"prompt": "Why?", "completion": text})),
+    );
+    let exact = exact_precision();
+    project.run(exact);
+    for method in ["margin", "entropy"] {
+        let rows = project.rows(&format!("read@method={method} {exact}"));
+        let [first, longer, other] = [0, 1, 2].map(|row| rows[row]["confidence"].as_f64().unwrap());
+        assert!(0.0 < first && first < 1.0 && first != other);
+        assert!((first - longer).abs() < 1e-5, "only the first 20 tokens count");
+        assert!(rows[3..].iter().all(|row| row["confidence_error"] == "the answer is empty"));
+    }
+    assert_eq!(project.rows(&format!("asked {exact}"))[0]["confidence"], 1.0);
+    assert_says(
+        &project.fail("check p.yaml --set asked.method=logprob", 2),
+        &["input `generator`"],
+    );
+}
+
 /// Of 200 questions the even ones are right at once and trusted; a search puts the odd ones right.
 fn swept() -> Project {
     let project = Project::new(&format!(

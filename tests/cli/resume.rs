@@ -24,7 +24,7 @@ fn project() -> Project {
         reward: {{op: train.reward, inputs: {{model: sft, data: rows}}, with: {{epochs: 12, hidden: [8], patience: 6}}}}
         rloo: {{op: train.rloo, inputs: {{model: sft, data: rows, reward: reward}}, with: {{{rl}}}}}
         ppo: {{op: train.ppo, inputs: {{model: rloo, data: rows, reward: reward}}, with: {{{rl}, ppo_epochs: 2}}}}
-        grpo: {{op: train.grpo, inputs: {{model: sft, data: rows, reward: reward}}, with: {{{rl}}}}}
+        grpo: {{op: train.grpo, inputs: {{model: sft, data: rows, reward: reward}}, with: {{{rl}, revisit: 0.5}}}}
         dpo: {{op: train.dpo, inputs: {{model: sft, data: rows}}, with: {{epochs: 3, lr: 1e-2}}}}
         searched: {{op: eval.strategies, inputs: {{model: sft, data: problems}}, with: {{max_new_tokens: 12, strategies: [revise, {{use: tree_search, max_expansions: 4}}]}}}}
         said: {{op: model.generate, inputs: {{model: ppo, data: rows}}, with: {{samples: 12, max_new_tokens: 40}}}}

@@ -3,7 +3,7 @@
 use std::io::{IsTerminal, Write};
 use std::num::NonZeroUsize;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use console::style;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -146,7 +146,10 @@ fn generate_answer(
     let greedy =
         GenerationConfig::with_temperature(0.0, args.max_new_tokens.get(), &[], Seed::new(0));
     let response = model.generate(job, &[prompt], &greedy)?.pop();
-    let answer = response.and_then(|response| response.text.ok()).unwrap_or_default();
+    let answer = response.context("there is no answer")?.text.unwrap_or_else(|reason| {
+        let _ = writeln!(anstream::stderr(), "there is no answer: {}", printable(&reason));
+        String::new()
+    });
     if args.json {
         Ok(json!({"question": question, "answer": answer.trim()}).to_string())
     } else {

@@ -155,15 +155,20 @@ pub fn cmd_run(args: &RunArgs) -> Result<(), CommandError> {
         progress.print_line(&lock_comparison::describe(locked, &outcomes)?);
     }
 
-    let mut out = std::io::stdout();
-    if args.json {
-        writeln!(out, "{:#}", json!({"run": run_number, "stages": outcomes}))?;
-    } else {
-        for table in summary_tables(&workflow, &engine, &outcomes)? {
-            writeln!(out, "\n{}\n{}", table.title, terminal::table(&table.rows))?;
+    let print_results = || -> anyhow::Result<()> {
+        let mut out = std::io::stdout();
+        if args.json {
+            writeln!(out, "{:#}", json!({"run": run_number, "stages": outcomes}))?;
+        } else {
+            for table in summary_tables(&workflow, &engine, &outcomes)? {
+                writeln!(out, "\n{}\n{}", table.title, terminal::table(&table.rows))?;
+            }
         }
-    }
-    if has_failed { Err(anyhow!(summary).into()) } else { Ok(()) }
+        Ok(())
+    };
+    // A closed pipe counts as success, so it must not hide a failed stage.
+    let printed = print_results();
+    if has_failed { Err(anyhow!(summary).into()) } else { Ok(printed?) }
 }
 
 impl ClusterArgs {

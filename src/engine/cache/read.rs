@@ -10,14 +10,14 @@ use crate::engine::operator::{InputRecords, Job, ROWS_FILE};
 use crate::engine::source::Source;
 use crate::store::{Artifact, Hash};
 use crate::table::Table;
+use crate::text::with_article;
 
 impl Engine<'_> {
     /// Opens an artifact as a table, which messages will call `name`.
     pub fn table(&self, name: &str, artifact: &Artifact) -> Result<Table> {
-        let rows = artifact
-            .files
-            .get(ROWS_FILE)
-            .with_context(|| format!("`{name}` is a {}, not a table", artifact.kind))?;
+        let rows = artifact.files.get(ROWS_FILE).with_context(|| {
+            format!("`{name}` is {}, not a table", with_article(&artifact.kind))
+        })?;
         Ok(Table { name: name.to_owned(), path: self.remote_cache.require_blob(name, rows.hash)? })
     }
 

@@ -90,6 +90,39 @@ fn generated_problems_are_distinct_and_every_line_of_their_traces_is_true() {
 }
 
 #[test]
+fn a_nearest_trace_checks_each_division_and_stops_at_a_remainder() {
+    let ranges = ProblemRanges { sizes: &[3, 4], numbers: 1..=99, targets: 10..=100 };
+    let generated = generate_problems(ranges, Seed::new(0)).take(100).map(Result::unwrap);
+    let value = |text| expression::evaluate(text).unwrap().value;
+    let trace =
+        |problem: &Problem| build_trace(problem, style(AttemptOrder::Nearest), Seed::new(0));
+    let mut num_remainders = 0;
+    let traces =
+        Vec::from_iter(generated.map(|one| (trace(&one).unwrap().unwrap().completion, one)));
+    for (text, problem) in &traces {
+        assert_eq!(problem.verify(extract_answer(text)), Verdict::Right, "{text}");
+        assert!(text.matches(" no\n").count() <= 3 && text.matches(" yes\n").count() == 1);
+        for line in text.lines().filter(|line| line.contains('=')) {
+            let words = Vec::from_iter(line.split([' ', '=']));
+            let is_true = value(words[0]) == value(words[1]);
+            if let Some((_, divisor)) = words[0].split_once('/') {
+                assert_eq!(value(words[3]), value(words[1]) * value(divisor), "{text}");
+                assert!(is_true || line.ends_with(" no"), "{text}");
+                num_remainders += usize::from(!is_true);
+            } else {
+                assert!(is_true, "{text}");
+            }
+        }
+    }
+    assert!(num_remainders > 0);
+    let by_fractions = problem(&[3, 3, 8, 8], 24);
+    let text = trace(&by_fractions).unwrap().unwrap().completion;
+    assert_eq!(by_fractions.verify(extract_answer(&text)), Verdict::Right, "{text}");
+    assert_eq!(trace(&problem(&[1, 1, 1], 50)).unwrap(), None);
+    assert!(trace(&problem(&[1; 6], 6)).unwrap_err().to_string().contains("at most 5"));
+}
+
+#[test]
 fn an_unsolvable_problem_has_no_trace_and_a_small_range_runs_out() {
     assert_eq!(
         build_trace(&problem(&[1, 1, 1], 50), style(AttemptOrder::Varied), Seed::new(0)).unwrap(),

@@ -152,6 +152,32 @@ fn each_algorithm_learns_to_write_digits_unless_the_reward_is_shuffled() {
 }
 
 #[test]
+fn only_prompts_whose_scores_differ_are_revisited_and_new_ones_keep_their_order() {
+    // Even prompts always score 1, and the samples of odd ones score 0 and 1 in turn.
+    let reward_fn = |requests: &[RewardRequest]| {
+        let score = |(index, request): (usize, &RewardRequest)| {
+            scored(if request.prompt_index % 2 == 0 { 1.0 } else { (index % 2) as f64 })
+        };
+        Ok(requests.iter().enumerate().map(score).collect())
+    };
+    let batches = |max_revisits| {
+        let mut batches: Vec<Vec<usize>> = vec![];
+        let settings = RlSettings { max_revisits, ..tiny_settings(6, 0.0) };
+        train_tiny(&mut RlooAlgorithm, &reward_fn, &settings, &mut |_, episodes| {
+            batches.push(episodes.iter().step_by(4).map(|episode| episode.prompt_index).collect());
+        });
+        batches
+    };
+    let revisiting = batches(2);
+    let mut new_prompts = revisiting[0].clone();
+    for pair in revisiting.windows(2) {
+        let odd = Vec::from_iter(pair[0].iter().copied().filter(|index| index % 2 == 1).take(2));
+        new_prompts.extend(pair[1].strip_suffix(&odd[..]).unwrap());
+    }
+    assert!(new_prompts.len() < 20 && batches(0).concat().starts_with(&new_prompts));
+}
+
+#[test]
 fn with_no_learning_rate_the_ratio_is_1_and_the_kl_0() {
     let settings = tiny_settings(3, 0.0);
     for step in train_tiny(&mut RlooAlgorithm, &reward_digits, &settings, &mut |_, _| ()) {

@@ -37,7 +37,8 @@ pub fn cmd_verify(args: &VerifyArgs) -> Result<(), CommandError> {
             None => String::new(),
         };
         let line = format!("{}{last_use}: {fault}", short_hash(&key.to_string()));
-        writeln!(out, "{}", printable(&line))?;
+        // A closed pipe counts as success, so it must not hide the damage.
+        let _ = writeln!(out, "{}", printable(&line));
     }
     Err(CommandError::Failed(anyhow!(
         "{} of {results} damaged; the next run that needs one makes it again",

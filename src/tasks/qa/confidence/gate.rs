@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use indexmap::IndexSet;
-use serde_json::json;
 
 use super::GOLD_COLUMNS;
 use super::config::{ConfidenceConfig, ConfidenceMethod};
+use super::prior::GroupMeanScores;
+use super::sentiment::SentimentScorer;
 use super::uncertainty::{self, ConfidenceFromLogits, PromptedAnswer};
 use crate::engine::Job;
 use crate::grading::graders::judge;
@@ -17,17 +18,15 @@ use crate::inference::language_model::LanguageModel;
 use crate::inference::load;
 use crate::inference::prompt_template::PromptTemplate;
 use crate::model::Model;
-use crate::model::classifier::SentimentClassifier;
 use crate::model::files::ModelFiles;
 use crate::model::text::rows::prompt_from_row;
 use crate::statistics::mean;
-use crate::table::{Row, Table, cell, to_row};
+use crate::table::{Row, cell};
 use crate::tasks::qa::benefit::{DirectAnswer, predictor_inputs};
 use crate::tasks::qa::benefit_predictor::BenefitPredictor;
-use crate::tasks::qa::prompts::{EVALUATOR_PROMPT, SENTIMENT_RUBRIC};
+use crate::tasks::qa::prompts::EVALUATOR_PROMPT;
 
 const NO_LOGPROB: &str = "the answer has no `logprob`";
-const CLASSIFIER_CHUNK_SIZE: usize = 64;
 
 /// A confidence method with its models loaded, which is ready to assess answers.
 pub struct ConfidenceGate<'a> {
@@ -44,22 +43,6 @@ enum LoadedConfidenceMethod<'a> {
     Benefit { encoder: Box<Model>, predictor: BenefitPredictor },
     Logits { generator: Box<Model>, confidence: ConfidenceFromLogits },
     Agreement(LanguageModel),
-}
-
-/// The model that scores the sentiment of the evaluator's comments.
-enum SentimentScorer {
-    /// The evaluator scores its own comments.
-    Evaluator,
-    OtherModel(LanguageModel),
-    Classifier(Box<SentimentClassifier>),
-}
-
-/// The mean score of each group of questions in a graded table.
-struct GroupMeanScores<'a> {
-    group_by: &'a [String],
-    group_means: HashMap<String, f64>,
-    /// The mean of all the scores, which stands in for a group that has none.
-    overall_mean: f64,
 }
 
 /// What a gate concluded about one answer.
@@ -124,43 +107,6 @@ fn open_logits<'a>(
         bail!("a remote `generator` gives no logits; use the method `logprob` or `agreement`");
     };
     Ok(LoadedConfidenceMethod::Logits { generator, confidence })
-}
-
-impl<'a> GroupMeanScores<'a> {
-    fn from_table(graded: &Table, group_by: &'a [String]) -> Result<Self> {
-        let scores = graded.collect(|row| {
-            Ok((cell::group_label(&row, group_by)?, cell::nullable_number(&row, "score")?))
-        })?;
-        let overall_mean = mean(scores.iter().filter_map(|(_, score)| *score));
-        ensure!(overall_mean.is_finite(), "`{}` has no scores to take a prior from", graded.name);
-        let mut groups: HashMap<String, Vec<f64>> = HashMap::new();
-        for (group, score) in scores {
-            if let Some(score) = score {
-                groups.entry(group).or_default().push(score);
-            }
-        }
-        let group_means = groups.into_iter().map(|(group, scores)| (group, mean(scores))).collect();
-        Ok(Self { group_by, group_means, overall_mean })
-    }
-
-    fn expected_score(&self, row: &Row) -> Result<f64> {
-        let group = cell::group_label(row, self.group_by)?;
-        Ok(self.group_means.get(&group).copied().unwrap_or(self.overall_mean))
-    }
-}
-
-impl SentimentScorer {
-    fn open(job: &Job) -> Result<Self> {
-        if !job.has_input("sentiment") {
-            return Ok(Self::Evaluator);
-        }
-        let files = ModelFiles(job.files("sentiment")?);
-        if SentimentClassifier::is_in(&files)? {
-            Ok(Self::Classifier(SentimentClassifier::load(&files, load::job_device(job)?)?.into()))
-        } else {
-            Ok(Self::OtherModel(LanguageModel::from_input(job, "sentiment")?))
-        }
-    }
 }
 
 impl ConfidenceGate<'_> {
@@ -277,7 +223,7 @@ impl ConfidenceGate<'_> {
             .iter()
             .filter_map(|response| Some(response.text.as_ref().ok()?.trim()))
             .collect();
-        let sentiments = self.score_sentiments(job, evaluator, scorer, &comments)?;
+        let sentiments = scorer.score(job, evaluator, config, &comments)?;
         let sentiments: HashMap<_, _> = comments.into_iter().zip(sentiments).collect();
         let samples: Vec<ConfidenceAssessment> = responses
             .iter()
@@ -288,44 +234,6 @@ impl ConfidenceGate<'_> {
             })
             .collect();
         Ok(samples.chunks(config.samples).map(average_samples).collect())
-    }
-
-    /// Returns each comment's sentiment from 0 to 1, or the reason why it has none.
-    fn score_sentiments(
-        &self,
-        job: &Job,
-        evaluator: &LanguageModel,
-        scorer: &SentimentScorer,
-        comments: &IndexSet<&str>,
-    ) -> Result<Vec<Result<f64, String>>> {
-        let model = match scorer {
-            SentimentScorer::Evaluator => evaluator,
-            SentimentScorer::OtherModel(model) => model,
-            SentimentScorer::Classifier(classifier) => {
-                let comments: Vec<_> = comments.iter().collect();
-                let scores =
-                    job.in_chunks(&comments, CLASSIFIER_CHUNK_SIZE, "comments", |_, chunk| {
-                        chunk
-                            .iter()
-                            .map(|comment| classifier.positive_probability(comment))
-                            .collect()
-                    })?;
-                return Ok(scores.into_iter().map(Ok).collect());
-            }
-        };
-        let ConfidenceConfig { sentiment_prompt, labels, max_new_tokens, .. } = self.config;
-        let rater = Rater::new(
-            model,
-            &SENTIMENT_RUBRIC,
-            sentiment_prompt.as_ref(),
-            labels.as_ref(),
-            *max_new_tokens,
-        );
-        let prompts = comments
-            .iter()
-            .map(|comment| rater.prompt(&to_row(json!({"comment": comment}))?))
-            .collect::<Result<Vec<_>>>()?;
-        Ok(rater.rate(job, &prompts)?.into_iter().map(|rating| rating.value).collect())
     }
 }
 

@@ -4,6 +4,8 @@
 
 mod config;
 mod gate;
+mod prior;
+mod sentiment;
 mod uncertainty;
 
 pub use self::config::ConfidenceConfig;
