@@ -158,8 +158,8 @@ pub fn train(
         if !validation.is_empty() && (step % validate_every == 0 || step == total_steps) {
             let sampled =
                 objective.resample(learner, &validation, settings.seed.derive("validation"))?;
-            let loss = objective
-                .loss(learner, &sampled.as_ref().map_or(validation.clone(), Vec::from_iter))?;
+            let sampled: Option<Vec<&TokenSequence>> = sampled.as_ref().map(Vec::from_iter);
+            let loss = objective.loss(learner, sampled.as_deref().unwrap_or(&validation))?;
             early_stopping.record(step, loss, learner.weights.tensors())?;
             validation_loss = Some(loss);
         }
