@@ -22,9 +22,9 @@ use crate::text::shorten;
 
 /// Loads a language model from safetensors, or a PEFT adapter with its base model.
 ///
-/// The families are Llama, Mistral, Qwen2, Qwen3, Gemma 2, Gemma 3, Phi-3, OLMo 2, OLMo 3, SmolLM3 and
-/// Granite. The files are not copied. The chat settings stay with the model through training and
-/// export. It also loads a DistilBERT sentiment classifier, for use in a gate.
+/// The families are Llama, Mistral, Qwen2, Qwen3, Qwen3.5, Gemma 2, Gemma 3, Gemma 4, Phi-3, OLMo 2,
+/// OLMo 3, SmolLM3 and Granite. The files are not copied. The chat settings stay with the model through
+/// training and export. It also loads a DistilBERT sentiment classifier, for use in a gate.
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct ModelLoad {
     /// A model id on the Hugging Face Hub, or a folder.
