@@ -70,11 +70,7 @@ impl<'a> Rater<'a> {
         Ok(match self.model {
             LanguageModel::Local(model) => label_probabilities(job, model, prompts, self.labels)?
                 .into_iter()
-                .map(|value| Some(value).filter(|value| value.is_finite()))
-                .map(|value| {
-                    value.ok_or("the model gives both labels a probability of 0".to_owned())
-                })
-                .map(|value| Rating { value, reply: None })
+                .map(rating_from_probability)
                 .collect(),
             LanguageModel::Remote(remote) => {
                 let greedy =
@@ -83,6 +79,15 @@ impl<'a> Rater<'a> {
             }
         })
     }
+}
+
+fn rating_from_probability(probability: f64) -> Rating {
+    let value = if probability.is_finite() {
+        Ok(probability)
+    } else {
+        Err("the model gives both labels a probability of 0".to_owned())
+    };
+    Rating { value, reply: None }
 }
 
 fn parse_rating(response: Response) -> Rating {

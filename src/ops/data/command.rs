@@ -74,14 +74,13 @@ fn next_rows(program: &mut RunningProgram) -> Result<Vec<Row>> {
         Value::Array(items) => items,
         single => vec![single],
     };
-    let as_row = |item| {
-        match item {
+    let as_row = |item| match item {
         Value::Object(row) => Ok(row),
         other => Err(program.error(format!(
-            "it answered {} in place of a row; answer with a JSON object, a list of them, or [] to drop the row",
+            "it answered {} in place of a row; \
+             answer with a JSON object, a list of them, or [] to drop the row",
             shorten(&other.to_string(), 80)
         ))),
-    }
     };
     items.into_iter().map(as_row).collect()
 }

@@ -81,8 +81,9 @@ impl Operator for EvalThresholdSweep {
         let chosen = threshold::best_within_budget(&validation_curve, self.max_search_rate)
             .unwrap_or_else(|| {
                 job.note(
-                "every threshold searches more than `max_search_rate`, so the lowest was chosen",
-            );
+                    "every threshold searches more than `max_search_rate`, \
+                     so the lowest was chosen",
+                );
                 &validation_curve[0]
             });
         let choice = self.evaluate_choice(job, &questions, chosen)?;

@@ -17,15 +17,15 @@ pub fn load_trainable_model(
     let files = ModelFiles(job.files("model")?);
     let device = load::job_device(job)?;
     let stored = StoredModel::open(&files)?;
+    let precision = load::read_precision(&files)?;
     match lora {
         LoraChoice::Params(params) => {
             let adapter = params.initial_adapter(job, &stored)?;
-            let base =
-                bases::share_or_load(&stored, &files, device, load::read_precision(&files)?)?;
+            let base = bases::share_or_load(&stored, &files, device, precision)?;
             TrainableModel::with_adapter(stored, adapter, base, device, adamw)
         }
         LoraChoice::Enabled(_) => {
-            if load::read_precision(&files)?.is_quantized() {
+            if precision.is_quantized() {
                 job.note(
                     "`lora: false` trains the stored weights in f32, so the model is not quantised",
                 );
@@ -34,7 +34,7 @@ pub fn load_trainable_model(
             let bytes = memory::full_training_bytes(&stored.config);
             let hint = "train a LoRA adapter, or use a smaller model";
             memory::ensure_free(device, bytes, "to train every weight", hint)?;
-            TrainableModel::with_all_weights(stored, load::read_precision(&files)?, device, adamw)
+            TrainableModel::with_all_weights(stored, precision, device, adamw)
         }
     }
 }

@@ -30,29 +30,27 @@ pub fn check_source(checker: &mut ParamChecker, source: &str) {
                 "write hf://datasets/OWNER/NAME, or add files such as …/data/train-*.parquet",
             );
         }
-    } else if checker.needs_files
-        && !is_url(source)
-        && let Err(error) = matching_files(source, |text| checker.path("source", text))
-    {
+    } else if checker.needs_files && !is_url(source) {
+        check_local_source(checker, source);
+    }
+}
+
+/// Reports a path or a glob that matches no file, and warns of the dangling links that it matches.
+fn check_local_source(checker: &mut ParamChecker, source: &str) {
+    if let Err(error) = matching_files(source, |text| checker.path("source", text)) {
         let hint = "name a file, or a glob such as data/*.jsonl; \
              a path is relative to the pipeline file, or with --set to the working directory";
         checker.fail("source", error.to_string(), hint);
-    } else if checker.needs_files && !is_url(source) {
-        let mut dangling =
-            matching_paths(source, |text| checker.path("source", text)).unwrap_or_default();
-        dangling.retain(|path| !path.exists());
-        if let Some(first) = dangling.first() {
-            let message = format!(
-                "it matches {} to nothing, such as {}",
-                counted(dangling.len(), "link"),
-                first.display()
-            );
-            checker.warn(
-                "source",
-                message,
-                "such links are left out; restore their files, or remove them",
-            );
-        }
+        return;
+    }
+    let mut dangling =
+        matching_paths(source, |text| checker.path("source", text)).unwrap_or_default();
+    dangling.retain(|path| !path.exists());
+    if let Some(first) = dangling.first() {
+        let links = counted(dangling.len(), "link");
+        let message = format!("it matches {links} to nothing, such as {}", first.display());
+        let hint = "such links are left out; restore their files, or remove them";
+        checker.warn("source", message, hint);
     }
 }
 

@@ -298,7 +298,8 @@ impl DataLoad {
         let num_columns = row.len();
         if !self.rename.keys().all(|old| row.contains_key(old)) {
             return None;
-        } else if !self.rename.is_empty() {
+        }
+        if !self.rename.is_empty() {
             row = self.rename_columns(row);
         }
         (row.len() == num_columns).then(|| self.lowercase_columns(row))
