@@ -53,9 +53,7 @@ pub fn strategy_section(stages: &[StageResults]) -> Result<ReportSection> {
                 let mut row = to_row(
                     json!({"stage": arm.stage.name, "strategy": strategy, "n": values.len()}),
                 )?;
-                row.extend(
-                    estimate.named_values(measure.name()).map(|(name, value)| (name, value.into())),
-                );
+                row.extend(estimate.columns(measure.name()));
                 row.insert("tokens".to_owned(), json!(tokens));
                 rows.push(row);
 

@@ -240,7 +240,7 @@ fn row_with_estimates<const N: usize>(
 ) -> Result<Row> {
     let mut row = to_row(columns)?;
     for (name, estimate) in estimates {
-        row.extend(estimate.named_values(name).map(|(column, value)| (column, value.into())));
+        row.extend(estimate.columns(name));
     }
     Ok(row)
 }

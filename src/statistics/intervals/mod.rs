@@ -1,6 +1,7 @@
 //! 95% confidence intervals for means and for paired differences.
 
 use indexmap::IndexMap;
+use serde_json::Value;
 
 use super::{mean, variance};
 
@@ -40,6 +41,11 @@ impl Estimate {
     pub fn named_values(self, name: &str) -> [(String, f64); 3] {
         [("", self.mean), ("_low", self.low), ("_high", self.high)]
             .map(|(suffix, value)| (format!("{name}{suffix}"), value))
+    }
+
+    /// Returns `named_values` as the cells of a row. A NaN becomes null.
+    pub fn columns(self, name: &str) -> [(String, Value); 3] {
+        self.named_values(name).map(|(column, value)| (column, Value::from(value)))
     }
 }
 

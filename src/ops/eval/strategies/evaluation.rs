@@ -195,11 +195,7 @@ impl StrategyEvaluation<'_> {
                 let values: Vec<f64> =
                     grades[start..][..self.problem_count()].iter().filter_map(value).collect();
                 let mut row = to_row(json!({"strategy": strategy.name(), "budget": budget}))?;
-                row.extend(
-                    estimate_mean(&values)
-                        .named_values("accuracy")
-                        .map(|(name, value)| (name, value.into())),
-                );
+                row.extend(estimate_mean(&values).columns("accuracy"));
                 results.budget_rows.push(row);
             }
         }
