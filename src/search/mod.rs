@@ -13,3 +13,13 @@ pub struct Passage {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub url: Option<String>,
 }
+
+/// The results of one query.
+#[derive(Default)]
+pub struct SearchResults {
+    pub passages: Vec<Passage>,
+    /// Tavily's own answer to the query, if `include_answer` asked for one.
+    pub answer: Option<String>,
+    /// Why the service refused the query, if it did.
+    pub error: Option<String>,
+}

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::Passage;
+use super::{Passage, SearchResults};
 use crate::services::endpoint::{ApiProvider, Endpoint};
 use crate::services::requests::{ApiRoute, RequestContext, post_all};
 
@@ -32,16 +32,6 @@ pub struct TavilyOptions {
     pub max_results: usize,
     pub search_depth: Value,
     pub include_answer: bool,
-}
-
-/// The results of one query.
-#[derive(Default)]
-pub struct SearchResults {
-    pub passages: Vec<Passage>,
-    /// Tavily's own answer to the query, if `include_answer` asked for one.
-    pub answer: Option<String>,
-    /// Why the service refused the query, if it did.
-    pub error: Option<String>,
 }
 
 /// Returns the results of each query, in order. Tavily would refuse a blank query, so it is not sent

@@ -4,8 +4,9 @@ use rayon::prelude::*;
 
 use crate::inference::remote;
 use crate::ops::prelude::*;
+use crate::search::SearchResults;
 use crate::search::bm25::Bm25Index;
-use crate::search::tavily::{self, MAX_RESULTS, SearchResults, TAVILY};
+use crate::search::tavily::{self, MAX_RESULTS, TAVILY};
 use crate::services::endpoint::{ConnectionConfig, Endpoint};
 use crate::table::template::Template;
 
