@@ -17,13 +17,13 @@ pub struct ChoiceEncoder<'a> {
     /// There is at least one choice.
     choices: &'a IndexSet<String>,
     max_new_tokens: usize,
-    tries: HashMap<ReplyFormat, Rc<ChoiceTrie>>,
+    tries: HashMap<ReplyEncoding, Rc<ChoiceTrie>>,
 }
 
 /// How a prompt affects the tokens of its reply. Prompts that agree in this share a trie, so that
 /// the choices are encoded once or twice for a table and not once for each row.
 #[derive(PartialEq, Eq, Hash)]
-struct ReplyFormat {
+struct ReplyEncoding {
     ends_in_word: bool,
     /// These show whatever a chat template writes around a reply.
     first_choice_tokens: Vec<u32>,
@@ -36,15 +36,15 @@ impl<'a> ChoiceEncoder<'a> {
 
     /// Fails unless every choice fits in `max_new_tokens`, and in the context after `prompt`.
     pub fn trie_after(&mut self, prompt: &EncodedPrompt) -> Result<Rc<ChoiceTrie>> {
-        let format = ReplyFormat {
+        let encoding = ReplyEncoding {
             ends_in_word: ends_in_word(&prompt.prompt),
             first_choice_tokens: self.encode(&prompt.prompt, &self.choices[0])?,
         };
-        let trie = match self.tries.get(&format) {
+        let trie = match self.tries.get(&encoding) {
             Some(trie) => Rc::clone(trie),
             None => Rc::new(self.build_trie(&prompt.prompt)?),
         };
-        self.tries.insert(format, Rc::clone(&trie));
+        self.tries.insert(encoding, Rc::clone(&trie));
 
         let max_length = self.model.config.max_position_embeddings;
         ensure!(
@@ -59,7 +59,7 @@ impl<'a> ChoiceEncoder<'a> {
 
     /// Returns whether a space was put between some prompt and some choice.
     pub fn has_added_space(&self) -> bool {
-        self.tries.keys().any(|format| format.ends_in_word)
+        self.tries.keys().any(|encoding| encoding.ends_in_word)
             && self.choices.iter().any(|choice| starts_with_word(choice))
     }
 

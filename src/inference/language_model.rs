@@ -83,11 +83,11 @@ fn generate_locally(
 
     let mut responses = Vec::with_capacity(completions.len());
     for (request, completion) in requests.iter().zip(completions) {
-        let starts_in_trace = model.tokenizer.ends_in_thinking(request.prompt)?;
+        let starts_in_thinking = model.tokenizer.ends_in_thinking(request.prompt)?;
         responses.push(Response {
             log_prob: Some(completion.log_prob),
             num_tokens: completion.tokens.len(),
-            ..Response::new(&completion.text, starts_in_trace, completion.cut_off)
+            ..Response::new(&completion.text, starts_in_thinking, completion.cut_off)
         });
     }
     Ok(responses)

@@ -18,9 +18,9 @@ pub struct Response {
 
 impl Response {
     /// Splits generated `content`, and leaves `log_prob` and `num_tokens` for the caller to fill
-    /// in. `starts_in_trace` says that the prompt has already opened a trace.
-    pub fn new(content: &str, starts_in_trace: bool, cut_off: bool) -> Self {
-        let (trace, answer) = thinking::split(content, starts_in_trace);
+    /// in. `starts_in_thinking` says that the prompt has already opened a trace.
+    pub fn new(content: &str, starts_in_thinking: bool, cut_off: bool) -> Self {
+        let (trace, answer) = thinking::split(content, starts_in_thinking);
         let text = if !answer.trim().is_empty() {
             Ok(answer.to_owned())
         } else if cut_off {

@@ -126,10 +126,10 @@ pub fn train(
     let validation: Vec<&TokenSequence> = validation.iter().flatten().collect();
     let mut early_stopping = EarlyStopping::new(settings.keep, settings.patience);
     let mut steps_done = 0;
-    if let Some(ResumePoint { finished: finished_steps, mut state }) = resume {
+    if let Some(ResumePoint { finished, mut state }) = resume {
         learner.restore(&mut state)?;
         early_stopping.restore(&mut state)?;
-        steps_done = finished_steps;
+        steps_done = finished;
     }
 
     for row_indices in settings.batches(rows.len(), steps_done) {

@@ -147,11 +147,11 @@ pub fn train(
     let mut optimiser = AdamW::on_host(settings.optimiser);
     let mut best = BestEpoch { epoch: 0, rmse: f64::INFINITY, head: model.head.clone() };
     let mut epochs_done = 0;
-    if let Some(ResumePoint { finished: finished_epochs, mut state }) = resume {
+    if let Some(ResumePoint { finished, mut state }) = resume {
         model.head.weights = state.take_part("weights");
         optimiser.restore(state.take_part("optimiser"))?;
         best = BestEpoch::restore(state.take_part("best"))?;
-        epochs_done = finished_epochs;
+        epochs_done = finished;
     }
 
     for epoch in epochs_done + 1..=settings.epochs {

@@ -33,7 +33,7 @@ enum MixWeights {
 }
 
 /// The rows that share one weight in a mix: those of one input, or those with one value of `by`.
-struct MixRowGroup {
+struct MixClass {
     name: String,
     weight: f64,
     /// These are indices into the concatenation of all the inputs.
@@ -123,7 +123,7 @@ impl DataMix {
 
         let mut sampled = BTreeSet::new();
         let mut cumulative_weight = 0.0;
-        for (index, MixRowGroup { name, weight, mut rows }) in classes.into_iter().enumerate() {
+        for (index, MixClass { name, weight, mut rows }) in classes.into_iter().enumerate() {
             // Rounding the running total, and not each class, makes the classes add up to `count`.
             cumulative_weight += weight;
             let cumulative_count =
@@ -142,7 +142,7 @@ impl DataMix {
         Ok(sampled)
     }
 
-    fn classes_by_input(&self, tables: &[Table]) -> Result<Vec<MixRowGroup>> {
+    fn classes_by_input(&self, tables: &[Table]) -> Result<Vec<MixClass>> {
         let mut classes = vec![];
         let mut start = 0;
         for (index, table) in tables.iter().enumerate() {
@@ -151,7 +151,7 @@ impl DataMix {
                 Some(MixWeights::ByInput(weights)) => weights[index],
                 _ => 1.0,
             };
-            classes.push(MixRowGroup {
+            classes.push(MixClass {
                 name: table.name.clone(),
                 weight,
                 rows: (start..end).collect(),
@@ -161,12 +161,7 @@ impl DataMix {
         Ok(classes)
     }
 
-    fn classes_by_value(
-        &self,
-        job: &Job,
-        tables: &[Table],
-        column: &str,
-    ) -> Result<Vec<MixRowGroup>> {
+    fn classes_by_value(&self, job: &Job, tables: &[Table], column: &str) -> Result<Vec<MixClass>> {
         let mut rows_by_value: BTreeMap<String, Vec<usize>> = BTreeMap::new();
         let mut index = 0;
         for table in tables {
@@ -179,7 +174,7 @@ impl DataMix {
         }
 
         let Some(MixWeights::ByValue(weights)) = &self.weights else {
-            let equal_class = |(name, rows)| MixRowGroup { name, weight: 1.0, rows };
+            let equal_class = |(name, rows)| MixClass { name, weight: 1.0, rows };
             return Ok(rows_by_value.into_iter().map(equal_class).collect());
         };
         let unlisted = || rows_by_value.iter().filter(|(name, _)| !weights.contains_key(*name));
@@ -196,7 +191,7 @@ impl DataMix {
                 let hint = suggest(name, rows_by_value.keys());
                 format!("no row has `{name}` in `{column}`; {hint}")
             })?;
-            classes.push(MixRowGroup { name: name.clone(), weight, rows: rows.clone() });
+            classes.push(MixClass { name: name.clone(), weight, rows: rows.clone() });
         }
         Ok(classes)
     }

@@ -176,8 +176,8 @@ struct SplitCompletion<'a> {
 }
 
 impl<'a> SplitCompletion<'a> {
-    fn new(text: &'a str, starts_in_trace: bool) -> Self {
-        let (trace, answer) = thinking::split(text, starts_in_trace);
+    fn new(text: &'a str, starts_in_thinking: bool) -> Self {
+        let (trace, answer) = thinking::split(text, starts_in_thinking);
         Self { trace: (answer.len() < text.len()).then_some(trace), answer }
     }
 }

@@ -52,15 +52,15 @@ impl Operator for TrainGate {
         let GateDataset { answers, benefits, folds, num_dropped } = self.read_dataset(job)?;
 
         let answers: Vec<&DirectAnswer> = answers.iter().collect();
-        let features = predictor_inputs(job, &load::model_from_input(job, "model")?, &answers)?;
-        let observations: Vec<_> = (features.into_iter().enumerate())
+        let inputs = predictor_inputs(job, &load::model_from_input(job, "model")?, &answers)?;
+        let examples: Vec<_> = (inputs.into_iter().enumerate())
             .map(|(index, input)| BenefitExample {
                 input,
                 benefit: benefits[index],
                 fold: folds[index],
             })
             .collect();
-        let (predictor, trials) = BenefitPredictor::fit(&observations);
+        let (predictor, trials) = BenefitPredictor::fit(&examples);
 
         let best_trial = &trials[0];
         for (name, value) in to_row(best_trial)? {
