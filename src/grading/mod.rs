@@ -4,7 +4,7 @@
 
 pub mod extract;
 pub mod graders;
-pub mod judge_reply;
+mod judge_reply;
 pub mod normalize;
 mod numbers;
 pub mod rating;

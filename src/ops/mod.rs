@@ -70,8 +70,8 @@ mod train {
     pub mod offline_trainer;
     pub mod ppo;
     pub mod reward;
-    pub mod rl_log;
-    pub mod rl_reward;
+    mod rl_log;
+    mod rl_reward;
     pub mod rl_trainer;
     pub mod rloo;
     mod save_model;

@@ -50,7 +50,7 @@ impl Grader for JsonGrader<'_> {
 }
 
 /// Returns the value that `value` spells if it is text that holds JSON, and otherwise `value` itself.
-pub(super) fn parsed(value: &Value) -> Value {
+fn parsed(value: &Value) -> Value {
     value.as_str().and_then(|text| serde_json::from_str(text).ok()).unwrap_or_else(|| value.clone())
 }
 
