@@ -32,7 +32,7 @@ pub struct ModelOutput<'a> {
     pub location: &'a str,
     /// All that the model wrote, thinking included.
     pub text: &'a str,
-    /// Whether the prompt ends inside a `<think>` block, as some chat templates make it.
+    /// Whether the prompt has already opened the thinking, as some chat templates do.
     pub starts_in_thinking: bool,
 }
 

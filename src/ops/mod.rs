@@ -1,9 +1,9 @@
-//! This module holds the built-in operators, and the registry that lists them.
+//! The built-in operators, and the registry that lists them.
 //!
 //! An operator is a struct of parameters. The doc comments on the struct and its fields become the
 //! reference that `tunegraph ops` prints, so they are written for users. The list of operators shows
-//! only the first sentence, which must fit on one line. The names, order and defaults of the
-//! parameters are hashed into cache keys.
+//! only the first sentence, which must fit on one line. A cache key holds the name and the value of
+//! each parameter that differs from its default, so changing a default needs a new `version`.
 
 mod countdown {
     pub mod generate;
@@ -88,7 +88,7 @@ use crate::engine::RegisteredOperator;
 use crate::ops::train::offline_trainer::OfflineTraining;
 use crate::ops::train::rl_trainer::RlTraining;
 
-/// The registry holds every operator, in the order in which the reference lists them.
+/// Every operator, in the order in which the reference lists them.
 pub static REGISTRY: LazyLock<Vec<RegisteredOperator>> = LazyLock::new(|| {
     vec![
         RegisteredOperator::of::<data::load::DataLoad>(),
@@ -136,7 +136,7 @@ pub static REGISTRY: LazyLock<Vec<RegisteredOperator>> = LazyLock::new(|| {
     ]
 });
 
-/// The prelude re-exports the names that nearly every operator needs.
+/// The names that nearly every operator needs.
 mod prelude {
     pub use anyhow::{Context, Result, bail, ensure};
     pub use schemars::JsonSchema;

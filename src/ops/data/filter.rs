@@ -18,7 +18,8 @@ impl Operator for DataFilter {
         OperatorSpec { version: 3, ..spec }
     }
 
-    /// Version 1 let a text filter write a null as `None`. Version 2 could order a text and a number.
+    /// Version 1 let a text filter write a null as `None`. Version 2 let `<` and `>` compare a text
+    /// with a number.
     fn unchanged_since(&self, _: &dyn Fn(&str) -> bool) -> Option<u32> {
         let version = if may_stringify_null(&self.r#where) { 2 } else { 1 };
         (!self.r#where.contains(['<', '>'])).then_some(version)

@@ -24,8 +24,8 @@ impl Operator for DataMap {
         OperatorSpec { version: 3, ..spec }
     }
 
-    /// Version 1 let a text filter write a null as `None`. Version 2 could order a text and a number,
-    /// and left the order of a map's keys out of its key.
+    /// Version 1 let a text filter write a null as `None`. Version 2 let `<` and `>` compare a text
+    /// with a number, and left the order of a map's entries out of the cache key.
     fn unchanged_since(&self, _: &dyn Fn(&str) -> bool) -> Option<u32> {
         let columns = json!(self.columns);
         let version = if may_stringify_null(&columns.to_string()) { 2 } else { 1 };
@@ -58,7 +58,8 @@ impl Operator for DataMap {
     fn run(&self, job: &mut Job) -> Result<()> {
         let templates =
             self.columns.values().map(NestedTemplate::new).collect::<Result<Vec<_>>>()?;
-        // The names of the new columns are in this text too, so a row that already has one shows it.
+        // Only the columns that this text names are parsed. It names the new ones too, in case a
+        // row already has them.
         let names = Vec::from_iter(self.columns.keys().map(String::as_str)).concat();
         let text = self.columns.values().fold(names, append_texts);
         job.rewrite("data", &job.table("data")?, |row| {

@@ -1,4 +1,4 @@
-//! This file labels the groups that `eval.compare` and `select.best` form from their input `results`.
+//! Labels the groups that `eval.compare` and `select.best` form from their input `results`.
 //!
 //! An arm is one combination of the values of a `matrix`. Arms that differ only in the axes that the
 //! parameter `over` lists, such as `seed`, belong to the same group.

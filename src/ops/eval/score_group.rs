@@ -8,7 +8,7 @@ use crate::statistics::{
 };
 use crate::table::row_key::RowKey;
 
-/// Every score is in both `by_problem` and `by_run`.
+/// The scores of one group. Each is in both `by_problem` and `by_run`.
 #[derive(Default)]
 pub struct ScoreGroup {
     pub label_columns: Row,

@@ -103,7 +103,7 @@ impl GraderConfig {
         }
     }
 
-    /// Returns the earliest version of the operator that graded as it does now.
+    /// Returns the earliest version of an RL trainer that graded as it does now.
     ///
     /// In version 2, `exact` and `f1` stopped dropping signs and decimal points, and all but `countdown`
     /// stopped grading thinking. Version 4 changed `tool_call`, and how templates compare numbers.
@@ -134,6 +134,7 @@ impl GraderConfig {
 
     /// Fails if `grader` cannot grade `row`. If no grader was chosen, the error lists them.
     pub fn check_row(&self, grader: &WeightedSum, row: &Row, notes: &mut RowNotes) -> Result<()> {
+        // Of the default graders, only `countdown` reads thinking.
         let is_countdown_by_default = self.grader.is_none() && grader.0[0].grader.reads_thinking();
         ensure!(!is_countdown_by_default || row.contains_key("nums"), NO_GRADER);
         grader.check_row(row)?;

@@ -1,4 +1,4 @@
-//! This file holds the search parameters that `search.query` and `qa.system` share, and runs a search.
+//! The search parameters that `search.query` and `qa.system` share, and the search that they describe.
 
 use rayon::prelude::*;
 
@@ -10,7 +10,7 @@ use crate::search::tavily::{self, MAX_RESULTS, TAVILY};
 use crate::services::endpoint::{ConnectionConfig, Endpoint};
 use crate::table::template::Template;
 
-/// This is the kind of artifact that `search.index` writes.
+/// The kind of artifact that `search.index` writes.
 pub const INDEX: ArtifactKind = ArtifactKind("index");
 
 /// The parameters that say where to search, and for what.

@@ -1,4 +1,4 @@
-//! This file holds the AdamW parameters that the trainers share.
+//! The AdamW parameters that the trainers share.
 
 use crate::ops::prelude::*;
 use crate::train::adamw::AdamWConfig;

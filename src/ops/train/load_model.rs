@@ -1,4 +1,4 @@
-//! This file loads a trainer's input `model` for training, and checks that it fits in memory.
+//! Loads a trainer's input `model` for training, and checks that it fits in memory.
 
 use crate::inference::{bases, load};
 use crate::model::files::ModelFiles;

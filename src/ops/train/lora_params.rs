@@ -1,4 +1,4 @@
-//! This file holds the trainers' parameter `lora`, and makes the adapter that it describes.
+//! The trainers' parameter `lora`, and the adapter that it describes.
 
 use std::collections::BTreeSet;
 

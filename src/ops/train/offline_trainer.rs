@@ -1,4 +1,4 @@
-//! This file holds the parameters and the steps that the trainers on a fixed data set share.
+//! The parameters and the steps that the trainers on a fixed data set share.
 //!
 //! `train.sft`, `train.dpo` and `train.distill` are each an `OfflineTraining` of their own `OfflineTrainer`.
 
@@ -138,7 +138,7 @@ impl<T: OfflineTrainer> Operator for OfflineTraining<T> {
         OperatorSpec { version: 3, ..OperatorSpec::new(T::NAME, inputs, outputs) }
     }
 
-    /// Version 3 made dropout's elements independent.
+    /// Version 3 changed only which elements dropout drops.
     fn unchanged_since(&self, _: &dyn Fn(&str) -> bool) -> Option<u32> {
         (!T::USES_DROPOUT || self.lora.dropout() == 0.0).then_some(1)
     }
@@ -229,6 +229,7 @@ impl<T: OfflineTrainer> OfflineTraining<T> {
             validate_every: self.validate_every,
             keep: self.keep,
             patience: self.patience,
+            // Every trainer uses this label. Another one would change its results.
             seed: job.seed("sft")?,
         };
         let total_steps = settings.total_steps(rows.len());

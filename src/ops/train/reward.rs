@@ -100,7 +100,7 @@ impl Operator for TrainReward {
         OperatorSpec { version: 3, ..spec }
     }
 
-    /// Version 3 made dropout's elements independent.
+    /// Version 3 changed only which elements dropout drops.
     fn unchanged_since(&self, _: &dyn Fn(&str) -> bool) -> Option<u32> {
         (self.dropout == 0.0).then_some(1)
     }

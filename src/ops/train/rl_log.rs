@@ -1,4 +1,4 @@
-//! This file builds the `log`, the `rollouts`, the metrics and the notes of an RL stage.
+//! Builds the `log`, the `rollouts`, the metrics and the notes of an RL stage.
 
 use indexmap::IndexMap;
 

@@ -1,4 +1,4 @@
-//! This file saves a trained language model as a stage's output.
+//! Saves a trained language model as a stage's output.
 
 use crate::inference::load;
 use crate::model::files::{self, ModelFiles};

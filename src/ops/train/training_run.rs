@@ -1,4 +1,4 @@
-//! This file keeps the log of a training stage, and saves and restores its checkpoints.
+//! Keeps the log of a training stage, and saves and restores its checkpoints.
 
 use std::time::Instant;
 

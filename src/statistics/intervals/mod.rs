@@ -111,7 +111,8 @@ fn is_binary(value: &f64) -> bool {
 }
 
 /// Returns the mean of `scores` minus that of `baseline`, which has a score for the same problems.
-/// The interval is Tango's if every score is 0 or 1, and otherwise Student's.
+/// The interval is Tango's if every score is 0 or 1, and otherwise Student's. That is widened for skew
+/// if every score is from 0 to 1.
 pub fn estimate_difference(scores: &[f64], baseline: &[f64]) -> Estimate {
     let differences: Vec<f64> =
         scores.iter().zip(baseline).map(|(score, other)| score - other).collect();
@@ -161,6 +162,7 @@ fn rare_exception_bound(num_seen: f64, count: f64) -> f64 {
 }
 
 /// Returns the mean with Wilson's interval if every value is 0 or 1, and otherwise with Student's.
+/// That is widened for skew if every value is from 0 to 1.
 pub fn estimate_mean(values: &[f64]) -> Estimate {
     if values.iter().all(is_binary) {
         wilson_interval(values)
@@ -186,7 +188,10 @@ fn wilson_interval_of(mean: f64, count: f64) -> Estimate {
 }
 
 /// Returns Student's interval for values from `min` to `max`, widened on the side to which they are
-/// skewed. That side is Wilson's, for as many values at the sample's two extremes as have this variance.
+/// skewed.
+///
+/// It is widened to cover Wilson's interval for a sample with the same mean and standard error, in
+/// which every value is this sample's least or greatest.
 fn bounded_interval(values: &[f64], min: f64, max: f64) -> Estimate {
     let mut estimate = student_interval(values);
     let (least, most) =
