@@ -50,12 +50,13 @@ struct OpenNode {
 
 impl<'a> LikelihoodScorer<'a> {
     pub fn new(network: &'a dyn Network, max_batch_tokens: usize) -> Self {
+        let config = network.config();
         let mut slots = KvSlots::default();
         Self {
             session: network.decode_session(),
             max_batch_tokens,
-            max_short_context: network.max_short_context(),
-            max_states: network.max_cache_bytes().checked_div(network.recurrent_state_bytes()),
+            max_short_context: config.max_short_context(),
+            max_states: network.max_cache_bytes().checked_div(config.recurrent_state_bytes()),
             context: vec![],
             context_slot: slots.open(None, false),
             slots,

@@ -7,6 +7,7 @@ use super::adapter::LoraAdapter;
 use super::backend::sampling::{SampleRequests, SampledToken};
 use super::backend::{BatchLimits, Precision};
 use super::batch::{RowToken, TokenBatch};
+use super::config::ModelConfig;
 use super::pack::{PackLimits, PackedBatch, TargetToken};
 use super::safetensors::Tensors;
 use crate::random::Seed;
@@ -17,17 +18,16 @@ pub const LOGITS_NOT_NUMBERS: &str =
 
 /// A decoder whose weights are loaded on a device. This trait hides the type of its back end.
 pub trait Network: Send + Sync {
+    fn config(&self) -> &ModelConfig;
+
     fn limits(&self) -> BatchLimits;
 
     fn precision(&self) -> Precision;
 
-    /// Returns `ModelConfig::max_short_context`. A longer input shares no prefix with a shorter one.
-    fn max_short_context(&self) -> usize;
-
     fn pack_limits(&self) -> PackLimits {
         PackLimits {
             max_tokens: self.limits().max_tokens,
-            max_short_context: self.max_short_context(),
+            max_short_context: self.config().max_short_context(),
         }
     }
 
@@ -36,9 +36,6 @@ pub trait Network: Send + Sync {
 
     /// Returns the size to which generation may let the KV cache and the recurrent states grow.
     fn max_cache_bytes(&self) -> usize;
-
-    /// Returns the size of one slot's recurrent states, which is 0 if the model has none.
-    fn recurrent_state_bytes(&self) -> usize;
 
     /// Replaces the adapter without reloading the base weights.
     fn set_adapter(&mut self, adapter: &LoraAdapter) -> Result<()>;

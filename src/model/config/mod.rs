@@ -39,8 +39,8 @@ pub struct ModelConfig {
 }
 
 impl ModelConfig {
-    /// Returns the longest input that uses LongRoPE's short frequencies. Without LongRoPE, no
-    /// input is longer.
+    /// Returns the longest input that uses LongRoPE's short frequencies, or `usize::MAX` without
+    /// LongRoPE. A longer input shares no cached prefix with a shorter one.
     pub fn max_short_context(&self) -> usize {
         self.ropes().filter_map(Rope::max_short_context).min().unwrap_or(usize::MAX)
     }

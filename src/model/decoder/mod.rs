@@ -165,6 +165,10 @@ fn run_layers<B: Backend>(
 }
 
 impl<B: Backend> Network for Decoder<B> {
+    fn config(&self) -> &ModelConfig {
+        &self.config
+    }
+
     fn limits(&self) -> BatchLimits {
         self.backend.limits()
     }
@@ -173,20 +177,12 @@ impl<B: Backend> Network for Decoder<B> {
         self.precision
     }
 
-    fn max_short_context(&self) -> usize {
-        self.config.max_short_context()
-    }
-
     fn free_bytes(&self) -> Option<u64> {
         self.backend.free_bytes()
     }
 
     fn max_cache_bytes(&self) -> usize {
         self.backend.max_cache_bytes()
-    }
-
-    fn recurrent_state_bytes(&self) -> usize {
-        self.config.recurrent_state_bytes()
     }
 
     fn set_adapter(&mut self, adapter: &LoraAdapter) -> Result<()> {

@@ -262,7 +262,7 @@ impl<'a, Tag> LiveBatch<'a, Tag> {
         let mut batch = TokenBatch::default();
         let mut decoding = vec![];
         let mut prefill_budget = self.model.network.limits().max_tokens;
-        let max_short_context = self.model.network.max_short_context();
+        let max_short_context = self.model.config.max_short_context();
         for (index, (sequence, cached)) in self.running.iter_mut().enumerate() {
             let tokens = sequence.tokens();
             if tokens.len() > max_short_context && !self.slots.is_long_context(cached.slot) {
