@@ -7,6 +7,8 @@
 
 use std::ops::Range;
 
+use super::prefix_tree::common_prefix_length;
+
 /// The tokens of one forward pass. Token `n` is row `n` of every activation matrix.
 #[derive(Default)]
 pub struct TokenBatch {
@@ -133,8 +135,8 @@ impl KvSlots {
         self.slots[slot].is_long_context
     }
 
-    /// Forgets all but the first `length` tokens of a slot, which must have no children. A slot
-    /// with a recurrent state cannot be made shorter.
+    /// Forgets all but the first `length` tokens of a slot, which must have no children.
+    /// `reusable_length` finds that length.
     pub fn truncate(&mut self, slot: usize, length: usize) {
         self.slots[slot].length = length;
     }
@@ -151,4 +153,12 @@ impl KvSlots {
             next = self.slots[index].parent;
         }
     }
+}
+
+/// Returns how many of the `cached` tokens of a slot need not be run again for `tokens`.
+///
+/// A recurrent state cannot be taken back to an earlier token, so it is reused whole or not at all.
+pub fn reusable_length(cached: &[u32], tokens: &[u32], is_recurrent: bool) -> usize {
+    let shared = common_prefix_length(cached, tokens);
+    if is_recurrent && shared < cached.len() { 0 } else { shared }
 }

@@ -6,7 +6,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::batch::{KvSlots, RowToken, TokenBatch};
+use super::batch::{KvSlots, RowToken, TokenBatch, reusable_length};
 use super::network::{DecodeSession, LOGITS_NOT_NUMBERS, Network};
 use super::pack::TokenSequence;
 use super::prefix_tree::{PrefixTree, common_prefix_length};
@@ -121,14 +121,12 @@ impl<'a> LikelihoodScorer<'a> {
         if context.is_empty() {
             return Ok(None);
         }
-        // A recurrent state cannot be taken back to an earlier token.
-        let is_stale = self.max_states.is_some() && !context.starts_with(&self.context);
-        if is_stale || self.slots.is_long_context(self.context_slot) != is_long {
+        if self.slots.is_long_context(self.context_slot) != is_long {
             self.slots.release(self.context_slot);
             self.context_slot = self.slots.open(None, is_long);
             self.context.clear();
         }
-        let reused = common_prefix_length(&self.context, context);
+        let reused = reusable_length(&self.context, context, self.max_states.is_some());
         self.slots.truncate(self.context_slot, reused);
         self.append(self.context_slot, &context[reused..], &[])?;
         self.context = context.to_vec();

@@ -12,7 +12,7 @@ use rand_chacha::ChaCha8Rng;
 use super::SamplingParams;
 use crate::model::Model;
 use crate::model::backend::sampling::{SampleRequest, SampleRequests};
-use crate::model::batch::{KvSlots, TokenBatch};
+use crate::model::batch::{KvSlots, TokenBatch, reusable_length};
 use crate::model::network::{DecodeSession, LOGITS_NOT_NUMBERS, LogitsVisitor};
 use crate::random::Seed;
 
@@ -203,13 +203,13 @@ impl<'a, Tag> LiveBatch<'a, Tag> {
 
     /// Takes over the finished sequence that shares the most with `tokens`, or else opens a new slot.
     fn slot_for(&mut self, tokens: &[u32]) -> CachedSlot {
-        // The last token must still be run, to get its logits.
+        let is_recurrent = self.kv_tokens_per_state > 0;
         let shared_length = |(earlier, cached): &(Vec<u32>, CachedSlot)| {
-            let pairs = earlier[..cached.length].iter().zip(&tokens[..tokens.len() - 1]);
-            let is_reusable = !self.slots.is_long_context(cached.slot);
-            let shared = pairs.take_while(|(a, b)| is_reusable && a == b).count();
-            // A recurrent state cannot be taken back to an earlier token.
-            if self.kv_tokens_per_state > 0 && shared < cached.length { 0 } else { shared }
+            if self.slots.is_long_context(cached.slot) {
+                return 0;
+            }
+            // The last token must still be run, to get its logits.
+            reusable_length(&earlier[..cached.length], &tokens[..tokens.len() - 1], is_recurrent)
         };
         // A conversation is not given up for the few tokens that every prompt starts with.
         let candidates = (self.finished.iter().enumerate())
