@@ -38,7 +38,9 @@ pub trait MatrixOps {
     fn multiplies(&self, dtype: DType) -> bool;
     /// Returns a matrix of arbitrary values, for the caller to overwrite.
     fn empty(&self, shape: (usize, usize), dtype: DType) -> Result<Tensor>;
-    fn zeros(&self, shape: (usize, usize), dtype: DType) -> Result<Tensor>;
+    fn zeros(&self, shape: (usize, usize), dtype: DType) -> Result<Tensor> {
+        Ok(Tensor::zeros(shape, dtype, self.device())?)
+    }
     /// Returns `scale * x + other` in new memory. `other` may have a single row.
     fn combine(
         &self,

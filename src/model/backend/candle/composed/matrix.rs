@@ -26,10 +26,6 @@ impl MatrixOps for ComposedOps {
         self.zeros(shape, dtype)
     }
 
-    fn zeros(&self, shape: (usize, usize), dtype: DType) -> Result<Tensor> {
-        Ok(Tensor::zeros(shape, dtype, &self.device)?)
-    }
-
     fn combine(
         &self,
         x: &Tensor,

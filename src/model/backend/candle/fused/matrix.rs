@@ -41,10 +41,6 @@ impl MatrixOps for FusedKernels {
         }
     }
 
-    fn zeros(&self, shape: (usize, usize), dtype: DType) -> Result<Tensor> {
-        Ok(Tensor::zeros(shape, dtype, &self.device)?)
-    }
-
     fn combine(
         &self,
         x: &Tensor,
