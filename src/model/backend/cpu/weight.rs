@@ -4,12 +4,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
-use candle_core::{DType, Tensor};
+use candle_core::Tensor;
 
 use super::kernels::microkernel::InstructionSet;
 use super::kernels::packed_weight::PackedWeight;
 use super::kernels::quantized::{self, Int8Microkernel, QuantizedWeight, WeightBits};
 use super::support::matrix::Matrix;
+use super::to_f32_vec;
 use crate::model::backend::Precision;
 
 /// An `[out_features, in_features]` weight. Clones share their memory.
@@ -26,8 +27,7 @@ pub fn quantize(tensor: &Tensor, bits: WeightBits) -> Result<QuantizedWeight> {
 
 /// Converts only a few rows at a time, so that no f32 copy of a whole weight exists.
 fn read_rows(tensor: &Tensor, rows: Range<usize>) -> Result<Vec<f32>> {
-    let rows = tensor.narrow(0, rows.start, rows.len())?;
-    Ok(rows.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?)
+    to_f32_vec(&tensor.narrow(0, rows.start, rows.len())?)
 }
 
 impl CpuWeight {
