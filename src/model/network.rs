@@ -88,7 +88,7 @@ pub trait DecodeSession {
     /// Logits are computed once for each row that they name, and for no other.
     fn log_probs(&mut self, batch: &TokenBatch, tokens: &[RowToken]) -> Result<Vec<f32>>;
 
-    /// Gives up the memory of a slot of the KV cache that is no longer used.
+    /// Gives up the keys, values and recurrent states of a slot that is no longer used.
     fn free_slot(&mut self, slot: usize);
 
     /// Runs `batch`, and returns the logits of `rows`.

@@ -34,7 +34,7 @@ use crate::model::weight_source::LookupTable;
 #[derive(Clone)]
 pub struct PerLayerEmbedding<B: Backend> {
     table_name: String,
-    /// The table is larger than the rest of the model, so it stays on disk unless it is trained.
+    /// The table is a large share of the model, so it stays on disk unless it is trained.
     table: Arc<LookupTable>,
     vocab_size: usize,
     /// This has the width of one layer's input, once for each layer.

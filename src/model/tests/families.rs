@@ -107,7 +107,8 @@ fn gradients_agree_across_back_ends_and_with_finite_differences() {
 fn a_hybrid_models_adapter_gradients_agree_with_finite_differences_for_any_targets() {
     for tiny in hybrid_models() {
         let mut network = tiny.stored().load_base(Device::Cpu, Precision::F32).unwrap();
-        // The second leaves the layers whose keys are shared frozen, and the third only one of them.
+        // Gemma 4 shares the keys of layers 0 and 1. The second target leaves both of them frozen,
+        // and the third only layer 0.
         for targets in ["", "layers.2.", "layers.1.", "model_projection"] {
             let mut adapter = tiny.adapter();
             adapter.tensors.retain(|name, _| name.contains(targets));

@@ -117,7 +117,7 @@ fn adapter_gradients_agree_with_finite_differences_with_and_without_dropout() {
 }
 
 #[test]
-fn every_back_end_gives_the_portable_gradients_whether_or_not_prefixes_are_shared() {
+fn every_back_end_gives_the_same_gradients_whether_or_not_prefixes_are_shared() {
     for (family, precision, tolerance) in [
         ("qwen2", Precision::F32, 1e-4),
         ("qwen2", Precision::Bf16, 0.05),

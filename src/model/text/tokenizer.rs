@@ -200,7 +200,7 @@ impl Tokenizer {
         self.inner.decode(tokens, false).map_err(anyhow::Error::from_boxed)
     }
 
-    /// Returns whether a prompt ends with `<think>`, which some chat templates add to it.
+    /// Returns whether a prompt ends by opening a thinking trace, as some chat templates make it do.
     pub fn ends_in_thinking(&self, prompt_tokens: &[u32]) -> Result<bool> {
         let tail = &prompt_tokens[prompt_tokens.len().saturating_sub(PROMPT_TAIL_TOKENS)..];
         let text = self.decode(tail)?;

@@ -1,7 +1,7 @@
 //! A paged KV cache. Each layer's keys are the rows of one tensor, its pool, and so are its values.
 //!
-//! A token that is decoded attends straight to the pages. Longer segments are gathered into padded
-//! blocks, whose products run on the tensor cores.
+//! A segment of one token attends straight to the pages, if the device has a kernel for that. Other
+//! segments are gathered into padded blocks, and attend by matrix products.
 
 use std::sync::Arc;
 

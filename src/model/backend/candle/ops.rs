@@ -1,7 +1,7 @@
 //! The steps from which the candle back end is built, each on tensors that are on its device.
 //!
-//! `fused` has a kernel for each, and `composed` has each in candle's own operations. [`Backend`]
-//! gives the formulas of those that have the name of one of its methods.
+//! `fused` has a kernel for each, and `composed` has all but paged attention in candle's own
+//! operations. A step that is named after a method of [`Backend`] has its formula there.
 //!
 //! A matrix is f32 or bf16, and may be a view of some columns of another. A result has the dtype of
 //! the step's first input, or of `dy`, unless a `dtype` is given. Only a tensor that is passed by value

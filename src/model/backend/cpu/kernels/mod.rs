@@ -1,4 +1,4 @@
-//! The CPU's kernels. Each file starts with a legend of its shapes and symbols.
+//! The CPU's kernels.
 //!
 //! | To add or change                                     | Go to                      |
 //! |------------------------------------------------------|----------------------------|
