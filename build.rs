@@ -9,7 +9,8 @@ use std::{env, fs};
 
 const KERNELS: &str = "src/model/backend/candle/cuda";
 
-/// Each C type that a kernel's parameter may have, with its `ParameterKind`.
+/// Each C type that a kernel's parameter may have, with its `ParameterKind`. The first that a
+/// parameter starts with is taken, so `int *` must come before `int`.
 const KINDS: [(&str, &str); 7] = [
     ("Matrix ", "Matrix"),
     ("const int *", "Indices"),

@@ -7,7 +7,7 @@ use std::fmt;
 pub struct OutOfDeviceMemory;
 
 impl OutOfDeviceMemory {
-    /// Returns whether this is the cause of `error`. candle passes on a driver's error only as its name.
+    /// Returns whether `error` comes from a full GPU. candle passes on a driver's error only as text.
     pub fn caused(error: &anyhow::Error) -> bool {
         let text = format!("{error:#}");
         error.is::<Self>()
@@ -16,7 +16,7 @@ impl OutOfDeviceMemory {
                 .any(|name| text.contains(name))
     }
 
-    /// Replaces a driver's words for a full memory with these. Any other error stays as it is.
+    /// Replaces a driver's out-of-memory error with this one. Any other error stays as it is.
     pub fn explain(error: anyhow::Error) -> anyhow::Error {
         if Self::caused(&error) && !error.is::<Self>() { Self.into() } else { error }
     }

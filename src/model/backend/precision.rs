@@ -38,7 +38,7 @@ impl Precision {
         self != Self::F32
     }
 
-    /// Returns the size of one such value.
+    /// Returns the size of one number in the KV cache, or in the larger saved activations.
     pub fn activation_bytes(self) -> usize {
         if self.rounds_activations() { 2 } else { 4 }
     }

@@ -104,7 +104,7 @@ pub struct MlpConfig {
     pub bias: bool,
 }
 
-/// The activation function of a gate.
+/// The activation function of a gate. `cuda/elementwise.cu` lists these in the same order.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
     Silu,

@@ -13,7 +13,7 @@ use crate::model::config::AttentionConfig;
 
 /// About the most attention scores that are held at once.
 const MAX_SCORES: usize = 1 << 26;
-/// A tile has at most this many queries, so that most keys after them are never multiplied.
+/// A tile has at most this many queries. It skips the keys after its last one, which are masked.
 const TILE_TOKENS: usize = 512;
 /// Tensor cores are fastest on lengths that are multiples of this.
 const CONTEXT_MULTIPLE: usize = 8;
@@ -58,7 +58,8 @@ struct Tile<'a> {
 
 impl LayoutBuilder<'_> {
     pub fn blocks(&self, segments: &[&BatchSegment]) -> Result<Vec<PaddedBlock>> {
-        // Tiles share a block if padding makes none four times as long, or a tile's length wider.
+        // Only tiles of similar size share a block. Their numbers of queries differ by less than a
+        // factor of four, and their numbers of keys by less than `TILE_TOKENS`.
         let mut similar: BTreeMap<_, Vec<Tile>> = BTreeMap::new();
         for tile in segments.iter().flat_map(|segment| self.tiles(segment)) {
             let class = (tile.rows.len().ilog(4), tile.keys.len().div_ceil(TILE_TOKENS));

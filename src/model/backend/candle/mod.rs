@@ -106,7 +106,8 @@ impl Backend for CandleBackend {
         device_free_bytes(self.ops.device())
     }
 
-    /// A GPU gives a third of its free memory, as the pools grow in steps and a pass needs room too.
+    /// On a GPU this is a third of the free memory. The pools are copied when they grow, and a pass
+    /// needs room too.
     fn max_cache_bytes(&self) -> usize {
         let free_bytes = self.free_bytes().filter(|_| !self.ops.device().is_cpu());
         free_bytes.map_or(2 << 30, |bytes| bytes as usize / 3)

@@ -14,7 +14,8 @@ use crate::model::config::AttentionConfig;
 /// A block of paged attention takes up to this many keys at a time, unless its head needs more threads.
 const KEYS_AT_ONCE: usize = 256;
 
-/// A row of scores gets a thread for every 16, as more would spend their time on the sums over the block.
+/// Returns a block for each row, with a thread for every 16 scores. More threads would spend their
+/// time on the sums over the block.
 fn softmax_grid(scores: &Tensor) -> Result<Grid> {
     Ok(Grid::for_work([scores.dim(0)?, 1], scores.dim(1)? / 16))
 }

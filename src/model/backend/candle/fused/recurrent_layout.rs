@@ -16,6 +16,7 @@ const SEGMENT_FIELDS: usize = 7;
 pub struct RecurrentLayout {
     /// One more than the largest slot that the batch appends to.
     pub num_slots: usize,
+    /// How many chunks of up to `WARP` tokens the segments are cut into for the backward pass.
     pub num_chunks: usize,
     /// The input of each tap of each token.
     pub conv_inputs: Tensor,
