@@ -64,7 +64,7 @@ impl Encoder {
             input_norm: norm("embeddings.LayerNorm")?,
             layers: (0..config.n_layers).map(load_layer).collect::<Result<_>>()?,
             num_heads: n_heads,
-            // Stored results were computed with GELU's tanh approximation.
+            // The tanh approximation stands in for GELU. The exact function would change stored results.
             activation: if config.activation == Activation::Gelu {
                 Activation::NewGelu
             } else {

@@ -44,7 +44,8 @@ impl Distillation {
         score(&*self.teacher.network, sequences, 1.0, WantedScores::HiddenStates)
     }
 
-    /// Returns `q` with the width of `p`, and each row's KL divergence.
+    /// Returns the teacher's probabilities `q` in the shape of the student's `p`, and each row's KL
+    /// divergence.
     ///
     /// Models pad their vocabularies to different sizes, so the teacher's is cut or padded to the student's.
     fn compare(
@@ -71,7 +72,8 @@ impl Distillation {
 }
 
 impl Objective for Distillation {
-    /// Each sequence's own targets are a placeholder, whose last token ends a turn.
+    /// Replaces each sequence's placeholder completion with a sample. The placeholder's first token
+    /// marks where the prompt ends, and its last one tells which tokens end the sample.
     fn resample(
         &self,
         learner: &TrainableModel,

@@ -20,8 +20,8 @@
 //! logits = states · lm_headᵀ                      [P, V]    see lm_head.rs
 //! ```
 //!
-//! `hidden` goes from `T` rows to `P` after the last block that caches anything. In most models that
-//! spares the other rows one MLP. Where the upper layers share keys and values, it spares them those.
+//! `hidden` goes from `T` rows to `P` after the last block that caches anything. In most models the
+//! other rows then skip the last MLP. They also skip any upper layers that share keys and values.
 //!
 //! The backward pass is written by hand, and starts in `backward.rs`. `grad_x` always means
 //! `∂loss / ∂x`, and has the shape of `x`.
@@ -71,7 +71,7 @@ pub struct Decoder<B: Backend> {
     backend: B,
     config: ModelConfig,
     precision: Precision,
-    /// Clones share their weights and this, whose count tells whether any other clone is left.
+    /// Its reference count is the number of clones that share these weights.
     users: Arc<()>,
     /// The distinct RoPEs of the layers. A pass computes each one's table once.
     ropes: Vec<Rope>,

@@ -26,7 +26,7 @@ pub fn describe(config: HuggingFaceConfig) -> Result<ModelConfig> {
     model.layers.iter_mut().for_each(|layer| layer.has_output_scale = true);
     let num_layers = model.layers.len();
     let first_shared = num_layers.saturating_sub(config.require("num_kv_shared_layers")?);
-    // This is the latest layer with its own keys and values, among full and among sliding ones.
+    // These are the latest full layer and the latest sliding one that have their own keys and values.
     let mut latest_cached: [Option<(usize, AttentionConfig)>; 2] = [None; 2];
     for (index, (attention, mlp)) in model.blocks_mut().enumerate() {
         let number = index + 1;

@@ -67,7 +67,7 @@ impl Tokenizer {
         let num_eos_tokens =
             reply.iter().filter(|token| self.chat_eos_tokens.contains(token)).count();
 
-        // A second prompt used to be encoded in three pieces.
+        // The first release encoded a second prompt in three pieces.
         let second_prompt = self.render_chat(&chat.truncated(3), true).unwrap_or_default();
         let mut has_spanning_token = false;
         if let Some(rest) =

@@ -4,7 +4,7 @@ pub const THINK_OPEN: &str = "<think>";
 pub const THINK_CLOSE: &str = "</think>";
 pub const GEMMA_CHANNEL: &str = "<|channel>";
 pub const GEMMA_THINK_CLOSE: &str = "<channel|>";
-/// What opens a trace, and what closes it: first in most families, and then in Gemma 4.
+/// The tags that open and close a trace. Most families use the first of each, and Gemma 4 the second.
 pub const OPENINGS: [&str; 2] = [THINK_OPEN, "<|channel>thought"];
 pub const CLOSINGS: [&str; 2] = [THINK_CLOSE, GEMMA_THINK_CLOSE];
 
