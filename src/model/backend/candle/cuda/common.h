@@ -178,7 +178,7 @@ DEVICE float warp_reduce(float value, int is_max) {
   return value;
 }
 
-// Every thread gets the same result. Do not rely on this as a barrier: a block of one warp skips them.
+// Every thread gets the same result. This is not always a barrier, as a block of one warp skips the waits.
 DEVICE float block_reduce(float value, int is_max) {
   __shared__ float by_warp[MAX_THREADS / WARP];
   value = warp_reduce(value, is_max);
