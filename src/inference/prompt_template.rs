@@ -89,7 +89,7 @@ pub fn check(
             {
                 checker.fail(
                     parameter,
-                    format!("this prompt cannot read `{column}`: a gate never sees the gold answer or its grade"),
+                    format!("this prompt cannot read `{column}`: a gate or a verifier never sees the gold answer or its grade"),
                     "the answer that is being judged is `completion`",
                 );
             }

@@ -52,7 +52,8 @@ impl AxisScale {
         for multiple in first..=last {
             let value = multiple as f64 * step;
             let label = if decimals > MAX_DECIMALS && value != 0.0 {
-                format!("{value:.1e}")
+                let digits = (value.abs() / step + 0.5).log10().max(1.0) as usize;
+                format!("{value:.digits$e}")
             } else {
                 format!("{value:.precision$}", precision = decimals.min(MAX_DECIMALS))
             };
@@ -130,6 +131,7 @@ mod tests {
         let linear = |values: &[f64]| labels(AxisScale::linear(values, [0.0, 300.0]));
         assert_eq!(linear(&[0.31, 0.58]), "0.30 0.35 0.40 0.45 0.50 0.55 0.60");
         assert_eq!(linear(&[1.0, 3.0]), "1 2 3");
+        assert!(linear(&[0.69312, 0.69318]).starts_with("6.9312e-1 6.931"));
         assert_eq!(linear(&[0.0, 0.0]), "-0.10 -0.05 0.00 0.05 0.10");
         assert_eq!(linear(&[f64::NAN]), "0.0 0.2 0.4 0.6 0.8 1.0");
         let rates = AxisScale::with_ticks_at_values(&[1e-2, 1e-4, 1e-3], [0.0, 300.0]);

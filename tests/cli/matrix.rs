@@ -97,6 +97,20 @@ fn a_comparison_averages_an_axis_and_gives_its_spread() {
 }
 
 #[test]
+fn the_lowest_perplexity_is_best_by_default() {
+    let project = Project::with_model(
+        "rows: {op: data.load, with: {source: r.jsonl}}
+         text: {op: data.map, matrix: {t: [aaaa, xyzw]}, inputs: {data: rows}, with: {columns: {text: '${t}'}}}
+         scored: {op: model.score, inputs: {model: base, data: text}}
+         best: {op: select.best, inputs: {candidates: text, results: scored}, with: {metric: perplexity}}",
+    );
+    project.write_rows("r.jsonl", [json!({"n": 1})]);
+    project.run("");
+    let means = project.column("best.ranking", "mean");
+    assert!(means[0].as_f64().unwrap() < means[1].as_f64().unwrap());
+}
+
+#[test]
 fn the_best_group_is_handed_on_by_its_first_arm() {
     let project = sweep(
         "best: {op: select.best, inputs: {candidates: fit, results: kept}, with: {metric: rows, over: b}}

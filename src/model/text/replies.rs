@@ -109,12 +109,14 @@ impl Tokenizer {
     /// Puts back the thinking at the start of a message's content, if the template cut it off. Such
     /// a template does that for the sake of later turns, and the model still has to write it.
     fn restore_inline_trace(&self, reply: String, message: &Value) -> String {
-        match messages::content(message).rsplit_once(THINK_CLOSE) {
+        let content = messages::content(message);
+        let Some(tag) = thinking::closing_tag(content) else { return reply };
+        match content.rsplit_once(tag) {
             Some((thinking, answer))
-                if !reply.contains(THINK_CLOSE)
+                if !reply.contains(tag)
                     && reply.trim_start().starts_with(&self.escape_reply(answer.trim())) =>
             {
-                format!("{}{THINK_CLOSE}{reply}", self.escape_reply(thinking))
+                format!("{}{tag}{reply}", self.escape_reply(thinking))
             }
             _ => reply,
         }
@@ -124,15 +126,16 @@ impl Tokenizer {
 /// Returns a message's thinking, from its own field or from the start of its content.
 pub fn trace_of(message: &Value) -> &str {
     let content = messages::content(message);
-    let inline = if content.contains(THINK_CLOSE) { thinking::split(content, false).0 } else { "" };
+    let inline = thinking::closing_tag(content).map_or("", |_| thinking::split(content, false).0);
     messages::reasoning(message).map_or(inline, str::trim)
 }
 
 /// Removes a message's thinking, and returns it.
 fn remove_trace(message: &mut Value) -> String {
     let trace = trace_of(message).to_owned();
-    if let Some((_, answer)) = messages::content(message).rsplit_once(THINK_CLOSE) {
-        message["content"] = answer.trim_start().into();
+    let content = messages::content(message);
+    if thinking::closing_tag(content).is_some() {
+        message["content"] = thinking::split(content, false).1.into();
     }
     if let Some(fields) = message.as_object_mut() {
         fields.retain(|name, _| !REASONING_FIELDS.contains(&name.as_str()));
@@ -142,4 +145,18 @@ fn remove_trace(message: &mut Value) -> String {
 
 pub fn append_marker(message: &mut Value, marker: &str) {
     message["content"] = format!("{}{marker}", messages::content(message)).into();
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn thinking_at_the_start_of_a_reply_is_found_with_either_familys_tags() {
+        for content in ["<think>\nHm.\n</think>\n\nYes", "<|channel>thought\nHm.\n<channel|>Yes"] {
+            let mut message = json!({"role": "assistant", "content": content});
+            assert_eq!(remove_trace(&mut message), "Hm.");
+            assert_eq!(message["content"], "Yes");
+        }
+    }
 }

@@ -21,6 +21,11 @@ pub fn split(content: &str, starts_in_trace: bool) -> (&str, &str) {
     (inner.map_or(trace, |(_, inner)| inner).trim(), answer.trim_start())
 }
 
+/// Returns the tag that closes a trace in `content`, if there is one.
+pub fn closing_tag(content: &str) -> Option<&'static str> {
+    CLOSINGS.into_iter().find(|tag| content.contains(tag))
+}
+
 /// Puts a trace back before its answer, in the layout that reasoning models write.
 pub fn join(trace: &str, answer: &str) -> String {
     format!("{THINK_OPEN}\n{trace}\n{THINK_CLOSE}\n\n{answer}")

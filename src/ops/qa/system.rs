@@ -3,6 +3,7 @@
 //! The stage itself stores only the threshold. `tunegraph ask` loads the models with
 //! `QaSystem::open`, and puts questions to the `QaAnswerer` that it returns.
 
+use crate::grading;
 use crate::inference::generation_config::GenerationConfig;
 use crate::inference::language_model::LanguageModel;
 use crate::inference::prompt_template::{self, PromptTemplate};
@@ -16,7 +17,6 @@ use crate::table::template::has_comparison;
 use crate::tasks::qa::benefit::GATE;
 use crate::tasks::qa::confidence::{
     ConfidenceAssessment, ConfidenceConfig, ConfidenceGate, GOLD_COLUMNS,
-    GOLD_COLUMNS_EXCEPT_COMMENT,
 };
 use crate::tasks::qa::prompts::{ANSWER_FROM_PASSAGES_PROMPT, ANSWER_PROMPT, REVISE_PROMPT};
 use crate::tasks::qa::threshold::{ALWAYS_SEARCH, should_search};
@@ -106,7 +106,7 @@ impl Operator for QaSystem {
         }
         prompt_template::check(checker, "prompt", &self.prompt, &GOLD_COLUMNS);
         // The later prompts may read the evaluator's comment.
-        let gold_columns = GOLD_COLUMNS_EXCEPT_COMMENT;
+        let gold_columns = &grading::GOLD_COLUMNS;
         prompt_template::check(checker, "search_prompt", &self.search_prompt, gold_columns);
         prompt_template::check(checker, "revise_prompt", &self.revise_prompt, gold_columns);
         if checker.input_count("reviser") > 0 && checker.input_count("evaluator") == 0 {

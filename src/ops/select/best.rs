@@ -20,7 +20,7 @@ pub struct SelectBest {
     /// A metric of the stages in `results`, such as `score`, `single/accuracy` or `validation_loss`.
     #[schemars(length(min = 1))]
     metric: String,
-    /// Defaults to `min` for a metric that ends in `loss` or `rmse`, and otherwise to `max`.
+    /// Defaults to `min` for a metric that ends in `loss`, `rmse`, `perplexity` or `bits_per_byte`, and otherwise to `max`.
     #[serde(default)]
     goal: Option<MetricGoal>,
     /// The axes to average the metric over, such as `seed`.
@@ -60,7 +60,16 @@ impl Operator for SelectBest {
             ArtifactKind::AS_GIVEN.output("best"),
             OutputPort { is_summary: true, ..TABLE.output("ranking") },
         ];
-        OperatorSpec { gathers: true, ..OperatorSpec::new("select.best", inputs, outputs) }
+        OperatorSpec {
+            version: 2,
+            gathers: true,
+            ..OperatorSpec::new("select.best", inputs, outputs)
+        }
+    }
+
+    /// Version 1 chose the highest perplexity by default.
+    fn unchanged_since(&self, _: &dyn Fn(&str) -> bool) -> Option<u32> {
+        (self.goal.is_some() || !self.is_perplexity()).then_some(1)
     }
 
     fn check(&self, checker: &mut ParamChecker) {
@@ -121,8 +130,16 @@ impl SelectBest {
     fn is_lower_better(&self) -> bool {
         match self.goal {
             Some(goal) => goal == MetricGoal::Min,
-            None => self.metric.ends_with("loss") || self.metric.ends_with("rmse"),
+            None => {
+                self.metric.ends_with("loss")
+                    || self.metric.ends_with("rmse")
+                    || self.is_perplexity()
+            }
         }
+    }
+
+    fn is_perplexity(&self) -> bool {
+        self.metric.ends_with("perplexity") || self.metric.ends_with("bits_per_byte")
     }
 
     fn ranking_row(&self, group: &RankedGroup, place: usize) -> Result<Row> {

@@ -14,8 +14,9 @@ use crate::train::trainable_model::TrainableModel;
 
 /// Trains `model` to give the probabilities that `teacher` gives, at each token of a completion.
 ///
-/// It reads rows as `train.sft` does, with the chat template of `model`. The loss is the KL divergence
-/// of the student from the teacher, times the square of `temperature`. The two must have the same tokenizer.
+/// It reads rows as `train.sft` does, with the chat template of `model`. The loss is KL(teacher ‖ student),
+/// times the square of `temperature`. The two must have the same tokenizer. `log` also has
+/// `teacher_cross_entropy`, the teacher's own loss on each step's completions.
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct TrainDistill {

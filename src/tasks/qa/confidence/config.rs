@@ -4,8 +4,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{GOLD_COLUMNS, GOLD_COLUMNS_EXCEPT_COMMENT};
+use super::GOLD_COLUMNS;
 use crate::engine::ParamChecker;
+use crate::grading;
 use crate::inference::prompt_template::{self, PromptTemplate};
 use crate::table::cell;
 
@@ -134,7 +135,7 @@ impl ConfidenceConfig {
             checker,
             &format!("{prefix}sentiment_prompt"),
             &self.sentiment_prompt,
-            GOLD_COLUMNS_EXCEPT_COMMENT,
+            &grading::GOLD_COLUMNS,
         );
     }
 }

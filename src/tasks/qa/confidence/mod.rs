@@ -12,9 +12,6 @@ pub use self::config::ConfidenceConfig;
 pub use self::gate::{ConfidenceAssessment, ConfidenceGate};
 
 /// The gold answer, its grade, and the columns in which datasets and operators repeat them. A gate
-/// must not see these.
+/// must not see these. A prompt that reads the evaluator's own comment uses `grading::GOLD_COLUMNS`.
 pub const GOLD_COLUMNS: [&str; 7] =
     ["answer", "score", "correct", "correct_answer", "A", "comment", "trace"];
-
-/// The gold columns without `comment` and `trace`, for prompts that read the evaluator's own comment.
-pub const GOLD_COLUMNS_EXCEPT_COMMENT: &[&str] = GOLD_COLUMNS.split_at(5).0;
