@@ -1,9 +1,6 @@
 # PPO and a reward model on Countdown. The stages up to `sft` are shared with countdown.yaml.
 extends: countdown.yaml
 
-params:
-  test_count: 1000
-
 x-answer: &answer
   max_new_tokens: 128
   stop: ["</answer>"]
@@ -28,16 +25,16 @@ stages:
       lr: 7e-5
       kl: 0
 
-  eval_sft:
-    with: {strategies: [single, parse_multiple]}
+  eval_sft: null
+  strategies: null
   eval_ppo:
     op: eval.strategies
-    inputs: {model: ppo, data: test}
+    inputs: {model: ppo, data: gain_test}
     with:
       <<: *answer
       strategies: [single, parse_multiple]
   compare:
-    inputs: {results: [eval_sft, eval_ppo]}
+    inputs: {results: [eval_single, eval_ppo]}
 
   asked:
     op: data.sample

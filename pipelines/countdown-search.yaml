@@ -1,4 +1,4 @@
-# Beyond the Countdown paper: shorter traces, revision, tree search and a learned verifier.
+# Beyond the Countdown paper: shorter traces, revision, tree search, a learned verifier, GRPO and DPO.
 # See docs/guides/countdown.md.
 version: 1
 seed: 0
@@ -113,3 +113,29 @@ stages:
     with: {by: [strategy, operations]}
   all_strategies: {op: eval.compare, inputs: {results: [eval_all]}}
   four_by_operations: {<<: *apart, inputs: {results: [eval_four]}}
+
+  # Do GRPO and DPO improve the fine-tuned model?
+  grpo:
+    op: train.grpo
+    inputs: {model: sft, data: feedback}
+    with:
+      <<: *answer
+      scores: {wrong: 0}
+      steps: 16
+      batch_size: 32
+      lr: 1e-4
+      kl: 0
+
+  pairs: {op: data.pairs, inputs: {data: graded}}
+  dpo:
+    op: train.dpo
+    inputs: {model: sft, data: pairs}
+    with: {lr: 3e-5}
+
+  eval_sft: {op: data.filter, inputs: {data: eval_three}, with: {where: strategy == 'single'}}
+  eval_grpo: &single
+    op: eval.strategies
+    inputs: {model: grpo, data: test}
+    with: {<<: *answer, strategies: [single]}
+  eval_dpo: {<<: *single, inputs: {model: dpo, data: test}}
+  gains: {op: eval.compare, inputs: {results: [eval_sft, eval_grpo, eval_dpo]}}

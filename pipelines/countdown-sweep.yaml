@@ -58,4 +58,8 @@ stages:
 
   within_reach: null
   rloo: null
+  gain_problems: null
+  gain_test: null
+  eval_single: null
   eval_rloo: null
+  strategies: null

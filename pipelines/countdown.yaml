@@ -6,11 +6,12 @@ params:
   model: HuggingFaceTB/SmolLM2-135M
   examples: 2100     # traces to fine-tune on
   lr: 1e-3
-  rl_steps: 35       # 90 steps give a clear gain
+  rl_steps: 90
   rl_seed: 0
   held_out: test     # use `validation` while tuning settings
   test_file: null    # a table of `nums` and `target`, to replace the held-out problems
-  test_count: 200
+  test_count: 200    # problems that the strategies are compared on
+  gain_count: 1000   # problems that RLOO's gain is measured on
   prompt: "Make {{ target }} from {{ nums | sort | reverse | join(', ') }}.\n"
 
 x-prompt: &prompt
@@ -98,13 +99,28 @@ stages:
       temperature: 1
       lr: 1e-4
       kl: 0
-  eval_rloo:
+
+  gain_problems:
+    op: data.sample
+    inputs: {data: unseen}
+    with: {count: "${gain_count}"}
+  gain_test:
+    op: data.map
+    inputs: {data: gain_problems}
+    with: *prompt
+  eval_single: &single
     op: eval.strategies
-    inputs: {model: rloo, data: test}
+    inputs: {model: sft, data: gain_test}
     with:
       <<: *answer
       strategies: [single, parse_multiple]
+  eval_rloo:
+    <<: *single
+    inputs: {model: rloo, data: gain_test}
 
+  strategies:
+    op: eval.compare
+    inputs: {results: [eval_sft]}
   compare:
     op: eval.compare
-    inputs: {results: [eval_sft, eval_rloo]}
+    inputs: {results: [eval_single, eval_rloo]}

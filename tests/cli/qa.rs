@@ -167,15 +167,14 @@ fn a_sweep_needs_each_question_answered_both_ways() {
 }
 
 #[test]
-fn the_shipped_pipelines_run_whole_and_the_system_answers_as_its_stages_did() {
+fn the_shipped_pipeline_runs_whole_and_the_system_answers_as_its_stages_did() {
     let project = Project::with_model("");
     // The classifier would need the hub; a language model takes its place.
     let pipeline = include_str!("../../pipelines/reflect-qa.yaml");
     project.write(
-        "reflect-qa.yaml",
+        "p.yaml",
         pipeline.replace("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "./model"),
     );
-    project.write("p.yaml", include_str!("../../pipelines/reflect-qa-learned.yaml"));
     let types = ["factual", "bridge", "comparison"];
     let question = |n: usize| json!({"question": format!("Is w{n} so?"), "answer": n % 2, "type": types[n % 3]});
     project.write_rows("data/questions.jsonl", (0..60).map(question));
@@ -293,4 +292,40 @@ fn a_system_that_does_not_search_answers_again_after_the_comment() {
         json!([answer["first_answer"], answer["searched"], answer["answer"]]),
         json!(["five", false, "four"])
     );
+}
+
+#[test]
+fn the_teacher_pipeline_runs_whole_and_a_system_can_gate_by_its_generator() {
+    let project = Project::with_model("");
+    // The tiny model has a token for each character, and too short a context for the examples in the prompts.
+    project.write("shipped.yaml", include_str!("../../pipelines/reflect-qa-teacher.yaml"));
+    project.write(
+        "p.yaml",
+        "extends: shipped.yaml
+params: {model: ./model, student: ./model, sft_count: 9, teacher_prompt: '{{ completion }}:', informed_prompt: '{{ completion_searched }}:'}
+stages:
+  by_margin_system:
+    op: qa.system
+    inputs: {generator: generator, choice: sweep.choice@by=margin, index: index}
+    with: {max_new_tokens: 16, stop: [\"\\n\"], gate: {method: margin}}",
+    );
+    let types = ["factual", "bridge", "comparison"];
+    let question = |n: usize| json!({"question": format!("Is w{n} so?"), "answer": n % 2, "type": types[n % 3]});
+    project.write_rows("data/questions.jsonl", (0..60).map(question));
+    project.write_rows(
+        "data/corpus.jsonl",
+        (0..60).map(|n| json!({"title": "T", "text": format!("w{n} is.")})),
+    );
+    let exact = &exact_precision().replace("base", "teacher");
+    let report = project.run(exact);
+    for gate in ["teacher", "imitator", "evaluator", "margin", "entropy", "agreement", "benefit"] {
+        assert!(report.metric(&format!("sweep@by={gate}"), "validation/search_rate") <= 0.5);
+    }
+    assert_eq!(project.rows(&format!("comments {exact}"))[0]["comment_by"], "teacher");
+
+    let row = project.rows(&format!("by_margin {exact}")).remove(0);
+    let mut ask = project.command(&format!("ask p.yaml by_margin_system --json {exact}"));
+    let answer: Value = finish(ask.arg(row["question"].as_str().unwrap()), 0).0.parse().unwrap();
+    let [asked, staged] = [&answer, &row].map(|one| one["confidence"].as_f64().unwrap());
+    assert!((asked - staged).abs() < 1e-3);
 }

@@ -2,6 +2,8 @@
 
 use std::cell::RefCell;
 
+use rand::seq::SliceRandom;
+
 use super::grpo::{GrpoAlgorithm, LossAveraging, RewardScaling};
 use super::paper::WeightedLikelihood;
 use super::ppo::PpoAlgorithm;

@@ -187,11 +187,11 @@ impl StarterTemplate {
                 "countdown.yaml",
                 "countdown-sweep.yaml",
                 "countdown-search.yaml",
-                "countdown-feedback.yaml"
+                "countdown-four.yaml"
             ],
             Self::Qa => embed_files![
                 "reflect-qa.yaml",
-                "reflect-qa-learned.yaml",
+                "reflect-qa-teacher.yaml",
                 "data/questions.jsonl",
                 "data/corpus.jsonl",
                 "data/README.md"
