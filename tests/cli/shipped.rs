@@ -32,7 +32,7 @@ fn countdown_runs_whole_and_reruns_only_what_a_setting_reaches() {
     let small = "--set model=model --set problems.count=200 --set examples=8 --set test_count=4 --set gain_count=4 --set rl_steps=1";
     assert_says(
         &project.succeed(&format!("run p.yaml {small}")),
-        &["eval_sft", "alt_verifier", "eval_rloo", "tokens"],
+        &["eval_single", "alt_verifier", "eval_rloo", "tokens"],
     );
     let strategy = project.run(&format!("{small} --set eval_sft.strategies=[single,rerank]"));
     assert_eq!(strategy.ran(), "eval_sft strategies");
