@@ -9,7 +9,6 @@ use serde_json::Value;
 use super::diagnostic::{Diagnostic, YamlPath};
 use super::schema::keys_of;
 use super::yaml;
-use crate::store::Hash;
 use crate::text::{self, suggest};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
@@ -115,11 +114,6 @@ impl FileLayers {
 }
 
 impl PipelineFile {
-    /// Returns the hash by which lock files and remotes know this file. It is that of the decoded text.
-    pub fn text_hash(&self) -> Hash {
-        Hash::of_bytes(self.text.as_bytes())
-    }
-
     fn parse(&mut self) -> Result<(), Diagnostic> {
         self.value = yaml::parse(&self.text)?;
         if let Some(top_level) = self.value.as_object_mut() {

@@ -91,7 +91,7 @@ impl Engine<'_> {
     fn lock_parents(&self, folders: &ProjectFolders) -> Vec<LockedParent> {
         let mut parents = vec![];
         for parent in self.workflow.pipeline.layers.parents() {
-            let hash = parent.text_hash();
+            let hash = Hash::of_bytes(parent.text.as_bytes());
             // A parent that is not on this machine keeps the origin that the old lock file gave it.
             let mut old_files = self.workflow.lock.iter().flat_map(|old| old.file.files());
             let origin = match old_files.find(|(_, old_hash)| *old_hash == hash) {

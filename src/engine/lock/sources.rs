@@ -61,7 +61,7 @@ impl ActiveLock {
             return Ok(());
         }
         for parent in layers.parents() {
-            let hash = parent.text_hash();
+            let hash = Hash::of_bytes(parent.text.as_bytes());
             ensure!(
                 self.file.parents.iter().any(|locked| locked.hash == hash),
                 self.drift_message(&parent.path.display().to_string())
@@ -166,8 +166,9 @@ impl Engine<'_> {
             .filter(Source::is_absent)
             .map(|source| source.hash);
         let parents = self.workflow.pipeline.layers.parents().iter();
-        let parents =
-            parents.filter(|parent| !parent.path.exists()).map(|parent| parent.text_hash());
+        let parents = parents
+            .filter(|parent| !parent.path.exists())
+            .map(|parent| Hash::of_bytes(parent.text.as_bytes()));
         sources.chain(parents).collect()
     }
 }

@@ -113,7 +113,7 @@ fn source_blobs<'a>(
 ) -> Result<BlobUploads<'a>> {
     let mut blobs = BlobUploads::new();
     for parent in workflow.pipeline.layers.parents() {
-        let hash = parent.text_hash();
+        let hash = Hash::of_bytes(parent.text.as_bytes());
         let path = temp_dir.join(hash.to_string());
         fs_err::write(&path, &parent.text)?;
         blobs.insert(hash, BlobUpload { stage: "extends", source_path: Some(path) });
