@@ -16,7 +16,7 @@ use crate::engine::secrets::hide_secrets;
 use crate::engine::source::{Origin, PortableOrigin, Source};
 use crate::engine::workflow::{ResolvedStage, Workflow};
 use crate::pipeline::overrides::Override;
-use crate::store::{Metrics, OutputHashes};
+use crate::store::{Hash, Metrics, OutputHashes};
 
 /// The end of the error message for a `--set` that cannot be made portable.
 const CANNOT_HOLD: &str = "which a lock file cannot hold; use a path inside the project, or write the value in the pipeline";
