@@ -166,6 +166,18 @@ fn a_sweep_needs_each_question_answered_both_ways() {
     assert_says(&project.fail("run p.yaml", 1), &["row 2 of `rows`", "no row for this question"]);
 }
 
+const QUESTION_TYPES: [&str; 3] = ["factual", "bridge", "comparison"];
+
+/// Writes 60 questions, and a passage for each, where the shipped pipelines look for them.
+fn write_questions_and_corpus(project: &Project) {
+    let question = |n: usize| json!({"question": format!("Is w{n} so?"), "answer": n % 2, "type": QUESTION_TYPES[n % 3]});
+    project.write_rows("data/questions.jsonl", (0..60).map(question));
+    project.write_rows(
+        "data/corpus.jsonl",
+        (0..60).map(|n| json!({"title": "T", "text": format!("w{n} is.")})),
+    );
+}
+
 #[test]
 fn the_shipped_pipeline_runs_whole_and_the_system_answers_as_its_stages_did() {
     let project = Project::with_model("");
@@ -175,13 +187,7 @@ fn the_shipped_pipeline_runs_whole_and_the_system_answers_as_its_stages_did() {
         "p.yaml",
         pipeline.replace("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "./model"),
     );
-    let types = ["factual", "bridge", "comparison"];
-    let question = |n: usize| json!({"question": format!("Is w{n} so?"), "answer": n % 2, "type": types[n % 3]});
-    project.write_rows("data/questions.jsonl", (0..60).map(question));
-    project.write_rows(
-        "data/corpus.jsonl",
-        (0..60).map(|n| json!({"title": "T", "text": format!("w{n} is.")})),
-    );
+    write_questions_and_corpus(&project);
     // Two comments would be equally near their mean, and rounding would decide which is shown.
     let small = &format!(
         "--set model=./model --set ppo_steps=1 --set comment_samples=3 {}",
@@ -236,7 +242,7 @@ fn the_shipped_pipeline_runs_whole_and_the_system_answers_as_its_stages_did() {
     let mixed = format!("{small} --set mixture={{\"bridge\":4,\"comparison\":1,\"factual\":1}}");
     project.run(&format!("train {mixed}"));
     let kinds = project.column(&format!("train {mixed}"), "type").to_string();
-    assert_eq!(types.map(|kind| kinds.matches(kind).count()), [3, 14, 4]);
+    assert_eq!(QUESTION_TYPES.map(|kind| kinds.matches(kind).count()), [3, 14, 4]);
 }
 
 #[test]
@@ -309,13 +315,7 @@ stages:
     inputs: {generator: generator, choice: sweep.choice@by=margin, index: index}
     with: {max_new_tokens: 16, stop: [\"\\n\"], gate: {method: margin}}",
     );
-    let types = ["factual", "bridge", "comparison"];
-    let question = |n: usize| json!({"question": format!("Is w{n} so?"), "answer": n % 2, "type": types[n % 3]});
-    project.write_rows("data/questions.jsonl", (0..60).map(question));
-    project.write_rows(
-        "data/corpus.jsonl",
-        (0..60).map(|n| json!({"title": "T", "text": format!("w{n} is.")})),
-    );
+    write_questions_and_corpus(&project);
     let exact = &exact_precision().replace("base", "teacher");
     let report = project.run(exact);
     for gate in ["teacher", "imitator", "evaluator", "margin", "entropy", "agreement", "benefit"] {
