@@ -66,12 +66,20 @@ impl<'a> Rater<'a> {
         self.template.render(row)
     }
 
-    pub fn rate(&self, job: &Job, prompts: &[Prompt]) -> Result<Vec<Rating>> {
+    /// Rates each prompt. `describe_prompt` names the one with a given index in errors.
+    pub fn rate(
+        &self,
+        job: &Job,
+        prompts: &[Prompt],
+        describe_prompt: &dyn Fn(usize) -> String,
+    ) -> Result<Vec<Rating>> {
         Ok(match self.model {
-            LanguageModel::Local(model) => label_probabilities(job, model, prompts, self.labels)?
-                .into_iter()
-                .map(rating_from_probability)
-                .collect(),
+            LanguageModel::Local(model) => {
+                label_probabilities(job, model, prompts, self.labels, describe_prompt)?
+                    .into_iter()
+                    .map(rating_from_probability)
+                    .collect()
+            }
             LanguageModel::Remote(remote) => {
                 let greedy =
                     GenerationConfig::with_temperature(0.0, self.max_new_tokens, &[], Seed::new(0));

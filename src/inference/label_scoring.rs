@@ -35,23 +35,24 @@ impl LabelSpellings {
 }
 
 /// Returns, for each prompt, the probability that the first label follows, given that one of the
-/// two does.
+/// two does. `describe_prompt` names the prompt with a given index in errors.
 pub fn label_probabilities(
     job: &Job,
     model: &Model,
     prompts: &[Prompt],
     labels: [&str; 2],
+    describe_prompt: &dyn Fn(usize) -> String,
 ) -> Result<Vec<f64>> {
     let [first, second] = labels.map(LabelSpellings::new);
     let spellings = [&first.given, &first.capitalized, &second.given, &second.capitalized];
     job.in_chunks(prompts, PROMPTS_PER_CHUNK, "rows", |start, chunk| {
         let mut sequences = vec![];
-        for (prompt, number) in chunk.iter().zip(start + 1..) {
+        for (prompt, index) in chunk.iter().zip(start..) {
             let needs_space = matches!(prompt, Prompt::Plain(text) if text.trim_end() == text);
             for spelling in spellings {
                 let label = if needs_space { format!(" {spelling}") } else { spelling.clone() };
                 let sequence = model.tokenizer.encode_continuation(prompt, &label)?;
-                model.check_prompt(&sequence.tokens).with_context(|| format!("row {number}"))?;
+                model.check_prompt(&sequence.tokens).with_context(|| describe_prompt(index))?;
                 sequences.push(sequence);
             }
         }

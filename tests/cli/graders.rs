@@ -211,6 +211,17 @@ fn a_null_completion_gets_a_null_score_and_no_judge_sees_it() {
 }
 
 #[test]
+fn a_local_judge_names_the_row_that_is_too_long_after_rows_that_it_skipped() {
+    let project = Project::with_model(
+        "rows: {op: data.load, with: {source: rows.jsonl}}
+         graded: {op: eval.grade, inputs: {data: rows, judge: base}, with: {prompt: '{{ completion }}'}}",
+    );
+    let completions = [json!(null), json!("short"), json!("long ".repeat(2000))];
+    project.write_rows("rows.jsonl", completions.map(|text| json!({"completion": text})));
+    assert_says(&project.fail("run p.yaml", 1), &["row 3 of `rows`", "shorten it"]);
+}
+
+#[test]
 fn check_names_each_mistake_in_a_grader() {
     for (grader, message) in [
         ("numbr", "number"),

@@ -100,7 +100,8 @@ impl Grader for JudgeGrader<'_> {
             prompts.push(self.prompt(input).with_context(|| input.location.to_owned())?);
         }
         // The two raters differ only in their prompts.
-        let ratings = self.with_reference.rate(self.job, &prompts)?.into_iter();
+        let location = |index: usize| inputs[index].location.to_owned();
+        let ratings = self.with_reference.rate(self.job, &prompts, &location)?.into_iter();
         Ok(ratings
             .map(|rating| rating.value.map_or_else(Grade::from_error, Grade::from_score))
             .collect())

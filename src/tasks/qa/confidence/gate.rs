@@ -201,7 +201,7 @@ impl ConfidenceGate<'_> {
             comment: reply,
             trace: None,
         };
-        Ok(rater.rate(job, &prompts)?.into_iter().map(to_assessment).collect())
+        Ok(rater.rate(job, &prompts, rows.describe_row)?.into_iter().map(to_assessment).collect())
     }
 
     /// Samples the evaluator's comments on each answer, and averages their sentiments.

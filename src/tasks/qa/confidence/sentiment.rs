@@ -72,6 +72,10 @@ impl SentimentScorer {
             .iter()
             .map(|comment| rater.prompt(&to_row(json!({"comment": comment}))?))
             .collect::<Result<Vec<_>>>()?;
-        Ok(rater.rate(job, &prompts)?.into_iter().map(|rating| rating.value).collect())
+        Ok(rater
+            .rate(job, &prompts, &|index| format!("comment {}", index + 1))?
+            .into_iter()
+            .map(|rating| rating.value)
+            .collect())
     }
 }
