@@ -24,7 +24,7 @@ pub struct RenderedTurn {
 impl RenderedTurn {
     /// Returns whether the prompt has closed the thinking before the model can write any.
     pub fn has_thinking_off(&self) -> bool {
-        self.prompt.trim_end().ends_with(THINK_CLOSE)
+        thinking::CLOSINGS.iter().any(|tag| self.prompt.trim_end().ends_with(tag))
     }
 
     /// Returns whether `text` is part of the reply.
