@@ -73,7 +73,7 @@ impl Distillation {
 
 impl Objective for Distillation {
     /// Replaces each sequence's placeholder completion with a sample. The placeholder's first token
-    /// marks where the prompt ends, and its last one tells which tokens end the sample.
+    /// marks where the prompt ends.
     fn resample(
         &self,
         learner: &TrainableModel,
@@ -82,17 +82,12 @@ impl Objective for Distillation {
     ) -> Result<Option<Vec<TokenSequence>>> {
         let Some(max_new_tokens) = self.sample_length else { return Ok(None) };
         let model = &learner.model;
-        let ends = sequences
-            .iter()
-            .flat_map(|sequence| sequence.targets.last().map(|&last| sequence.tokens[last]));
-        let eos_tokens = Vec::from_iter(ends.map(|end| model.tokenizer.eos_tokens_with(end)));
         let sampling = SamplingParams { temperature: 1.0, top_k: 0, top_p: 1.0 };
-        let requests = sequences.iter().zip(eos_tokens).enumerate().map(
-            |(sample_index, (sequence, eos_tokens))| {
-                let prompt = &sequence.tokens[..sequence.targets[0]];
-                GenerationRequest { prompt, eos_tokens, choices: None, sampling, sample_index }
-            },
-        );
+        let requests = sequences.iter().enumerate().map(|(sample_index, sequence)| {
+            let prompt = &sequence.tokens[..sequence.targets[0]];
+            let eos_tokens = model.tokenizer.eos_tokens_after(prompt);
+            GenerationRequest { prompt, eos_tokens, choices: None, sampling, sample_index }
+        });
         let requests = Vec::from_iter(requests);
         let settings = BatchSettings { seed, max_new_tokens, stop: &[], record_stats: false };
         let completions = model.generate(&requests, &settings, &mut |_| ())?;

@@ -106,3 +106,15 @@ fn a_special_token_without_an_embedding_is_refused_only_where_it_is_used() {
         encode("<image>").unwrap_err().to_string().contains("no embedding for the token `<image>`")
     );
 }
+
+#[test]
+fn a_tokenized_prompt_has_the_eos_tokens_of_its_source() {
+    let tokenizer = TinyModel::new("llama").stored().tokenizer;
+    let plain = Prompt::Plain("hello".to_owned());
+    let chat = Prompt::Chat(plain.to_chat());
+    assert_ne!(tokenizer.eos_tokens(&plain), tokenizer.eos_tokens(&chat));
+    for prompt in [plain, chat] {
+        let tokens = tokenizer.encode_prompt(&prompt).unwrap();
+        assert_eq!(tokenizer.eos_tokens_after(&tokens), tokenizer.eos_tokens(&prompt));
+    }
+}

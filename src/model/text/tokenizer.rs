@@ -127,9 +127,11 @@ impl Tokenizer {
         }
     }
 
-    /// Returns the tokens that end a completion, for the kind of example that was trained to end in `end`.
-    pub fn eos_tokens_with(&self, end: u32) -> &[u32] {
-        if end == self.plain_eos_tokens[0] { &self.plain_eos_tokens } else { &self.chat_eos_tokens }
+    /// Does as `eos_tokens` for a tokenized prompt, which is a conversation if a turn ends in it.
+    pub fn eos_tokens_after(&self, prompt: &[u32]) -> &[u32] {
+        let end_of_turn = &self.chat_eos_tokens[self.plain_eos_tokens.len()..];
+        let is_chat = end_of_turn.iter().any(|token| prompt.contains(token));
+        if is_chat { &self.chat_eos_tokens } else { &self.plain_eos_tokens }
     }
 
     pub fn has_chat_template(&self) -> bool {

@@ -55,6 +55,10 @@ impl OfflineTrainer for TrainDistill {
         if self.on_policy { PROMPT_ROWS } else { SFT_ROWS }
     }
 
+    fn max_sampled_tokens(&self) -> usize {
+        if self.on_policy { self.max_new_tokens } else { 0 }
+    }
+
     fn check(&self, checker: &mut ParamChecker) {
         if !self.on_policy {
             checker.warn_unused(&["max_new_tokens"], "without `on_policy`");

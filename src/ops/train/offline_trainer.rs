@@ -32,6 +32,10 @@ pub trait OfflineTrainer: Default + Send + Sync {
     const METRICS: &[&str];
 
     fn row_format(&self) -> RowFormat;
+    /// Returns the most tokens that it samples after each row. It is 0 if it trains on the rows as given.
+    fn max_sampled_tokens(&self) -> usize {
+        0
+    }
     /// Checks its own parameters.
     fn check(&self, _: &mut ParamChecker) {}
     /// Returns the loss. `trainable` has had no update yet, so it can serve as the reference model.
@@ -135,12 +139,13 @@ impl<T: OfflineTrainer> Operator for OfflineTraining<T> {
         let inputs =
             Vec::from_iter(models.chain([TABLE.input("data"), TABLE.optional("validation")]));
         let outputs = [MODEL.output("model"), TABLE.output("log")];
-        OperatorSpec { version: 3, ..OperatorSpec::new(T::NAME, inputs, outputs) }
+        OperatorSpec { version: 4, ..OperatorSpec::new(T::NAME, inputs, outputs) }
     }
 
-    /// Version 3 changed only which elements dropout drops.
+    /// Version 3 changed only which elements dropout drops, and version 4 only where a sample ends.
     fn unchanged_since(&self, _: &dyn Fn(&str) -> bool) -> Option<u32> {
-        (!T::USES_DROPOUT || self.lora.dropout() == 0.0).then_some(1)
+        let version = if T::USES_DROPOUT && self.lora.dropout() > 0.0 { 3 } else { 1 };
+        (self.trainer.max_sampled_tokens() == 0).then_some(version)
     }
 
     fn check(&self, checker: &mut ParamChecker) {
@@ -185,7 +190,12 @@ impl<T: OfflineTrainer> Operator for OfflineTraining<T> {
             None => TokenizedDataset::default(),
         };
         let lengths = data.rows.iter().flatten().map(|sequence| sequence.tokens.len());
-        check_activation_memory(job, &trainable, lengths.max().unwrap_or(0), "`max_length`")?;
+        let sampled = self.trainer.max_sampled_tokens();
+        let max_tokens = (lengths.max().unwrap_or(0).saturating_add(sampled))
+            .min(trainable.model.config.max_position_embeddings);
+        let to_lower =
+            if sampled > 0 { "`max_new_tokens` or `max_length`" } else { "`max_length`" };
+        check_activation_memory(job, &trainable, max_tokens, to_lower)?;
 
         let outcome = self.train(job, &mut trainable, &data.rows, &validation.rows)?;
 
