@@ -86,7 +86,7 @@ stages:
     inputs: {model: sft, data: test_four}
     with:
       <<: *answer
-      strategies: [{use: rerank, samples: 20, temperature: 1, max_verifier_calls: 8}]
+      strategies: [{use: rerank, samples: 32, temperature: 1, max_verifier_calls: 8}]
 
   three: {op: eval.compare, inputs: {results: [eval_three]}}
   four: {op: eval.compare, inputs: {results: [eval_four, eval_search]}}

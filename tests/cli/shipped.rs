@@ -67,6 +67,30 @@ fn the_search_pipeline_runs_whole_and_trains_on_no_test_problem() {
 }
 
 #[test]
+fn rloo_on_the_four_number_model_runs_whole_and_counts_repeated_attempts() {
+    let project = Project::with_model("");
+    project.write("countdown-four.yaml", include_str!("../../pipelines/countdown-four.yaml"));
+    let pipeline = include_str!("../../pipelines/countdown-rloo.yaml");
+    project.write("p.yaml", pipeline);
+    let small = "--set model=model --set problems.count=200 --set short_examples=4 --set drill_examples=24 \
+        --set long_examples=4 --set gain_count=2 --set rl_steps=1 --set rloo.batch_size=2 \
+        --set rloo.max_new_tokens=8 --set before.max_new_tokens=8 --set after.max_new_tokens=8";
+    assert_eq!(
+        project.run(&format!("gain gain_by_operations {small}")).metric("rloo", "repeats"),
+        0.0
+    );
+
+    let repeats = pipeline.lines().find_map(|line| line.trim().strip_prefix("score: ")).unwrap();
+    project.pipeline(&format!(
+        "rows: {{op: data.load, with: {{source: rows.jsonl}}}}
+         graded: {{op: eval.grade, inputs: {{data: rows}}, with: {{grader: {{use: expression, score: \"{repeats}\"}}}}}}"
+    ));
+    let completion = "9-5=4\n4-3=1 no\n9-5=4\n4*3=12 no\n9-5=4\n4-3=1 no\n4+3=7 yes";
+    project.write_rows("rows.jsonl", [serde_json::json!({"completion": completion})]);
+    assert_eq!(project.run("").metric("graded", "score"), 1.0);
+}
+
+#[test]
 fn the_four_number_pipeline_runs_whole_and_splits_lines_into_drills() {
     let project = Project::with_model("");
     project.write("p.yaml", include_str!("../../pipelines/countdown-four.yaml"));

@@ -187,7 +187,8 @@ impl StarterTemplate {
                 "countdown.yaml",
                 "countdown-sweep.yaml",
                 "countdown-search.yaml",
-                "countdown-four.yaml"
+                "countdown-four.yaml",
+                "countdown-rloo.yaml"
             ],
             Self::Qa => embed_files![
                 "reflect-qa.yaml",
